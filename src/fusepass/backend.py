@@ -1,0 +1,72 @@
+"""The torch.compile backend: rewrite Dynamo's graph, then hand it to inductor."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fusepass import compat
+from fusepass.driver import fuse
+from fusepass.options import parse, resolve
+from fusepass.report import publish
+
+
+class Backend:
+    def __init__(self, keywords: dict[str, Any]) -> None:
+        self.__name__ = "fusepass"
+        self._keywords = keywords
+        self._graphing: Any = None  # an inductor that uses CUDA graphs, which torch.compiler.reset() must reach
+
+    def __call__(
+        self,
+        module: GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        ours, theirs = resolve(self._keywords, options or {})
+        inductor = compat.inductor(mode, theirs)
+        if inductor.config.get("triton.cudagraphs"):
+            self._graphing = inductor
+        sites = fuse(module, ours)
+        if any(site.reason is None for site in sites):
+            compat.add_to_cache_key(inductor, f"{source_hash()} {ours}")
+        compiled = inductor(module, example_inputs)
+        publish(sites)  # only now: inductor may make Dynamo start over, and call us again
+        return compiled
+
+    def reset(self) -> None:
+        (self._graphing or compat.inductor(None, {})).reset()
+
+
+@functools.cache
+def source_hash() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def make_backend(
+    *,
+    disable: Iterable[str] | None = None,
+    precision: str | None = None,
+    force: bool | None = None,
+    interpret: bool | None = None,
+    **unknown: object,
+) -> Callable[..., Any]:
+    """A backend for `torch.compile` with these options set, which leaves `mode=` free.
+
+    An option left at None takes its `FUSEPASS_*` variable, or else its default. Any other keyword is a ValueError.
+    """
+    given = {"disable": disable, "precision": precision, "force": force, "interpret": interpret}
+    return Backend(parse({**given, **unknown}))
+
+
+default_backend = Backend({})

@@ -1,0 +1,135 @@
+"""Every private torch name that fusepass uses, so that a new torch release is checked in one place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map"]
+
+# Calls in Dynamo's graphs, by name.
+MODE_SWITCHES = frozenset({
+    "_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode", "_enter_autocast", "_exit_autocast",
+    "set_autocast_enabled", "set_autocast_dtype", "set_autocast_cache_enabled", "clear_autocast_cache",
+    "autocast_increment_nesting", "autocast_decrement_nesting",
+})  # fmt: skip
+ASSERTIONS = frozenset({
+    "_assert", "_assert_scalar", "_check", "_check_is_size", "_log_api_usage_once", "sym_constrain_range",
+    "sym_constrain_range_for_size",
+})  # fmt: skip
+CHECKPOINTS = frozenset({"tag_activation_checkpoint", "wrap_activation_checkpoint"})
+MAKE_DUAL = "_make_dual"
+
+
+def inductor(mode: str | None, options: dict[str, Any]) -> Any:
+    """The callable that `torch.compile(backend="inductor", mode=..., options=...)` would use."""
+    return torch._TorchCompileInductorWrapper(mode, options or None, None)
+
+
+def add_to_cache_key(compiler: Any, key: str) -> None:
+    """This config entry is part of the key of inductor's cache and of AOTAutograd's."""
+    from torch._inductor import config
+
+    name = "unsafe_marked_cacheable_functions"
+    compiler.config[name] = {**compiler.config.get(name, getattr(config, name)), "fusepass": key}
+
+
+def example_value(node: torch.fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def set_example_value(node: torch.fx.Node, value: Any) -> None:
+    node.meta["example_value"] = value
+
+
+def fake_mode_of(graph: torch.fx.Graph) -> Any:
+    """The mode of Dynamo's example values. A backend is handed another, which belongs to AOTAutograd."""
+    from torch._guards import TracingContext
+
+    values = (value for node in graph.nodes for value in tree_leaves(example_value(node)))
+    mode = next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
+    return mode or TracingContext.get().fake_mode
+
+
+@contextmanager
+def faking(fake_mode: Any) -> Iterator[None]:
+    """Runs torch calls on fake tensors without leaving a guard or a pending symbol behind."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with ExitStack() as stack:
+        stack.enter_context(fake_mode)
+        stack.enter_context(enable_python_dispatcher())
+        if fake_mode.shape_env is not None:
+            stack.enter_context(fake_mode.shape_env.suppress_guards())
+            stack.enter_context(fake_mode.shape_env.ignore_fresh_unbacked_symbols())
+        yield
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) is FakeTensor and tensor.layout == torch.strided and not is_transformed(tensor)
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it lives inside vmap, grad or another of torch.func's transforms."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata if is_plain(tensor) else id(tensor)
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    return torch._C._dispatch_has_kernel(op.name()) and op._can_decompose()
+
+
+def hint(number: Any) -> Any:
+    """The value that a symbolic number has in the call being compiled; None if it depends on data."""
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
+
+
+def expression(number: Any) -> Any:
+    return number.node.expr if isinstance(number, torch.SymInt | torch.SymFloat) else number
+
+
+def depends_on_data(value: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return any(isinstance(leaf, torch.Tensor) and free_unbacked_symbols(leaf) for leaf in tree_leaves(value))
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
+@contextmanager
+def throwaway_compilation() -> Iterator[None]:
+    """Afterwards, functions compiled inside have no cache entry left to count against the recompile limit."""
+    from torch._dynamo import config, convert_frame, eval_frame
+
+    def entries() -> dict[Any, int]:
+        codes = filter(None, (reference() for reference in convert_frame.input_codes.seen))
+        return {code: len(eval_frame._debug_get_cache_entry_list(code)) for code in codes}
+
+    before = entries()
+    try:
+        with config.patch(recompile_limit=config.accumulated_recompile_limit, automatic_dynamic_shapes=False):
+            yield
+    finally:
+        for code, count in entries().items():
+            if count != before.get(code, 0):
+                eval_frame.reset_code(code)

@@ -1,0 +1,1 @@
+"""What all patterns share: the shadow trace, index labels and queries, legality, overlap choice and rewrite."""

@@ -1,0 +1,49 @@
+"""What a pattern gives the driver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusepass.graph.indices import Axis
+from fusepass.graph.ir import Op
+from fusepass.graph.terms import Term
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor for the replacement: `term`, viewed with these `axes`. An index that it lacks has size 1."""
+
+    term: Term
+    axes: Sequence[Axis]
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """`root` equals `function(*args)`, whose result has the given `axes`."""
+
+    root: Term
+    axes: Sequence[Axis]
+    function: Callable[..., Any]  # torch calls, traced into Dynamo's graph
+    args: tuple[Any, ...]  # operands and numbers, in any lists and tuples
+    dtype: torch.dtype  # the working precision: nothing in the match may be coarser
+    replaces: Sequence[Op]  # the costly ops; if one must still run, the fusion is pointless
+    detail: str
+    partial: bool = False  # it is only a part of the pattern
+    differentiable: bool = False
+    too_small: str = ""  # the threshold that it misses, if it would not pay
+
+
+@dataclass(frozen=True)
+class Pattern:
+    name: str
+    needs: tuple[frozenset[str], ...]  # a graph is traced only if it calls one name out of each set
+    anchors: frozenset[str]  # the ATen ops from which matches start
+    attempts: Callable[[Op, str], Iterable[Callable[[], Fusion]]]
+    """Given an anchor and the fp32 precision, the matches to try there, largest first. Each may raise `Refusal`.
+
+    An anchor that does not even resemble the pattern has none, and is not reported.
+    """

@@ -1,0 +1,83 @@
+"""The shadow trace's records: ATen ops and their values, each tied to a node of Dynamo's graph.
+
+Values are in single-assignment form. An in-place op makes a new value, and a view that is read after a write to
+its storage is a new value too, made by a nameless op that no query sees through.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+Size = Any  # an int or a SymInt
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_TORCH = Path(torch.__file__).parent
+
+
+@dataclass(eq=False)
+class Storage:
+    external: bool = False  # the caller can see it
+    writes: list[Op] = field(default_factory=list)
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+    plain: bool  # a strided tensor of no subclass
+    storage: Storage
+    op: Op
+    writes_seen: int  # how many of its storage's writes came before it
+    handles: list[Node]  # the nodes whose result is this tensor object, in any of its versions
+    visible: bool = False  # Dynamo's graph can name it; other values live inside one node
+    requires_grad: bool = False
+    users: list[Op] = field(default_factory=list)
+
+
+@dataclass(eq=False, repr=False)
+class Op:
+    index: int
+    node: Node
+    name: str = ""  # the ATen name, without an in-place op's underscore; empty for any other op
+    args: dict[str, Any] = field(default_factory=dict)  # by the schema's names, with values for tensors
+    defaults: dict[str, Any] = field(default_factory=dict)
+    inputs: list[Value] = field(default_factory=list)  # whose contents it reads
+    outputs: list[Value] = field(default_factory=list)
+    grad_enabled: bool = False
+    opaque: bool = False  # it may do anything
+    live: bool = False
+
+    def bind(self, *names: str) -> tuple[Any, ...] | None:
+        """The named arguments, provided that every other one is at its default."""
+        for name, value in self.args.items():
+            if name not in names and (name not in self.defaults or not _same(value, self.defaults[name])):
+                return None
+        return tuple(self.args[name] for name in names) if all(name in self.args for name in names) else None
+
+    @property
+    def source(self) -> str:
+        """The innermost line of the model, as file:line."""
+        frames = _FRAME.findall(self.node.meta.get("stack_trace") or "")
+        own = [frame for frame in frames if not Path(frame[0]).is_relative_to(_TORCH) and "/einops/" not in frame[0]]
+        return ":".join((own or frames)[-1]) if frames else "unknown"
+
+
+def _same(value: Any, default: Any) -> bool:
+    return not isinstance(value, torch.SymInt | torch.SymFloat) and value == default
+
+
+@dataclass(eq=False)
+class Trace:
+    module: GraphModule
+    ops: list[Op] = field(default_factory=list)
+    position: dict[Node, int] = field(default_factory=dict)
+    numbers: dict[Any, tuple[Node, int | None]] = field(default_factory=dict)  # expression: first node, and its axis
+    forward_mode: bool = False  # tensors may carry tangents

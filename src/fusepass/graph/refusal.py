@@ -1,0 +1,23 @@
+"""How a match gives up."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Refusal(Exception):
+    """A site will not fuse. The message is the reason that its user reads."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Refusal(reason)
+
+
+def found(answer: T | None, reason: str) -> T:
+    """What a query found; its None is a refusal."""
+    if answer is None:
+        raise Refusal(reason)
+    return answer

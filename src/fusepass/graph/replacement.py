@@ -1,0 +1,122 @@
+"""Builds a fusion's replacement as a small graph of its own, and evaluates it on fake tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusepass import compat
+from fusepass.graph.fusion import Fusion, Operand
+from fusepass.graph.indices import Axis, Digit, Index, Window, atoms, extent, indices
+from fusepass.graph.ir import Size, Trace, Value
+from fusepass.graph.refusal import require
+
+Source = Value | tuple[fx.Node, int | None]
+"""What feeds a placeholder: a tensor, or a number given as a node or as one axis of a node's tensor."""
+
+
+class Replacement:
+    def __init__(self, fusion: Fusion, trace: Trace) -> None:
+        self.graph = fx.Graph()
+        self.sources: dict[fx.Node, Source] = {}
+        self._fusion, self._trace, self._sizes = fusion, trace, fusion.root.sizes
+        self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
+        self._inputs: dict[Any, Any] = {}
+        result = fusion.function(*compat.tree_map(self._argument, fusion.args))
+        self.result: fx.Node = self._with_root_strides(self._in_root_shape(result)).node
+
+    @property
+    def leaves(self) -> list[Value]:
+        return [source for source in self.sources.values() if isinstance(source, Value)]
+
+    def evaluate(self, node: fx.Node) -> Any:
+        """The fake result of `node`. It is also left on each node, where inductor's passes expect one."""
+        for step in self.graph.nodes:
+            if compat.example_value(step) is None:
+                args, kwargs = fx.map_arg((step.args, step.kwargs), compat.example_value)
+                target = getattr(torch.Tensor, step.target) if isinstance(step.target, str) else step.target
+                compat.set_example_value(step, target(*args, **kwargs))
+        return compat.example_value(node)
+
+    def _input(self, key: Any, source: Source, example: Any) -> Any:
+        if key not in self._inputs:
+            node = self.graph.placeholder(f"input_{len(self.sources)}")
+            compat.set_example_value(node, example)
+            self.sources[node], self._inputs[key] = source, fx.Proxy(node, self._tracer)
+        return self._inputs[key]
+
+    def _number(self, number: Size) -> Any:
+        """A symbolic number that no earlier node holds is fixed at its present value."""
+        if not isinstance(number, torch.SymInt | torch.SymFloat):
+            return number
+        expression, position = compat.expression(number), self._trace.position
+        source = self._trace.numbers.get(expression)
+        if expression.is_number or source is None or position[source[0]] >= position[self._fusion.root.op.node]:
+            return self._sizes.fixed(number)
+        return self._input(expression, source, number)
+
+    def _argument(self, arg: Any) -> Any:
+        if not isinstance(arg, Operand):
+            return self._number(arg)
+        value = arg.term.value
+        require(value.plain, "a tensor is of a subclass or not strided")
+        example = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=value.device)
+        return self._arranged(self._input(value, value, example), arg.term.axes, arg.axes)
+
+    def _reshaped(self, tensor: Any, old: Sequence[Axis], new: Sequence[Axis]) -> Any:
+        """Axes of size 1 come and go by indexing, which needs no symbolic size."""
+        if list(old) == list(new):
+            return tensor
+        if list(filter(None, old)) != list(filter(None, new)):
+            return tensor.reshape([self._number(extent(axis)) for axis in new])
+        if not all(old):
+            tensor = tensor.squeeze([dim for dim, axis in enumerate(old) if not axis])
+        for dim, axis in enumerate(new):
+            tensor = tensor if axis else tensor.unsqueeze(dim)
+        return tensor
+
+    def _arranged(self, tensor: Any, have: Sequence[Axis], want: Sequence[Axis]) -> Any:
+        have = [atoms(axis) for axis in have]
+        held = indices(digit for axis in have for digit in axis)
+        wanted = [tuple(index for index in indices(axis) if index in held) for axis in want]
+        order = [index for axis in wanted for index in axis]
+        complete = all(len(axis) in (0, len(indices(full))) for axis, full in zip(wanted, want, strict=True))
+        require(complete and set(order) == set(held), "an operand's axes do not line up with the others'")
+        if have == wanted:
+            return tensor
+        tensor, digits = self._one_index_an_axis(tensor, have)
+        if digits != order:
+            tensor = tensor.permute([digits.index(index) for index in order])
+        return self._reshaped(tensor, [(index,) for index in order], wanted)
+
+    def _one_index_an_axis(self, tensor: Any, axes: Sequence[Axis]) -> tuple[Any, list[Digit]]:
+        digits = [digit for axis in axes for digit in axis]
+        tensor = self._reshaped(tensor, axes, [(digit,) for digit in digits])
+        if all(isinstance(digit, Index) for digit in digits):
+            return tensor, digits
+        for dim, digit in enumerate(digits):
+            if isinstance(digit, Window):
+                start, step, count = (self._sizes.fixed(n) for n in (digit.start, digit.step, extent(digit.inner)))
+                tensor = torch.ops.aten.slice.Tensor(tensor, dim, start, start + (count - 1) * step + 1, step)
+        return self._one_index_an_axis(tensor, [atoms(d.inner) if isinstance(d, Window) else (d,) for d in digits])
+
+    def _in_root_shape(self, result: Any) -> Any:
+        return self._arranged(result, self._fusion.axes, self._fusion.root.axes)
+
+    def _with_root_strides(self, result: Any) -> Any:
+        """Later views, and the caller, may depend on eager's memory order."""
+        root = self._fusion.root.value
+        if self.has_root_layout(self.evaluate(result.node)):
+            return result
+        order = sorted(range(len(root.shape)), key=lambda dim: -self._sizes.hint(root.strides[dim]))
+        return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+    def has_root_layout(self, tensor: torch.Tensor) -> bool:
+        root, sizes = self._fusion.root.value, self._sizes
+        if tensor.ndim != len(root.shape) or not all(map(sizes.equal, tensor.shape, root.shape)):
+            return False
+        strides = zip(root.shape, tensor.stride(), root.strides, strict=True)
+        return all(sizes.hint(size) == 1 or sizes.equal(ours, theirs) for size, ours, theirs in strides)

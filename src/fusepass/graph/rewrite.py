@@ -1,0 +1,59 @@
+"""Splices replacements into Dynamo's graph.
+
+Each goes right after its root and reads only earlier nodes, so the graph cannot become cyclic. Only the
+root's later uses change: whatever else still needs a matched node keeps it.
+"""
+
+from __future__ import annotations
+
+from torch import fx
+
+from fusepass import compat
+from fusepass.graph.ir import Trace, Value
+from fusepass.graph.legality import Legal
+
+
+def rewrite(trace: Trace, chosen: list[Legal]) -> None:
+    """`chosen` is in the order of its roots. Call it outside `compat.faking`, since it adds guards."""
+    graph = trace.module.graph
+    replaced: dict[fx.Node, fx.Node] = {}
+    for match in chosen:
+        match.fusion.root.sizes.guard()
+        root = match.fusion.root.value
+        end = trace.position[root.op.node]
+        result = _splice(match, graph, replaced)
+        for handle in root.handles:  # after `x.mul_(y)`, later nodes may name the result as `x`
+            if trace.position[handle] <= end:
+                replaced[handle] = result
+                handle.replace_all_uses_with(result, lambda user, end=end: trace.position.get(user, -1) > end)  # type: ignore[misc]
+    _drop_unused(trace, chosen)
+    graph.lint()
+    trace.module.recompile()
+
+
+def _splice(match: Legal, graph: fx.Graph, replaced: dict[fx.Node, fx.Node]) -> fx.Node:
+    replacement, after = match.replacement, match.fusion.root.op.node
+    provenance = {key: after.meta[key] for key in ("stack_trace", "nn_module_stack") if key in after.meta}
+    copies: dict[fx.Node, fx.Node] = {}
+    with graph.inserting_before(after.next):
+        for node in replacement.graph.nodes:
+            source = replacement.sources.get(node)
+            if source is None:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+                copies[node].meta.update(provenance)
+                continue
+            handle, axis = (source.handles[0], None) if isinstance(source, Value) else source
+            copies[node] = replaced.get(handle, handle)
+            if axis is not None:
+                copies[node] = graph.call_method("size", (copies[node], axis))
+                compat.set_example_value(copies[node], compat.example_value(node))
+    return copies[replacement.result]
+
+
+def _drop_unused(trace: Trace, chosen: list[Legal]) -> None:
+    """Saves AOTAutograd from tracing them. Dead writes stay here, and go once it has made them functional."""
+    writers = {op.node for op in trace.ops if any(op in value.storage.writes for value in op.outputs)}
+    matched = {op.node for match in chosen for op in match.covered} - writers
+    for node in sorted(matched, key=trace.position.__getitem__, reverse=True):
+        if not node.users and node.op != "placeholder":
+            trace.module.graph.erase_node(node)

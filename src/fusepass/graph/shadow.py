@@ -1,0 +1,205 @@
+"""Runs Dynamo's graph once on its fake tensors, and records the ATen ops behind every node.
+
+There casts are explicit, einsum, matmul and linear are all mm or bmm, and layer_norm and softmax are whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from fusepass import compat
+from fusepass.graph.ir import Op, Storage, Trace, Value
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_READS_DATA = frozenset({"item", "tolist", "_local_scalar_dense"})
+_FROM_METADATA = frozenset({
+    "empty_like", "full_like", "ones_like", "zeros_like", "rand_like", "randn_like",
+    "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros",
+})  # fmt: skip
+
+
+def shadow(module: GraphModule) -> list[Trace]:
+    """The traces of `module` and of the checkpointed regions in it. Call it under `compat.faking`."""
+    with _modes_restored():
+        return _Shadow(module).run()
+
+
+def called_names(module: GraphModule) -> set[str]:
+    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
+    return {_name(node) for graph in graphs for node in graph.nodes if node.op.startswith("call_")}
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in compat.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+@contextmanager
+def _modes_restored() -> Iterator[None]:
+    autocast = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    cache = torch.is_autocast_cache_enabled()
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cache)
+        for kind, enabled, dtype in autocast:
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+
+
+class _Shadow(compat.TorchDispatchMode):
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__()
+        self.trace = Trace(module)
+        self.inner_traces: list[Trace] = []
+        self.results: dict[Node, Any] = {}
+        self.latest: dict[int, tuple[torch.Tensor, Value]] = {}  # by id; holding the tensor keeps its id taken
+        self.storages: dict[int, Storage] = {}
+        self.node: Node
+
+    def run(self) -> list[Trace]:
+        self.trace.forward_mode = compat.in_forward_mode() or compat.MAKE_DUAL in called_names(self.trace.module)
+        for position, node in enumerate(self.trace.module.graph.nodes):
+            self.node, self.trace.position[node] = node, position
+            self.results[node] = self._evaluate(node)
+            self._name_result(node)
+        self._mark_live()
+        return [self.trace, *self.inner_traces]
+
+    def _evaluate(self, node: Node) -> Any:
+        example, name = compat.example_value(node), _name(node)
+        args, kwargs = map_arg((node.args, node.kwargs), self.results.__getitem__)
+        if node.op in ("placeholder", "get_attr"):
+            op = self._new_op([])
+            for tensor in _tensors(example):
+                self._new_value(tensor, op).storage.external = True
+            return example
+        if node.op == "output" or name in _READS_DATA:
+            self._new_op(_tensors((args, kwargs))).live = True
+            return example
+        if name in compat.MODE_SWITCHES and callable(node.target):
+            return node.target(*args, **kwargs)
+        if name in compat.ASSERTIONS or (example is not None and self._is_metadata(example)):
+            return example
+        if self._can_run(node, example):
+            torch.set_autocast_cache_enabled(False)  # a cached cast would go unrecorded
+            try:
+                with self:
+                    if isinstance(node.target, str):
+                        return getattr(args[0], node.target)(*args[1:], **kwargs)
+                    return node.target(*args, **kwargs)
+            except Exception:  # Dynamo has fall-backs for ops without a fake kernel; to us they are opaque
+                pass
+        if name in compat.CHECKPOINTS and isinstance(body := node.args[0], Node):
+            self.inner_traces += shadow(self.trace.module.get_submodule(str(body.target)))  # type: ignore[arg-type]
+        return self._opaque(node, example, _tensors((args, kwargs)))
+
+    @staticmethod
+    def _is_metadata(example: Any) -> bool:
+        leaves = example if isinstance(example, tuple | list) else [example]
+        return bool(leaves) and all(isinstance(leaf, (*_SYMBOLIC, int, float)) for leaf in leaves)
+
+    @staticmethod
+    def _can_run(node: Node, example: Any) -> bool:
+        """Whatever else a node without a tensor result does, it must not happen an extra time."""
+        if node.op == "call_module" or isinstance(node.target, compat.HigherOrderOperator):
+            return False
+        tensors = _tensors(example)
+        if any(map(compat.is_transformed, tensors)) or compat.depends_on_data(example):
+            return False
+        return bool(tensors) or _name(node) in ("setitem", "__setitem__")
+
+    def _opaque(self, node: Node, example: Any, inputs: list[torch.Tensor]) -> Any:
+        """Takes Dynamo's word for the result, and for which inputs it aliases."""
+        op = self._new_op(inputs)
+        op.opaque = op.live = True
+        for source in node.all_input_nodes:
+            for theirs, ours in zip(_tensors(compat.example_value(source)), _tensors(self.results[source]), strict=False):
+                self.storages[compat.storage_key(theirs)] = self._storage(ours)
+        for tensor in _tensors(example):
+            self._new_value(tensor, op)
+        return example
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if compat.is_composite(func):  # under inference_mode these arrive whole
+            with self:
+                return func.decompose(*args, **kwargs)
+        parameters = compat.schema(func).arguments
+        defaults = {parameter.name: parameter.default_value for parameter in parameters if parameter.has_default_value()}
+        given = {**defaults, **dict(zip((parameter.name for parameter in parameters), args, strict=False)), **kwargs}
+        written = [p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write]
+        name = func.overloadpacket.__name__
+        bound = compat.tree_map(lambda leaf: self._read(leaf) if isinstance(leaf, torch.Tensor) else leaf, given)
+        result = func(*args, **kwargs)
+        if not written and not _tensors(result):
+            return result
+        op = self._new_op([] if name in _FROM_METADATA else _tensors(given))
+        op.args, op.defaults = bound, defaults
+        if func.namespace == "aten" and written in ([], ["self"]):
+            op.name = name.removesuffix("_") if written else name
+        targets = _tensors([given.get(parameter) for parameter in written])
+        for tensor in targets:
+            self._storage(tensor).writes.append(op)
+        for tensor in {id(tensor): tensor for tensor in _tensors(result) + targets}.values():
+            self._new_value(tensor, op)
+        return result
+
+    def _new_op(self, reads: list[torch.Tensor]) -> Op:
+        return self._append([self._read(tensor) for tensor in reads])
+
+    def _append(self, inputs: list[Value]) -> Op:
+        op = Op(len(self.trace.ops), self.node, inputs=inputs, grad_enabled=torch.is_grad_enabled())
+        for value in inputs:
+            value.users.append(op)
+        self.trace.ops.append(op)
+        return op
+
+    def _storage(self, tensor: torch.Tensor) -> Storage:
+        return self.storages.setdefault(compat.storage_key(tensor), Storage())
+
+    def _new_value(self, tensor: torch.Tensor, op: Op) -> Value:
+        plain, storage = compat.is_plain(tensor), self._storage(tensor)
+        handles = self.latest[id(tensor)][1].handles if id(tensor) in self.latest else []
+        shape, strides = tuple(tensor.shape), tensor.stride() if plain else ()
+        value = Value(shape, strides, tensor.dtype, tensor.device, plain, storage, op, len(storage.writes), handles)
+        self.latest[id(tensor)] = tensor, value
+        op.outputs.append(value)
+        return value
+
+    def _read(self, tensor: torch.Tensor) -> Value:
+        if id(tensor) not in self.latest:
+            return self._new_value(tensor, self._append([]))
+        value = self.latest[id(tensor)][1]
+        missed = value.storage.writes[value.writes_seen :]
+        if missed:
+            written = [output for write in missed for output in write.outputs if output.storage is value.storage]
+            value = self._new_value(tensor, self._append([value, *written]))
+            value.visible, value.requires_grad = bool(value.handles), tensor.requires_grad
+        return value
+
+    def _name_result(self, node: Node) -> None:
+        result = self.results[node]
+        if isinstance(result, torch.Tensor):
+            value = self._read(result)
+            value.handles.append(node)
+            value.visible, value.requires_grad = True, result.requires_grad
+            for axis, size in enumerate(value.shape):
+                if isinstance(size, torch.SymInt):
+                    self.trace.numbers.setdefault(compat.expression(size), (node, axis))
+        elif isinstance(result, torch.SymInt | torch.SymFloat):
+            self.trace.numbers.setdefault(compat.expression(result), (node, None))
+
+    def _mark_live(self) -> None:
+        for op in reversed(self.trace.ops):
+            escapes = any(value.storage.external and op in value.storage.writes for value in op.outputs)
+            op.live = op.live or escapes or any(user.live for value in op.outputs for user in value.users)

@@ -1,0 +1,20 @@
+"""Where the kernels can run."""
+
+from __future__ import annotations
+
+import importlib.util
+
+import torch
+
+
+def obstacle(device: torch.device, interpret: bool) -> str | None:
+    """Why the kernels cannot run on `device`, or None if they can."""
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if device.type == "cpu":
+        advice = "move the model to a GPU, or set fusepass.interpret to try the kernels in Triton's interpreter"
+        return None if interpret else f"the tensors are on the CPU: {advice}"
+    if device.type != "cuda" or torch.version.hip is not None:
+        return f"the kernels need an NVIDIA GPU, and the tensors are on {'ROCm' if device.type == 'cuda' else device}"
+    major, minor = torch.cuda.get_device_capability(device)
+    return None if major >= 8 else f"the kernels need compute capability 8.0, and this GPU has {major}.{minor}"

@@ -1,0 +1,1 @@
+"""Triton kernels and their launch rules. Nothing here knows of FX or of torch.compile."""

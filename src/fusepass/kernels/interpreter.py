@@ -1,0 +1,100 @@
+"""Runs compiled-mode Triton kernels on CPU tensors, and mends what Triton's interpreter gets wrong.
+
+Every patch lasts for one launch, so `TRITON_INTERPRET` need not be set and GPU kernels in the same process
+still compile. This is the only module that touches the interpreter's internals.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.jit import JITFunction
+
+_LOCK = threading.Lock()  # the interpreter keeps its program id, and its patches, in globals
+
+_INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {"rcp.approx.ftz.f32": np.reciprocal}
+
+
+def interpret(kernel: JITFunction, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
+    with _LOCK, _mended(), np.errstate(all="ignore"):
+        _interpreted(kernel.fn).run(*args, grid=grid, warmup=False)
+
+
+@functools.cache
+def _interpreted(function: Callable[..., Any]) -> InterpretedFunction:
+    return InterpretedFunction(function)
+
+
+def _widen(handle: TensorHandle) -> TensorHandle:
+    """numpy has no bf16, so the interpreter holds its bits as integers and would compute on those."""
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _round_to_bfloat16(data: np.ndarray) -> TensorHandle:
+    bits = data.astype(np.float32).view(np.uint32)
+    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return TensorHandle(np.where(np.isnan(data), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16)
+
+
+@contextmanager
+def _mended() -> Iterator[None]:
+    cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def cast_impl(self: Any, source: TensorHandle, dtype: Any) -> TensorHandle:
+        if dtype.scalar == tl.bfloat16:
+            return _round_to_bfloat16(_widen(source).data)
+        return cast(self, _widen(source), dtype)
+
+    def binary_op(self: Any, left: TensorHandle, right: TensorHandle, op: Any) -> TensorHandle:
+        if left.dtype.scalar != tl.bfloat16:
+            return binary(self, left, right, op)
+        result = op(_widen(left).data, _widen(right).data)
+        return TensorHandle(result, tl.int1) if result.dtype == np.bool_ else _round_to_bfloat16(result)
+
+    def inline_asm(asm: str, constraints: str, args: list[Any], *rest: Any, **options: Any) -> tl.tensor:
+        result = _INSTRUCTIONS[asm.split()[0]](*(arg.handle.data for arg in args))
+        return tl.tensor(TensorHandle(result, args[0].dtype), args[0].type)
+
+    def patch_lang_tensor(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def defer_to_tensors(operator: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        return lambda self, other: NotImplemented if isinstance(other, tl.tensor) else operator(self, other)
+
+    builder_patches = {
+        "cast_impl": cast_impl,
+        "binary_op": binary_op,
+        "create_dot": lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest),
+        "create_maxnumf": lambda self, a, b: self.binary_op(a, b, np.fmax),  # a GPU's maximum skips NaN
+        "create_minnumf": lambda self, a, b: self.binary_op(a, b, np.fmin),
+        "get_bf16": lambda self, value: _round_to_bfloat16(np.array([value])),
+    }
+    with ExitStack() as stack:
+        for name, replacement in builder_patches.items():
+            stack.enter_context(mock.patch.object(InterpreterBuilder, name, replacement, create=True))
+        for name in ("__add__", "__sub__", "__mul__", "__truediv__"):  # or constant + tensor would be a constant
+            stack.enter_context(mock.patch.object(tl.constexpr, name, defer_to_tensors(getattr(tl.constexpr, name))))
+        stack.enter_context(mock.patch.object(tl.constexpr, "__rmod__", lambda c, other: other % c.value, create=True))
+        stack.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", patch_lang_tensor))
+        stack.enter_context(mock.patch.object(tl, "inline_asm_elementwise", inline_asm))
+        stack.enter_context(mock.patch.object(JITFunction, "__call__", _call_helper))
+        # tl.sum and its kin are written against tl.core, which a launch does not patch by itself.
+        stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
+        yield
+
+
+def _call_helper(helper: JITFunction, *args: Any, **kwargs: Any) -> Any:
+    return _interpreted(helper.fn).rewrite()(*args, **kwargs)

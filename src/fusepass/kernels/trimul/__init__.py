@@ -1,0 +1,9 @@
+"""The triangle multiplicative update, for x of shape [B, N, N, C] and hidden width H:
+
+    z = LN(x)        a = mask · σ(z Wga) · (z Wa), b likewise
+    t_ij = Σk a_ik b_jk (outgoing) or Σk a_ki b_kj (incoming)
+    out = (LN(t) · σ(z Wg)) Wo (gate first) or (LN(t) Wo) · σ(z Wg) (gate last), plus a residual
+
+One file a stage: `pack` (weights and masks), `project` (a and b), `contract` (t) and `output`.
+`plan` holds the launch rules and `forward` joins the stages.
+"""

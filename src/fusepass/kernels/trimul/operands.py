@@ -1,0 +1,90 @@
+"""Tensor-core operands: their ranges, the layout of packed weights, and the product W · zᵀ.
+
+Activations sit in shared memory as the right operand. Weights stream from L2 straight into registers as the
+left operand, so they need no shared memory and several programs fit on one multiprocessor.
+An operand is a tuple of parts: (value,), or (high, low) where two fp16 halves stand for an fp32.
+"""
+
+import triton
+import triton.language as tl
+
+from fusepass.kernels.trimul import plan
+
+ROWS = tl.constexpr(plan.ROWS)
+TOP = tl.constexpr(32768.0)  # where a bounded fp16 operand's bound is placed
+NORMED = tl.constexpr(1024.0)  # what a normalised value, at most √1024, is multiplied by in fp16
+NEGATIVE_LOG2E = tl.constexpr(-1.4426950408889634)
+
+
+@triton.jit
+def split(value, DTYPE: tl.constexpr, PARTS: tl.constexpr):
+    high = value.to(DTYPE)
+    if PARTS == 1:
+        parts = (high,)
+    else:
+        parts = (high, (value - high.to(tl.float32)).to(DTYPE))
+    return parts
+
+
+@triton.jit
+def sigmoid_of_exponent(exponent):
+    """σ(v), given v · NEGATIVE_LOG2E. tanh.approx would lose the relative accuracy of a nearly closed gate."""
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [1.0 + tl.exp2(exponent)], tl.float32, True, 1)
+
+
+@triton.jit
+def packed_offset(row, column, PADDED: tl.constexpr):
+    """Where W[row, column] is packed: in the order in which the threads of a warpgroup hold a left operand."""
+    from_row = row // ROWS * (ROWS * PADDED) + row // 16 % 4 * 256 + row % 8 * 32 + row // 8 % 2 * 2
+    from_column = column // 16 * 1024 + column // 2 % 4 * 8 + column // 8 % 2 * 4 + column % 2
+    return from_row + from_column
+
+
+@triton.jit
+def _unpacked(flat):
+    """The inverse of `packed_offset` for one chunk. It only renames registers."""
+    CHUNK: tl.constexpr = flat.shape[0] // ROWS
+    return flat.reshape(CHUNK // 16, 4, 8, 4, 2, 2, 2).permute(1, 5, 2, 0, 4, 3, 6).reshape(ROWS, CHUNK)
+
+
+@triton.jit
+def _fetch(weights, step, W: tl.constexpr, P: tl.constexpr):
+    parts = ()
+    for part in tl.static_range(tl.constexpr(P.parts)):
+        parts += (tl.load(weights + part * P.part_size + step * (ROWS * W.chunk) + tl.arange(0, ROWS * W.chunk)),)
+    return parts
+
+
+@triton.jit
+def fetch_ahead(weights, block, W: tl.constexpr, P: tl.constexpr):
+    """The queue of weight chunks that `product` expects on reaching `block`."""
+    queue = ()
+    for step in tl.static_range(tl.constexpr(W.ahead)):
+        queue += (_fetch(weights, block * W.chunks + step, W, P),)
+    return queue
+
+
+@triton.jit
+def product(weights, block, queue, activations, W: tl.constexpr, P: tl.constexpr):
+    """One block of weight rows times the chunks of `activations`: [ROWS, tokens], and the next block's queue."""
+    total = tl.zeros((ROWS, activations[0][0].shape[1]), tl.float32)
+    small = total  # kept apart, since tensor cores truncate what they add to a large sum
+    for step in tl.static_range(tl.constexpr(W.chunks)):
+        high = _unpacked(queue[step][0])
+        total = tl.dot(high, activations[step][0], total)
+        if P.parts == 2:
+            small = tl.dot(high, activations[step][1], small)
+            small = tl.dot(_unpacked(queue[step][1]), activations[step][0], small)
+        queue += (_fetch(weights, block * W.chunks + step + W.ahead, W, P),)
+    if P.parts == 2:
+        total += small
+    rest = ()
+    for step in tl.static_range(tl.constexpr(W.ahead)):
+        rest += (queue[W.chunks + step],)
+    return total, rest
+
+
+@triton.jit
+def scale_and_bias(table, rows, P: tl.constexpr):
+    """Columns that turn a `product` into the linear layer's value, or for a gate into its exponent."""
+    return tl.load(table + rows)[:, None], tl.load(table + P.bias_at + rows)[:, None]

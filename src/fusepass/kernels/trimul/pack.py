@@ -1,0 +1,177 @@
+"""Stage 0: weights and masks, in the form that the other stages read. It runs on every call, in one launch.
+
+A norm's weight γ and bias β are folded into the layer after it: LN(x) Wᵀ + b = x̂ (γ ⊙ W)ᵀ + (Wβ + b).
+Since ‖x̂‖ ≤ √C, each channel of a and b then has a bound that depends on the weights and the mask alone.
+fp16 planes are scaled by that bound so that no sum over N can overflow, whatever x holds.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fusepass.kernels.trimul import plan
+from fusepass.kernels.trimul.operands import NEGATIVE_LOG2E, NORMED, TOP, packed_offset, sigmoid_of_exponent, split
+
+PEAKS = tl.constexpr(plan.PEAKS)
+TINY = tl.constexpr(2.0**-90)  # stands for a zero peak, and leaves every scale a normal number
+MASK_BLOCK = tl.constexpr(2048)
+
+
+class Linear(NamedTuple):
+    weight: torch.Tensor
+    row_stride: int
+    column_stride: int
+    bias: torch.Tensor | None  # contiguous
+
+
+class Norm(NamedTuple):
+    weight: torch.Tensor | None  # contiguous
+    bias: torch.Tensor | None
+
+
+class Mask(NamedTuple):
+    data: torch.Tensor | None
+    batch_stride: int
+    row_stride: int
+    column_stride: int
+
+
+@triton.jit
+def _vector(pointer, index, size, DEFAULT: tl.constexpr):
+    if pointer is None:
+        values = tl.where(index < size, DEFAULT, 0.0)
+    else:
+        values = tl.load(pointer + index, index < size, 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _affine(norm, W: tl.constexpr):
+    columns = tl.arange(0, W.block)
+    return _vector(norm.weight, columns, W.size, 1.0), _vector(norm.bias, columns, W.size, 0.0)
+
+
+@triton.jit
+def _pack_rows(layer, channels, height, gamma, beta, weights, rows, W: tl.constexpr, P: tl.constexpr):
+    """Packs `channels` of a layer as `rows`. Gives their scale, their bias and the bound on |x̂ (γ ⊙ W)ᵀ|."""
+    columns = tl.arange(0, W.block)[None, :]
+    offsets = channels.to(tl.int64)[:, None] * layer.row_stride + columns.to(tl.int64) * layer.column_stride
+    values = tl.load(layer.weight + offsets, (channels < height)[:, None] & (columns < W.size), 0.0).to(tl.float32)
+    bias = tl.sum(values * beta[None, :], 1) + _vector(layer.bias, channels, height, 0.0)
+    values *= gamma[None, :]
+    scale = tl.full(channels.shape, 1.0, tl.float32)
+    reach = scale
+    if P.scaled:
+        peak = tl.maximum(tl.max(tl.abs(values), 1), TINY)
+        values *= tl.div_rn(TOP, peak)[:, None]
+        scale = peak * (1.0 / (TOP * NORMED))
+        reach = tl.sqrt(tl.sum(values * values, 1) * W.size) * peak * (1.01 / TOP)  # 1% for the roundings
+    parts = split(values, weights.dtype.element_ty, P.parts)
+    for part in tl.static_range(tl.constexpr(P.parts)):
+        target = weights + part * P.part_size + packed_offset(rows[:, None], columns, W.padded)
+        tl.store(target, parts[part], columns < W.padded)
+    return scale, bias, reach
+
+
+@triton.jit
+def _store_rows(table, rows, scale, bias, factor, P: tl.constexpr):
+    tl.store(table + rows, scale * factor)
+    tl.store(table + P.bias_at + rows, bias * factor)
+
+
+@triton.jit
+def _pack_side(value, gate, norm, weights, table, n, index, SIDE: tl.constexpr, P: tl.constexpr):
+    """Eight value rows and then their gate rows: after the product, one thread holds both for a channel."""
+    W: tl.constexpr = P.dim
+    gamma, beta = _affine(norm, W)
+    channels = index * P.pack_channels + tl.arange(0, P.pack_channels)
+    rows = SIDE * P.side_rows + channels // 8 * 16 + channels % 8
+    scale, bias, reach = _pack_rows(gate, channels, P.hidden.size, gamma, beta, weights, rows + 8, W, P)
+    _store_rows(table, rows + 8, scale, bias, NEGATIVE_LOG2E, P)
+    widest_gate = tl.maximum(sigmoid_of_exponent((reach + bias) * NEGATIVE_LOG2E), 2.0**-40)
+    scale, bias, reach = _pack_rows(value, channels, P.hidden.size, gamma, beta, weights, rows, W, P)
+    unit = tl.full(channels.shape, 1.0, tl.float32)
+    if P.scaled:
+        room = TOP if P.parts == 2 else tl.sqrt(60000.0 / n)  # t is fp32 in the first case, and fp16 otherwise
+        unit = tl.maximum((reach + tl.abs(bias)) * widest_gate, TINY) / room
+    _store_rows(table, rows, scale, bias, tl.div_rn(1.0, unit), P)
+    tl.store(table + P.unit_at + SIDE * (P.side_rows // 2) + channels, unit)
+
+
+@triton.jit
+def _pack_gate(gate, norm, weights, table, index, P: tl.constexpr):
+    W: tl.constexpr = P.dim
+    gamma, beta = _affine(norm, W)
+    channels = index * P.pack_channels + tl.arange(0, P.pack_channels)
+    rows = P.gate_row + channels
+    scale, bias, _ = _pack_rows(gate, channels, P.gate_width, gamma, beta, weights, rows, W, P)
+    _store_rows(table, rows, scale, bias, NEGATIVE_LOG2E, P)
+
+
+@triton.jit
+def _pack_output(layer, norm, weights, table, index, P: tl.constexpr):
+    W: tl.constexpr = P.hidden
+    gamma, beta = _affine(norm, W)
+    if P.gate == "first":  # the gate stands between β and Wo, so only each channel's bound can be folded
+        unit = tl.full(gamma.shape, 1.0, tl.float32)
+        if P.scaled:
+            unit = tl.maximum(tl.abs(gamma) * W.size**0.5 + tl.abs(beta), TINY) * (NORMED / TOP)
+        columns = tl.arange(0, W.block)
+        mine = (columns < W.padded) & (index == 0)
+        tl.store(table + P.norm_at + columns, tl.div_rn(gamma, unit), mine)
+        tl.store(table + P.norm_at + W.padded + columns, tl.div_rn(beta, unit) * (NORMED if P.scaled else 1.0), mine)
+        gamma, beta = unit, tl.zeros_like(beta)
+    channels = index * P.pack_channels + tl.arange(0, P.pack_channels)
+    weights += P.output_row * P.dim.padded
+    scale, bias, _ = _pack_rows(layer, channels, P.dim.size, gamma, beta, weights, channels, W, P)
+    _store_rows(table, P.output_row + channels, scale, bias, 1.0, P)
+
+
+@triton.jit
+def _pack_mask(mask, table, batch, n, pitch, index, SIDE: tl.constexpr, P: tl.constexpr):
+    """Writes the mask as fp32 planes, zero in the padding, and this program's share of its largest magnitude."""
+    area = pitch * pitch
+    blocks = tl.cdiv(area, MASK_BLOCK)
+    peak = tl.zeros((MASK_BLOCK,), tl.float32)
+    for block in range(index, batch * blocks, tl.num_programs(0)):
+        plane = (block // blocks).to(tl.int64)
+        place = block % blocks * MASK_BLOCK + tl.arange(0, MASK_BLOCK)
+        i, j = place // pitch, place % pitch
+        valid = (i < n) & (j < n)
+        if mask.data is None:
+            values = valid.to(tl.float32)
+        else:
+            offsets = plane * mask.batch_stride + i.to(tl.int64) * mask.row_stride + j.to(tl.int64) * mask.column_stride
+            values = tl.load(mask.data + offsets, valid, 0).to(tl.float32)
+        tl.store(table + P.mask_at + (SIDE * batch + plane) * area + place, values, place < area)
+        peak = tl.maximum(peak, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
+    slots = tl.arange(0, PEAKS)
+    largest = tl.maximum(tl.max(peak, 0), TINY)
+    tl.store(table + P.peak_at + SIDE * PEAKS + slots, largest, slots % tl.num_programs(0) == index)
+
+
+@triton.jit(do_not_specialize=["batch", "n"])
+def pack(sides, norm, masks, gate, output, output_norm, weights, table, batch, n, pitch, P: tl.constexpr):
+    """Each row of the grid does one job. Absent layers are None."""
+    index, job = tl.program_id(0), tl.program_id(1)
+    if sides is not None:
+        for side in tl.static_range(tl.constexpr(len(masks))):
+            if job == side:
+                _pack_mask(masks[side], table, batch, n, pitch, index, side, P)
+        for side in tl.static_range(2):
+            if job == 2 + side and index < P.side_rows // (2 * P.pack_channels):
+                _pack_side(sides[2 * side], sides[2 * side + 1], norm, weights, table, n, index, side, P)
+    if gate is not None:
+        if job == 4 and index < (P.output_row - P.gate_row) // P.pack_channels:
+            _pack_gate(gate, norm, weights, table, index, P)
+    if output is not None:
+        if job == 5 and index < (P.rows - P.output_row) // P.pack_channels:
+            _pack_output(output, output_norm, weights, table, index, P)
+
+
+def grid(places: int, widths: plan.Plan) -> tuple[int, int]:
+    """For masks of `places` elements. At the widest, 1024 channels, the layers too need PEAKS programs."""
+    layers = plan.round_up(max(widths.dim.size, widths.hidden.size), plan.ROWS) // widths.pack_channels
+    return max(layers, min(plan.PEAKS, places // MASK_BLOCK.value)), 6

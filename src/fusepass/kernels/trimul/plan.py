@@ -1,0 +1,129 @@
+"""Launch rules: every tile size and workspace offset, from the widths, the arithmetic and the chip.
+
+A plan does not depend on N or on the batch, so a new length never builds a new kernel.
+Tile sizes were measured on an H100 at N = 1024; other chips get small tiles that fit, untuned.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from fusepass.kernels.launch import Chip
+
+ROWS = 64  # weight rows in one product: the height of a warpgroup's matrix instruction
+PEAKS = 128  # programs that share the search for a mask's largest magnitude
+PITCH_STEP = 16  # planes are padded to this, which keeps rows aligned and lets every tile be whole
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+@dataclass(frozen=True)
+class Width:
+    """A summed axis (C or H), cut into equal chunks."""
+
+    size: int
+    chunk: int
+    chunks: int
+    padded: int
+    block: int  # the power of two that covers it
+    ahead: int  # weight chunks fetched before they are needed
+
+    def __repr__(self) -> str:  # Triton puts a constant's repr into symbol names and into its cache key
+        return f"w{self.size}_{self.chunk}_{self.ahead}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A compile-time constant of every trimul kernel."""
+
+    dim: Width  # C
+    hidden: Width  # H
+    scaled: bool  # operands are fp16, scaled to use its range; otherwise bf16 as they come
+    parts: int  # 2 where each fp32 operand is the sum of two fp16 halves
+    gate: str  # "first", "last" or "none"
+    gate_from: str  # its logits: stored in "planes" by project, "recomputed" by output, or given as "rows"
+    pack_channels: int
+    project_tokens: int
+    output_tokens: int
+    project_registers: int | None  # caps that let one more program fit on a multiprocessor
+    output_registers: int | None
+
+    # Packed rows: left and right (eight projection rows, then their eight gate rows), the gate, the output.
+    side_rows: int
+    gate_width: int
+    gate_row: int
+    output_row: int
+    rows: int
+    part_size: int  # elements in one part of the packed weights
+
+    # Offsets into the fp32 table, which opens with each packed row's scale.
+    bias_at: int
+    unit_at: int  # [2, H]: what 1.0 in a plane of a or b stands for, before the mask's share
+    unscale_at: int  # [H]: what 1.0 in a plane of t stands for
+    norm_at: int  # [2, H]: the output norm's weight and bias, where the gate keeps them out of Wo
+    peak_at: int  # [2, PEAKS]
+    mask_at: int  # the masks, as padded planes
+
+    def __repr__(self) -> str:
+        return "_".join(str(value) for value in vars(self).values())
+
+
+def _width(size: int, parts: int) -> Width:
+    chunk = next((c for c in (128 // parts, 64) if round_up(size, c) <= 1.2 * size), 32)
+    chunks = -(-size // chunk)
+    ahead = max(n for n in range(1, 256 // (chunk * parts) + 1) if chunks % n == 0)
+    return Width(size, chunk, chunks, chunk * chunks, 1 << (chunk * chunks - 1).bit_length(), ahead)
+
+
+def _tokens(most: int, width: Width, parts: int, chip: Chip) -> int:
+    """The normalised tile stays on chip: in shared memory from sm_90 on, in registers before."""
+    budget = (96 if chip.capability == 90 else 16) * 1024
+    return next((n for n in (128, 64, 32) if n <= most and 2 * n * width.padded * parts <= budget), 16)
+
+
+@functools.cache
+def make_plan(dim: int, hidden: int, arithmetic: str, gate: str, gate_given: bool, chip: Chip) -> Plan:
+    """`arithmetic` is "bf16", "fp16" (also TF32 accuracy) or "fp32"."""
+    parts = 2 if arithmetic == "fp32" else 1
+    c, h = _width(dim, parts), _width(hidden, parts)
+    if gate == "none" or gate_given:
+        gate_from = "rows" if gate_given else "none"
+    else:
+        gate_from = "recomputed" if gate == "last" and parts == 1 and c.padded <= 128 else "planes"
+    gate_width = {"first": hidden, "last": dim, "none": 0}[gate]
+    side_rows = round_up(2 * hidden, ROWS)
+    output_row = 2 * side_rows + (0 if gate_given else round_up(gate_width, ROWS))
+    rows = output_row + round_up(dim, ROWS)
+    spare = ROWS * 256  # fetching ahead reads this far past the last row
+    unit_at = 2 * rows
+    unscale_at = unit_at + side_rows
+    norm_at = unscale_at + h.padded
+    peak_at = norm_at + 2 * h.padded
+    return Plan(
+        dim=c,
+        hidden=h,
+        scaled=arithmetic != "bf16",
+        parts=parts,
+        gate=gate,
+        gate_from=gate_from,
+        pack_channels=min(32, max(8, 2048 // max(c.block, h.block))),
+        project_registers=None,
+        output_registers=None,
+        project_tokens=_tokens(128 // parts, c, parts, chip),
+        output_tokens=_tokens(64, h, parts, chip),
+        side_rows=side_rows,
+        gate_width=gate_width,
+        gate_row=2 * side_rows,
+        output_row=output_row,
+        rows=rows,
+        part_size=output_row * c.padded + (rows - output_row) * h.padded + spare,
+        bias_at=rows,
+        unit_at=unit_at,
+        unscale_at=unscale_at,
+        norm_at=norm_at,
+        peak_at=peak_at,
+        mask_at=peak_at + 2 * PEAKS,
+    )

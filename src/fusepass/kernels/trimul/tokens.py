@@ -1,0 +1,132 @@
+"""Tiles of tokens (pairs i, j): where they lie, and their layer norm."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fusepass.kernels.trimul.operands import NORMED, split
+
+
+class Pairs(NamedTuple):
+    """A [B, N, N, width] tensor as a kernel argument."""
+
+    data: torch.Tensor
+    batch_stride: int
+    row_stride: int
+    column_stride: int
+    channel_stride: int
+
+
+class Tile(NamedTuple):
+    batch: tl.tensor  # int64
+    start: tl.tensor  # of the first token, within a plane
+    i: tl.tensor
+    j: tl.tensor
+    valid: tl.tensor  # false on padding
+
+
+@triton.jit
+def locate(index, n, pitch, TOKENS: tl.constexpr):
+    """Tiles run through each [pitch, pitch] plane in memory order, so a ragged N wastes only its padding."""
+    tiles = tl.cdiv(pitch * pitch, TOKENS)
+    start = index % tiles * TOKENS
+    column = start % pitch + tl.arange(0, TOKENS)
+    wraps = ((column.to(tl.float32) + 0.5) * (1.0 / pitch)).to(tl.int32)  # column // pitch, far cheaper
+    i = start // pitch + wraps
+    j = column - wraps * pitch
+    return Tile((index // tiles).to(tl.int64), start, i, j, (i < n) & (j < n))
+
+
+@triton.jit
+def token_pointers(pairs, tile):
+    offset = tile.i.to(tl.int64) * pairs.row_stride + tile.j.to(tl.int64) * pairs.column_stride
+    return pairs.data + tile.batch * pairs.batch_stride + offset
+
+
+@triton.jit
+def load_channels(pairs, tile, channels, WIDTH: tl.constexpr):
+    """[channels, tokens], and zero past the edges."""
+    pointers = token_pointers(pairs, tile)[None, :] + channels.to(tl.int64)[:, None] * pairs.channel_stride
+    return tl.load(pointers, tile.valid[None, :] & (channels < WIDTH)[:, None], 0.0)
+
+
+@triton.jit
+def centered(values, mean, first, W: tl.constexpr):
+    """A [chunk, tokens] tile less its mean, and zero in the channels that pad it."""
+    values -= mean[None, :]
+    if W.size < W.padded:
+        values = tl.where((first + tl.arange(0, W.chunk) < W.size)[:, None], values, 0.0)
+    return values
+
+
+@triton.jit
+def merge_moments(mean, squares, values, first, W: tl.constexpr):
+    """Adds the chunk that starts at channel `first` to the mean and the sum of squared deviations before it."""
+    if W.size == W.padded:
+        count = W.chunk * 1.0
+        own_mean = tl.sum(values, 0) * (1.0 / W.chunk)
+    else:  # an approximate quotient would leave a constant token with a variance
+        count = tl.cast(W.size if W.chunks == 1 else tl.minimum(W.size - first, W.chunk), tl.float32)
+        own_mean = tl.div_rn(tl.sum(values, 0), count)
+    deviations = centered(values, own_mean, first, W)
+    own_squares = tl.sum(deviations * deviations, 0)
+    if W.chunks > 1:
+        step = own_mean - mean
+        share = tl.div_rn(count, first + count)
+        own_mean = mean + step * share
+        own_squares += squares + step * (step * (first * share))
+    return own_mean, own_squares
+
+
+@triton.jit
+def norm_factor(squares, eps, valid, W: tl.constexpr, P: tl.constexpr):
+    factor = tl.rsqrt(squares * (1.0 / W.size) + eps) * (NORMED if P.scaled else 1.0)
+    return tl.where(valid, factor, 0.0)[None, :]  # padding stays zero even where eps is
+
+
+@triton.jit
+def _input_channels(x, starts, valid, origin, first, COUNT: tl.constexpr, W: tl.constexpr):
+    """[tokens, COUNT] in fp32. Loading 32 channels at a time keeps a token in few threads, so its sums are cheap."""
+    if COUNT > 32:
+        low = _input_channels(x, starts, valid, origin, first, COUNT // 2, W)
+        high = _input_channels(x, starts, valid, origin, first + COUNT // 2, COUNT // 2, W)
+        values = tl.join(low, high).permute(0, 2, 1).reshape(starts.shape[0], COUNT)
+    else:
+        channels = first + tl.arange(0, COUNT)[None, :]
+        inside = valid[:, None]
+        if W.size < W.padded:
+            inside &= channels < W.size
+        values = tl.load(starts[:, None] + channels.to(tl.int64) * x.channel_stride, inside, 0.0).to(tl.float32)
+        if origin is not None:
+            values -= origin
+            if W.size < W.padded:
+                values = tl.where(channels < W.size, values, 0.0)
+    return values
+
+
+@triton.jit
+def normalized_input(x, tile, eps, DTYPE: tl.constexpr, P: tl.constexpr):
+    """LN(x) without its weight and bias, which are packed into the projections: operands of [chunk, tokens]."""
+    W: tl.constexpr = P.dim
+    starts = token_pointers(x, tile)
+    origin = None
+    if x.data.dtype.element_ty == tl.float32:  # measured from its first channel, a token far from zero sums exactly
+        origin = tl.load(starts[:, None], tile.valid[:, None], 0.0)
+    mean = tl.zeros(starts.shape, tl.float32)
+    squares = mean
+    if W.chunks == 1:
+        values = _input_channels(x, starts, tile.valid, origin, 0, W.chunk, W).T
+        mean, squares = merge_moments(mean, squares, values, 0, W)
+    else:  # too wide for the registers: read twice, the second time from cache
+        for first in range(0, W.padded, W.chunk):
+            chunk = _input_channels(x, starts, tile.valid, origin, first, W.chunk, W).T
+            mean, squares = merge_moments(mean, squares, chunk, first, W)
+    factor = norm_factor(squares, eps, tile.valid, W, P)
+    operands = ()
+    for step in tl.static_range(tl.constexpr(W.chunks)):
+        if W.chunks > 1:
+            values = _input_channels(x, starts, tile.valid, origin, step * W.chunk, W.chunk, W).T
+        operands += (split(centered(values, mean, step * W.chunk, W) * factor, DTYPE, P.parts),)
+    return operands

@@ -1,0 +1,71 @@
+"""The four options, from `options=`, from `make_backend` and from the environment, in that order of precedence."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fusepass.precision import check_precision
+
+PREFIX = "fusepass."
+PATTERN_NAMES = ("trimul", "conv1d", "attention", "var_mean", "segments")
+_SWITCH_WORDS = {"1": True, "true": True, "0": False, "false": False}
+
+
+@dataclass(frozen=True)
+class Options:
+    disable: tuple[str, ...] = ()
+    precision: str | None = None  # None follows torch's setting
+    force: bool = False
+    interpret: bool = False
+
+
+def _pattern_names(label: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        value = [name.strip() for name in value.split(",") if name.strip()]
+    names = list(value) if isinstance(value, Iterable) else [value]
+    for name in names:
+        if name not in PATTERN_NAMES:
+            raise ValueError(f"{label}: unknown pattern {name!r}; the patterns are {', '.join(PATTERN_NAMES)}")
+    return tuple(sorted(set(names)))
+
+
+def _switch(label: str, value: Any) -> bool:
+    word = str(value).lower() if isinstance(value, str | int) else None
+    if word not in _SWITCH_WORDS:
+        raise ValueError(f"{label} must be True or False (or 1 or 0), not {value!r}")
+    return _SWITCH_WORDS[word]
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "disable": _pattern_names,
+    "precision": check_precision,
+    "force": _switch,
+    "interpret": _switch,
+}
+
+
+def parse(given: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Checks options whose keys start with `prefix`, and drops those that are None."""
+    parsed = {}
+    for key, value in given.items():
+        name = key.removeprefix(prefix)
+        if name not in _PARSERS:
+            raise ValueError(f"unknown option {key!r}; the options are {', '.join(prefix + n for n in _PARSERS)}")
+        if value is not None:
+            parsed[name] = _PARSERS[name](key, value)
+    return parsed
+
+
+def resolve(keywords: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """Ours and inductor's, from `make_backend`'s parsed `keywords` and the `options` given to torch.compile."""
+    chosen = {}
+    for name, parser in _PARSERS.items():
+        variable = f"FUSEPASS_{name.upper()}"
+        if os.environ.get(variable):
+            chosen[name] = parser(variable, os.environ[variable])
+    ours = {key: value for key, value in given.items() if key.startswith(PREFIX)}
+    theirs = {key: value for key, value in given.items() if key not in ours}
+    return Options(**{**chosen, **keywords, **parse(ours, PREFIX)}), theirs

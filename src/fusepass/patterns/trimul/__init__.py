@@ -1,0 +1,113 @@
+"""AlphaFold's triangle multiplicative update, around its contraction t_ij = Σk a_ik b_jk.
+
+`front` reads what comes before t and `back` what comes after. Where only one of them matches, it fuses alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from fusepass.graph.fusion import Fusion, Operand, Pattern
+from fusepass.graph.indices import extent, indices
+from fusepass.graph.ir import Op, Value
+from fusepass.graph.queries import CONTRACTIONS, Linear, contraction, downstream, product
+from fusepass.graph.refusal import Refusal, found, require
+from fusepass.graph.terms import Term
+from fusepass.patterns.trimul import calls
+from fusepass.patterns.trimul.back import read_back
+from fusepass.patterns.trimul.front import read_front, read_projection
+
+_AFTER = CONTRACTIONS | {"native_layer_norm", "mul", "div", "add"}
+_LONGEST_BACK = 7  # scale, norm, gate, projection, bias, gate, residual
+
+
+def _attempts(anchor: Op, precision: str) -> Iterator[Callable[[], Fusion]]:
+    t, *later = list(downstream(anchor.outputs[0], _AFTER, _LONGEST_BACK)) or [anchor.outputs[0]]
+    try:
+        roots = [root for root in reversed(later) if read_back(root, anchor)]
+        if not roots and not _is_gated(anchor):
+            return
+    except Refusal:  # empty, or of a size that depends on data
+        return
+    yield from (partial(_whole, root, anchor, precision) for root in roots)
+    yield partial(_front_only, t, precision)
+    yield from (partial(_back_only, root, anchor, precision) for root in roots)
+    if not roots:
+        yield _no_back
+
+
+def _is_gated(anchor: Op) -> bool:
+    t = contraction(Term.of(anchor.outputs[0]))
+    return bool(t and t.left.axes[0] and product(t.left).gates and product(t.right).gates)
+
+
+def _no_back() -> Fusion:
+    raise Refusal("the product does not go through a LayerNorm over its channels and then a linear layer")
+
+
+def _whole(root: Value, anchor: Op, precision: str) -> Fusion:
+    back = found(read_back(root, anchor), "")
+    front = read_front(back.contraction, back.scalings)
+    same_width = back.root.sizes.equal(extent(back.channels), extent(front.channels))
+    require(set(indices(back.norm.normalized)) == set(indices(front.hidden)), "the output norm is not over the channels")
+    require(same_width, "the output is not as wide as the input")
+    layers = [*front.layers, back.layer]
+    gate: tuple[Operand | None, ...] = ()
+    if back.logits is None:
+        front = front.ordered_like(back.root)
+    else:
+        projection = read_projection(back.logits, (front.row, front.column), "the output gate")
+        front = front.read_by(projection)
+        layers.append(projection.layer)
+        gate = calls.layer_args(projection.layer, back.gated_axis(front.hidden), projection.norm.normalized)
+    dtype = _one_dtype(layers)
+    axes = (*front.pair_axes, back.channels)
+    residual = back.residual and Operand(back.residual.leaf(dtype), axes)
+    args = (calls.front_args(front, dtype), calls.back_args(back, front.hidden, dtype), gate, residual)
+    call = partial(calls.call_whole, gate=back.gate, working=dtype, precision=precision, dtype=root.dtype)
+    replaces = [anchor, *(layer.op for layer in layers)]
+    return Fusion(back.root, axes, call, args, dtype, replaces, f"{front.form}, {back.form}")
+
+
+def _front_only(root: Value, precision: str) -> Fusion:
+    term = Term.of(root)
+    t = found(contraction(term), "the contraction has an addend or a factor of its own")
+    front = read_front(t, [])
+    dtype = _one_dtype(front.layers)
+    *leading, row, column = front.pair_axes
+    call = partial(calls.call_front, working=dtype, precision=precision, dtype=root.dtype)
+    replaces = [t.op, *(layer.op for layer in front.layers)]
+    axes, form = (*leading, front.hidden, row, column), f"{front.form}, up to the product"
+    return Fusion(term, axes, call, (calls.front_args(front, dtype),), dtype, replaces, form, partial=True)
+
+
+def _back_only(root: Value, anchor: Op, precision: str) -> Fusion:
+    back = found(read_back(root, anchor), "")
+    dtype, hidden = back.layer.dtype, back.norm.normalized
+    *leading, row, column = back.pair_axes
+    axes = (*back.pair_axes, back.channels)
+    t = Operand(back.norm.input.leaf(dtype), (*leading, hidden, row, column))
+    logits = back.logits and Operand(back.logits.leaf(dtype), (*back.pair_axes, back.gated_axis(hidden)))
+    residual = back.residual and Operand(back.residual.leaf(dtype), axes)
+    call = partial(calls.call_back, gate=back.gate, working=dtype, precision=precision, dtype=root.dtype)
+    args = (t, calls.back_args(back, hidden, dtype), logits, residual)
+    return Fusion(back.root, axes, call, args, dtype, [back.layer.op], f"from the product on, {back.form}", partial=True)
+
+
+def _one_dtype(layers: list[Linear]) -> torch.dtype:
+    require(len({layer.dtype for layer in layers}) == 1, "mixed dtypes: the linear layers differ in precision")
+    return layers[0].dtype
+
+
+PATTERN = Pattern(
+    name="trimul",
+    needs=(
+        frozenset({"einsum", "matmul", "bmm", "__matmul__", "linalg_matmul"}),
+        frozenset({"layer_norm", "native_layer_norm", "sigmoid", "sigmoid_", "special_expit", "glu"}),
+    ),
+    anchors=frozenset({"bmm"}),
+    attempts=_attempts,
+)

@@ -1,0 +1,18 @@
+"""How accurately fp32 products are computed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def check_precision(label: str, value: Any) -> str:
+    if value not in ("highest", "high"):
+        raise ValueError(f"{label} must be 'highest' (fp32 accuracy) or 'high' (TF32 accuracy), not {value!r}")
+    return value
+
+
+def torch_precision() -> str:
+    """`set_float32_matmul_precision`, `allow_tf32` and the `fp32_precision` switches all end in this setting."""
+    return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
