@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -110,6 +110,12 @@ def depends_on_data(value: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
     return any(isinstance(leaf, torch.Tensor) and free_unbacked_symbols(leaf) for leaf in tree_leaves(value))
+
+
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """Inductor's `empty_strided`, which skips the dispatcher. On a GPU it allocates on the current one."""
+    guards = torch._C._dynamo.guards
+    return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def uncompiled(model: Any) -> Any:

@@ -36,80 +36,45 @@ def _kernels() -> ModuleType:
     return forward
 
 
-def _arithmetic(working: torch.dtype, precision: str | None) -> str:
-    if working == torch.float32:
-        return "fp32" if (precision or torch_precision()) == "highest" else "fp16"
-    return "bf16" if working == torch.bfloat16 else "fp16"
+def _numerics(working: torch.dtype, precision: str | None, dtype: torch.dtype) -> tuple[str, bool, torch.dtype]:
+    """The kernels' arithmetic, whether cuBLAS may take the contraction, and the result's dtype."""
+    if working == torch.bfloat16:
+        return "bf16", True, dtype
+    if working == torch.float32 and (precision or torch_precision()) == "highest":
+        return "fp32", False, dtype
+    # With this switch cuBLAS adds in fp16, which is not what an fp32 model or an fp32 contraction asks for.
+    return "fp16", not torch.backends.cuda.matmul.allow_fp16_accumulation, dtype
 
 
-def _batched(tensor: Tensor | None, shape: tuple[int, ...], rank: int) -> Tensor | None:
-    """Broadcast to `shape`, with the leading dimensions as one, so that it has `rank` in all."""
-    if tensor is None or (tensor.shape == shape and len(shape) == rank):
-        return tensor
-    return tensor.expand(shape).reshape(-1, *shape[1 - rank :])
+def _is_empty(tensor: Tensor) -> bool:
+    """Also checks N, which is the last axis but one of both x and t."""
+    if tensor.size(-2) > LONGEST:
+        raise ValueError(f"trimul takes N up to {LONGEST}, not {tensor.size(-2)}")
+    return tensor.numel() == 0
 
 
-def _check_length(n: int) -> None:
-    if n > LONGEST:
-        raise ValueError(f"trimul takes N up to {LONGEST}, not {n}")
+def _run_whole(*args: Any) -> Tensor:
+    return _fake_whole(*args) if _is_empty(args[0]) else _kernels().whole(*args[:-3], *_numerics(*args[-3:]))
 
 
-def _front_of(x: Tensor, front: list[Any], masks: list[Any], eps: float, select: bool, incoming: bool) -> Any:
-    kernels, shape = _kernels(), x.shape
-    _check_length(shape[-2])
-    sides = tuple(map(kernels.linear, front[2::2], front[3::2]))
-    planes = tuple(_batched(mask, shape[:-1], 3) for mask in masks)
-    return kernels.Front(_batched(x, shape, 4), kernels.norm(*front[:2]), eps, sides, planes, select, incoming)
+def _run_front(*args: Any) -> Tensor:
+    return _fake_front(*args) if _is_empty(args[0]) else _kernels().front_only(*args[:-3], *_numerics(*args[-3:]))
 
 
-def _back_of(back: list[Any], eps: float, gate: str, residual: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    kernels = _kernels()
-    return kernels.Back(kernels.norm(*back[:2]), eps, kernels.linear(*back[2:4]), gate, _batched(residual, shape, 4), dtype)
-
-
-def _run_whole(x: Tensor, *args: Any) -> Tensor:
-    *front, back, out_eps, gate, residual, working, precision, dtype = args
-    if x.numel() == 0:
-        return _fake_whole(x, *args)
-    kernels = _kernels()
-    gate_layer = None if gate == "none" else kernels.linear(*back[4:])
-    halves = _front_of(x, *front), _back_of(back, out_eps, gate, residual, x.shape, dtype)
-    return kernels.whole(*halves, gate_layer, _arithmetic(working, precision), x.shape)
+def _run_back(*args: Any) -> Tensor:
+    return _fake_back(*args) if _is_empty(args[0]) else _kernels().back_only(*args[:-3], *_numerics(*args[-3:]))
 
 
 def _fake_whole(x: Tensor, *args: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=args[-1])
 
 
-def _run_front(x: Tensor, *args: Any) -> Tensor:
-    *front, working, precision, _ = args
-    t = _fake_front(x, *args)
-    if t.numel():
-        _kernels().front_only(_front_of(x, *front), _arithmetic(working, precision), t)
-    return t
-
-
 def _fake_front(x: Tensor, front: list[Any], *args: Any) -> Tensor:
     return x.new_empty((*x.shape[:-3], front[2].shape[0], *x.shape[-3:-1]), dtype=args[-1])
 
 
-def _run_back(t: Tensor, logits: Tensor | None, *args: Any) -> Tensor:
-    back, out_eps, gate, residual, working, precision, dtype = args
-    if t.numel() == 0:
-        return _fake_back(t, logits, *args)
-    _check_length(t.shape[-1])
-    shape = _result_shape(t, back)
-    logits = _batched(logits, (*shape[:-1], t.shape[-3]) if gate == "first" else shape, 4)
-    planes, half = t.contiguous().view(-1, *t.shape[-3:]), _back_of(back, out_eps, gate, residual, shape, dtype)
-    return _kernels().back_only(planes, half, logits, _arithmetic(working, precision), shape)
-
-
-def _result_shape(t: Tensor, back: list[Any]) -> tuple[int, ...]:
-    return (*t.shape[:-3], *t.shape[-2:], back[2].shape[0])
-
-
 def _fake_back(t: Tensor, logits: Tensor | None, back: list[Any], *args: Any) -> Tensor:
-    return t.new_empty(_result_shape(t, back), dtype=args[-1])
+    return t.new_empty((*t.shape[:-3], *t.shape[-2:], back[2].shape[0]), dtype=args[-1])
 
 
 whole = register(f"trimul({_FRONT}, {_BACK}, {_NUMERICS}) -> Tensor", _run_whole, _fake_whole)

@@ -8,11 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
-from fusepass.kernels.launch import Chip, launch
+from fusepass.kernels.program import Buffer, Program
 
 
 @triton.jit(do_not_specialize=["count"])
-def _contract(planes, t, count, pitch, INCOMING: tl.constexpr, PARTS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr):
+def _contract(left, right, t, count, pitch, INCOMING: tl.constexpr, PARTS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr):
     tiles = tl.cdiv(pitch, TILE)
     area = (pitch * pitch).to(tl.int64)
     plane, tile = tl.program_id(0) // (tiles * tiles), tl.program_id(0) % (tiles * tiles)
@@ -21,11 +21,11 @@ def _contract(planes, t, count, pitch, INCOMING: tl.constexpr, PARTS: tl.constex
     k = tl.arange(0, DEPTH)
     part = count * area
     if INCOMING:
-        a = planes + plane * area + k[None, :] * pitch + i
-        b = planes + PARTS * part + plane * area + k[:, None] * pitch + j
+        a = left + plane * area + k[None, :] * pitch + i
+        b = right + plane * area + k[:, None] * pitch + j
     else:
-        a = planes + plane * area + i * pitch + k[None, :]
-        b = planes + PARTS * part + plane * area + j * pitch + k[:, None]
+        a = left + plane * area + i * pitch + k[None, :]
+        b = right + plane * area + j * pitch + k[:, None]
     total = tl.zeros((TILE, TILE), tl.float32)
     small = total
     for first in range(0, pitch, DEPTH):
@@ -40,20 +40,27 @@ def _contract(planes, t, count, pitch, INCOMING: tl.constexpr, PARTS: tl.constex
     tl.store(t + plane * area + i * pitch + j, (total + small).to(t.dtype.element_ty), (i < pitch) & (j < pitch))
 
 
-def _tiles(chip: Chip) -> tuple[int, int, int, int]:
+def _tiles(capability: int, parts: int) -> tuple[int, int, int, int]:
     """Tile, depth, warps and stages."""
-    return (128, 64, 8, 3) if chip.capability == 90 else (64, 32, 4, 3)
+    return (128, 64, 4 * parts, 3) if capability == 90 else (64, 32, 4, 3)
 
 
-def contract(planes: torch.Tensor, incoming: bool, chip: Chip) -> torch.Tensor:
-    """[2, parts, B · H, pitch, pitch] to [B · H, pitch, pitch], in fp32 where there are two parts."""
-    _, parts, count, pitch, _ = planes.shape
-    t = planes.new_empty((count, pitch, pitch), dtype=torch.float32 if parts == 2 else planes.dtype)
-    # This switch would make cuBLAS add in fp16. It is meant for a model's fp16 layers, not for our fp32 ones.
-    if parts == 1 and not (planes.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation):
-        a, b = planes.view(2, count, pitch, pitch).unbind()
-        return torch.bmm(a.mT, b, out=t) if incoming else torch.bmm(a, b.mT, out=t)
-    tile, depth, warps, stages = _tiles(chip)
+def allocate_planes(program: Program, count: int, pitch: int, dtype: torch.dtype, incoming: bool) -> list[Buffer]:
+    """a and b, both row-major in memory, but each transposed or not as `bmm` will want it."""
+    plain, transposed = (pitch * pitch, pitch, 1), (pitch * pitch, 1, pitch)
+    layouts = (transposed, plain) if incoming else (plain, transposed)
+    return [program.empty((count, pitch, pitch), dtype, strides) for strides in layouts]
+
+
+def contract(program: Program, a: Buffer, b: Buffer, parts: int, incoming: bool, cublas: bool) -> Buffer:
+    """[parts · B · H, pitch, pitch] twice, to [B · H, pitch, pitch]: in fp32 where there are two parts."""
+    count, pitch = a.shape[0] // parts, a.shape[1]
+    t = program.empty((count, pitch, pitch), torch.float32 if parts == 2 else a.meta.dtype)
+    if parts == 1 and cublas:
+        program.call(lambda a, b, t: torch.bmm(a, b, out=t), a, b, t)
+        return t
+    tile, depth, warps, stages = _tiles(program.capability, parts)
     grid = (count * triton.cdiv(pitch, tile) ** 2,)
-    launch(_contract, grid, t.device, planes, t, count, pitch, incoming, parts, tile, depth, num_warps=warps, num_stages=stages)
+    args = (a, b, t, count, pitch, incoming, parts, tile, depth)
+    program.launch(_contract, grid, *args, num_warps=warps, num_stages=stages)
     return t

@@ -86,5 +86,5 @@ def product(weights, block, queue, activations, W: tl.constexpr, P: tl.constexpr
 
 @triton.jit
 def scale_and_bias(table, rows, P: tl.constexpr):
-    """Columns that turn a `product` into the linear layer's value, or for a gate into its exponent."""
-    return tl.load(table + rows)[:, None], tl.load(table + P.bias_at + rows)[:, None]
+    """What turns a `product` into the linear layer's value, or for a gate into its exponent."""
+    return tl.load(table + rows), tl.load(table + P.bias_at + rows)

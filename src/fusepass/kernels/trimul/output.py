@@ -52,17 +52,27 @@ def _load_logits(logits, tile, area, channels, P: tl.constexpr):
 
 
 @triton.jit
-def _gate(logits, table, channels, P: tl.constexpr):
-    """σ(g) from what `_load_logits` or the gate's `product` gave."""
+def _gate_affine(table, channels, P: tl.constexpr):
+    """What turns `_load_logits`, or the gate's `product`, into the exponent of its sigmoid."""
     if P.gate_from == "rows":
-        exponent = logits.to(tl.float32) * NEGATIVE_LOG2E
+        scale, bias = tl.full(channels.shape, NEGATIVE_LOG2E, tl.float32), tl.zeros(channels.shape, tl.float32)
     else:
         packed = channels if P.gate == "last" else tl.minimum(channels, P.gate_width - 1)
         scale, bias = scale_and_bias(table, P.gate_row + packed, P)
         if P.gate_from == "planes":
             scale *= logit_unit(P)
-        exponent = logits.to(tl.float32) * scale + bias
-    return sigmoid_of_exponent(exponent)
+    return scale, bias
+
+
+@triton.jit
+def _gate(logits, affine):
+    return sigmoid_of_exponent(logits.to(tl.float32) * affine[0][:, None] + affine[1][:, None])
+
+
+@triton.jit
+def _first_gate_inputs(logits, table, tile, area, channels, P: tl.constexpr):
+    gamma, beta = tl.load(table + P.norm_at + channels), tl.load(table + P.norm_at + P.hidden.padded + channels)
+    return gamma, beta, _gate_affine(table, channels, P), _load_logits(logits, tile, area, channels, P)
 
 
 @triton.jit
@@ -72,27 +82,25 @@ def _normalized_product(t, logits, table, tile, area, eps, DTYPE: tl.constexpr, 
     mean = tl.zeros(tile.i.shape, tl.float32)
     squares = mean
     if W.chunks == 1:
+        if P.gate == "first":  # asked for now, so that they arrive together with t
+            gamma, beta, affine, raw = _first_gate_inputs(logits, table, tile, area, tl.arange(0, W.chunk), P)
         values = _product_chunk(t, table, tile, area, 0, OURS, P)
-        if P.gate == "first":  # asked for now, so that it arrives while the sums are taken
-            raw = _load_logits(logits, tile, area, tl.arange(0, W.chunk), P)
-        mean, squares = merge_moments(mean, squares, values, 0, W)
+        mean, squares = merge_moments(mean, squares, values, 0, False, W)
     else:
         for first in range(0, W.padded, W.chunk):
             chunk = _product_chunk(t, table, tile, area, first, OURS, P)
-            mean, squares = merge_moments(mean, squares, chunk, first, W)
+            mean, squares = merge_moments(mean, squares, chunk, first, False, W)
     factor = norm_factor(squares, eps, tile.valid, W, P)
     operands = ()
     for step in tl.static_range(tl.constexpr(W.chunks)):
         channels = step * W.chunk + tl.arange(0, W.chunk)
         if W.chunks > 1:
-            values = _product_chunk(t, table, tile, area, step * W.chunk, OURS, P)
             if P.gate == "first":
-                raw = _load_logits(logits, tile, area, channels, P)
+                gamma, beta, affine, raw = _first_gate_inputs(logits, table, tile, area, channels, P)
+            values = _product_chunk(t, table, tile, area, step * W.chunk, OURS, P)
         normed = centered(values, mean, step * W.chunk, W) * factor
         if P.gate == "first":
-            gamma = tl.load(table + P.norm_at + channels)[:, None]
-            beta = tl.load(table + P.norm_at + W.padded + channels)[:, None]
-            normed = (normed * gamma + beta) * _gate(raw, table, channels, P)
+            normed = (normed * gamma[:, None] + beta[:, None]) * _gate(raw, affine)
         operands += (split(normed, DTYPE, P.parts),)
     return operands
 
@@ -115,6 +123,8 @@ def output(t, eps, x, x_eps, logits, residual, weights, table, out, n, pitch, ar
     for block in range((P.rows - P.output_row) // ROWS):
         channels = block * ROWS + tl.arange(0, ROWS)
         scale, bias = scale_and_bias(table, P.output_row + channels, P)
+        if P.gate == "last":
+            affine = _gate_affine(table, channels, P)
         if residual is not None:
             added = load_channels(residual, tile, channels, C)
         if P.gate_from == "recomputed":
@@ -123,9 +133,9 @@ def output(t, eps, x, x_eps, logits, residual, weights, table, out, n, pitch, ar
         elif P.gate == "last":
             raw = _load_logits(logits, tile, area, channels, P)
         result, queue = product(output_weights, block, queue, normed, HIDDEN, P)
-        result = result * scale + bias
+        result = result * scale[:, None] + bias[:, None]
         if P.gate == "last":
-            result *= _gate(raw, table, channels, P)
+            result *= _gate(raw, affine)
         if residual is not None:
             result += added.to(tl.float32)
         inside = tile.valid[None, :]

@@ -7,10 +7,10 @@ fp16 planes are scaled by that bound so that no sum over N can overflow, whateve
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
+from fusepass.kernels.program import Buffer
 from fusepass.kernels.trimul import plan
 from fusepass.kernels.trimul.operands import NEGATIVE_LOG2E, NORMED, TOP, packed_offset, sigmoid_of_exponent, split
 
@@ -19,38 +19,43 @@ TINY = tl.constexpr(2.0**-90)  # stands for a zero peak, and leaves every scale 
 MASK_BLOCK = tl.constexpr(2048)
 
 
+class Vector(NamedTuple):
+    """An absent one has size 0 and any data: Triton 3.6 cannot pass a None inside a tuple."""
+
+    data: Buffer
+    stride: int
+    size: int
+
+
 class Linear(NamedTuple):
-    weight: torch.Tensor
+    weight: Buffer
     row_stride: int
     column_stride: int
-    bias: torch.Tensor | None  # contiguous
+    bias: Vector
 
 
 class Norm(NamedTuple):
-    weight: torch.Tensor | None  # contiguous
-    bias: torch.Tensor | None
+    weight: Vector
+    bias: Vector
 
 
 class Mask(NamedTuple):
-    data: torch.Tensor | None
+    data: Buffer
     batch_stride: int
     row_stride: int
     column_stride: int
+    present: int  # 0 stands for ones
 
 
 @triton.jit
-def _vector(pointer, index, size, DEFAULT: tl.constexpr):
-    if pointer is None:
-        values = tl.where(index < size, DEFAULT, 0.0)
-    else:
-        values = tl.load(pointer + index, index < size, 0.0).to(tl.float32)
-    return values
+def _vector(vector, index, DEFAULT: tl.constexpr):
+    return tl.load(vector.data + index.to(tl.int64) * vector.stride, index < vector.size, DEFAULT).to(tl.float32)
 
 
 @triton.jit
 def _affine(norm, W: tl.constexpr):
     columns = tl.arange(0, W.block)
-    return _vector(norm.weight, columns, W.size, 1.0), _vector(norm.bias, columns, W.size, 0.0)
+    return _vector(norm.weight, columns, 1.0), _vector(norm.bias, columns, 0.0)
 
 
 @triton.jit
@@ -59,7 +64,7 @@ def _pack_rows(layer, channels, height, gamma, beta, weights, rows, W: tl.conste
     columns = tl.arange(0, W.block)[None, :]
     offsets = channels.to(tl.int64)[:, None] * layer.row_stride + columns.to(tl.int64) * layer.column_stride
     values = tl.load(layer.weight + offsets, (channels < height)[:, None] & (columns < W.size), 0.0).to(tl.float32)
-    bias = tl.sum(values * beta[None, :], 1) + _vector(layer.bias, channels, height, 0.0)
+    bias = tl.sum(values * beta[None, :], 1) + _vector(layer.bias, channels, 0.0)
     values *= gamma[None, :]
     scale = tl.full(channels.shape, 1.0, tl.float32)
     reach = scale
@@ -140,9 +145,8 @@ def _pack_mask(mask, table, batch, n, pitch, index, SIDE: tl.constexpr, P: tl.co
         place = block % blocks * MASK_BLOCK + tl.arange(0, MASK_BLOCK)
         i, j = place // pitch, place % pitch
         valid = (i < n) & (j < n)
-        if mask.data is None:
-            values = valid.to(tl.float32)
-        else:
+        values = valid.to(tl.float32)
+        if mask.present != 0:
             offsets = plane * mask.batch_stride + i.to(tl.int64) * mask.row_stride + j.to(tl.int64) * mask.column_stride
             values = tl.load(mask.data + offsets, valid, 0).to(tl.float32)
         tl.store(table + P.mask_at + (SIDE * batch + plane) * area + place, values, place < area)

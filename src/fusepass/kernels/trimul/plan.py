@@ -6,10 +6,7 @@ Tile sizes were measured on an H100 at N = 1024; other chips get small tiles tha
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
-
-from fusepass.kernels.launch import Chip
 
 ROWS = 64  # weight rows in one product: the height of a warpgroup's matrix instruction
 PEAKS = 128  # programs that share the search for a mask's largest magnitude
@@ -45,6 +42,7 @@ class Plan:
     parts: int  # 2 where each fp32 operand is the sum of two fp16 halves
     gate: str  # "first", "last" or "none"
     gate_from: str  # its logits: stored in "planes" by project, "recomputed" by output, or given as "rows"
+    hold_input: bool  # a tile of x stays in registers for its norm, and is not read a second time
     pack_channels: int
     project_tokens: int
     output_tokens: int
@@ -72,32 +70,39 @@ class Plan:
 
 
 def _width(size: int, parts: int) -> Width:
-    chunk = next((c for c in (128 // parts, 64) if round_up(size, c) <= 1.2 * size), 32)
+    chunk = next((c for c in (128, 64) if round_up(size, c) <= 1.2 * size), 32)
     chunks = -(-size // chunk)
-    ahead = max(n for n in range(1, 256 // (chunk * parts) + 1) if chunks % n == 0)
+    ahead = max(n for n in range(1, 384 // (chunk * parts) + 1) if chunks % n == 0)
     return Width(size, chunk, chunks, chunk * chunks, 1 << (chunk * chunks - 1).bit_length(), ahead)
 
 
-def _tokens(most: int, width: Width, parts: int, chip: Chip) -> int:
+def _tokens(most: int, width: Width, parts: int, capability: int) -> int:
     """The normalised tile stays on chip: in shared memory from sm_90 on, in registers before."""
-    budget = (96 if chip.capability == 90 else 16) * 1024
+    budget = (96 if capability == 90 else 16) * 1024
     return next((n for n in (128, 64, 32) if n <= most and 2 * n * width.padded * parts <= budget), 16)
 
 
-@functools.cache
-def make_plan(dim: int, hidden: int, arithmetic: str, gate: str, gate_given: bool, chip: Chip) -> Plan:
-    """`arithmetic` is "bf16", "fp16" (also TF32 accuracy) or "fp32"."""
+def _project_registers(c: Width, parts: int, gate_from: str, hold_input: bool) -> int | None:
+    if parts == 1 and c.padded <= 128:
+        return 128 if gate_from == "planes" else 168
+    return 168 if c.padded * parts <= 256 and not (hold_input and c.padded > 128) else None
+
+
+def make_plan(dim: int, hidden: int, input_bytes: int, arithmetic: str, gate: str, gate_given: bool, capability: int) -> Plan:
+    """`input_bytes` is the size of an element of x. `arithmetic` is "bf16", "fp16" (also TF32 accuracy) or "fp32"."""
     parts = 2 if arithmetic == "fp32" else 1
     c, h = _width(dim, parts), _width(hidden, parts)
     if gate == "none" or gate_given:
         gate_from = "rows" if gate_given else "none"
     else:
         gate_from = "recomputed" if gate == "last" and parts == 1 and c.padded <= 128 else "planes"
+    narrow = parts == 1 and c.padded <= 128
+    hold_input = c.padded <= (384 if input_bytes == 4 else 128)
     gate_width = {"first": hidden, "last": dim, "none": 0}[gate]
     side_rows = round_up(2 * hidden, ROWS)
     output_row = 2 * side_rows + (0 if gate_given else round_up(gate_width, ROWS))
     rows = output_row + round_up(dim, ROWS)
-    spare = ROWS * 256  # fetching ahead reads this far past the last row
+    spare = ROWS * 384  # fetching ahead reads this far past the last row
     unit_at = 2 * rows
     unscale_at = unit_at + side_rows
     norm_at = unscale_at + h.padded
@@ -109,11 +114,12 @@ def make_plan(dim: int, hidden: int, arithmetic: str, gate: str, gate_given: boo
         parts=parts,
         gate=gate,
         gate_from=gate_from,
+        hold_input=hold_input,
         pack_channels=min(32, max(8, 2048 // max(c.block, h.block))),
-        project_registers=None,
-        output_registers=None,
-        project_tokens=_tokens(128 // parts, c, parts, chip),
-        output_tokens=_tokens(64, h, parts, chip),
+        project_tokens=_tokens(128 if narrow and gate_from != "planes" else 64, c, parts, capability),
+        output_tokens=_tokens(64, h, parts, capability),
+        project_registers=_project_registers(c, parts, gate_from, hold_input) if capability == 90 else None,
+        output_registers=168 if capability == 90 and gate == "first" and parts == 1 and h.chunks == 1 else None,
         side_rows=side_rows,
         gate_width=gate_width,
         gate_row=2 * side_rows,

@@ -1,6 +1,6 @@
 """Stage 1: a = mask · σ(z Wga) · (z Wa) and b likewise, for z = LN(x).
 
-x is [B, N, N, C]. `planes` is [2, parts, B, H, pitch, pitch], zero in the padding, so that the contraction is a
+x is [B, N, N, C]. a and b are [parts, B, H, pitch, pitch], zero in the padding, so that the contraction is a
 batch of plain matrix products. `logits`, where the output gate is stored, is [B, gate width, pitch, pitch].
 """
 
@@ -33,25 +33,31 @@ def _store_planes(first_plane, area, channels, values, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _mask_peak(table, side):
-    return tl.max(tl.load(table + side * PEAKS + tl.arange(0, PEAKS)), 0)
+def _load_mask(table, side, batch, tile, area, P: tl.constexpr):
+    """A tile's mask, and the partial maxima of the whole mask."""
+    first = table + P.mask_at + (side * batch + tile.batch) * area + tile.start
+    return tl.load(first + tl.arange(0, P.project_tokens)), tl.load(table + P.peak_at + side * PEAKS + tl.arange(0, PEAKS))
 
 
 @triton.jit
-def _publish_unscale(table, MASKS: tl.constexpr, P: tl.constexpr):
+def _scaled_mask(loaded, P: tl.constexpr):
+    """The mask within ±1 where the planes need that, and what it was divided by."""
+    peak = tl.max(loaded[1], 0) if P.scaled else 1.0
+    return loaded[0] * (1.0 / peak), peak
+
+
+@triton.jit
+def _publish_unscale(table, left_peak, right_peak, P: tl.constexpr):
     channels = tl.arange(0, P.hidden.block)
     inside = channels < P.hidden.size
-    left = tl.load(table + P.unit_at + channels, inside, 0.0)
-    right = tl.load(table + P.unit_at + P.side_rows // 2 + channels, inside, 0.0)
-    if P.scaled:
-        left *= _mask_peak(table + P.peak_at, 0)
-        right *= _mask_peak(table + P.peak_at, MASKS - 1)
+    left = tl.load(table + P.unit_at + channels, inside, 0.0) * left_peak
+    right = tl.load(table + P.unit_at + P.side_rows // 2 + channels, inside, 0.0) * right_peak
     tl.store(table + P.unscale_at + channels, left * right, channels < P.hidden.padded)
 
 
 @triton.jit(do_not_specialize=["batch", "n"])
 def project(
-    x, eps, weights, table, planes, logits, batch, n, pitch, MASKS: tl.constexpr, SELECT: tl.constexpr, P: tl.constexpr
+    x, eps, weights, table, a, b, logits, batch, n, pitch, MASKS: tl.constexpr, SELECT: tl.constexpr, P: tl.constexpr
 ):
     """`MASKS` is 1 where a and b share theirs. With `SELECT`, a zero in a mask gives zero even against NaN."""
     TOKENS: tl.constexpr = P.project_tokens
@@ -59,30 +65,34 @@ def project(
     W: tl.constexpr = P.dim
     H: tl.constexpr = P.hidden.size
     BLOCKS: tl.constexpr = P.side_rows // ROWS
-    if tl.program_id(0) == 0:
-        _publish_unscale(table, MASKS, P)
     tile = locate(tl.program_id(0), n, pitch, TOKENS)
     area = pitch * pitch
+    # Asked for before x and used after it, so that their latency is hidden.
+    left, right = _load_mask(table, 0, batch, tile, area, P), _load_mask(table, MASKS - 1, batch, tile, area, P)
     z = normalized_input(x, tile, eps, DTYPE, P)
     queue = fetch_ahead(weights, 0, W, P)
+    left_mask, left_peak = _scaled_mask(left, P)
+    right_mask, right_peak = left_mask, left_peak
+    if MASKS == 2:
+        right_mask, right_peak = _scaled_mask(right, P)
+    if tl.program_id(0) == 0:
+        _publish_unscale(table, left_peak, right_peak, P)
 
     for side in range(2):
-        which = side * (MASKS - 1)
-        mask = tl.load(table + P.mask_at + (which * batch + tile.batch) * area + tile.start + tl.arange(0, TOKENS))
-        if P.scaled:
-            mask *= 1.0 / _mask_peak(table + P.peak_at, which)
+        planes = tl.where(side == 0, a, b)
+        mask = left_mask if MASKS == 1 else tl.where(side == 0, left_mask, right_mask)
         for step in range(BLOCKS):
             block = side * BLOCKS + step
             scale, bias = scale_and_bias(table, block * ROWS + tl.arange(0, ROWS), P)
             both, queue = product(weights, block, queue, z, W, P)
-            both = (both * scale + bias).reshape(ROWS // 16, 2, 8, TOKENS).permute(0, 2, 3, 1)
+            both = (both * scale[:, None] + bias[:, None]).reshape(ROWS // 16, 2, 8, TOKENS).permute(0, 2, 3, 1)
             value, exponent = both.reshape(ROWS // 2, TOKENS, 2).split()
             value = value * mask[None, :] * sigmoid_of_exponent(exponent)
             if SELECT:
                 value = tl.where(mask[None, :] == 0.0, 0.0, value)
             parts = split(value, DTYPE, P.parts)
             for part in tl.static_range(tl.constexpr(P.parts)):
-                first_plane = planes + ((side * P.parts + part) * batch + tile.batch) * H * area + tile.start
+                first_plane = planes + (part * batch + tile.batch) * H * area + tile.start
                 _store_planes(first_plane, area, step * (ROWS // 2) + tl.arange(0, ROWS // 2), parts[part], H)
 
     if P.gate_from == "planes":

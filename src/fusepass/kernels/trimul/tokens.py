@@ -2,17 +2,17 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
+from fusepass.kernels.program import Buffer
 from fusepass.kernels.trimul.operands import NORMED, split
 
 
 class Pairs(NamedTuple):
     """A [B, N, N, width] tensor as a kernel argument."""
 
-    data: torch.Tensor
+    data: Buffer
     batch_stride: int
     row_stride: int
     column_stride: int
@@ -62,19 +62,22 @@ def centered(values, mean, first, W: tl.constexpr):
 
 
 @triton.jit
-def merge_moments(mean, squares, values, first, W: tl.constexpr):
-    """Adds the chunk that starts at channel `first` to the mean and the sum of squared deviations before it."""
-    if W.size == W.padded:
-        count = W.chunk * 1.0
-        own_mean = tl.sum(values, 0) * (1.0 / W.chunk)
-    else:  # an approximate quotient would leave a constant token with a variance
-        count = tl.cast(W.size if W.chunks == 1 else tl.minimum(W.size - first, W.chunk), tl.float32)
-        own_mean = tl.div_rn(tl.sum(values, 0), count)
+def merge_moments(mean, squares, values, first, REFINE: tl.constexpr, W: tl.constexpr):
+    """Adds the chunk that starts at channel `first` to the mean and the sum of squared deviations before it.
+
+    `REFINE` takes the rounding of the sum back out of the mean, or a constant token would not normalise to zero.
+    """
+    count = (W.chunk if W.size == W.padded else tl.minimum(W.size - first, W.chunk)) * 1.0
+    own_mean = tl.sum(values, 0) * (1.0 / count)
     deviations = centered(values, own_mean, first, W)
     own_squares = tl.sum(deviations * deviations, 0)
+    if REFINE:
+        error = tl.sum(deviations, 0) * (1.0 / count)
+        own_mean += error
+        own_squares = tl.maximum(own_squares - error * error * count, 0.0)
     if W.chunks > 1:
         step = own_mean - mean
-        share = tl.div_rn(count, first + count)
+        share = tl.where(first == 0, 1.0, count / (first + count))
         own_mean = mean + step * share
         own_squares += squares + step * (step * (first * share))
     return own_mean, own_squares
@@ -87,11 +90,11 @@ def norm_factor(squares, eps, valid, W: tl.constexpr, P: tl.constexpr):
 
 
 @triton.jit
-def _input_channels(x, starts, valid, origin, first, COUNT: tl.constexpr, W: tl.constexpr):
+def _input_channels(x, starts, valid, first, COUNT: tl.constexpr, W: tl.constexpr):
     """[tokens, COUNT] in fp32. Loading 32 channels at a time keeps a token in few threads, so its sums are cheap."""
     if COUNT > 32:
-        low = _input_channels(x, starts, valid, origin, first, COUNT // 2, W)
-        high = _input_channels(x, starts, valid, origin, first + COUNT // 2, COUNT // 2, W)
+        low = _input_channels(x, starts, valid, first, COUNT // 2, W)
+        high = _input_channels(x, starts, valid, first + COUNT // 2, COUNT // 2, W)
         values = tl.join(low, high).permute(0, 2, 1).reshape(starts.shape[0], COUNT)
     else:
         channels = first + tl.arange(0, COUNT)[None, :]
@@ -99,10 +102,6 @@ def _input_channels(x, starts, valid, origin, first, COUNT: tl.constexpr, W: tl.
         if W.size < W.padded:
             inside &= channels < W.size
         values = tl.load(starts[:, None] + channels.to(tl.int64) * x.channel_stride, inside, 0.0).to(tl.float32)
-        if origin is not None:
-            values -= origin
-            if W.size < W.padded:
-                values = tl.where(channels < W.size, values, 0.0)
     return values
 
 
@@ -111,22 +110,22 @@ def normalized_input(x, tile, eps, DTYPE: tl.constexpr, P: tl.constexpr):
     """LN(x) without its weight and bias, which are packed into the projections: operands of [chunk, tokens]."""
     W: tl.constexpr = P.dim
     starts = token_pointers(x, tile)
-    origin = None
-    if x.data.dtype.element_ty == tl.float32:  # measured from its first channel, a token far from zero sums exactly
-        origin = tl.load(starts[:, None], tile.valid[:, None], 0.0)
+    REFINE: tl.constexpr = x.data.dtype.element_ty == tl.float32 or W.size < W.padded  # otherwise the mean is exact
     mean = tl.zeros(starts.shape, tl.float32)
     squares = mean
-    if W.chunks == 1:
-        values = _input_channels(x, starts, tile.valid, origin, 0, W.chunk, W).T
-        mean, squares = merge_moments(mean, squares, values, 0, W)
-    else:  # too wide for the registers: read twice, the second time from cache
+    held = ()
+    if P.hold_input:
+        for step in tl.static_range(tl.constexpr(W.chunks)):
+            held += (_input_channels(x, starts, tile.valid, step * W.chunk, W.chunk, W).T,)
+        for step in tl.static_range(tl.constexpr(W.chunks)):
+            mean, squares = merge_moments(mean, squares, held[step], step * W.chunk, REFINE, W)
+    else:
         for first in range(0, W.padded, W.chunk):
-            chunk = _input_channels(x, starts, tile.valid, origin, first, W.chunk, W).T
-            mean, squares = merge_moments(mean, squares, chunk, first, W)
+            chunk = _input_channels(x, starts, tile.valid, first, W.chunk, W).T
+            mean, squares = merge_moments(mean, squares, chunk, first, REFINE, W)
     factor = norm_factor(squares, eps, tile.valid, W, P)
     operands = ()
     for step in tl.static_range(tl.constexpr(W.chunks)):
-        if W.chunks > 1:
-            values = _input_channels(x, starts, tile.valid, origin, step * W.chunk, W.chunk, W).T
+        values = held[step] if P.hold_input else _input_channels(x, starts, tile.valid, step * W.chunk, W.chunk, W).T
         operands += (split(centered(values, mean, step * W.chunk, W) * factor, DTYPE, P.parts),)
     return operands
