@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -116,6 +117,18 @@ def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...
     """Inductor's `empty_strided`, which skips the dispatcher. On a GPU it allocates on the current one."""
     guards = torch._C._dynamo.guards
     return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+
+def stream_getter(device: torch.device) -> Callable[[], int]:
+    """Gives the address of the device's current stream."""
+    return functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else int
+
+
+def layout_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """Tells whether other tensors have the shapes, strides, dtypes and devices of these, which it does not keep."""
+    sizes: Any = [list(tensor.shape) for tensor in tensors]
+    strides: Any = [list(tensor.stride()) for tensor in tensors]
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def uncompiled(model: Any) -> Any:

@@ -23,12 +23,12 @@ class Operand:
 
 @dataclass(frozen=True)
 class Fusion:
-    """`root` equals `function(*args)`, whose result has the given `axes`."""
+    """`root` equals `function(operands)`, whose result has the given `axes`."""
 
     root: Term
     axes: Sequence[Axis]
     function: Callable[..., Any]  # torch calls, traced into Dynamo's graph
-    args: tuple[Any, ...]  # operands and numbers, in any lists and tuples
+    operands: Any  # `Operand`s and numbers, in any dicts, lists and tuples
     dtype: torch.dtype  # the working precision: nothing in the match may be coarser
     replaces: Sequence[Op]  # the costly ops; if one must still run, the fusion is pointless
     detail: str

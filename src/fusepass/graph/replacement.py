@@ -25,7 +25,7 @@ class Replacement:
         self._fusion, self._trace, self._sizes = fusion, trace, fusion.root.sizes
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
         self._inputs: dict[Any, Any] = {}
-        result = fusion.function(*compat.tree_map(self._argument, fusion.args))
+        result = fusion.function(compat.tree_map(self._argument, fusion.operands))
         self.result: fx.Node = self._with_root_strides(self._in_root_shape(result)).node
 
     @property

@@ -7,17 +7,18 @@ residues. A program holds sizes and compiled kernels, never a tensor.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from triton.runtime import driver
 
 from fusepass import compat
 
-_MOST_PROGRAMS = 1024  # for each op
+_MOST_KEYS = 1024  # for each op
+_MOST_LAYOUTS = 32  # under one key
 
 Step = Callable[[list[Any], list[int], int], None]  # given the slots' tensors, their addresses and the stream
 
@@ -49,6 +50,7 @@ def capability(device: torch.device) -> int:
 class Program:
     def __init__(self, device: torch.device) -> None:
         self.device, self.capability = device, capability(device)
+        self._current_stream = compat.stream_getter(device)
         self._slots = 0
         self._steps: list[Step] = []
 
@@ -65,17 +67,23 @@ class Program:
         self._steps.append(step)
         return buffer
 
-    def free(self, buffer: Buffer) -> None:
-        """Lets later allocations use its memory."""
-        self._steps.append(lambda tensors, addresses, stream: tensors.__setitem__(buffer.slot, None))
+    def free(self, *buffers: Buffer) -> None:
+        """Lets later allocations use their memory."""
+        slots = [buffer.slot for buffer in buffers]
+
+        def step(tensors: list[Any], addresses: list[int], stream: int) -> None:
+            for slot in slots:
+                tensors[slot] = None
+
+        self._steps.append(step)
 
     def call(self, function: Callable[..., Any], *buffers: Buffer) -> None:
         """Calls `function` on the slots' tensors, in the shapes that they were given or allocated with."""
         slots = [buffer.slot for buffer in buffers]
         self._steps.append(lambda tensors, addresses, stream: function(*[tensors[slot] for slot in slots]))
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        """Buffers among `args`, in tuples too, become pointers."""
+    def launch(self, kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None:
+        """Buffers among `args`, also in named tuples, become pointers."""
         self._steps.append(_Launch(kernel, (*grid, 1, 1)[:3], args, options, self.device))
 
     def contiguous(self, buffer: Buffer) -> Buffer:
@@ -97,49 +105,41 @@ class Program:
         self._slots += 1
         return Buffer(self._slots - 1, meta)
 
-    def _stand_in(self, arg: Any) -> Any:
-        if isinstance(arg, Tensor):
-            return self._new_buffer(torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device="meta"))
-        return [self._stand_in(item) for item in arg] if isinstance(arg, list) else arg
+    def _stand_in(self, tensor: Tensor) -> Buffer:
+        return self._new_buffer(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
 
-    def _run(self, tensors: list[Any], addresses: list[int]) -> list[Any]:
-        spare = [0] * (self._slots - len(tensors))
-        tensors += spare
+    def _run(self, inputs: list[Tensor], addresses: list[int]) -> list[Any]:
+        spare = [0] * (self._slots - len(inputs))
+        tensors = [*inputs, *spare]
         addresses += spare
-        stream = driver.active.get_current_stream(self.device.index) if self.device.type == "cuda" else 0
+        stream = self._current_stream()
         for step in self._steps:
             step(tensors, addresses, stream)
         return tensors
 
 
 def programmed(build: Callable[..., Buffer]) -> Callable[..., Tensor]:
-    """Turns `build(program, *args)`, which sees buffers for tensors, into a function of the tensors themselves.
+    """Turns `build(program, buffers, *settings)` into a function of `(tensors, *settings)`.
 
-    Arguments are tensors, hashable values and flat lists of both. The first is a tensor on the current device.
+    The settings are hashable, and the tensors are on the current device.
     """
-    programs: dict[tuple[Any, ...], tuple[Program, int]] = {}
+    programs: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Program, int]]] = {}
 
     @functools.wraps(build)
-    def run(*args: Any) -> Tensor:
-        tensors, addresses, layout = [], [], [args[0].device]
-        for arg in args:
-            for item in arg if type(arg) is list else (arg,):
-                if isinstance(item, Tensor):
-                    address = item.data_ptr()
-                    tensors.append(item)
-                    addresses.append(address)
-                    layout += (item.shape, item.stride(), item.dtype, address & 15)
-                else:
-                    layout.append(item)
-            layout.append(len(layout))
-        key = tuple(layout)
-        entry = programs.get(key)
-        if entry is None:
-            if len(programs) >= _MOST_PROGRAMS:
-                programs.clear()
-            program = Program(args[0].device)
-            entry = programs[key] = program, build(program, *map(program._stand_in, args)).slot
-        return entry[0]._run(tensors, addresses)[entry[1]]
+    def run(tensors: list[Tensor], *settings: Any) -> Tensor:
+        addresses = list(map(Tensor.data_ptr, tensors))
+        misaligned = functools.reduce(operator.or_, addresses) & 15 and tuple(address & 15 for address in addresses)
+        key = tensors[0].shape, misaligned, settings
+        known = programs.get(key, [])
+        for same_layout, program, result in known:
+            if same_layout(*tensors):
+                return program._run(tensors, addresses)[result]
+        program = Program(tensors[0].device)
+        result = build(program, [program._stand_in(tensor) for tensor in tensors], *settings).slot
+        if len(programs) >= _MOST_KEYS:
+            programs.clear()
+        programs[key] = [(compat.layout_check(tensors), program, result), *known][:_MOST_LAYOUTS]
+        return program._run(tensors, addresses)[result]
 
     return run
 
@@ -160,32 +160,34 @@ class _Launch:
         self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any], device: torch.device
     ) -> None:
         self._slowly = functools.partial(launch_slowly, kernel, grid, device, options=options)
-        self._grid, self._bind = grid, _binder(args)
-        self._directly: Callable[..., None] | None = None
+        self._grid, self._args = grid, args
+        self._directly: Callable[[list[int], int], None] | None = None
 
     def __call__(self, tensors: list[Any], addresses: list[int], stream: int) -> None:
         if self._directly is not None:
-            self._directly(*self._bind(addresses), stream=stream)
-        elif (compiled := self._slowly(self._bind(tensors))) is not None:
-            self._directly = compiled[self._grid]
+            self._directly(addresses, stream)
+        elif (compiled := self._slowly([_with_tensors(arg, tensors) for arg in self._args])) is not None:
+            self._directly = _direct_launcher(compiled, self._grid, self._args)
 
 
-def _binder(args: tuple[Any, ...]) -> Callable[[list[Any]], tuple[Any, ...]]:
-    """A function from the slots' contents to `args` with those in the buffers' places.
+def _with_tensors(arg: Any, tensors: list[Any]) -> Any:
+    if isinstance(arg, tuple):
+        return type(arg)(*(_with_tensors(item, tensors) for item in arg))
+    return tensors[arg.slot] if isinstance(arg, Buffer) else arg
 
-    It is one generated expression, so that no call has to walk the tuples.
-    """
-    constants: list[Any] = []
 
-    def constant(value: Any) -> str:
-        constants.append(value)
-        return f"constants[{len(constants) - 1}]"
+def _direct_launcher(compiled: Any, grid: tuple[int, ...], args: tuple[Any, ...]) -> Callable[[list[int], int], None]:
+    """The call that Triton's own launch ends in, generated as one expression so that nothing walks `args` again."""
+    names: dict[str, Any] = {"run": compiled.run}
 
     def expression(arg: Any) -> str:
         if isinstance(arg, Buffer):
-            return f"slots[{arg.slot}]"
+            return f"addresses[{arg.slot}]"
         if isinstance(arg, tuple):
-            return f"new({constant(type(arg))}, ({''.join(expression(item) + ', ' for item in arg)}))"
-        return constant(arg)
+            return f"({''.join(expression(item) + ', ' for item in arg)})"
+        names[name := f"constant_{len(names)}"] = arg
+        return name
 
-    return eval(f"lambda slots: {expression(args)}", {"constants": constants, "new": tuple.__new__})
+    no_hooks = (None, None, None)
+    after_stream = ", ".join(map(expression, (compiled.function, compiled.packed_metadata, *no_hooks, *args)))
+    return eval(f"lambda addresses, stream: run({', '.join(map(expression, grid))}, stream, {after_stream})", names)

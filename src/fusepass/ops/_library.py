@@ -11,19 +11,19 @@ _LIBRARY = torch.library.Library("fusepass", "DEF")
 
 
 def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """`run` is called with its first argument's GPU as the current one.
+    """The op's first argument is a list of tensors, and `run` is called with their GPU as the current one.
 
     `Library.impl` dispatches in a third of `custom_op`'s time.
     """
 
-    def run_on_its_gpu(first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if first.get_device() == torch.cuda.current_device():
-            return run(first, *args, **kwargs)
-        with torch.cuda.device(first.device):
-            return run(first, *args, **kwargs)
+    def run_on_their_gpu(tensors: list[torch.Tensor], *args: Any) -> Any:
+        if tensors[0].get_device() == torch.cuda.current_device():
+            return run(tensors, *args)
+        with torch.cuda.device(tensors[0].get_device()):
+            return run(tensors, *args)
 
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, run_on_its_gpu, "CUDA")
+    _LIBRARY.impl(name, run_on_their_gpu, "CUDA")
     _LIBRARY.impl(name, run, "CPU")
     torch.library.register_fake(f"fusepass::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.fusepass, name).default

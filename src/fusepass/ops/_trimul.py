@@ -1,18 +1,20 @@
-"""The trimul ops: the whole update, and its halves before and after the contraction. They trust their arguments.
+"""The op behind `fusepass.ops.trimul` and the trimul pattern. It trusts its arguments.
 
-    front     the input norm's weight and bias, then a weight and a bias for a's value, a's gate, b's value, b's gate
-    masks     one for both a and b, or one each; None stands for ones
-    select    a zero in a mask gives zero even against NaN, as `masked_fill` does
-    back      the output norm's weight and bias, Wo and its bias; in the whole update also the gate's weight and bias
-    gate      "first", "last" or "none"
-    working   the dtype of the matrix products; for float32, `precision` says how accurate they are
+Dispatch costs time for each argument, so the tensors go in as one list. A string, the form, names them in order
+and holds the settings. Which tensors are there decides what is computed:
+
+    x and out_weight    the whole update, [..., N, N, C] to the same
+    x alone             the front, up to t as [..., H, N, N]
+    t and out_weight    the back, from t and the gate's `logits`
+
+The other names are those of `fusepass.ops.trimul`, and `left_mask` and `right_mask` in place of one `mask`.
 """
 
 from __future__ import annotations
 
 import functools
-from types import ModuleType
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,63 +25,77 @@ from fusepass.precision import torch_precision
 WIDEST = 1024  # a normalised value is at most √width, and must fit fp16 once scaled
 LONGEST = 32768  # a position within a plane is a 32-bit number
 
-_FRONT = "Tensor x, Tensor?[] front, Tensor?[] masks, float eps, bool select, bool incoming"
-_BACK = "Tensor?[] back, float out_eps, str gate, Tensor? residual"
-_NUMERICS = "ScalarType working, str? precision, ScalarType dtype"
+
+class _Form(NamedTuple):
+    names: tuple[str, ...]
+    incoming: bool
+    select: bool
+    gate: str
+    working: torch.dtype
+    precision: str | None
+    dtype: torch.dtype
+
+
+def call(
+    operands: Mapping[str, Any],
+    *,
+    working: torch.dtype,
+    precision: str | None,
+    dtype: torch.dtype,
+    eps: float = 0.0,
+    out_eps: float = 0.0,
+    incoming: bool = False,
+    select: bool = False,
+    gate: str = "none",
+) -> Any:
+    """`operands` start with x or t, and may be None.
+
+    `working` is the dtype of the matrix products, and `dtype` the result's. `gate` is "first", "last" or "none".
+    With `select`, a zero in a mask gives zero even against NaN, as `masked_fill` does.
+    """
+    present = {name: operand for name, operand in operands.items() if operand is not None}
+    form = f"{','.join(present)} {int(incoming)} {int(select)} {gate} {working} {precision} {dtype}"
+    return OP(list(present.values()), form, eps, out_eps)
 
 
 @functools.cache
-def _kernels() -> ModuleType:
+def _parse(form: str) -> _Form:
+    names, incoming, select, gate, working, precision, dtype = form.replace("torch.", "").split()
+    numerics = getattr(torch, working), None if precision == "None" else precision, getattr(torch, dtype)
+    return _Form(tuple(names.split(",")), incoming == "1", select == "1", gate, *numerics)
+
+
+@functools.cache
+def _forward() -> Callable[..., Tensor]:
     """Imported on first use, so that fusepass loads, and declines, without Triton."""
-    from fusepass.kernels.trimul import forward
+    from fusepass.kernels.trimul.forward import forward
 
     return forward
 
 
-def _numerics(working: torch.dtype, precision: str | None, dtype: torch.dtype) -> tuple[str, bool, torch.dtype]:
-    """The kernels' arithmetic, whether cuBLAS may take the contraction, and the result's dtype."""
+def _run(operands: list[Tensor], form: str, eps: float, out_eps: float) -> Tensor:
+    if operands[0].numel() == 0:
+        return _fake(operands, form, eps, out_eps)
+    if operands[0].shape[-2] > LONGEST:
+        raise ValueError(f"trimul takes N up to {LONGEST}, not {operands[0].shape[-2]}")
+    names, incoming, select, gate, working, precision, dtype = _parse(form)
     if working == torch.bfloat16:
-        return "bf16", True, dtype
-    if working == torch.float32 and (precision or torch_precision()) == "highest":
-        return "fp32", False, dtype
-    # With this switch cuBLAS adds in fp16, which is not what an fp32 model or an fp32 contraction asks for.
-    return "fp16", not torch.backends.cuda.matmul.allow_fp16_accumulation, dtype
+        arithmetic, cublas = "bf16", True
+    elif working == torch.float32 and (precision or torch_precision()) == "highest":
+        arithmetic, cublas = "fp32", False
+    else:  # with this switch cuBLAS adds in fp16, which neither an fp32 model nor an fp32 contraction asks for
+        arithmetic, cublas = "fp16", not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return _forward()(operands, names, eps, out_eps, incoming, select, gate, arithmetic, cublas, dtype)
 
 
-def _is_empty(tensor: Tensor) -> bool:
-    """Also checks N, which is the last axis but one of both x and t."""
-    if tensor.size(-2) > LONGEST:
-        raise ValueError(f"trimul takes N up to {LONGEST}, not {tensor.size(-2)}")
-    return tensor.numel() == 0
+def _fake(operands: list[Tensor], form: str, eps: float, out_eps: float) -> Tensor:
+    named = dict(zip(_parse(form).names, operands, strict=True))
+    shape: tuple[int, ...] = operands[0].shape
+    if "t" in named:
+        shape = (*shape[:-3], *shape[-2:], named["out_weight"].shape[0])
+    elif "out_weight" not in named:
+        shape = (*shape[:-3], named["left_weight"].shape[0], *shape[-3:-1])
+    return operands[0].new_empty(shape, dtype=_parse(form).dtype)
 
 
-def _run_whole(*args: Any) -> Tensor:
-    return _fake_whole(*args) if _is_empty(args[0]) else _kernels().whole(*args[:-3], *_numerics(*args[-3:]))
-
-
-def _run_front(*args: Any) -> Tensor:
-    return _fake_front(*args) if _is_empty(args[0]) else _kernels().front_only(*args[:-3], *_numerics(*args[-3:]))
-
-
-def _run_back(*args: Any) -> Tensor:
-    return _fake_back(*args) if _is_empty(args[0]) else _kernels().back_only(*args[:-3], *_numerics(*args[-3:]))
-
-
-def _fake_whole(x: Tensor, *args: Any) -> Tensor:
-    return x.new_empty(x.shape, dtype=args[-1])
-
-
-def _fake_front(x: Tensor, front: list[Any], *args: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-3], front[2].shape[0], *x.shape[-3:-1]), dtype=args[-1])
-
-
-def _fake_back(t: Tensor, logits: Tensor | None, back: list[Any], *args: Any) -> Tensor:
-    return t.new_empty((*t.shape[:-3], *t.shape[-2:], back[2].shape[0]), dtype=args[-1])
-
-
-whole = register(f"trimul({_FRONT}, {_BACK}, {_NUMERICS}) -> Tensor", _run_whole, _fake_whole)
-"""[..., N, N, C] to the same."""
-front = register(f"trimul_front({_FRONT}, {_NUMERICS}) -> Tensor", _run_front, _fake_front)
-"""[..., N, N, C] to t as [..., H, N, N]."""
-back = register(f"trimul_back(Tensor t, Tensor? logits, {_BACK}, {_NUMERICS}) -> Tensor", _run_back, _fake_back)
-"""[..., H, N, N] and the gate's logits to [..., N, N, C]."""
+OP = register("trimul(Tensor[] operands, str form, float eps, float out_eps) -> Tensor", _run, _fake)

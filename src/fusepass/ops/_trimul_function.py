@@ -94,9 +94,17 @@ def trimul(
     kind = x.device.type
     working = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
     dtype = working if residual is None else torch.promote_types(working, residual.dtype)
-    tensors = [tensor for tensor, _ in parameters.values()]
-    front = x, tensors[:10], [mask], float(eps), mask is not None and mask.dtype == torch.bool, direction == "incoming"
-    return _trimul.whole(*front, tensors[10:], float(eps), gate, residual, working, precision, dtype)
+    return _trimul.call(
+        {"x": x, "mask": mask, "residual": residual, **{name: tensor for name, (tensor, _) in parameters.items()}},
+        working=working,
+        precision=precision,
+        dtype=dtype,
+        eps=eps,
+        out_eps=eps,
+        incoming=direction == "incoming",
+        select=mask is not None and mask.dtype == torch.bool,
+        gate=gate,
+    )
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""Allocates the workspace and launches the stages. The arguments are those of the ops in `fusepass.ops._trimul`."""
+"""Allocates the workspace and launches the stages. Operands are named as in `fusepass.ops._trimul`."""
 
 from __future__ import annotations
 
@@ -11,156 +11,122 @@ from fusepass.kernels.program import Buffer, Program, programmed
 from fusepass.kernels.trimul import pack
 from fusepass.kernels.trimul.contract import allocate_planes, contract
 from fusepass.kernels.trimul.output import output
-from fusepass.kernels.trimul.plan import PITCH_STEP, Plan, make_plan, round_up
+from fusepass.kernels.trimul.plan import PITCH_STEP, make_plan, round_up
 from fusepass.kernels.trimul.project import project
 from fusepass.kernels.trimul.tokens import Pairs
 
 
-class _Front(NamedTuple):
-    x: Buffer
-    parameters: list[Any]
-    masks: list[Buffer | None]
+class _Settings(NamedTuple):
     eps: float
-    select: bool
+    out_eps: float
     incoming: bool
-
-
-class _Back(NamedTuple):
-    parameters: list[Any]
-    eps: float
+    select: bool
     gate: str
-    residual: Buffer | None
-
-
-class _Workspace(NamedTuple):
-    weights: Buffer
-    table: Buffer  # fp32 values, laid out by the plan
+    arithmetic: str
+    cublas: bool  # whether it may take the contraction
+    dtype: torch.dtype
 
 
 @programmed
-def whole(program: Program, *args: Any) -> Buffer:
-    front, back, (arithmetic, cublas, dtype) = _Front(*args[:6]), _Back(*args[6:10]), args[10:]
-    x, hidden = front.x, front.parameters[2].shape[0]
-    plan = make_plan(x.shape[-1], hidden, x.meta.element_size(), arithmetic, back.gate, False, program.capability)
-    workspace, t, logits = _run_front(program, front, back, cublas, plan)
-    recomputed = _pairs(program, x, x.shape) if plan.gate_from == "recomputed" else None
-    return _run_back(program, t, back, (recomputed, front.eps, logits), workspace, x.shape, dtype, True, plan)
+def forward(program: Program, buffers: list[Buffer], names: tuple[str, ...], *settings: Any) -> Buffer:
+    stages = _Stages(program, dict(zip(names, buffers, strict=True)), _Settings(*settings))
+    stages.pack()
+    if "t" in names:
+        return stages.output(program.contiguous(buffers[0]), stages.pairs("logits", stages.plan.gate_width))
+    t, logits = stages.project_and_contract()
+    return stages.output(t, logits) if "out_weight" in names else stages.crop_and_unscale(t)
 
 
-@programmed
-def front_only(program: Program, *args: Any) -> Buffer:
-    front, (arithmetic, cublas, dtype) = _Front(*args[:6]), args[6:]
-    (*leading, n, _, dim), hidden = front.x.shape, front.parameters[2].shape[0]
-    plan = make_plan(dim, hidden, front.x.meta.element_size(), arithmetic, "none", False, program.capability)
-    workspace, t, _ = _run_front(program, front, None, cublas, plan)
+class _Stages:
+    def __init__(self, program: Program, operands: dict[str, Buffer], settings: _Settings) -> None:
+        self.program, self.operands, self.settings = program, operands, settings
+        self.from_x = "x" in operands
+        if self.from_x:
+            (*leading, _, n, dim), hidden = operands["x"].shape, operands["left_weight"].shape[0]
+        else:
+            (*leading, hidden, _, n), dim = operands["t"].shape, operands["out_weight"].shape[0]
+        self.leading, self.n, self.batch = leading, n, torch.Size(leading).numel()
+        self.pitch = round_up(n, PITCH_STEP) if self.from_x else n
+        self.places = self.batch * self.pitch**2
+        self.masks = ["left_mask", "right_mask"] if {"left_mask", "right_mask"} & set(operands) else ["mask"]
+        input_bytes = operands["x"].meta.element_size() if self.from_x else 0
+        form = settings.arithmetic, settings.gate, "logits" in operands
+        self.plan = plan = make_plan(dim, hidden, input_bytes, *form, program.capability)
+        self.operand_dtype = torch.float16 if plan.scaled else torch.bfloat16
+        self.weights = program.empty([plan.parts * plan.part_size], self.operand_dtype)
+        self.table = program.empty([plan.mask_at + self.from_x * len(self.masks) * self.places], torch.float32)
+        self.x = self.pairs("x", dim)
 
-    def crop_and_unscale(planes: torch.Tensor, table: torch.Tensor, out: torch.Tensor) -> None:
-        unscale = table[plan.unscale_at : plan.unscale_at + hidden, None, None]
-        torch.mul(planes.unflatten(0, (*leading, hidden))[..., :n, :n], unscale, out=out)
+    def pack(self) -> None:
+        layers = map(self._linear, ("left", "left_gate", "right", "right_gate", "gate", "out"))
+        masks = [self._mask(name) for name in self.masks if self.from_x] + [None, None]
+        args = (*layers, self._norm("norm"), self._norm("out_norm"), *masks[:2], self.weights, self.table)
+        sizes = (self.batch, self.n, round_up(self.n, PITCH_STEP))
+        self.program.launch(pack.pack, pack.grid(self.from_x * self.places, self.plan), *args, *sizes, self.plan)
 
-    result = program.empty((*leading, hidden, n, n), dtype)
-    program.call(crop_and_unscale, t, workspace.table, result)
-    return result
+    def project_and_contract(self) -> tuple[Buffer, Buffer | None]:
+        """Gives t, and the gate's logits where they are stored."""
+        program, plan, settings = self.program, self.plan, self.settings
+        count = plan.parts * self.batch * plan.hidden.size
+        a, b = allocate_planes(program, count, self.pitch, self.operand_dtype, settings.incoming)
+        logits = None
+        if plan.gate_from == "planes":
+            dtype = torch.float32 if plan.parts == 2 else self.operand_dtype
+            logits = program.empty([plan.gate_width * self.places], dtype)
+        args = (self.x, settings.eps, self.weights, self.table, a, b, logits, self.batch, self.n, self.pitch)
+        grid, constants = [self.places // plan.project_tokens], (len(self.masks), settings.select, plan)
+        program.launch(project, grid, *args, *constants, **_options(plan.project_registers))
+        t = contract(program, a, b, plan.parts, settings.incoming, settings.cublas)
+        program.free(a, b)
+        return t, logits
 
+    def output(self, t: Buffer, logits: Buffer | Pairs | None) -> Buffer:
+        plan, settings, area = self.plan, self.settings, self.pitch**2
+        x, residual = self.x if plan.gate_from == "recomputed" else None, self.pairs("residual", plan.dim.size)
+        out = self.program.empty([*self.leading, self.n, self.n, plan.dim.size], settings.dtype)
+        args = (t, settings.out_eps, x, settings.eps, logits, residual, self.weights, self.table, out)
+        grid, sizes = [self.batch * -(-area // plan.output_tokens)], (self.n, self.pitch, area)
+        self.program.launch(output, grid, *args, *sizes, self.from_x, plan, **_options(plan.output_registers))
+        return out
 
-@programmed
-def back_only(program: Program, t: Buffer, logits: Buffer | None, *args: Any) -> Buffer:
-    back, (arithmetic, _, dtype) = _Back(*args[:4]), args[4:]
-    (*leading, hidden, n, _), dim = t.shape, back.parameters[2].shape[0]
-    plan = make_plan(dim, hidden, 0, arithmetic, back.gate, logits is not None, program.capability)
-    workspace = _allocate_workspace(program, 0, plan)
-    layers = (None, None, None, *_back_layers(back, workspace))
-    program.launch(pack.pack, pack.grid(0, plan), *layers, *workspace, 0, 0, 0, plan)
-    gate = (None, 0.0, _pairs(program, logits, (*leading, n, n, plan.gate_width)))
-    return _run_back(program, program.contiguous(t), back, gate, workspace, (*leading, n, n, dim), dtype, False, plan)
+    def crop_and_unscale(self, t: Buffer) -> Buffer:
+        n, hidden, start = self.n, self.plan.hidden.size, self.plan.unscale_at
 
+        def step(planes: torch.Tensor, table: torch.Tensor, out: torch.Tensor) -> None:
+            cropped = planes.unflatten(0, out.shape[:-2])[..., :n, :n]
+            torch.mul(cropped, table[start : start + hidden, None, None], out=out)
 
-def _run_front(
-    program: Program, front: _Front, back: _Back | None, cublas: bool, plan: Plan
-) -> tuple[_Workspace, Buffer, Buffer | None]:
-    """Gives t, and the gate's logits where they are stored."""
-    x = program.batched(front.x, front.x.shape, 3)
-    batch, n = x.shape[:2]
-    pitch = round_up(n, PITCH_STEP)
-    places = batch * pitch * pitch
-    workspace = _allocate_workspace(program, len(front.masks) * places, plan)
-    masks = tuple(_mask(program, mask, front.x.shape[:-1], workspace) for mask in front.masks)
-    sides = tuple(_linear(*front.parameters[at : at + 2]) for at in (2, 4, 6, 8))
-    layers = (sides, _norm(front.parameters, workspace), masks, *_back_layers(back, workspace))
-    program.launch(pack.pack, pack.grid(places, plan), *layers, *workspace, batch, n, pitch, plan)
+        result = self.program.empty([*self.leading, hidden, n, n], self.settings.dtype)
+        self.program.call(step, t, self.table, result)
+        return result
 
-    operand = workspace.weights.meta.dtype
-    a, b = allocate_planes(program, plan.parts * batch * plan.hidden.size, pitch, operand, front.incoming)
-    logits = None
-    if plan.gate_from == "planes":
-        logits = program.empty((plan.gate_width * places,), torch.float32 if plan.parts == 2 else operand)
-    args = (Pairs(x, *x.strides), front.eps, *workspace, a, b, logits, batch, n, pitch, len(masks), front.select, plan)
-    program.launch(project, (places // plan.project_tokens,), *args, **_options(plan.project_registers))
-    t = contract(program, a, b, plan.parts, front.incoming, cublas)
-    program.free(a)
-    program.free(b)
-    return workspace, t, logits
+    def pairs(self, name: str, width: int) -> Pairs | None:
+        if name not in self.operands:
+            return None
+        buffer = self._batched(name, [self.n, self.n, width])
+        return Pairs(buffer, *buffer.strides)
 
+    def _batched(self, name: str, trailing: Sequence[int]) -> Buffer:
+        return self.program.batched(self.operands[name], [*self.leading, *trailing], len(trailing))
 
-def _run_back(
-    program: Program,
-    t: Buffer,
-    back: _Back,
-    gate: tuple[Pairs | None, float, Buffer | Pairs | None],  # x and its eps, or else the logits
-    workspace: _Workspace,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    ours: bool,
-    plan: Plan,
-) -> Buffer:
-    n, pitch = shape[-2], t.shape[-1]
-    area = pitch * pitch
-    residual, out = _pairs(program, back.residual, shape), program.empty(shape, dtype)
-    grid = (t.meta.numel() // (plan.hidden.size * area) * -(-area // plan.output_tokens),)
-    args = (t, back.eps, *gate, residual, *workspace, out, n, pitch, area, ours, plan)
-    program.launch(output, grid, *args, **_options(plan.output_registers))
-    return out
+    def _mask(self, name: str) -> pack.Mask:
+        if name not in self.operands:
+            return pack.Mask(self.table, 0, 0, 0, 0)
+        mask = self._batched(name, [self.n, self.n])
+        return pack.Mask(mask, mask.strides[0], mask.strides[1], mask.strides[2], 1)
+
+    def _vector(self, name: str) -> tuple[Buffer, int, int]:
+        vector = self.operands.get(name)
+        return (self.table, 0, 0) if vector is None else (vector, vector.strides[0], vector.shape[0])
+
+    def _linear(self, name: str) -> pack.Linear | None:
+        weight = self.operands.get(f"{name}_weight")
+        return weight and pack.Linear(weight, weight.strides[0], weight.strides[1], *self._vector(f"{name}_bias"))
+
+    def _norm(self, name: str) -> pack.Norm:
+        return pack.Norm(*self._vector(f"{name}_weight"), *self._vector(f"{name}_bias"))
 
 
 def _options(registers: int | None) -> dict[str, int | None]:
     """One warpgroup, as the weights are packed for. The kernels fetch ahead themselves, so Triton need not."""
     return {"num_warps": 4, "num_stages": 1, "maxnreg": registers}
-
-
-def _allocate_workspace(program: Program, mask_elements: int, plan: Plan) -> _Workspace:
-    weights = program.empty((plan.parts * plan.part_size,), torch.float16 if plan.scaled else torch.bfloat16)
-    return _Workspace(weights, program.empty((plan.mask_at + mask_elements,), torch.float32))
-
-
-def _pairs(program: Program, buffer: Buffer | None, shape: Sequence[int]) -> Pairs | None:
-    if buffer is None:
-        return None
-    buffer = program.batched(buffer, shape, 3)
-    return Pairs(buffer, *buffer.strides)
-
-
-def _mask(program: Program, mask: Buffer | None, shape: Sequence[int], workspace: _Workspace) -> pack.Mask:
-    if mask is None:
-        return pack.Mask(workspace.table, 0, 0, 0, 0)
-    mask = program.batched(mask, shape, 2)
-    return pack.Mask(mask, mask.strides[0], mask.strides[1], mask.strides[2], 1)
-
-
-def _vector(vector: Buffer | None, stand_in: Buffer) -> pack.Vector:
-    return pack.Vector(stand_in, 0, 0) if vector is None else pack.Vector(vector, vector.strides[0], vector.shape[0])
-
-
-def _linear(weight: Buffer, bias: Buffer | None) -> pack.Linear:
-    return pack.Linear(weight, weight.strides[0], weight.strides[1], _vector(bias, weight))
-
-
-def _norm(parameters: list[Any], workspace: _Workspace) -> pack.Norm:
-    return pack.Norm(_vector(parameters[0], workspace.table), _vector(parameters[1], workspace.table))
-
-
-def _back_layers(back: _Back | None, workspace: _Workspace) -> tuple[Any, ...]:
-    """The gate, the output layer and the output norm."""
-    if back is None:
-        return None, None, None
-    gate = _linear(*back.parameters[4:]) if back.parameters[4:] else None
-    return gate, _linear(*back.parameters[2:4]), _norm(back.parameters, workspace)

@@ -19,24 +19,23 @@ TINY = tl.constexpr(2.0**-90)  # stands for a zero peak, and leaves every scale 
 MASK_BLOCK = tl.constexpr(2048)
 
 
-class Vector(NamedTuple):
-    """An absent one has size 0 and any data: Triton 3.6 cannot pass a None inside a tuple."""
-
-    data: Buffer
-    stride: int
-    size: int
-
-
+# An absent vector has size 0 and any data. Triton 3.6 takes neither a None nor a tuple inside a tuple argument.
 class Linear(NamedTuple):
     weight: Buffer
     row_stride: int
     column_stride: int
-    bias: Vector
+    bias: Buffer
+    bias_stride: int
+    bias_size: int
 
 
 class Norm(NamedTuple):
-    weight: Vector
-    bias: Vector
+    weight: Buffer
+    weight_stride: int
+    weight_size: int
+    bias: Buffer
+    bias_stride: int
+    bias_size: int
 
 
 class Mask(NamedTuple):
@@ -48,14 +47,15 @@ class Mask(NamedTuple):
 
 
 @triton.jit
-def _vector(vector, index, DEFAULT: tl.constexpr):
-    return tl.load(vector.data + index.to(tl.int64) * vector.stride, index < vector.size, DEFAULT).to(tl.float32)
+def _vector(data, stride, size, index, DEFAULT: tl.constexpr):
+    return tl.load(data + index.to(tl.int64) * stride, index < size, DEFAULT).to(tl.float32)
 
 
 @triton.jit
 def _affine(norm, W: tl.constexpr):
     columns = tl.arange(0, W.block)
-    return _vector(norm.weight, columns, 1.0), _vector(norm.bias, columns, 0.0)
+    gamma = _vector(norm.weight, norm.weight_stride, norm.weight_size, columns, 1.0)
+    return gamma, _vector(norm.bias, norm.bias_stride, norm.bias_size, columns, 0.0)
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def _pack_rows(layer, channels, height, gamma, beta, weights, rows, W: tl.conste
     columns = tl.arange(0, W.block)[None, :]
     offsets = channels.to(tl.int64)[:, None] * layer.row_stride + columns.to(tl.int64) * layer.column_stride
     values = tl.load(layer.weight + offsets, (channels < height)[:, None] & (columns < W.size), 0.0).to(tl.float32)
-    bias = tl.sum(values * beta[None, :], 1) + _vector(layer.bias, channels, 0.0)
+    bias = tl.sum(values * beta[None, :], 1) + _vector(layer.bias, layer.bias_stride, layer.bias_size, channels, 0.0)
     values *= gamma[None, :]
     scale = tl.full(channels.shape, 1.0, tl.float32)
     reach = scale
@@ -157,22 +157,29 @@ def _pack_mask(mask, table, batch, n, pitch, index, SIDE: tl.constexpr, P: tl.co
 
 
 @triton.jit(do_not_specialize=["batch", "n"])
-def pack(sides, norm, masks, gate, output, output_norm, weights, table, batch, n, pitch, P: tl.constexpr):
-    """Each row of the grid does one job. Absent layers are None."""
+def pack(
+    left, left_gate, right, right_gate, gate, out, norm, out_norm, mask, right_mask, weights, table, batch, n, pitch,
+    P: tl.constexpr,
+):  # fmt: skip
+    """Each row of the grid does one job. Absent layers are None, and so is `right_mask` where `mask` serves both."""
     index, job = tl.program_id(0), tl.program_id(1)
-    if sides is not None:
-        for side in tl.static_range(tl.constexpr(len(masks))):
-            if job == side:
-                _pack_mask(masks[side], table, batch, n, pitch, index, side, P)
-        for side in tl.static_range(2):
-            if job == 2 + side and index < P.side_rows // (2 * P.pack_channels):
-                _pack_side(sides[2 * side], sides[2 * side + 1], norm, weights, table, n, index, side, P)
+    if mask is not None:
+        if job == 0:
+            _pack_mask(mask, table, batch, n, pitch, index, 0, P)
+    if right_mask is not None:
+        if job == 1:
+            _pack_mask(right_mask, table, batch, n, pitch, index, 1, P)
+    if left is not None:
+        if job == 2 and index < P.side_rows // (2 * P.pack_channels):
+            _pack_side(left, left_gate, norm, weights, table, n, index, 0, P)
+        if job == 3 and index < P.side_rows // (2 * P.pack_channels):
+            _pack_side(right, right_gate, norm, weights, table, n, index, 1, P)
     if gate is not None:
         if job == 4 and index < (P.output_row - P.gate_row) // P.pack_channels:
             _pack_gate(gate, norm, weights, table, index, P)
-    if output is not None:
+    if out is not None:
         if job == 5 and index < (P.rows - P.output_row) // P.pack_channels:
-            _pack_output(output, output_norm, weights, table, index, P)
+            _pack_output(out, out_norm, weights, table, index, P)
 
 
 def grid(places: int, widths: plan.Plan) -> tuple[int, int]:

@@ -55,46 +55,61 @@ def _whole(root: Value, anchor: Op, precision: str) -> Fusion:
     require(set(indices(back.norm.normalized)) == set(indices(front.hidden)), "the output norm is not over the channels")
     require(same_width, "the output is not as wide as the input")
     layers = [*front.layers, back.layer]
-    gate: tuple[Operand | None, ...] = ()
+    gate = {}
     if back.logits is None:
         front = front.ordered_like(back.root)
     else:
         projection = read_projection(back.logits, (front.row, front.column), "the output gate")
         front = front.read_by(projection)
         layers.append(projection.layer)
-        gate = calls.layer_args(projection.layer, back.gated_axis(front.hidden), projection.norm.normalized)
+        gate = calls.layer_operands("gate", projection.layer, back.gated_axis(front.hidden), projection.norm.normalized)
     dtype = _one_dtype(layers)
-    axes = (*front.pair_axes, back.channels)
-    residual = back.residual and Operand(back.residual.leaf(dtype), axes)
-    args = (calls.front_args(front, dtype), calls.back_args(back, front.hidden, dtype), gate, residual)
-    call = partial(calls.call_whole, gate=back.gate, working=dtype, precision=precision, dtype=root.dtype)
-    replaces = [anchor, *(layer.op for layer in layers)]
-    return Fusion(back.root, axes, call, args, dtype, replaces, f"{front.form}, {back.form}")
+    settings = {"eps": front.norm.eps, "incoming": front.incoming, "out_eps": back.norm.eps, "gate": back.gate}
+    return Fusion(
+        root=back.root,
+        axes=(*front.pair_axes, back.channels),
+        function=partial(calls.call, working=dtype, precision=precision, dtype=root.dtype, **settings),
+        operands=calls.front_operands(front, dtype) | gate | calls.back_operands(back, front.pair_axes, front.hidden, dtype),
+        dtype=dtype,
+        replaces=[anchor, *(layer.op for layer in layers)],
+        detail=f"{front.form}, {back.form}",
+    )
 
 
 def _front_only(root: Value, precision: str) -> Fusion:
     term = Term.of(root)
-    t = found(contraction(term), "the contraction has an addend or a factor of its own")
+    t = found(contraction(term), "the product is used only through a view that cannot be followed")
     front = read_front(t, [])
-    dtype = _one_dtype(front.layers)
+    dtype, settings = _one_dtype(front.layers), {"eps": front.norm.eps, "incoming": front.incoming}
     *leading, row, column = front.pair_axes
-    call = partial(calls.call_front, working=dtype, precision=precision, dtype=root.dtype)
-    replaces = [t.op, *(layer.op for layer in front.layers)]
-    axes, form = (*leading, front.hidden, row, column), f"{front.form}, up to the product"
-    return Fusion(term, axes, call, (calls.front_args(front, dtype),), dtype, replaces, form, partial=True)
+    return Fusion(
+        root=term,
+        axes=(*leading, front.hidden, row, column),
+        function=partial(calls.call, working=dtype, precision=precision, dtype=root.dtype, **settings),
+        operands=calls.front_operands(front, dtype),
+        dtype=dtype,
+        replaces=[t.op, *(layer.op for layer in front.layers)],
+        detail=f"{front.form}, up to the product",
+        partial=True,
+    )
 
 
 def _back_only(root: Value, anchor: Op, precision: str) -> Fusion:
     back = found(read_back(root, anchor), "")
-    dtype, hidden = back.layer.dtype, back.norm.normalized
+    dtype, hidden, settings = back.layer.dtype, back.norm.normalized, {"out_eps": back.norm.eps, "gate": back.gate}
     *leading, row, column = back.pair_axes
-    axes = (*back.pair_axes, back.channels)
     t = Operand(back.norm.input.leaf(dtype), (*leading, hidden, row, column))
     logits = back.logits and Operand(back.logits.leaf(dtype), (*back.pair_axes, back.gated_axis(hidden)))
-    residual = back.residual and Operand(back.residual.leaf(dtype), axes)
-    call = partial(calls.call_back, gate=back.gate, working=dtype, precision=precision, dtype=root.dtype)
-    args = (t, calls.back_args(back, hidden, dtype), logits, residual)
-    return Fusion(back.root, axes, call, args, dtype, [back.layer.op], f"from the product on, {back.form}", partial=True)
+    return Fusion(
+        root=back.root,
+        axes=(*back.pair_axes, back.channels),
+        function=partial(calls.call, working=dtype, precision=precision, dtype=root.dtype, **settings),
+        operands={"t": t, "logits": logits} | calls.back_operands(back, back.pair_axes, hidden, dtype),
+        dtype=dtype,
+        replaces=[back.layer.op],
+        detail=f"from the product on, {back.form}",
+        partial=True,
+    )
 
 
 def _one_dtype(layers: list[Linear]) -> torch.dtype:

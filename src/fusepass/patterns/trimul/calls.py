@@ -20,36 +20,41 @@ def _check_width(sizes: Sizes, axis: Axis) -> None:
     require(sizes.at_most(extent(axis), ops.WIDEST), f"a layer is wider than {ops.WIDEST} channels")
 
 
-def layer_args(layer: Linear, features: Axis, inputs: Axis) -> tuple[Operand, Operand | None]:
+def layer_operands(name: str, layer: Linear, features: Axis, inputs: Axis) -> dict[str, Any]:
     _check_width(layer.weight.sizes, features)
     _check_width(layer.weight.sizes, inputs)
     require(set(layer.features) == set(indices(features)), "a linear layer does not give one value for each channel")
     require(layer.bias is None or layer.bias.core().indices, "a linear layer's bias is one number for all channels")
     bias = layer.bias and Operand(layer.bias.leaf(layer.dtype), (features,))
-    return Operand(layer.weight.leaf(layer.dtype), (features, inputs)), bias
+    return {f"{name}_weight": Operand(layer.weight.leaf(layer.dtype), (features, inputs)), f"{name}_bias": bias}
 
 
-def _norm(norm: LayerNorm, axis: Axis, dtype: torch.dtype) -> tuple[Operand | None, ...]:
-    return tuple(vector and Operand(vector.leaf(dtype), (axis,)) for vector in (norm.weight, norm.bias))
+def _norm_operands(name: str, norm: LayerNorm, axis: Axis, dtype: torch.dtype) -> dict[str, Any]:
+    vectors = {f"{name}_weight": norm.weight, f"{name}_bias": norm.bias}
+    return {key: vector and Operand(vector.leaf(dtype), (axis,)) for key, vector in vectors.items()}
 
 
-def front_args(front: Front, dtype: torch.dtype) -> tuple[Any, ...]:
-    def axes(side: Side) -> list[Axis]:
-        return [(index,) for index in (*front.leading, *front.pair_of(side))]
+def front_operands(front: Front, dtype: torch.dtype) -> dict[str, Any]:
+    """A mask is still a list of scalings here."""
 
     def scalings(side: Side) -> list[tuple[str, Any]]:
-        return [(how, Operand(by.leaf(dtype), axes(side)) if isinstance(by, Term) else by) for how, by in side.scalings]
+        axes = front.token_axes(side)
+        return [(how, Operand(by.leaf(dtype), axes) if isinstance(by, Term) else by) for how, by in side.scalings]
 
-    norm = front.left.value.norm
-    require(norm.input.sizes.hint(front.row.size) <= ops.LONGEST, f"N is above {ops.LONGEST}")
-    x = Operand(norm.input.leaf(dtype), (*axes(front.left), front.channels))
-    sides = [part for one in front.projections for part in layer_args(one.layer, front.hidden, one.norm.normalized)]
-    masks = [scalings(side) for side in ([front.left] if front.shares_mask else [front.left, front.right])]
-    return x, _norm(norm, front.channels, dtype), norm.eps, sides, masks, front.incoming
+    require(front.norm.input.sizes.hint(front.row.size) <= ops.LONGEST, f"N is above {ops.LONGEST}")
+    operands: dict[str, Any] = {"x": Operand(front.norm.input.leaf(dtype), (*front.token_axes(front.left), front.channels))}
+    operands |= _norm_operands("norm", front.norm, front.channels, dtype)
+    for name, projection in zip(("left", "left_gate", "right", "right_gate"), front.projections, strict=True):
+        operands |= layer_operands(name, projection.layer, front.hidden, projection.norm.normalized)
+    if front.shares_mask:
+        return operands | {"mask": scalings(front.left)}
+    return operands | {"left_mask": scalings(front.left), "right_mask": scalings(front.right)}
 
 
-def back_args(back: Back, hidden: Axis, dtype: torch.dtype) -> tuple[Any, ...]:
-    return [*_norm(back.norm, hidden, dtype), *layer_args(back.layer, back.channels, hidden)], back.norm.eps
+def back_operands(back: Back, pair_axes: list[Axis], hidden: Axis, dtype: torch.dtype) -> dict[str, Any]:
+    residual = back.residual and Operand(back.residual.leaf(dtype), (*pair_axes, back.channels))
+    norm, layer = _norm_operands("out_norm", back.norm, hidden, dtype), layer_operands("out", back.layer, back.channels, hidden)
+    return {**norm, **layer, "residual": residual}
 
 
 def _joined_mask(x: Any, scalings: list[tuple[str, Any]]) -> Any:
@@ -67,18 +72,8 @@ def _joined_mask(x: Any, scalings: list[tuple[str, Any]]) -> Any:
     return mask
 
 
-def _front_call(x: Any, norm: Any, eps: float, sides: Any, masks: Any, incoming: bool) -> tuple[Any, ...]:
-    select = any(how in ("where", "unless") for scalings in masks for how, _ in scalings)
-    return x, [*norm, *sides], [_joined_mask(x, scalings) for scalings in masks], eps, select, incoming
-
-
-def call_whole(front: Any, back: Any, gate_layer: Any, residual: Any, *, gate: str, **numerics: Any) -> Any:
-    return ops.whole(*_front_call(*front), [*back[0], *gate_layer], back[1], gate, residual, **numerics)
-
-
-def call_front(front: Any, **numerics: Any) -> Any:
-    return ops.front(*_front_call(*front), **numerics)
-
-
-def call_back(t: Any, back: Any, logits: Any, residual: Any, *, gate: str, **numerics: Any) -> Any:
-    return ops.back(t, logits, *back, gate, residual, **numerics)
+def call(operands: dict[str, Any], **settings: Any) -> Any:
+    masks = {name: scalings for name, scalings in operands.items() if name.endswith("mask")}
+    select = any(how in ("where", "unless") for scalings in masks.values() for how, _ in scalings)
+    joined = {name: _joined_mask(operands["x"], scalings) for name, scalings in masks.items()}
+    return ops.call(operands | joined, select=select, **settings)

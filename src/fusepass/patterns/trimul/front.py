@@ -36,7 +36,7 @@ class Front:
     left: Side
     right: Side
     summed: Index
-    leading: tuple[Index, ...]
+    leading: list[Axis]
     hidden: Axis
     incoming: bool
 
@@ -50,11 +50,15 @@ class Front:
 
     @property
     def pair_axes(self) -> list[Axis]:
-        return [(index,) for index in (*self.leading, self.row, self.column)]
+        return [*self.leading, (self.row,), (self.column,)]
+
+    @property
+    def norm(self) -> LayerNorm:
+        return self.left.value.norm
 
     @property
     def channels(self) -> Axis:
-        return self.left.value.norm.normalized
+        return self.norm.normalized
 
     @property
     def projections(self) -> list[Projection]:
@@ -83,6 +87,9 @@ class Front:
         """The indices at which `side` reads the two pair axes of x."""
         return (self.summed, side.free) if self.incoming else (side.free, self.summed)
 
+    def token_axes(self, side: Side) -> list[Axis]:
+        return [*self.leading, *((index,) for index in self.pair_of(side))]
+
     def swapped(self) -> Front:
         """The same product with a and b exchanged, which transposes it."""
         return replace(self, left=self.right, right=self.left)
@@ -93,11 +100,10 @@ class Front:
 
     def read_by(self, gate: Projection) -> Front:
         """Oriented so that t_ij meets the gate of x_ij."""
-        norm = self.left.value.norm
-        require(gate.norm.op is norm.op, "the output gate does not read the same LayerNorm as the projections")
+        require(gate.norm.op is self.norm.op, "the output gate does not read the same LayerNorm as the projections")
         for front in (self, self.swapped()):
             renamed = dict(zip(self.pair_of(self.left), (front.row, front.column), strict=True))
-            if gate.norm.tokens == tuple(renamed.get(index, index) for index in norm.tokens):
+            if gate.norm.tokens == tuple(renamed.get(index, index) for index in self.norm.tokens):
                 return front
         raise Refusal("the output gate reads other positions of the input")
 
@@ -139,4 +145,6 @@ def read_front(t: Contraction, scalings: list[tuple[str, Any]]) -> Front:
     planes = len(leading) == len(norm.tokens) - 2 and {*leading, *hidden} == set(indices(batch))
     require(planes, "the contraction is not one product for each channel")
     incoming = norm.tokens.index(summed) < norm.tokens.index(row)
-    return Front(replace(left, scalings=left.scalings + scalings), right, summed, leading, hidden, incoming)
+    # A batch of one has no index, but keeps its axis: dropping it would cost a view on every call.
+    axes: list[Axis] = [(index,) for index in leading] or [()] * (len(norm.input.axes) - 3)
+    return Front(replace(left, scalings=left.scalings + scalings), right, summed, axes, hidden, incoming)
