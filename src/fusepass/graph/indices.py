@@ -40,7 +40,9 @@ Axis = tuple[Digit, ...]
 def atoms(digits: Iterable[Digit]) -> Axis:
     """The same digits, with every index that has been split replaced by its parts."""
     return tuple(
-        atom for digit in digits for atom in (atoms(digit.parts) if isinstance(digit, Index) and digit.parts else [digit])
+        atom
+        for digit in digits
+        for atom in (atoms(digit.parts) if isinstance(digit, Index) and digit.parts else [digit])
     )
 
 

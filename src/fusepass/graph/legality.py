@@ -89,7 +89,11 @@ def _check_escapes(fusion: Fusion, covered: list[Op]) -> None:
                 kept_by[op] = kept_by.get(user, user)
         if op in kept_by and (op in fusion.replaces or any(value.storage is root.storage for value in op.outputs)):
             user = kept_by[op]
-            where = "is returned, or lives past a graph break" if user.node.op == "output" else f"is also used at {user.source}"
+            where = (
+                "is returned, or lives past a graph break"
+                if user.node.op == "output"
+                else f"is also used at {user.source}"
+            )
             raise Refusal(f"an intermediate result {where}")
 
 

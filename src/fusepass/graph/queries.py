@@ -231,4 +231,6 @@ def downstream(value: Value, through: Collection[str], depth: int) -> Iterator[V
             if user.live and (moves or (user.name in through and steps < depth)):
                 fresh = [output for output in user.outputs[: None if moves else 1] if output not in seen]
                 seen.update(fresh)
-                pending += [(output, steps + (not moves), not moves or (unnamed and not value.visible)) for output in fresh]
+                pending += [
+                    (output, steps + (not moves), not moves or (unnamed and not value.visible)) for output in fresh
+                ]

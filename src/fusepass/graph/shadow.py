@@ -123,7 +123,9 @@ class _Shadow(compat.TorchDispatchMode):
         op = self._new_op(inputs)
         op.opaque = op.live = True
         for source in node.all_input_nodes:
-            for theirs, ours in zip(_tensors(compat.example_value(source)), _tensors(self.results[source]), strict=False):
+            for theirs, ours in zip(
+                _tensors(compat.example_value(source)), _tensors(self.results[source]), strict=False
+            ):
                 self.storages[compat.storage_key(theirs)] = self._storage(ours)
         for tensor in _tensors(example):
             self._new_value(tensor, op)
@@ -135,7 +137,9 @@ class _Shadow(compat.TorchDispatchMode):
             with self:
                 return func.decompose(*args, **kwargs)
         parameters = compat.schema(func).arguments
-        defaults = {parameter.name: parameter.default_value for parameter in parameters if parameter.has_default_value()}
+        defaults = {
+            parameter.name: parameter.default_value for parameter in parameters if parameter.has_default_value()
+        }
         given = {**defaults, **dict(zip((parameter.name for parameter in parameters), args, strict=False)), **kwargs}
         written = [p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write]
         name = func.overloadpacket.__name__

@@ -12,7 +12,9 @@ from fusepass.kernels.program import Buffer, Program
 
 
 @triton.jit(do_not_specialize=["count"])
-def _contract(left, right, t, count, pitch, INCOMING: tl.constexpr, PARTS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr):
+def _contract(
+    left, right, t, count, pitch, INCOMING: tl.constexpr, PARTS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr
+):
     tiles = tl.cdiv(pitch, TILE)
     area = (pitch * pitch).to(tl.int64)
     plane, tile = tl.program_id(0) // (tiles * tiles), tl.program_id(0) % (tiles * tiles)

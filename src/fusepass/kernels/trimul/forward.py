@@ -30,7 +30,7 @@ class _Settings(NamedTuple):
 @programmed
 def forward(program: Program, buffers: list[Buffer], names: tuple[str, ...], *settings: Any) -> Buffer:
     stages = _Stages(program, dict(zip(names, buffers, strict=True)), _Settings(*settings))
-    stages.pack()
+    stages.pack_parameters()
     if "t" in names:
         return stages.output(program.contiguous(buffers[0]), stages.pairs("logits", stages.plan.gate_width))
     t, logits = stages.project_and_contract()
@@ -57,7 +57,7 @@ class _Stages:
         self.table = program.empty([plan.mask_at + self.from_x * len(self.masks) * self.places], torch.float32)
         self.x = self.pairs("x", dim)
 
-    def pack(self) -> None:
+    def pack_parameters(self) -> None:
         layers = map(self._linear, ("left", "left_gate", "right", "right_gate", "gate", "out"))
         masks = [self._mask(name) for name in self.masks if self.from_x] + [None, None]
         args = (*layers, self._norm("norm"), self._norm("out_norm"), *masks[:2], self.weights, self.table)

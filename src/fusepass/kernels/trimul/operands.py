@@ -29,7 +29,9 @@ def split(value, DTYPE: tl.constexpr, PARTS: tl.constexpr):
 @triton.jit
 def sigmoid_of_exponent(exponent):
     """σ(v), given v · NEGATIVE_LOG2E. tanh.approx would lose the relative accuracy of a nearly closed gate."""
-    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [1.0 + tl.exp2(exponent)], tl.float32, True, 1)
+    return tl.inline_asm_elementwise(
+        "rcp.approx.ftz.f32 $0, $1;", "=f,f", [1.0 + tl.exp2(exponent)], tl.float32, True, 1
+    )
 
 
 @triton.jit

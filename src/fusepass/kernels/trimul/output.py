@@ -106,7 +106,9 @@ def _normalized_product(t, logits, table, tile, area, eps, DTYPE: tl.constexpr, 
 
 
 @triton.jit(do_not_specialize=["n", "pitch"])
-def output(t, eps, x, x_eps, logits, residual, weights, table, out, n, pitch, area, OURS: tl.constexpr, P: tl.constexpr):
+def output(
+    t, eps, x, x_eps, logits, residual, weights, table, out, n, pitch, area, OURS: tl.constexpr, P: tl.constexpr
+):
     """`OURS` says that t comes from `contract`: padded, and scaled as the table says."""
     DTYPE: tl.constexpr = weights.dtype.element_ty
     DIM: tl.constexpr = P.dim

@@ -46,7 +46,7 @@ class Plan:
     pack_channels: int
     project_tokens: int
     output_tokens: int
-    project_registers: int | None  # caps that let one more program fit on a multiprocessor
+    project_registers: int | None
     output_registers: int | None
 
     # Packed rows: left and right (eight projection rows, then their eight gate rows), the gate, the output.
@@ -82,13 +82,16 @@ def _tokens(most: int, width: Width, parts: int, capability: int) -> int:
     return next((n for n in (128, 64, 32) if n <= most and 2 * n * width.padded * parts <= budget), 16)
 
 
-def _project_registers(c: Width, parts: int, gate_from: str, hold_input: bool) -> int | None:
-    if parts == 1 and c.padded <= 128:
-        return 128 if gate_from == "planes" else 168
-    return 168 if c.padded * parts <= 256 and not (hold_input and c.padded > 128) else None
+def _project_registers(c: Width, parts: int, tokens: int) -> int | None:
+    """128 lets four programs share a multiprocessor and 168 three. Wider tiles would spill."""
+    if c.padded * parts > 256:
+        return None
+    return 128 if c.padded * parts * tokens <= 128 * 64 else 168
 
 
-def make_plan(dim: int, hidden: int, input_bytes: int, arithmetic: str, gate: str, gate_given: bool, capability: int) -> Plan:
+def make_plan(
+    dim: int, hidden: int, input_bytes: int, arithmetic: str, gate: str, gate_given: bool, capability: int
+) -> Plan:
     """`input_bytes` is the size of an element of x. `arithmetic` is "bf16", "fp16" (also TF32 accuracy) or "fp32"."""
     parts = 2 if arithmetic == "fp32" else 1
     c, h = _width(dim, parts), _width(hidden, parts)
@@ -96,8 +99,8 @@ def make_plan(dim: int, hidden: int, input_bytes: int, arithmetic: str, gate: st
         gate_from = "rows" if gate_given else "none"
     else:
         gate_from = "recomputed" if gate == "last" and parts == 1 and c.padded <= 128 else "planes"
-    narrow = parts == 1 and c.padded <= 128
-    hold_input = c.padded <= (384 if input_bytes == 4 else 128)
+    light = input_bytes == 2 and parts == 1 and c.padded <= 128 and gate_from != "planes"
+    project_tokens = _tokens(128 if light else 64, c, parts, capability)
     gate_width = {"first": hidden, "last": dim, "none": 0}[gate]
     side_rows = round_up(2 * hidden, ROWS)
     output_row = 2 * side_rows + (0 if gate_given else round_up(gate_width, ROWS))
@@ -114,11 +117,11 @@ def make_plan(dim: int, hidden: int, input_bytes: int, arithmetic: str, gate: st
         parts=parts,
         gate=gate,
         gate_from=gate_from,
-        hold_input=hold_input,
+        hold_input=c.padded <= (384 if input_bytes == 4 else 128),  # a second read of fp32 would miss L2
         pack_channels=min(32, max(8, 2048 // max(c.block, h.block))),
-        project_tokens=_tokens(128 if narrow and gate_from != "planes" else 64, c, parts, capability),
+        project_tokens=project_tokens,
         output_tokens=_tokens(64, h, parts, capability),
-        project_registers=_project_registers(c, parts, gate_from, hold_input) if capability == 90 else None,
+        project_registers=_project_registers(c, parts, project_tokens) if capability == 90 else None,
         output_registers=168 if capability == 90 and gate == "first" and parts == 1 and h.chunks == 1 else None,
         side_rows=side_rows,
         gate_width=gate_width,

@@ -52,7 +52,9 @@ def _whole(root: Value, anchor: Op, precision: str) -> Fusion:
     back = found(read_back(root, anchor), "")
     front = read_front(back.contraction, back.scalings)
     same_width = back.root.sizes.equal(extent(back.channels), extent(front.channels))
-    require(set(indices(back.norm.normalized)) == set(indices(front.hidden)), "the output norm is not over the channels")
+    require(
+        set(indices(back.norm.normalized)) == set(indices(front.hidden)), "the output norm is not over the channels"
+    )
     require(same_width, "the output is not as wide as the input")
     layers = [*front.layers, back.layer]
     gate = {}
@@ -69,7 +71,9 @@ def _whole(root: Value, anchor: Op, precision: str) -> Fusion:
         root=back.root,
         axes=(*front.pair_axes, back.channels),
         function=partial(calls.call, working=dtype, precision=precision, dtype=root.dtype, **settings),
-        operands=calls.front_operands(front, dtype) | gate | calls.back_operands(back, front.pair_axes, front.hidden, dtype),
+        operands=calls.front_operands(front, dtype)
+        | gate
+        | calls.back_operands(back, front.pair_axes, front.hidden, dtype),
         dtype=dtype,
         replaces=[anchor, *(layer.op for layer in layers)],
         detail=f"{front.form}, {back.form}",

@@ -29,7 +29,11 @@ class Back:
     @property
     def pair_axes(self) -> list[Axis]:
         t, hidden = self.contraction, indices(self.norm.normalized)
-        return [*((index,) for index in indices(t.left.axes[0]) if index not in hidden), t.left.axes[1], t.right.axes[2]]
+        return [
+            *((index,) for index in indices(t.left.axes[0]) if index not in hidden),
+            t.left.axes[1],
+            t.right.axes[2],
+        ]
 
     @property
     def form(self) -> str:

@@ -42,7 +42,9 @@ def front_operands(front: Front, dtype: torch.dtype) -> dict[str, Any]:
         return [(how, Operand(by.leaf(dtype), axes) if isinstance(by, Term) else by) for how, by in side.scalings]
 
     require(front.norm.input.sizes.hint(front.row.size) <= ops.LONGEST, f"N is above {ops.LONGEST}")
-    operands: dict[str, Any] = {"x": Operand(front.norm.input.leaf(dtype), (*front.token_axes(front.left), front.channels))}
+    operands: dict[str, Any] = {
+        "x": Operand(front.norm.input.leaf(dtype), (*front.token_axes(front.left), front.channels))
+    }
     operands |= _norm_operands("norm", front.norm, front.channels, dtype)
     for name, projection in zip(("left", "left_gate", "right", "right_gate"), front.projections, strict=True):
         operands |= layer_operands(name, projection.layer, front.hidden, projection.norm.normalized)
@@ -53,7 +55,10 @@ def front_operands(front: Front, dtype: torch.dtype) -> dict[str, Any]:
 
 def back_operands(back: Back, pair_axes: list[Axis], hidden: Axis, dtype: torch.dtype) -> dict[str, Any]:
     residual = back.residual and Operand(back.residual.leaf(dtype), (*pair_axes, back.channels))
-    norm, layer = _norm_operands("out_norm", back.norm, hidden, dtype), layer_operands("out", back.layer, back.channels, hidden)
+    norm, layer = (
+        _norm_operands("out_norm", back.norm, hidden, dtype),
+        layer_operands("out", back.layer, back.channels, hidden),
+    )
     return {**norm, **layer, "residual": residual}
 
 
@@ -72,7 +77,7 @@ def _joined_mask(x: Any, scalings: list[tuple[str, Any]]) -> Any:
     return mask
 
 
-def call(operands: dict[str, Any], **settings: Any) -> Any:
+def call(operands: dict[str, Any], /, **settings: Any) -> Any:
     masks = {name: scalings for name, scalings in operands.items() if name.endswith("mask")}
     select = any(how in ("where", "unless") for scalings in masks.values() for how, _ in scalings)
     joined = {name: _joined_mask(operands["x"], scalings) for name, scalings in masks.items()}

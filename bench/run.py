@@ -1,0 +1,137 @@
+"""Times eager, inductor and fusepass on a GPU, and writes the results file and the docs' tables.
+
+A result is checked against eager before it is timed. With prefixes, the other cases in the file are kept,
+provided that they come from the same GPU and versions.
+"""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import table
+import torch
+from cases import CASES, Case
+
+import fusepass
+from fusepass.cli import versions
+from fusepass.demo.measure import allowed_error, matmul_precision, median_ms, relative_error
+from fusepass.demo.workloads import Workload
+
+_WORKER_BYTES = 12 << 30  # what compiling and running the largest case can take
+
+
+class WrongResult(Exception):
+    pass
+
+
+def contenders(case: Case) -> tuple[Workload, dict[str, Callable[..., torch.Tensor]]]:
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        workload = case.build()
+    compiled = {name: torch.compile(workload.model, backend=name, dynamic=False) for name in ("inductor", "fusepass")}
+    return workload, {"eager": workload.model, **compiled}
+
+
+@torch.no_grad()
+def fill_caches(case: Case) -> str:
+    workload, functions = contenders(case)
+    with matmul_precision(case.precision):
+        for name in ("inductor", "fusepass"):
+            functions[name](*workload.args)
+    del workload, functions
+    torch.cuda.empty_cache()
+    return case.name
+
+
+def ceilings() -> dict[str, float]:
+    """What this card delivers now, in a large copy and a large bf16 product."""
+    source = torch.randn(2**28, device="cuda")
+    target, matrix = torch.empty_like(source), torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    return {
+        "bytes_per_ms": 2 * source.nbytes / median_ms(lambda: target.copy_(source)),
+        "flops_per_ms": 2 * 8192**3 / median_ms(lambda: matrix @ matrix),
+    }
+
+
+def peak_mib(call: Callable[[], object]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) >> 20
+
+
+@torch.no_grad()
+def measure(case: Case, limits: dict[str, float]) -> dict[str, Any]:
+    workload, functions = contenders(case)
+    floor = max(workload.least_bytes / limits["bytes_per_ms"], workload.flops / limits["flops_per_ms"])
+    row: dict[str, Any] = {"group": case.group, "floor_ms": round(floor, 4)}
+    with matmul_precision("highest"):
+        expected = workload.model(*workload.args)
+    for name, function in functions.items():
+        call = partial(function, *workload.args)
+        with matmul_precision(case.precision), fusepass.record() as report:
+            error = relative_error(call(), expected)
+            if not error <= allowed_error(expected.dtype, case.precision):
+                raise WrongResult(f"{case.name}: {name} is {error:.1e} away from eager")
+            if name == "fusepass" and not report.fused:
+                raise WrongResult(f"{case.name}: nothing fused\n{report}")
+            row[name] = {"ms": round(median_ms(call), 4), "peak_mib": peak_mib(call), "error": float(f"{error:.2g}")}
+    return row
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prefixes", nargs="*", default=[""], help="run only the cases whose names start with these")
+    parser.add_argument("--out", type=Path, default=table.RESULTS, help="any other file leaves the docs alone")
+    args = parser.parse_args()
+    cases = [case for case in CASES if case.name.startswith(tuple(args.prefixes))]
+    if not cases:
+        parser.error("no case has such a name; the cases are " + ", ".join(case.name for case in CASES))
+    if not args.out.parent.is_dir():
+        parser.error(f"there is no folder {args.out.parent}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a CUDA GPU")
+    setup = {"gpu": torch.cuda.get_device_name(), "versions": versions()}
+    earlier = (
+        json.loads(args.out.read_text()) if len(cases) < len(CASES) and args.out.exists() else {**setup, "cases": {}}
+    )
+    if any(earlier[key] != value for key, value in setup.items()):
+        parser.error(f"{args.out} is from another GPU or other versions: run every case, or choose another --out")
+
+    workers = max(1, min((os.cpu_count() or 2) // 2, torch.cuda.mem_get_info()[0] // _WORKER_BYTES, len(cases)))
+    with ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("spawn")) as pool:
+        for done, name in enumerate(pool.map(fill_caches, cases), 1):
+            print(f"[{done}/{len(cases)}] compiled {name}", flush=True)
+    limits, rows = ceilings(), earlier["cases"]
+    for done, case in enumerate(cases, 1):
+        try:
+            rows[case.name] = row = measure(case, limits)
+        except WrongResult as error:
+            print(f"{error}\nNothing was written.", file=sys.stderr)
+            return 1
+        times = ", ".join(f"{name} {row[name]['ms']:.3f}" for name in table.CONTENDERS)
+        print(f"[{done}/{len(cases)}] {case.name}: {times}, floor {row['floor_ms']:.3f} ms", flush=True)
+        torch.cuda.empty_cache()
+
+    rows = {case.name: rows[case.name] for case in CASES if case.name in rows}
+    results = {**setup, "date": datetime.date.today().isoformat(), **limits, "cases": rows}
+    table.replace_file(args.out, json.dumps(results, indent=1) + "\n")
+    print(table.render(results))
+    if args.out.resolve() == table.RESULTS:
+        table.main()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

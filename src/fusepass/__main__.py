@@ -1,0 +1,5 @@
+import sys
+
+from fusepass.cli import main
+
+sys.exit(main())

@@ -1,0 +1,58 @@
+"""Compiles a few workloads, and prints what fused, the error against eager and, on a GPU, the times."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from fusepass.backend import make_backend
+from fusepass.demo import workloads
+from fusepass.demo.measure import allowed_error, matmul_precision, median_ms, relative_error
+from fusepass.hardware import obstacle
+from fusepass.report import record
+
+
+def run() -> bool:
+    """Whether every workload fused and agreed with eager."""
+    no_gpu = obstacle(torch.device("cuda"), False) if torch.cuda.is_available() else "there is no GPU"
+    if no_gpu:
+        print(f"Running the same kernels, small and untimed, in Triton's interpreter: {no_gpu}.")
+    else:
+        print(f"Running on {torch.cuda.get_device_name()}.")
+    n, dim = (20, 32) if no_gpu else (512, 128)
+    half = torch.bfloat16
+    cases = [
+        ("GPU MODE's TriMul, TF32", "high", partial(workloads.trimul, 1, n, dim, dim, masked=True)),
+        ("AlphaFold's TriMul, fp32", "highest", partial(workloads.trimul, 1, n, dim, dim, gate_last=True)),
+        ("Hugging Face's ESMFold module, bf16", "highest", partial(workloads.esmfold_trimul, n, dim, half)),
+    ]
+    if importlib.util.find_spec("transformers") is None:
+        print(f"Skipping {cases.pop()[0]}: transformers is not installed.")
+    results = [_show(f"{title}, N = {n}, C = {dim}", precision, build, not no_gpu) for title, precision, build in cases]
+    return all(results)
+
+
+@torch.no_grad()
+def _show(title: str, precision: str, build: Callable[[], workloads.Workload], on_gpu: bool) -> bool:
+    print(f"\n{title}", flush=True)
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.device("cuda" if on_gpu else "cpu"):
+        workload = build()
+    model, args = workload.model, workload.args
+    fast = torch.compile(model, backend=make_backend(interpret=not on_gpu, force=not on_gpu))
+    with matmul_precision("highest"):
+        expected = model(*args)
+    with matmul_precision(precision):
+        with record() as report:
+            error = relative_error(fast(*args), expected)
+        right = error <= allowed_error(expected.dtype, precision)
+        print(f"{report}\nerror against eager: {error:.1e}{'' if right else ', which is too large'}", flush=True)
+        if on_gpu and right:
+            contenders: dict[str, Any] = {"eager": model, "inductor": torch.compile(model), "fusepass": fast}
+            print(", ".join(f"{name} {median_ms(partial(fn, *args)):.3f} ms" for name, fn in contenders.items()))
+    return right and bool(report.fused)

@@ -1,0 +1,82 @@
+"""The numerics contract as an assertion, and ways to run a model through fusepass.
+
+Tests run on the GPU where there is one, and otherwise in Triton's interpreter.
+"""
+
+import copy
+from contextlib import nullcontext
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fusepass
+from fusepass.driver import fuse
+from fusepass.options import Options
+from fusepass.report import publish
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+FLOOR = {FP32: 5e-6, FP16: 3e-4, BF16: 2e-3}
+TF32_ERROR = 1e-3  # stands in for twice eager's error at "high", since a CPU, or a small product, never uses TF32
+OPTIONS = {"fusepass.force": True, "fusepass.interpret": True}
+
+
+def through_inductor(model, **settings):
+    return torch.compile(model, backend="fusepass", options=OPTIONS, **settings)
+
+
+def rewritten(model, **settings):
+    """The rewritten graph run as it is, which is several times quicker than compiling it."""
+
+    def backend(module, example_inputs):
+        publish(fuse(module, Options(force=True, interpret=True)))
+        return module.forward
+
+    return torch.compile(model, backend=backend, **settings)
+
+
+class _CastsToFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        if func is torch.ops.aten._to_copy.default and getattr(kwargs.get("dtype"), "is_floating_point", False):
+            kwargs["dtype"] = torch.float64
+        return func(*args, **kwargs)
+
+
+def in_float64(model, *args):
+    model = copy.deepcopy(model).double() if isinstance(model, torch.nn.Module) else model
+    args = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, copy.deepcopy(args))
+    with torch.no_grad(), _CastsToFloat64():
+        return model(*args), args
+
+
+def memory_order(tensor):
+    return sorted((dim for dim in range(tensor.ndim) if tensor.shape[dim] > 1), key=tensor.stride)
+
+
+def assert_as_accurate(result, eager, truth, floor):
+    """At most twice eager's error against float64, plus `floor`; everything else is exactly eager's."""
+    assert (result.shape, result.dtype, memory_order(result)) == (eager.shape, eager.dtype, memory_order(eager))
+    for kind in (torch.isnan, torch.isposinf, torch.isneginf):
+        assert torch.equal(kind(result), kind(eager)), kind.__name__
+    finite = eager.isfinite()
+    result, eager, truth = (tensor[finite].double() for tensor in (result, eager, truth))
+    assert (result - truth).norm() <= 2 * (eager - truth).norm() + floor * truth.norm()
+
+
+def check(model, *args, compiler=rewritten, mode=nullcontext, floor=None):
+    """Holds the outputs, and what is written to the inputs, to the contract. Gives the report."""
+    ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
+    with fusepass.record() as report, mode():
+        results = tree_leaves((compiler(model)(*ours), ours))
+        expected = tree_leaves((model(*theirs), theirs))
+    floor = floor or FLOOR[min((t.dtype for t in expected if t.dtype in FLOOR), key=lambda d: -FLOOR[d], default=FP32)]
+    for result, eager, truth in zip(results, expected, tree_leaves(in_float64(model, *args)), strict=True):
+        assert_as_accurate(result, eager, truth, floor)
+    return report
+
+
+def forms(report):
+    """What fused, without the note on why the rest did not."""
+    return [site.detail.partition(" (")[0] for site in report.fused]

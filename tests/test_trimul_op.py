@@ -1,0 +1,274 @@
+"""`fusepass.ops.trimul`, and through it the kernels: widths, ranges, layouts and bad input."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import BF16, DEVICE, FLOOR, FP16, FP32, TF32_ERROR, assert_as_accurate, in_float64
+
+from fusepass import compat, ops
+from fusepass.demo.measure import matmul_precision, relative_error
+from fusepass.ops import _trimul
+
+ARITHMETICS = [(FP32, "highest"), (FP32, "high"), (BF16, None), (FP16, None)]
+every_arithmetic = pytest.mark.parametrize(("dtype", "precision"), ARITHMETICS, ids=["fp32", "tf32", "bf16", "fp16"])
+
+
+def operands(n=6, dim=32, hidden=16, dtype=FP32, gate="last", leading=(2,)):
+    heights = dict.fromkeys(("left", "left_gate", "right", "right_gate"), hidden)
+    heights |= {"gate": dim if gate == "last" else hidden, "out": dim, "norm": dim, "out_norm": hidden}
+    made = {"x": torch.randn(*leading, n, n, dim), "mask": (torch.rand(*leading, n, n) < 0.7).float()}
+    for name, height in heights.items():
+        width = hidden if name == "out" else dim
+        made[f"{name}_weight"] = torch.randn(height) if "norm" in name else torch.randn(height, width) / width**0.5
+        made[f"{name}_bias"] = torch.randn(height)
+    return {name: tensor.to(DEVICE, dtype) for name, tensor in made.items()}
+
+
+def reference(given, direction="outgoing", gate="last", eps=1e-5):
+    def layer(name, value):
+        return F.linear(value, given[f"{name}_weight"], given.get(f"{name}_bias"))
+
+    def norm(name, value):
+        return F.layer_norm(value, value.shape[-1:], given.get(f"{name}_weight"), given.get(f"{name}_bias"), eps)
+
+    z, mask = norm("norm", given["x"]), given["mask"][..., None] if "mask" in given else 1
+    a, b = (layer(side, z) * layer(f"{side}_gate", z).sigmoid() * mask for side in ("left", "right"))
+    t = norm("out_norm", torch.einsum("...ikd,...jkd->...ijd" if direction == "outgoing" else "...kid,...kjd->...ijd", a, b))
+    opened = layer("gate", z).sigmoid()
+    update = layer("out", t) * opened if gate == "last" else layer("out", t * opened)
+    return (update + given.get("residual", 0)).contiguous()
+
+
+def check_op(given, precision=None, **form):
+    result = ops.trimul(**given, **form, precision=precision)
+    truth, _ = in_float64(lambda given: reference(given, **form), given)
+    assert_as_accurate(result, reference(given, **form), truth, TF32_ERROR if precision == "high" else FLOOR[result.dtype])
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory(monkeypatch):
+    """Whatever a kernel reads without its having been written, or leaves unwritten, turns up as NaN."""
+    allocator = compat.allocator
+    monkeypatch.setattr(compat, "allocator", lambda device: lambda *args: allocator(device)(*args).fill_(torch.nan))
+
+
+@every_arithmetic
+@pytest.mark.parametrize(("direction", "gate"), [("outgoing", "first"), ("incoming", "last")])
+def test_forms(dtype, precision, direction, gate):
+    given = operands(n=19, dtype=dtype, gate=gate, leading=())
+    check_op(given | {"residual": given["x"]}, precision, direction=direction, gate=gate)
+
+
+@pytest.mark.parametrize(
+    ("dim", "hidden", "dtype", "precision", "gate"),
+    [
+        (16, 16, BF16, None, "first"),
+        (17, 33, FP32, "highest", "last"),
+        (1, 3, FP32, "high", "last"),
+        (96, 72, FP16, None, "first"),
+        (200, 24, FP32, "high", "last"),
+        (24, 300, BF16, None, "first"),
+        (400, 16, FP32, "highest", "first"),
+    ],
+)
+def test_widths(dim, hidden, dtype, precision, gate):
+    check_op(operands(3, dim, hidden, dtype, gate, leading=()), precision, gate=gate)
+
+
+@pytest.mark.gpu
+@every_arithmetic
+@pytest.mark.parametrize(
+    ("dim", "hidden", "gate"),
+    [(48, 160, "last"), (128, 128, "last"), (256, 256, "last"), (520, 700, "first"), (768, 768, "last")],
+)
+def test_widths_on_the_gpu(dim, hidden, gate, dtype, precision):
+    check_op(operands(77, dim, hidden, dtype, gate), precision, gate=gate, direction="incoming")
+
+
+@pytest.mark.parametrize("n", [1, 2, 16, 33])
+def test_lengths(n):
+    check_op(operands(n, dtype=BF16, leading=()))
+
+
+def test_without_biases_mask_or_affine_norms():
+    check_op({name: tensor for name, tensor in operands().items() if name == "x" or ("weight" in name and "norm" not in name)})
+
+
+def scaled(**factors):
+    return lambda given: {name: tensor * factors.get(name, 1) for name, tensor in given.items()}
+
+
+def constant_tokens(given):
+    given["x"][0, :3] = 12345.678
+    given["x"][1, 2] = 0
+    return given
+
+
+def aligned_with_the_weights(given):
+    """Every a and b reaches its bound, and every sum over k adds up without cancelling."""
+    direction = F.layer_norm(torch.randn(32, device=DEVICE), (32,))
+    given |= {"x": direction.expand_as(given["x"]), "mask": torch.ones_like(given["mask"]), "norm_weight": direction * 0 + 1}
+    for side in ("left", "right"):
+        given[f"{side}_weight"] = torch.rand(16, 1, device=DEVICE) * 100 * direction
+        given[f"{side}_gate_bias"] = given[f"{side}_gate_bias"] + 50
+    return given
+
+
+RANGES = {
+    "heavy tails": lambda given: given | {"x": given["x"] * 1e5 / torch.randn_like(given["x"])},
+    "far from zero": lambda given: given | {"x": given["x"] + 1e3},
+    "constant tokens": constant_tokens,
+    "large weights": scaled(left_weight=3e5, right_bias=1e6, out_weight=1e8, out_norm_weight=1e6),
+    "large gate weights": scaled(left_gate_weight=1e6, gate_weight=1e6, norm_weight=0),
+    "tiny beside large": scaled(left_weight=1e-12, left_bias=1e-12, right_weight=1e12),
+    "large mask": scaled(mask=1e6),
+    "tiny mask": scaled(mask=1e-6, left_weight=1e12),
+    "empty mask": scaled(mask=0),
+    "zero weights": scaled(left_weight=0, left_bias=0, out_norm_bias=1, gate_weight=0),
+    "closed gates": lambda given: scaled(right_weight=1e5)(given) | {"left_gate_bias": given["left_gate_bias"] - 14},
+    "at the bound": aligned_with_the_weights,
+}
+
+
+@pytest.mark.parametrize(("precision", "gate"), [("highest", "last"), ("high", "first")])
+@pytest.mark.parametrize("name", RANGES)
+def test_ranges(name, precision, gate):
+    check_op(RANGES[name](operands(gate=gate)), precision, gate=gate)
+
+
+def test_fp16_does_not_overflow_in_the_product():
+    given = scaled(left_weight=300, right_weight=300)(operands(dtype=FP16))
+    truth, _ = in_float64(reference, given)
+    assert not reference(given).isfinite().all()
+    assert relative_error(ops.trimul(**given), truth) < 2e-3
+
+
+@every_arithmetic
+def test_nan_and_inf_spread_as_in_eager(dtype, precision):
+    given = operands(dtype=dtype)
+    given["x"][0, 1, 2, 3], given["x"][1, 4, 4, 0], given["mask"][1, 0, 2] = torch.nan, torch.inf, torch.inf
+    assert 0 < reference(given).isnan().float().mean() < 0.6
+    check_op(given, precision)
+
+
+def test_a_zero_eps_does_not_turn_padding_into_nan():
+    check_op(operands() | {"mask": torch.ones(6, 6, device=DEVICE)}, eps=0.0)
+
+
+def test_a_boolean_mask_hides_nan():
+    given = operands()
+    given["mask"] = given["mask"].bool()
+    expected = reference(given)
+    given["x"][~given["mask"]] = torch.nan
+    torch.testing.assert_close(ops.trimul(**given)[given["mask"]], expected[given["mask"]], rtol=1e-4, atol=1e-4)
+
+
+def reversed_layout(tensor):
+    order = list(reversed(range(tensor.ndim)))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+LAYOUTS = {
+    "reversed": reversed_layout,
+    "misaligned": lambda tensor: torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape),
+    "every other": lambda tensor: torch.stack([tensor, tensor * torch.nan], -1)[..., 0],
+    "broadcast": lambda tensor: tensor[:1].expand_as(tensor) if tensor.ndim > 2 else tensor,
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_any_strides(name):
+    given = operands(4, dtype=BF16, leading=(2, 2))
+    given["residual"] = torch.randn_like(given["x"])
+    ops.trimul(**given)  # the same shapes in the usual layout come first
+    check_op({key: LAYOUTS[name](tensor) for key, tensor in given.items()})
+
+
+def test_nothing_is_kept_between_calls():
+    given = operands(dtype=BF16)
+    first = ops.trimul(**given)
+    kept = first.clone()
+    for tensor in given.values():
+        tensor.mul_(-1.5)
+    check_op(given)
+    assert torch.equal(first, kept)
+
+
+def test_precision_follows_torch():
+    given = operands()
+    with matmul_precision("high"):
+        default = ops.trimul(**given)
+    assert torch.equal(default, ops.trimul(**given, precision="high"))
+    assert not torch.equal(default, ops.trimul(**given))
+
+
+def test_fp16_accumulation_in_cublas_is_avoided(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    given = operands()
+    expected = reference(given)
+    monkeypatch.setattr(torch, "bmm", None)
+    assert relative_error(ops.trimul(**given, precision="high"), expected) < TF32_ERROR
+
+
+def test_autocast():
+    given = operands()
+    with torch.autocast(DEVICE, BF16):
+        result, eager = ops.trimul(**given), reference(given)
+    assert_as_accurate(result, eager, in_float64(reference, given)[0], FLOOR[BF16])
+
+
+@pytest.mark.parametrize(("n", "leading"), [(0, (2,)), (5, (0,))])
+def test_empty(n, leading):
+    assert ops.trimul(**operands(n, leading=leading)).shape == (*leading, n, n, 32)
+
+
+def test_it_compiles_into_one_graph():
+    given = operands(dtype=BF16)
+    assert torch.equal(torch.compile(ops.trimul, fullgraph=True, dynamic=True)(**given), ops.trimul(**given))
+
+
+@pytest.mark.parametrize("part", ["whole", "front", "back"])
+def test_opcheck(part, monkeypatch):
+    given = operands(3, dtype=BF16)
+    if part == "front":
+        given = {name: tensor for name, tensor in given.items() if not name.startswith(("out", "gate"))}
+    if part == "back":
+        t = torch.randn(2, 16, 3, 3, device=DEVICE, dtype=BF16)
+        given = {"t": t, "logits": given["x"]} | {name: tensor for name, tensor in given.items() if name.startswith("out")}
+    op, gate = _trimul.OP, "none" if part == "front" else "last"
+    monkeypatch.setattr(_trimul, "OP", lambda *args: args)
+    args = _trimul.call(given, working=BF16, precision=None, dtype=BF16, eps=1e-5, out_eps=1e-5, gate=gate)
+    assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+BAD = [
+    ({"x": torch.zeros(5, 6, 32)}, ValueError, r"x must have shape \[..., N, N, C\]"),
+    ({"x": torch.zeros(6, 6, 32, dtype=torch.float64)}, TypeError, "x must be float32, bfloat16 or float16"),
+    ({"x": [1.0]}, TypeError, "x must be a dense tensor, not list"),
+    ({"x": torch.zeros(6, 6, 2000)}, ValueError, "from 1 to 1024"),
+    ({"right_weight": torch.zeros(32, 16)}, ValueError, r"right_weight must have shape \[16, 32\], not \[32, 16\]"),
+    ({"out_weight": None}, TypeError, "out_weight must be a dense tensor"),
+    ({"gate": "first"}, ValueError, r"gate_weight must have shape \[16, 32\]"),
+    ({"out_norm_bias": torch.zeros(32)}, ValueError, "out_norm_bias must have shape"),
+    ({"left_bias": torch.zeros(16, device="meta")}, ValueError, "left_bias is on meta"),
+    ({"mask": torch.zeros(2, 6, 6, 1)}, ValueError, r"mask must broadcast to \[2, 6, 6\]"),
+    ({"mask": torch.zeros(6, 6, dtype=torch.complex64)}, TypeError, "mask must be boolean or real"),
+    ({"residual": torch.zeros(3, 6, 6, 32)}, ValueError, "residual must broadcast"),
+    ({"direction": "in"}, ValueError, "'outgoing' or 'incoming'"),
+    ({"precision": "medium"}, ValueError, "'highest'.*'high'"),
+    ({"eps": -1.0}, ValueError, "eps must be"),
+    ({"gate_bias": torch.zeros(32, requires_grad=True)}, RuntimeError, r"gate_bias needs a gradient.*no_grad"),
+]
+
+
+@pytest.mark.parametrize(("change", "error", "message"), BAD, ids=[message for _, _, message in BAD])
+def test_bad_input(change, error, message):
+    with torch.enable_grad(), pytest.raises(error, match=message):
+        moved = {k: v.to(DEVICE) if torch.is_tensor(v) and not v.is_meta else v for k, v in change.items()}
+        ops.trimul(**operands() | moved)
+
+
+def test_too_long():
+    given = operands(1, leading=())
+    with pytest.raises(ValueError, match="N up to 32768"):
+        ops.trimul(**given | {"x": given["x"].expand(40000, 40000, 32)})
