@@ -1,6 +1,10 @@
 import pytest
 import torch
 
+from fusepass.kernels.program import programmed
+from fusepass.kernels.trimul import forward, plan
+from fusepass.ops import _trimul
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
@@ -13,9 +17,18 @@ def pytest_collection_modifyitems(items):
 def fresh_state(monkeypatch):
     for name in ("DISABLE", "PRECISION", "FORCE", "INTERPRET"):
         monkeypatch.delenv(f"FUSEPASS_{name}", raising=False)
+    unused = programmed(forward.forward.__wrapped__)  # so that no test runs a program built under another's patches
+    monkeypatch.setattr(_trimul, "_forward", lambda: unused)
     torch.compiler.reset()
     torch.manual_seed(0)
     with torch.no_grad():
         yield
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def large_tiles(monkeypatch):
+    """The interpreter's time goes by the number of programs. For tests of the engine, not of the kernels."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(plan, "_tokens", lambda *args: 256)

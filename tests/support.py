@@ -37,6 +37,8 @@ def rewritten(model, **settings):
 
 
 class _CastsToFloat64(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
         if func is torch.ops.aten._to_copy.default and getattr(kwargs.get("dtype"), "is_floating_point", False):

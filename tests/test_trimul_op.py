@@ -33,7 +33,9 @@ def reference(given, direction="outgoing", gate="last", eps=1e-5):
 
     z, mask = norm("norm", given["x"]), given["mask"][..., None] if "mask" in given else 1
     a, b = (layer(side, z) * layer(f"{side}_gate", z).sigmoid() * mask for side in ("left", "right"))
-    t = norm("out_norm", torch.einsum("...ikd,...jkd->...ijd" if direction == "outgoing" else "...kid,...kjd->...ijd", a, b))
+    t = norm(
+        "out_norm", torch.einsum("...ikd,...jkd->...ijd" if direction == "outgoing" else "...kid,...kjd->...ijd", a, b)
+    )
     opened = layer("gate", z).sigmoid()
     update = layer("out", t) * opened if gate == "last" else layer("out", t * opened)
     return (update + given.get("residual", 0)).contiguous()
@@ -42,7 +44,9 @@ def reference(given, direction="outgoing", gate="last", eps=1e-5):
 def check_op(given, precision=None, **form):
     result = ops.trimul(**given, **form, precision=precision)
     truth, _ = in_float64(lambda given: reference(given, **form), given)
-    assert_as_accurate(result, reference(given, **form), truth, TF32_ERROR if precision == "high" else FLOOR[result.dtype])
+    assert_as_accurate(
+        result, reference(given, **form), truth, TF32_ERROR if precision == "high" else FLOOR[result.dtype]
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +95,13 @@ def test_lengths(n):
 
 
 def test_without_biases_mask_or_affine_norms():
-    check_op({name: tensor for name, tensor in operands().items() if name == "x" or ("weight" in name and "norm" not in name)})
+    check_op(
+        {
+            name: tensor
+            for name, tensor in operands().items()
+            if name == "x" or ("weight" in name and "norm" not in name)
+        }
+    )
 
 
 def scaled(**factors):
@@ -107,7 +117,11 @@ def constant_tokens(given):
 def aligned_with_the_weights(given):
     """Every a and b reaches its bound, and every sum over k adds up without cancelling."""
     direction = F.layer_norm(torch.randn(32, device=DEVICE), (32,))
-    given |= {"x": direction.expand_as(given["x"]), "mask": torch.ones_like(given["mask"]), "norm_weight": direction * 0 + 1}
+    given |= {
+        "x": direction.expand_as(given["x"]),
+        "mask": torch.ones_like(given["mask"]),
+        "norm_weight": direction * 0 + 1,
+    }
     for side in ("left", "right"):
         given[f"{side}_weight"] = torch.rand(16, 1, device=DEVICE) * 100 * direction
         given[f"{side}_gate_bias"] = given[f"{side}_gate_bias"] + 50
@@ -203,11 +217,14 @@ def test_precision_follows_torch():
 
 
 def test_fp16_accumulation_in_cublas_is_avoided(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
     given = operands()
     expected = reference(given)
     monkeypatch.setattr(torch, "bmm", None)
-    assert relative_error(ops.trimul(**given, precision="high"), expected) < TF32_ERROR
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        assert relative_error(ops.trimul(**given, precision="high"), expected) < TF32_ERROR
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
 
 
 def test_autocast():
@@ -234,7 +251,9 @@ def test_opcheck(part, monkeypatch):
         given = {name: tensor for name, tensor in given.items() if not name.startswith(("out", "gate"))}
     if part == "back":
         t = torch.randn(2, 16, 3, 3, device=DEVICE, dtype=BF16)
-        given = {"t": t, "logits": given["x"]} | {name: tensor for name, tensor in given.items() if name.startswith("out")}
+        given = {"t": t, "logits": given["x"]} | {
+            name: tensor for name, tensor in given.items() if name.startswith("out")
+        }
     op, gate = _trimul.OP, "none" if part == "front" else "last"
     monkeypatch.setattr(_trimul, "OP", lambda *args: args)
     args = _trimul.call(given, working=BF16, precision=None, dtype=BF16, eps=1e-5, out_eps=1e-5, gate=gate)

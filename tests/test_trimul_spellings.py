@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusepass
 
+pytestmark = pytest.mark.usefixtures("large_tiles")
+
 OUT, IN = "outgoing, gate last", "incoming, gate last"
 
 
@@ -100,7 +102,10 @@ SIDES = {
     "fractional mask": lambda m, z, mask: sides(m, z, mask * 0.37 - 0.1),
     "mask shared by the batch": lambda m, z, mask: sides(m, z, mask[0]),
     "expanded mask": lambda m, z, mask: [side * mask[..., None].expand_as(side) for side in sides(m, z)],
-    "row and column masks": lambda m, z, mask: [s * mask[:, 0, :, None, None] * mask[:, 1, None, :, None] for s in sides(m, z)],
+    "row and column masks": lambda m, z, mask: [
+        s * mask[:, 0, :, None, None] * mask[:, 1, None, :, None] for s in sides(m, z)
+    ],
+    "truncated mask on one side": lambda m, z, mask: (sides(m, z, f := mask * 1.5)[0], sides(m, z, f.long())[1]),
     "mask on one side": lambda m, z, mask: (sides(m, z, mask)[0], sides(m, z)[1]),
     "transposed mask on one side": lambda m, z, mask: (sides(m, z, mask)[0], sides(m, z, mask.mT)[1]),
     "masked_fill": lambda m, z, mask: [side.masked_fill(mask[..., None] == 0, 0) for side in sides(m, z)],
@@ -154,7 +159,9 @@ def one_projection(m, x, mask):
 
 def norms_in_fp32(m, x, mask):
     def norm(layer, value):
-        return F.layer_norm(value.float(), value.shape[-1:], layer.weight.float(), layer.bias.float(), layer.eps).to(x.dtype)
+        return F.layer_norm(value.float(), value.shape[-1:], layer.weight.float(), layer.bias.float(), layer.eps).to(
+            x.dtype
+        )
 
     z = norm(m.norm, x)
     return m.out(norm(m.out_norm, outgoing(*sides(m, z, mask)))) * m.gate(z).sigmoid()

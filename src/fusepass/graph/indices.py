@@ -115,6 +115,8 @@ class Sizes:
                 missing //= self.hint(digit.size)
             if not self.equal(extent(axis), size):
                 return None
+            if len(axis) == 1:
+                axis[0].size = size  # the same number, but one that the graph has a node for
             grouped.append(tuple(axis))
         return tuple(grouped)
 

@@ -46,7 +46,11 @@ def check(fusion: Fusion, trace: Trace) -> Legal:
 
 
 def _between(leaves: list[Value], root: Value) -> list[Op]:
+    """One operand may stand for several views of the same tensor, so the walk also ends at what it is a view of."""
     stops = set(leaves)
+    for value in leaves:
+        while value.op.name in MOVES:
+            stops.add(value := value.op.inputs[0])
     covered, pending = {root.op}, [root.op]
     while pending:
         fresh = {value.op for value in pending.pop().inputs if value not in stops} - covered

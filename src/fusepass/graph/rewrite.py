@@ -33,7 +33,9 @@ def rewrite(trace: Trace, chosen: list[Legal]) -> None:
 
 def _splice(match: Legal, graph: fx.Graph, replaced: dict[fx.Node, fx.Node]) -> fx.Node:
     replacement, after = match.replacement, match.fusion.root.op.node
-    provenance: dict[str, object] = {key: after.meta[key] for key in ("stack_trace", "nn_module_stack") if key in after.meta}
+    provenance: dict[str, object] = {
+        key: after.meta[key] for key in ("stack_trace", "nn_module_stack") if key in after.meta
+    }
     copies: dict[fx.Node, fx.Node] = {}
     with graph.inserting_before(after.next):
         for node in replacement.graph.nodes:

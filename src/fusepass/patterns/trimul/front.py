@@ -77,8 +77,13 @@ class Front:
         def key(side: Side, how: str, by: Any) -> Any:
             if not isinstance(by, Term):
                 return how, compat.expression(by)
-            core = by.core()
-            return how, core.value, [["free" if d is side.free else d for d in atoms(axis)] for axis in core.axes]
+            core, casts = by.core(), {term.value.dtype for term in by.history()}
+            return (
+                how,
+                core.value,
+                casts,
+                [["free" if d is side.free else d for d in atoms(axis)] for axis in core.axes],
+            )
 
         left, right = ([key(side, *scaling) for scaling in side.scalings] for side in (self.left, self.right))
         return left == right

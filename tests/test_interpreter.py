@@ -1,0 +1,42 @@
+"""The mends to Triton's interpreter, on which every test without a GPU rests."""
+
+import torch
+import triton
+import triton.language as tl
+
+from fusepass.kernels.interpreter import interpret
+
+
+@triton.jit
+def _twice(value):
+    return value + value
+
+
+@triton.jit
+def _bf16_arithmetic(a, b, rounded, total, product, count):
+    index = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    x, y = tl.load(a + index).to(tl.bfloat16), tl.load(b + index)
+    tl.store(rounded + index, x)
+    tl.store(product + index, tl.dot(x, y))
+    for _ in range(count):
+        x = tl.where(x < y, x * y, _twice(x))
+    tl.store(total + index, x)
+
+
+def test_bf16_is_torchs():
+    a, b = torch.randn(16, 16), torch.randn(16, 16).bfloat16()
+    a[0, :3] = torch.tensor([torch.nan, 1 + 2**-8, 1 + 3 * 2**-8])  # ties go to the even neighbour
+    rounded, total, product = torch.empty_like(b), torch.empty_like(b), torch.empty_like(a)
+    interpret(_bf16_arithmetic, (1,), (a, b, rounded, total, product, 1))
+    x = a.bfloat16()
+    torch.testing.assert_close((rounded, total), (x, torch.where(x < b, x * b, x + x)), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(product, x.float() @ b.float(), equal_nan=True)
+
+
+def test_no_patch_outlives_a_launch():
+    def state():
+        return [dict(vars(owner)) for owner in (tl, tl.math, tl.tensor, tl.constexpr, triton.JITFunction)], tl.core.load
+
+    before = state()
+    test_bf16_is_torchs()
+    assert state() == before

@@ -1,0 +1,72 @@
+"""The command, the docs and the package's shape."""
+
+import ast
+import json
+import re
+from pathlib import Path
+
+import pytest
+import table
+import torch
+
+import fusepass
+from fusepass import cli
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = Path(fusepass.__file__).parent
+
+
+def test_demo(capsys):
+    assert cli.main(["demo"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("error against eager") == printed.count(" fused ") >= 2
+    assert (" ms, inductor " if torch.cuda.is_available() else "in Triton's interpreter") in printed
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert re.match(r"fusepass \d.*torch \d", capsys.readouterr().out)
+
+
+def test_the_docs_hold_the_results_file():
+    for path, text in table.pages(json.loads(table.RESULTS.read_text())).items():
+        assert "<!-- results -->" in text and path.read_text(encoding="utf-8") == text, "run python bench/table.py"
+
+
+def test_the_manuals_examples_run(monkeypatch):
+    monkeypatch.setenv("FUSEPASS_INTERPRET", "1")
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "usage.md").read_text(encoding="utf-8"), re.DOTALL):
+        exec(compile(code, "usage.md", "exec"), names)
+    assert names["report"].fused
+    torch.testing.assert_close(names["direct"], names["result"], rtol=1e-4, atol=1e-4)
+
+
+def test_the_public_names():
+    assert fusepass.__all__ == ["Report", "Site", "explain", "make_backend", "ops", "record"]
+    assert fusepass.ops.__all__ == ["trimul"]
+
+
+@pytest.mark.parametrize(
+    ("layer", "forbidden"),
+    [
+        ("kernels", ("fusepass.graph", "fusepass.ops", "fusepass.patterns", "torch.fx")),
+        ("ops", ("fusepass.graph", "fusepass.patterns")),
+        ("graph", ("fusepass.kernels", "fusepass.ops", "fusepass.patterns", "triton")),
+        ("patterns", ("fusepass.kernels", "fusepass.backend", "fusepass.driver", "triton")),
+    ],
+)
+def test_imports_run_one_way(layer, forbidden):
+    for path in (PACKAGE / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                assert not any((prefix + alias.name).startswith(forbidden) for alias in node.names), path
+
+
+def test_private_torch_names_stay_in_compat():
+    users = [
+        path.name for path in PACKAGE.rglob("*.py") if re.search(r"\btorch(\.\w+)*\._[A-Za-z]", path.read_text("utf-8"))
+    ]
+    assert users == ["compat.py"]

@@ -1,0 +1,97 @@
+"""What only a GPU can show: the GPU MODE task's 18 reference cases, large sizes, streams and memory."""
+
+import pytest
+import torch
+from support import BF16, forms
+from test_trimul_op import operands, reference
+
+import fusepass
+from fusepass import ops
+from fusepass.demo.measure import matmul_precision, relative_error
+from fusepass.demo.workloads import trimul
+from fusepass.kernels.trimul.project import project
+
+pytestmark = pytest.mark.gpu
+
+# Batch, N, C, and whether the mask is random.
+NORMAL = [
+    *(
+        (*shape, masked)
+        for shape in [(1, 32, 128), (2, 64, 256), (1, 256, 128), (1, 1024, 768)]
+        for masked in (False, True)
+    ),
+    (1, 128, 768, False),
+    (2, 768, 128, False),
+    (1, 1024, 384, True),
+]
+CAUCHY = [
+    *((*shape, False) for shape in [(1, 32, 128), (2, 64, 256), (1, 128, 768), (1, 256, 128), (2, 768, 128)]),
+    (1, 1024, 384, True),
+    (1, 1024, 768, True),
+]
+REFERENCE_CASES = [(*case, False) for case in NORMAL] + [(*case, True) for case in CAUCHY]
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+@pytest.mark.parametrize(("batch", "n", "dim", "masked", "cauchy"), REFERENCE_CASES)
+def test_reference_case(batch, n, dim, masked, cauchy, precision):
+    with torch.device("cuda"):
+        workload = trimul(batch, n, dim, masked=masked, cauchy=cauchy)
+    expected = workload.model(*workload.args)
+    with matmul_precision(precision), fusepass.record() as report:
+        result = torch.compile(workload.model, backend="fusepass")(*workload.args)
+    assert forms(report) == ["outgoing, gate first"]
+    for ours, theirs in zip(result.flatten().split(2**26), expected.flatten().split(2**26), strict=True):
+        assert torch.allclose(ours, theirs, rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_a_long_sum_is_as_accurate_as_eagers(precision):
+    given = operands(1000, leading=())
+    truth = reference({name: tensor.double() for name, tensor in given.items()})
+    with matmul_precision(precision):
+        assert relative_error(ops.trimul(**given), truth) <= 2 * relative_error(reference(given), truth) + 5e-6
+
+
+def test_offsets_past_32_bits():
+    """x, the planes and the result all have more than 2³¹ elements, and the last batch must equal the first."""
+    given = operands(513, 128, 128, BF16, leading=(1,))
+    expected = ops.trimul(**given)
+    assert relative_error(expected, reference(given)) < 2e-2
+    result = ops.trimul(**given | {"x": given["x"].repeat(65, 1, 1, 1)})
+    assert result.numel() > 2**31 and relative_error(result[-1:], expected) < 2e-3
+
+
+def test_later_calls_follow_the_current_stream_and_give_the_same_bits():
+    given = operands(200, 128, 128, BF16)
+    expected, x, stream = ops.trimul(**given), torch.zeros_like(given["x"]), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(50_000_000)
+        result = ops.trimul(**given | {"x": x.copy_(given["x"])})
+    stream.synchronize()
+    assert torch.equal(result, expected)
+
+
+def test_new_lengths_and_batches_build_no_kernel():
+    def builds():
+        return len(project.device_caches[torch.cuda.current_device()][0])
+
+    ops.trimul(**operands(20, dtype=BF16))
+    before = builds()
+    for n in range(2, 40):
+        ops.trimul(**operands(n, dtype=BF16, leading=(1 + n % 3,)))
+    assert builds() == before
+
+
+def test_peak_memory_is_below_inductors():
+    def peak(backend):
+        fast = torch.compile(workload.model, backend=backend)
+        fast(*workload.args)
+        torch.cuda.reset_peak_memory_stats()
+        fast(*workload.args)
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    with torch.device("cuda"):
+        workload = trimul(1, 256, 128, dtype=BF16, gate_last=True)
+    assert peak("fusepass") <= 3.1 * workload.args[0].nbytes < peak("inductor")
