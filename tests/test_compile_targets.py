@@ -63,7 +63,9 @@ def launched_kernels():
     values = [value for module in modules for value in vars(importlib.import_module(module.name)).values()]
     functions = {value.__name__: value.src for value in values if isinstance(value, triton.JITFunction)}
     return {
-        name for name in functions if not any(re.search(rf"\b{name}\(", src) for other, src in functions.items() if other != name)
+        name
+        for name in functions
+        if not any(re.search(rf"\b{name}\(", src) for other, src in functions.items() if other != name)
     }
 
 

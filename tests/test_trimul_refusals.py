@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import C, H, Block, finish, outgoing, pair, plain, sides, with_ending, with_product, with_sides
+from blocks import Block, C, H, finish, outgoing, pair, plain, sides, with_ending, with_product, with_sides
 from support import BF16, DEVICE, FLOOR, FP16, check, forms, rewritten
 from torch import einsum
 
@@ -197,6 +197,15 @@ def test_nothing_fuses(name):
 def test_degenerate_sizes_are_left_to_inductor(shape):
     x, mask = torch.randn(*shape, C, device=DEVICE), torch.ones(shape, device=DEVICE)
     assert not check(Block(plain), x, mask).fused
+
+
+def test_few_pairs_of_wide_layers_are_too_small_to_pay(monkeypatch):
+    block = Block(plain, 400, 400)
+    (site,) = fusepass.explain(block, *pair(45, 400)).declined
+    assert site.reason.startswith("too small to pay") and "4096 pairs, and there are 4050" in site.reason
+    assert fusepass.explain(block, *pair(46, 400)).fused
+    monkeypatch.setenv("FUSEPASS_FORCE", "1")
+    assert fusepass.explain(block, *pair(4, 400)).fused
 
 
 def test_attention_on_square_scores_is_not_reported():

@@ -6,7 +6,7 @@ import einops
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import C, H, Block, finish, outgoing, pair, plain, sides, with_ending, with_product, with_sides
+from blocks import Block, C, H, finish, outgoing, pair, plain, sides, with_ending, with_product, with_sides
 from support import BF16, DEVICE, FP16, check, forms, rewritten
 from torch import einsum
 from torch.utils.checkpoint import checkpoint

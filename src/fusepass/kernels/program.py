@@ -50,6 +50,7 @@ def capability(device: torch.device) -> int:
 class Program:
     def __init__(self, device: torch.device) -> None:
         self.device, self.capability = device, capability(device)
+        self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
         self._current_stream = compat.stream_getter(device)
         self._slots = 0
         self._steps: list[Step] = []

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusepass.kernels.program import Buffer, Program, programmed
+from fusepass.kernels.stagger import plan_stagger
 from fusepass.kernels.trimul import pack
 from fusepass.kernels.trimul.contract import allocate_planes, contract
 from fusepass.kernels.trimul.output import output
@@ -75,7 +76,8 @@ class _Stages:
             logits = program.empty([plan.gate_width * self.places], dtype)
         args = (self.x, settings.eps, self.weights, self.table, a, b, logits, self.batch, self.n, self.pitch)
         grid, constants = [self.places // plan.project_tokens], (len(self.masks), settings.select, plan)
-        program.launch(project, grid, *args, *constants, **_options(plan.project_registers))
+        delays = plan_stagger(program, grid[0], plan.project_registers, plan.stagger_ns)
+        program.launch(project, grid, *args, delays, *constants, **_options(plan.project_registers))
         t = contract(program, a, b, plan.parts, settings.incoming, settings.cublas)
         program.free(a, b)
         return t, logits

@@ -1,7 +1,7 @@
 """Launch rules: every tile size and workspace offset, from the widths, the arithmetic and the chip.
 
 A plan does not depend on N or on the batch, so a new length never builds a new kernel.
-Tile sizes were measured on an H100 at N = 1024; other chips get small tiles that fit, untuned.
+Tile sizes were measured on an H100 at N = 384 to 1024; other chips get small tiles that fit, untuned.
 """
 
 from __future__ import annotations
@@ -48,6 +48,7 @@ class Plan:
     output_tokens: int
     project_registers: int | None
     output_registers: int | None
+    stagger_ns: int  # about half of one project program's life; output gains nothing from it
 
     # Packed rows: left and right (eight projection rows, then their eight gate rows), the gate, the output.
     side_rows: int
@@ -99,7 +100,7 @@ def make_plan(
         gate_from = "rows" if gate_given else "none"
     else:
         gate_from = "recomputed" if gate == "last" and parts == 1 and c.padded <= 128 else "planes"
-    light = input_bytes == 2 and parts == 1 and c.padded <= 128 and gate_from != "planes"
+    light = parts == 1 and c.padded <= 128
     project_tokens = _tokens(128 if light else 64, c, parts, capability)
     gate_width = {"first": hidden, "last": dim, "none": 0}[gate]
     side_rows = round_up(2 * hidden, ROWS)
@@ -123,6 +124,7 @@ def make_plan(
         output_tokens=_tokens(64, h, parts, capability),
         project_registers=_project_registers(c, parts, project_tokens) if capability == 90 else None,
         output_registers=168 if capability == 90 and gate == "first" and parts == 1 and h.chunks == 1 else None,
+        stagger_ns=12_000 if capability == 90 else 0,
         side_rows=side_rows,
         gate_width=gate_width,
         gate_row=2 * side_rows,

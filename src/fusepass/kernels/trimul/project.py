@@ -7,6 +7,7 @@ batch of plain matrix products. `logits`, where the output gate is stored, is [B
 import triton
 import triton.language as tl
 
+from fusepass.kernels.stagger import stagger
 from fusepass.kernels.trimul.operands import (
     NORMED,
     ROWS,
@@ -59,7 +60,20 @@ def _publish_unscale(table, left_peak, right_peak, P: tl.constexpr):
 
 @triton.jit(do_not_specialize=["batch", "n"])
 def project(
-    x, eps, weights, table, a, b, logits, batch, n, pitch, MASKS: tl.constexpr, SELECT: tl.constexpr, P: tl.constexpr
+    x,
+    eps,
+    weights,
+    table,
+    a,
+    b,
+    logits,
+    batch,
+    n,
+    pitch,
+    delays,
+    MASKS: tl.constexpr,
+    SELECT: tl.constexpr,
+    P: tl.constexpr,
 ):
     """`MASKS` is 1 where a and b share theirs. With `SELECT`, a zero in a mask gives zero even against NaN."""
     TOKENS: tl.constexpr = P.project_tokens
@@ -67,6 +81,7 @@ def project(
     W: tl.constexpr = P.dim
     H: tl.constexpr = P.hidden.size
     BLOCKS: tl.constexpr = P.side_rows // ROWS
+    stagger(delays)
     tile = locate(tl.program_id(0), n, pitch, TOKENS)
     area = pitch * pitch
     # Asked for before x and used after it, so that their latency is hidden.

@@ -5,13 +5,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
 from fusepass.graph.fusion import Fusion, Operand, Pattern
-from fusepass.graph.indices import extent, indices
+from fusepass.graph.indices import Axis, extent, indices
 from fusepass.graph.ir import Op, Value
 from fusepass.graph.queries import CONTRACTIONS, Linear, contraction, downstream, product
 from fusepass.graph.refusal import Refusal, found, require
@@ -77,6 +78,7 @@ def _whole(root: Value, anchor: Op, precision: str) -> Fusion:
         dtype=dtype,
         replaces=[anchor, *(layer.op for layer in layers)],
         detail=f"{front.form}, {back.form}",
+        too_small=_too_small(front.pair_axes, front.channels, front.hidden),
     )
 
 
@@ -94,6 +96,7 @@ def _front_only(root: Value, precision: str) -> Fusion:
         dtype=dtype,
         replaces=[t.op, *(layer.op for layer in front.layers)],
         detail=f"{front.form}, up to the product",
+        too_small=_too_small(front.pair_axes, front.channels, front.hidden),
         partial=True,
     )
 
@@ -112,8 +115,20 @@ def _back_only(root: Value, anchor: Op, precision: str) -> Fusion:
         dtype=dtype,
         replaces=[back.layer.op],
         detail=f"from the product on, {back.form}",
+        too_small=_too_small(back.pair_axes, back.channels, hidden),
         partial=True,
     )
+
+
+def _too_small(pair_axes: list[Axis], channels: Axis, hidden: Axis) -> str:
+    """Each tile of pairs walks through all the weights, so wide layers need enough pairs to fill the GPU.
+
+    On an H100 at C = H = 768, inductor is ahead at 1,024 pairs and behind at 9,216. Symbolic sizes always fuse.
+    """
+    pairs, weights = math.prod(map(extent, pair_axes)), extent(channels) * extent(hidden)
+    if isinstance(pairs, int) and isinstance(weights, int) and pairs < 4096 and weights > 384 * 384:
+        return f"layers with C · H above 384² need 4096 pairs, and there are {pairs}"
+    return ""
 
 
 def _one_dtype(layers: list[Linear]) -> torch.dtype:
