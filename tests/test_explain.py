@@ -25,6 +25,12 @@ def test_it_tells_who_forgot_no_grad():
         assert "torch.no_grad()" in str(fusepass.explain(torch.compile(block), x, mask))
 
 
+def test_it_sees_through_module_compile_and_takes_sparse_arguments():
+    block, x, mask = on_cpu(lambda m, x, mask, unused: plain(m, x, mask))
+    block.compile(backend="fusepass")
+    assert fusepass.explain(block, x, mask, mask.to_sparse()).fused
+
+
 def test_it_takes_functions_and_keywords():
     assert str(fusepass.explain(lambda x, *, model: x + model, torch.ones(2), model=1)) == "fusepass found no site"
 

@@ -24,7 +24,7 @@ def negated_twice(root):
     term = Term.of(root)
     inner = term.operand(root.op.args["self"]).core()
     require(inner.op.name == "neg", "it is negated once")
-    source = Operand(inner.operand(inner.op.args["self"]).leaf(root.dtype), term.axes)
+    source = Operand(inner.operand(inner.op.args["self"]), term.axes, broadcasts=True)
     call = lambda x: x.expand(root.shape).clone()  # noqa: E731
     return Fusion(term, term.axes, call, source, root.dtype, [inner.op], "cancelled")
 

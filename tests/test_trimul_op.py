@@ -7,6 +7,7 @@ from support import BF16, DEVICE, FLOOR, FP16, FP32, TF32_ERROR, assert_as_accur
 
 from fusepass import compat, ops
 from fusepass.demo.measure import matmul_precision, relative_error
+from fusepass.kernels import program
 from fusepass.ops import _trimul
 
 ARITHMETICS = [(FP32, "highest"), (FP32, "high"), (BF16, None), (FP16, None)]
@@ -206,6 +207,20 @@ def test_nothing_is_kept_between_calls():
         tensor.mul_(-1.5)
     check_op(given)
     assert torch.equal(first, kept)
+
+
+def test_a_layout_is_planned_once_even_if_a_tensor_is_given_twice(monkeypatch):
+    given = operands(2, dtype=BF16, leading=())
+    given |= {"residual": given["x"], "right_weight": given["left_weight"]}
+    first = ops.trimul(**given)
+    monkeypatch.setattr(program, "Program", None)
+    assert torch.equal(ops.trimul(**given), first)
+
+
+def test_forward_mode_raises():
+    given = operands()
+    with pytest.raises(RuntimeError, match="x has a tangent"):
+        torch.func.jvp(lambda x: ops.trimul(**given | {"x": x}), (given["x"],), (given["x"],))
 
 
 def test_precision_follows_torch():

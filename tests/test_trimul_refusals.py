@@ -158,6 +158,22 @@ def test_a_write_through_another_input_is_seen():
     assert forms(report) == [BACK]
 
 
+@torch.library.custom_op("fusepass_tests::negate_", mutates_args=["x"])
+def negate_(x: torch.Tensor) -> None:
+    x.neg_()
+
+
+def test_a_residual_from_inside_the_match_hides_nothing():
+    def overwritten(m, x, mask):
+        z = m.norm(x)
+        negate_(x)
+        return z + finish(m, z, outgoing(*sides(m, z, mask)))
+
+    assert forms(check(Block(overwritten), *pair())) == [f"{BACK}, residual"]
+    truncated = with_ending(lambda m, x, z, t: (u := finish(m, z, (t * 4).long().to(t.dtype))) + u.transpose(1, 2))
+    assert forms(check(Block(truncated), *pair())) == [FRONT, BACK]
+
+
 def test_weights_keep_a_rounding_that_the_model_asks_for():
     def end(m, x, z, t):
         return F.linear(m.out_norm(t), m.out.weight.to(BF16).to(t.dtype))

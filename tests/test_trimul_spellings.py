@@ -147,6 +147,8 @@ ENDINGS = {
     "in place": (gate_in_place, "gate last, residual"),
     "z returned": (lambda m, x, z, t: (finish(m, z, t), z), "gate last"),
     "update returned": (lambda m, x, z, t: (update := finish(m, z, t), x + update), "gate last"),
+    "symmetrised": (lambda m, x, z, t: (update := finish(m, z, t)) + update.transpose(1, 2), "gate last"),
+    "doubled": (lambda m, x, z, t: (update := finish(m, z, t)) + update, "gate last"),
     "viewed afterwards": (lambda m, x, z, t: finish(m, z, t).view(t.shape[0], -1), "gate last"),
     "affine-free norm": (lambda m, x, z, t: m.out(F.layer_norm(t, (H,))) * m.gate(z).sigmoid(), "gate last"),
 }
@@ -173,11 +175,31 @@ def flat_tokens(m, x, mask):
     return finish(m, z, outgoing(a, b).flatten(0, 2))
 
 
+def expanded_parameters(m, x, mask):
+    z = F.layer_norm(x, (C,), m.norm.weight[:1].expand(C), m.norm.bias)
+    a, b = sides(m, z, mask)
+    torch._assert_async((mask >= 0).all())
+    t = F.layer_norm(outgoing(a, b), (H,), m.out_norm.weight, m.out_norm.bias[0].expand(H))
+    return (
+        F.linear(t, m.out.weight, m.out.bias[:1].expand(C)) * F.linear(z, m.gate.weight[:, :1].expand(C, C)).sigmoid()
+    )
+
+
+def copied_first(m, x, mask):
+    copy = x.clone()
+    x.zero_()
+    return plain(m, copy, mask)
+
+
 BODIES = {
     "one projection": one_projection,
     "flat tokens": flat_tokens,
     "transposed input": lambda m, x, mask: plain(m, x.transpose(1, 2), mask).transpose(1, 2),
     "cropped input": lambda m, x, mask: plain(m, x[:, 1:, :-1], mask[:, 1:, :-1]),
+    "repeated batch": lambda m, x, mask: plain(m, x.repeat_interleave(2, 0), mask.repeat_interleave(2, 0)),
+    "expanded batch": lambda m, x, mask: plain(m, x[:1].expand_as(x), mask),
+    "expanded parameters": expanded_parameters,
+    "input overwritten after a copy": copied_first,
     "checkpointed": lambda m, x, mask: checkpoint(plain, m, x, mask, use_reentrant=False),
 }
 

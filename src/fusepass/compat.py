@@ -125,14 +125,18 @@ def stream_getter(device: torch.device) -> Callable[[], int]:
 
 
 def layout_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
-    """Tells whether other tensors have the shapes, strides, dtypes and devices of these, which it does not keep."""
+    """Tells whether other tensors have the shapes, strides, dtypes and devices of these, which it does not keep.
+
+    It fails whenever one object is given twice.
+    """
     sizes: Any = [list(tensor.shape) for tensor in tensors]
     strides: Any = [list(tensor.stride()) for tensor in tensors]
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def uncompiled(model: Any) -> Any:
-    return getattr(model, "_orig_mod", model)
+    model = getattr(model, "_orig_mod", model)
+    return model._call_impl if getattr(model, "_compiled_call_impl", None) else model  # after `model.compile()`
 
 
 @contextmanager

@@ -114,5 +114,5 @@ def _sites(finding: _Finding, chosen: list[Legal]) -> list[Site]:
     fused = [legal.fusion for legal in finding.legal if legal in chosen]
     if not fused:
         return [Site(name, source, "it overlaps a larger fusion" if finding.legal else finding.reasons[0])]
-    rest = f" (not the whole: {finding.reasons[0]})" if finding.reasons else ""
-    return [Site(name, source, None, fusion.detail + (rest if fusion.partial else "")) for fusion in fused]
+    rest = f" (the rest was declined: {finding.reasons[0]})" if finding.reasons else ""
+    return [Site(name, source, None, fusion.detail + rest) for fusion in fused]

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from fusepass import compat
 from fusepass.driver import survey
@@ -26,17 +27,17 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         publish(survey(module, options))
         return module.forward
 
-    model = compat.uncompiled(model)
     buffers = list(model.buffers()) if isinstance(model, torch.nn.Module) else []
     tensors = [leaf for leaf in compat.tree_leaves((args, kwargs, buffers)) if isinstance(leaf, torch.Tensor)]
     with record() as report, _preserved(tensors), compat.throwaway_compilation():
-        torch.compile(model, backend=backend, dynamic=False)(*args, **kwargs)
+        torch.compile(compat.uncompiled(model), backend=backend, dynamic=False)(*args, **kwargs)
     return report
 
 
 @contextmanager
 def _preserved(tensors: list[torch.Tensor]) -> Iterator[None]:
-    saved = [(tensor, tensor.detach().clone()) for tensor in tensors if not tensor.is_meta]
+    dense = [t for t in tensors if t.layout == torch.strided and not (t.is_meta or t.is_nested or is_lazy(t))]
+    saved = [(tensor, tensor.detach().clone()) for tensor in dense]
     try:
         with torch.random.fork_rng(devices={tensor.device.index for tensor in tensors if tensor.is_cuda}):
             yield

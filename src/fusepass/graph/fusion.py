@@ -15,10 +15,11 @@ from fusepass.graph.terms import Term
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor for the replacement: `term`, viewed with these `axes`. An index that it lacks has size 1."""
+    """A tensor for the replacement: `term`, viewed with these `axes`. Every tensor that a match reads is one."""
 
     term: Term
     axes: Sequence[Axis]
+    broadcasts: bool = False  # whether an axis along which it is constant may have size 1
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Fusion:
     dtype: torch.dtype  # the working precision: nothing in the match may be coarser
     replaces: Sequence[Op]  # the costly ops; if one must still run, the fusion is pointless
     detail: str
-    partial: bool = False  # it is only a part of the pattern
+    partial: bool = False  # it is only a part of the pattern, and another part may fuse beside it
     differentiable: bool = False
     too_small: str = ""  # the threshold that it misses, if it would not pay
 

@@ -81,3 +81,8 @@ class Trace:
     position: dict[Node, int] = field(default_factory=dict)
     numbers: dict[Any, tuple[Node, int | None]] = field(default_factory=dict)  # expression: first node, and its axis
     forward_mode: bool = False  # tensors may carry tangents
+
+    def overwrite(self, value: Value, until: Op) -> Op | None:
+        """The first write that changes `value` before the node of `until` has ended."""
+        later = value.storage.writes[value.writes_seen :]
+        return later[0] if later and self.position[later[0].node] <= self.position[until.node] else None

@@ -13,7 +13,7 @@ from fusepass.graph.fusion import Fusion
 from fusepass.graph.ir import Op, Trace, Value
 from fusepass.graph.refusal import Refusal, require
 from fusepass.graph.replacement import Replacement
-from fusepass.graph.terms import FLOATS, MOVES
+from fusepass.graph.terms import FLOATS, MOVES, Term
 
 
 @dataclass(eq=False)
@@ -34,26 +34,30 @@ def check(fusion: Fusion, trace: Trace) -> Legal:
     require(root.plain, "a tensor is of a subclass or not strided")
     _check_gradients(fusion, trace)
     replacement = Replacement(fusion, trace)
-    leaves = replacement.leaves
-    covered = _between(leaves, root)
+    leaves = [leaf.value for leaf in replacement.leaves]
+    covered = _between(replacement.leaves, root)
     _check_values(fusion, leaves, covered)
     _check_window(root, leaves, covered, trace)
-    _check_escapes(fusion, covered)
+    _check_escapes(fusion, leaves, covered)
     result = replacement.evaluate(replacement.result)
     same = result.dtype == root.dtype and replacement.has_root_layout(result)
     require(same, "the fused result would not have eager's shape, dtype and strides")
     return Legal(fusion, replacement, covered)
 
 
-def _between(leaves: list[Value], root: Value) -> list[Op]:
-    """One operand may stand for several views of the same tensor, so the walk also ends at what it is a view of."""
-    stops = set(leaves)
-    for value in leaves:
-        while value.op.name in MOVES:
-            stops.add(value := value.op.inputs[0])
-    covered, pending = {root.op}, [root.op]
+def _between(leaves: list[Term], root: Value) -> list[Op]:
+    """The walk back ends at a read of an operand, not at its value: a residual may also be an intermediate."""
+    reads = {(leaf.via.op, leaf.value) for leaf in leaves if leaf.via}
+    covered = {root.op}
+    for leaf in leaves:
+        term = leaf.via
+        while term:
+            covered.add(term.op)
+            term = term.via
+    pending = list(covered)
     while pending:
-        fresh = {value.op for value in pending.pop().inputs if value not in stops} - covered
+        op = pending.pop()
+        fresh = {value.op for value in op.inputs if (op, value) not in reads} - covered
         covered |= fresh
         pending += fresh
     return sorted(covered, key=lambda op: op.index)
@@ -74,19 +78,17 @@ def _check_window(root: Value, leaves: list[Value], covered: list[Op], trace: Tr
     for op in trace.ops[covered[0].index : root.op.index]:
         if op.opaque:
             raise Refusal(f"`{op.node.name}` at {op.source} runs in the middle, and its effects are unknown")
-    end = trace.position[root.op.node]
     for leaf in leaves:
-        for write in leaf.storage.writes[leaf.writes_seen :]:
-            if trace.position[write.node] <= end:
-                raise Refusal(f"an operand is overwritten at {write.source}, before the result is ready")
-    named = root.handles and trace.position[root.handles[0]] <= end
+        if write := trace.overwrite(leaf, root.op):
+            raise Refusal(f"an operand is overwritten at {write.source}, before the result is ready")
+    named = root.handles and trace.position[root.handles[0]] <= trace.position[root.op.node]
     require(named and not root.storage.external, "the result is written into a tensor that exists already")
 
 
-def _check_escapes(fusion: Fusion, covered: list[Op]) -> None:
+def _check_escapes(fusion: Fusion, leaves: list[Value], covered: list[Op]) -> None:
     """Cheap ops may stay for their other users. An alias of the result may not: it would miss later writes."""
     root, inside = fusion.root.value, set(covered)
-    kept_by: dict[Op, Op] = {}
+    kept_by = {leaf.op: root.op for leaf in leaves if leaf.op in inside}
     for op in reversed(covered):
         for user in (user for value in op.outputs if value is not root for user in value.users):
             if user in kept_by or (user.live and user not in inside):

@@ -13,24 +13,29 @@ from fusepass.graph.fusion import Fusion, Operand
 from fusepass.graph.indices import Axis, Digit, Index, Window, atoms, extent, indices
 from fusepass.graph.ir import Size, Trace, Value
 from fusepass.graph.refusal import require
+from fusepass.graph.terms import Term
 
 Source = Value | tuple[fx.Node, int | None]
 """What feeds a placeholder: a tensor, or a number given as a node or as one axis of a node's tensor."""
+
+
+def _fills(term: Term, operand: Operand) -> bool:
+    """Whether `term` has all the indices of each axis, or, if the operand broadcasts, none of them."""
+    held = set(term.indices)
+    axes = (set(indices(axis)) for axis in operand.axes)
+    return all(axis <= held or (operand.broadcasts and not axis & held) for axis in axes)
 
 
 class Replacement:
     def __init__(self, fusion: Fusion, trace: Trace) -> None:
         self.graph = fx.Graph()
         self.sources: dict[fx.Node, Source] = {}
+        self.leaves: list[Term] = []
         self._fusion, self._trace, self._sizes = fusion, trace, fusion.root.sizes
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
         self._inputs: dict[Any, Any] = {}
         result = fusion.function(compat.tree_map(self._argument, fusion.operands))
         self.result: fx.Node = self._with_root_strides(self._in_root_shape(result)).node
-
-    @property
-    def leaves(self) -> list[Value]:
-        return [source for source in self.sources.values() if isinstance(source, Value)]
 
     def evaluate(self, node: fx.Node) -> Any:
         """The fake result of `node`. It is also left on each node, where inductor's passes expect one."""
@@ -61,10 +66,16 @@ class Replacement:
     def _argument(self, arg: Any) -> Any:
         if not isinstance(arg, Operand):
             return self._number(arg)
-        value = arg.term.value
+        root = self._fusion.root.value
+        leaf = arg.term.leaf(
+            self._fusion.dtype, lambda term: _fills(term, arg) and not self._trace.overwrite(term.value, root.op)
+        )
+        require(_fills(leaf, arg), "an operand is broadcast where the kernels need every element")
+        self.leaves.append(leaf)
+        value = leaf.value
         require(value.plain, "a tensor is of a subclass or not strided")
         example = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=value.device)
-        return self._arranged(self._input(value, value, example), arg.term.axes, arg.axes)
+        return self._arranged(self._input(value, value, example), leaf.axes, arg.axes)
 
     def _reshaped(self, tensor: Any, old: Sequence[Axis], new: Sequence[Axis]) -> Any:
         """Axes of size 1 come and go by indexing, which needs no symbolic size."""
@@ -83,8 +94,7 @@ class Replacement:
         held = indices(digit for axis in have for digit in axis)
         wanted = [tuple(index for index in indices(axis) if index in held) for axis in want]
         order = [index for axis in wanted for index in axis]
-        complete = all(len(axis) in (0, len(indices(full))) for axis, full in zip(wanted, want, strict=True))
-        require(complete and set(order) == set(held), "an operand's axes do not line up with the others'")
+        require(set(order) == set(held), "an operand's axes do not line up with the others'")
         if have == wanted:
             return tensor
         tensor, digits = self._one_index_an_axis(tensor, have)

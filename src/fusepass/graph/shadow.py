@@ -16,7 +16,7 @@ from fusepass import compat
 from fusepass.graph.ir import Op, Storage, Trace, Value
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_READS_DATA = frozenset({"item", "tolist", "_local_scalar_dense"})
+_READS_DATA = frozenset({"item", "tolist", "_local_scalar_dense", "_assert_async"})
 _FROM_METADATA = frozenset({
     "empty_like", "full_like", "ones_like", "zeros_like", "rand_like", "randn_like",
     "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +25,7 @@ class Term:
     value: Value
     axes: tuple[Axis, ...]
     sizes: Sizes  # shared by all the terms of one match
+    via: Term | None = None  # the term whose op reads this one, on the way from the root
 
     @staticmethod
     def of(value: Value) -> Term:
@@ -42,7 +43,8 @@ class Term:
         return indices(digit for axis in self.axes for digit in axis)
 
     def labelled(self, value: Value, axes: Sequence[Axis]) -> Term:
-        return Term(value, tuple(axes), self.sizes)
+        """An input of this term's op."""
+        return Term(value, tuple(axes), self.sizes, self)
 
     def operand(self, value: Value) -> Term:
         """An input that is broadcast to this term's shape."""
@@ -62,13 +64,16 @@ class Term:
         *_, last = self.history()
         return last
 
-    def leaf(self, working: torch.dtype) -> Term:
+    def leaf(self, working: torch.dtype, usable: Callable[[Term], bool]) -> Term:
         """The same elements, in a value that Dynamo's graph can name: the nearest that no copy lies behind.
 
         A cast is skipped if it loses nothing, or rounds to the `working` dtype, as the kernels do themselves.
+        No copy is skipped for the sake of a term that is not `usable`.
         """
         best, copied = None, True
         for term in self.history():
+            if best and not usable(term):
+                break
             if term.value.visible and copied:
                 best, copied = term, False
             if term.op.name in ("_to_copy", "clone", "expand"):

@@ -130,19 +130,27 @@ def programmed(build: Callable[..., Buffer]) -> Callable[..., Tensor]:
     def run(tensors: list[Tensor], *settings: Any) -> Tensor:
         addresses = list(map(Tensor.data_ptr, tensors))
         misaligned = functools.reduce(operator.or_, addresses) & 15 and tuple(address & 15 for address in addresses)
-        key = tensors[0].shape, misaligned, settings
+        distinct, repeats = (tensors, ()) if len(set(addresses)) == len(addresses) else _without_repeats(tensors)
+        key = tensors[0].shape, misaligned, repeats, settings
         known = programs.get(key, [])
         for same_layout, program, result in known:
-            if same_layout(*tensors):
+            if same_layout(*distinct):
                 return program._run(tensors, addresses)[result]
         program = Program(tensors[0].device)
         result = build(program, [program._stand_in(tensor) for tensor in tensors], *settings).slot
         if len(programs) >= _MOST_KEYS:
             programs.clear()
-        programs[key] = [(compat.layout_check(tensors), program, result), *known][:_MOST_LAYOUTS]
+        programs[key] = [(compat.layout_check(distinct), program, result), *known][:_MOST_LAYOUTS]
         return program._run(tensors, addresses)[result]
 
     return run
+
+
+def _without_repeats(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[int, ...]]:
+    """Each object once, as the layout check demands, and where each of `tensors` first stands."""
+    first: dict[int, int] = {}
+    repeats = tuple(first.setdefault(id(tensor), at) for at, tensor in enumerate(tensors))
+    return [tensors[at] for at in first.values()], repeats
 
 
 def launch_slowly(kernel: Any, grid: tuple[int, ...], device: torch.device, args: Sequence[Any], options: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fusepass.hardware import obstacle
 from fusepass.ops import _trimul
@@ -124,6 +125,8 @@ def _check_tensor(
         raise ValueError(f"{name} is on {tensor.device}, and x on {x.device}")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(f"{name} needs a gradient, and trimul has no backward yet: call it under torch.no_grad()")
+    if not torch.compiler.is_compiling() and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise RuntimeError(f"{name} has a tangent, and trimul has no forward-mode derivative")
     if shape is None or tensor.shape == shape:
         return
     if not broadcasts:

@@ -123,7 +123,9 @@ class _Stages:
 
     def _linear(self, name: str) -> pack.Linear | None:
         weight = self.operands.get(f"{name}_weight")
-        return weight and pack.Linear(weight, weight.strides[0], weight.strides[1], *self._vector(f"{name}_bias"))
+        if weight is None:
+            return None
+        return pack.Linear(weight, weight.strides[0], weight.strides[1], *self._vector(f"{name}_bias"))
 
     def _norm(self, name: str) -> pack.Norm:
         return pack.Norm(*self._vector(f"{name}_weight"), *self._vector(f"{name}_bias"))

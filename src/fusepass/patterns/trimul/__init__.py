@@ -72,9 +72,7 @@ def _whole(root: Value, anchor: Op, precision: str) -> Fusion:
         root=back.root,
         axes=(*front.pair_axes, back.channels),
         function=partial(calls.call, working=dtype, precision=precision, dtype=root.dtype, **settings),
-        operands=calls.front_operands(front, dtype)
-        | gate
-        | calls.back_operands(back, front.pair_axes, front.hidden, dtype),
+        operands=calls.front_operands(front) | gate | calls.back_operands(back, front.pair_axes, front.hidden),
         dtype=dtype,
         replaces=[anchor, *(layer.op for layer in layers)],
         detail=f"{front.form}, {back.form}",
@@ -92,7 +90,7 @@ def _front_only(root: Value, precision: str) -> Fusion:
         root=term,
         axes=(*leading, front.hidden, row, column),
         function=partial(calls.call, working=dtype, precision=precision, dtype=root.dtype, **settings),
-        operands=calls.front_operands(front, dtype),
+        operands=calls.front_operands(front),
         dtype=dtype,
         replaces=[t.op, *(layer.op for layer in front.layers)],
         detail=f"{front.form}, up to the product",
@@ -105,13 +103,13 @@ def _back_only(root: Value, anchor: Op, precision: str) -> Fusion:
     back = found(read_back(root, anchor), "")
     dtype, hidden, settings = back.layer.dtype, back.norm.normalized, {"out_eps": back.norm.eps, "gate": back.gate}
     *leading, row, column = back.pair_axes
-    t = Operand(back.norm.input.leaf(dtype), (*leading, hidden, row, column))
-    logits = back.logits and Operand(back.logits.leaf(dtype), (*back.pair_axes, back.gated_axis(hidden)))
+    t = Operand(back.norm.input, (*leading, hidden, row, column))
+    logits = back.logits and Operand(back.logits, (*back.pair_axes, back.gated_axis(hidden)), broadcasts=True)
     return Fusion(
         root=back.root,
         axes=(*back.pair_axes, back.channels),
         function=partial(calls.call, working=dtype, precision=precision, dtype=root.dtype, **settings),
-        operands={"t": t, "logits": logits} | calls.back_operands(back, back.pair_axes, hidden, dtype),
+        operands={"t": t, "logits": logits} | calls.back_operands(back, back.pair_axes, hidden),
         dtype=dtype,
         replaces=[back.layer.op],
         detail=f"from the product on, {back.form}",

@@ -24,39 +24,37 @@ def layer_operands(name: str, layer: Linear, features: Axis, inputs: Axis) -> di
     _check_width(layer.weight.sizes, features)
     _check_width(layer.weight.sizes, inputs)
     require(set(layer.features) == set(indices(features)), "a linear layer does not give one value for each channel")
-    require(layer.bias is None or layer.bias.core().indices, "a linear layer's bias is one number for all channels")
-    bias = layer.bias and Operand(layer.bias.leaf(layer.dtype), (features,))
-    return {f"{name}_weight": Operand(layer.weight.leaf(layer.dtype), (features, inputs)), f"{name}_bias": bias}
+    bias = layer.bias and Operand(layer.bias, (features,))
+    return {f"{name}_weight": Operand(layer.weight, (features, inputs)), f"{name}_bias": bias}
 
 
-def _norm_operands(name: str, norm: LayerNorm, axis: Axis, dtype: torch.dtype) -> dict[str, Any]:
+def _norm_operands(name: str, norm: LayerNorm, axis: Axis) -> dict[str, Any]:
     vectors = {f"{name}_weight": norm.weight, f"{name}_bias": norm.bias}
-    return {key: vector and Operand(vector.leaf(dtype), (axis,)) for key, vector in vectors.items()}
+    return {key: vector and Operand(vector, (axis,)) for key, vector in vectors.items()}
 
 
-def front_operands(front: Front, dtype: torch.dtype) -> dict[str, Any]:
+def front_operands(front: Front) -> dict[str, Any]:
     """A mask is still a list of scalings here."""
 
     def scalings(side: Side) -> list[tuple[str, Any]]:
         axes = front.token_axes(side)
-        return [(how, Operand(by.leaf(dtype), axes) if isinstance(by, Term) else by) for how, by in side.scalings]
+        return [(how, Operand(by, axes, broadcasts=True) if isinstance(by, Term) else by) for how, by in side.scalings]
 
     require(front.norm.input.sizes.hint(front.row.size) <= ops.LONGEST, f"N is above {ops.LONGEST}")
-    operands: dict[str, Any] = {
-        "x": Operand(front.norm.input.leaf(dtype), (*front.token_axes(front.left), front.channels))
-    }
-    operands |= _norm_operands("norm", front.norm, front.channels, dtype)
+    operands: dict[str, Any] = {"x": Operand(front.norm.input, (*front.token_axes(front.left), front.channels))}
+    operands |= _norm_operands("norm", front.norm, front.channels)
     for name, projection in zip(("left", "left_gate", "right", "right_gate"), front.projections, strict=True):
         operands |= layer_operands(name, projection.layer, front.hidden, projection.norm.normalized)
-    if front.shares_mask:
-        return operands | {"mask": scalings(front.left)}
-    return operands | {"left_mask": scalings(front.left), "right_mask": scalings(front.right)}
+    return operands | {
+        "mask" if front.shares_mask else "left_mask": scalings(front.left),
+        "right_mask": scalings(front.right),
+    }
 
 
-def back_operands(back: Back, pair_axes: list[Axis], hidden: Axis, dtype: torch.dtype) -> dict[str, Any]:
-    residual = back.residual and Operand(back.residual.leaf(dtype), (*pair_axes, back.channels))
+def back_operands(back: Back, pair_axes: list[Axis], hidden: Axis) -> dict[str, Any]:
+    residual = back.residual and Operand(back.residual, (*pair_axes, back.channels), broadcasts=True)
     norm, layer = (
-        _norm_operands("out_norm", back.norm, hidden, dtype),
+        _norm_operands("out_norm", back.norm, hidden),
         layer_operands("out", back.layer, back.channels, hidden),
     )
     return {**norm, **layer, "residual": residual}
@@ -78,6 +76,8 @@ def _joined_mask(x: Any, scalings: list[tuple[str, Any]]) -> Any:
 
 
 def call(operands: dict[str, Any], /, **settings: Any) -> Any:
+    if "mask" in operands:  # it serves both sides
+        operands = operands | {"right_mask": []}
     masks = {name: scalings for name, scalings in operands.items() if name.endswith("mask")}
     select = any(how in ("where", "unless") for scalings in masks.values() for how, _ in scalings)
     joined = {name: _joined_mask(operands["x"], scalings) for name, scalings in masks.items()}
