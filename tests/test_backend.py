@@ -139,6 +139,16 @@ def test_modes_and_other_options_reach_inductor(handed_over):
     assert handed_over == [torch._inductor.list_mode_options("max-autotune"), {"epilogue_fusion": False}]
 
 
+@pytest.mark.parametrize(
+    ("body", "asserts"),
+    [(plain, False), (lambda m, x, mask: plain(m, x, mask).relu(), True)],
+    ids=["all ours", "more to compile"],
+)
+def test_inductors_asserts_are_dropped_only_where_it_generates_nothing(handed_over, body, asserts):
+    assert forms(check(Block(body), *pair(2, leading=(1,)), compiler=through_inductor)) == [WHOLE]
+    assert handed_over[0].get("size_asserts", True) == asserts
+
+
 def test_the_cache_key_holds_the_source_and_the_options(handed_over, monkeypatch):
     def key(**options):
         chosen = fusepass.make_backend(force=True, interpret=True, **options)

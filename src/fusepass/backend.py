@@ -12,8 +12,11 @@ from torch.fx import GraphModule
 
 from fusepass import compat
 from fusepass.driver import fuse
+from fusepass.graph.shadow import called_names
 from fusepass.options import parse, resolve
 from fusepass.report import publish
+
+_VIEWS = {"getitem", "squeeze", "unsqueeze", "permute", "size"}
 
 
 class Backend:
@@ -37,6 +40,9 @@ class Backend:
         sites = fuse(module, ours)
         if any(site.reason is None for site in sites):
             compat.add_to_cache_key(inductor, f"{source_hash()} {ours}")
+            if called_names(module) <= _VIEWS | {site.pattern for site in sites}:
+                # Inductor's asserts protect the code that it generates. There is none, and our ops read real strides.
+                inductor.config.setdefault("size_asserts", False)
         compiled = inductor(module, example_inputs)
         publish(sites)  # only now: inductor may make Dynamo start over, and call us again
         return compiled

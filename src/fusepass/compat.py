@@ -119,6 +119,11 @@ def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...
     return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
+def current_gpu() -> int:
+    """`torch.cuda.current_device()`, for callers that already hold a CUDA tensor."""
+    return torch._C._cuda_getDevice()
+
+
 def stream_getter(device: torch.device) -> Callable[[], int]:
     """Gives the address of the device's current stream."""
     return functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else int

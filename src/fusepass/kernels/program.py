@@ -7,6 +7,7 @@ residues. A program holds sizes and compiled kernels, never a tensor.
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class Buffer:
 
     slot: int
     meta: Tensor
+    offset: int | None = None  # in bytes, if it is one of several vectors in the slot
 
     @property
     def shape(self) -> torch.Size:
@@ -37,6 +39,11 @@ class Buffer:
     @property
     def strides(self) -> tuple[int, ...]:
         return self.meta.stride()
+
+    def tensor(self, tensors: list[Any]) -> Tensor:
+        if self.offset is None:
+            return tensors[self.slot]
+        return tensors[self.slot].view(torch.uint8).narrow(0, self.offset, self.meta.nbytes).view(self.meta.dtype)
 
 
 def capability(device: torch.device) -> int:
@@ -68,6 +75,13 @@ class Program:
         self._steps.append(step)
         return buffer
 
+    def vectors(self, *kinds: tuple[int, torch.dtype]) -> list[Buffer]:
+        """Vectors of these lengths and dtypes, in one allocation."""
+        metas = [torch.empty(length, dtype=dtype, device="meta") for length, dtype in kinds]
+        *offsets, end = itertools.accumulate((-(-meta.nbytes // 512) * 512 for meta in metas), initial=0)
+        slot = self.empty([end // 4], torch.float32).slot
+        return [Buffer(slot, meta, offset) for meta, offset in zip(metas, offsets, strict=True)]
+
     def free(self, *buffers: Buffer) -> None:
         """Lets later allocations use their memory."""
         slots = [buffer.slot for buffer in buffers]
@@ -80,8 +94,7 @@ class Program:
 
     def call(self, function: Callable[..., Any], *buffers: Buffer) -> None:
         """Calls `function` on the slots' tensors, in the shapes that they were given or allocated with."""
-        slots = [buffer.slot for buffer in buffers]
-        self._steps.append(lambda tensors, addresses, stream: function(*[tensors[slot] for slot in slots]))
+        self._steps.append(lambda tensors, addresses, stream: function(*[buffer.tensor(tensors) for buffer in buffers]))
 
     def launch(self, kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None:
         """Buffers among `args`, also in named tuples, become pointers."""
@@ -182,7 +195,7 @@ class _Launch:
 def _with_tensors(arg: Any, tensors: list[Any]) -> Any:
     if isinstance(arg, tuple):
         return type(arg)(*(_with_tensors(item, tensors) for item in arg))
-    return tensors[arg.slot] if isinstance(arg, Buffer) else arg
+    return arg.tensor(tensors) if isinstance(arg, Buffer) else arg
 
 
 def _direct_launcher(compiled: Any, grid: tuple[int, ...], args: tuple[Any, ...]) -> Callable[[list[int], int], None]:
@@ -191,7 +204,7 @@ def _direct_launcher(compiled: Any, grid: tuple[int, ...], args: tuple[Any, ...]
 
     def expression(arg: Any) -> str:
         if isinstance(arg, Buffer):
-            return f"addresses[{arg.slot}]"
+            return f"addresses[{arg.slot}]" + (f" + {arg.offset}" if arg.offset else "")
         if isinstance(arg, tuple):
             return f"({''.join(expression(item) + ', ' for item in arg)})"
         names[name := f"constant_{len(names)}"] = arg

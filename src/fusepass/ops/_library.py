@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from fusepass import compat
+
 _LIBRARY = torch.library.Library("fusepass", "DEF")
 
 
@@ -17,7 +19,7 @@ def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> 
     """
 
     def run_on_their_gpu(tensors: list[torch.Tensor], *args: Any) -> Any:
-        if tensors[0].get_device() == torch.cuda.current_device():
+        if tensors[0].get_device() == compat.current_gpu():
             return run(tensors, *args)
         with torch.cuda.device(tensors[0].get_device()):
             return run(tensors, *args)

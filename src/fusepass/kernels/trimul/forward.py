@@ -54,8 +54,14 @@ class _Stages:
         form = settings.arithmetic, settings.gate, "logits" in operands
         self.plan = plan = make_plan(dim, hidden, input_bytes, *form, program.capability)
         self.operand_dtype = torch.float16 if plan.scaled else torch.bfloat16
-        self.weights = program.empty([plan.parts * plan.part_size], self.operand_dtype)
-        self.table = program.empty([plan.mask_at + self.from_x * len(self.masks) * self.places], torch.float32)
+        self.weights, self.table, self.logits = program.vectors(
+            (plan.parts * plan.part_size, self.operand_dtype),
+            (plan.mask_at + self.from_x * len(self.masks) * self.places, torch.float32),
+            (
+                plan.gate_width * self.places * (plan.gate_from == "planes"),
+                torch.float32 if plan.parts == 2 else self.operand_dtype,
+            ),
+        )
         self.x = self.pairs("x", dim)
 
     def pack_parameters(self) -> None:
@@ -70,10 +76,7 @@ class _Stages:
         program, plan, settings = self.program, self.plan, self.settings
         count = plan.parts * self.batch * plan.hidden.size
         a, b = allocate_planes(program, count, self.pitch, self.operand_dtype, settings.incoming)
-        logits = None
-        if plan.gate_from == "planes":
-            dtype = torch.float32 if plan.parts == 2 else self.operand_dtype
-            logits = program.empty([plan.gate_width * self.places], dtype)
+        logits = self.logits if plan.gate_from == "planes" else None
         args = (self.x, settings.eps, self.weights, self.table, a, b, logits, self.batch, self.n, self.pitch)
         grid, constants = [self.places // plan.project_tokens], (len(self.masks), settings.select, plan)
         delays = plan_stagger(program, grid[0], plan.project_registers, plan.stagger_ns)
