@@ -9,6 +9,8 @@ import fusepass
 from fusepass import ops
 from fusepass.demo.measure import matmul_precision, relative_error
 from fusepass.demo.workloads import trimul
+from fusepass.kernels.trimul.output import output
+from fusepass.kernels.trimul.pack import pack
 from fusepass.kernels.trimul.project import project
 
 pytestmark = pytest.mark.gpu
@@ -73,15 +75,17 @@ def test_later_calls_follow_the_current_stream_and_give_the_same_bits():
     assert torch.equal(result, expected)
 
 
-def test_new_lengths_and_batches_build_no_kernel():
+def test_new_lengths_and_batches_build_only_pack_and_at_most_twice_more():
     def builds():
-        return len(project.device_caches[torch.cuda.current_device()][0])
+        return torch.tensor(
+            [len(kernel.device_caches[torch.cuda.current_device()][0]) for kernel in (pack, project, output)]
+        )
 
     ops.trimul(**operands(20, dtype=BF16))
     before = builds()
     for n in range(2, 40):
         ops.trimul(**operands(n, dtype=BF16, leading=(1 + n % 3,)))
-    assert builds() == before
+    assert (builds() - before <= torch.tensor([2, 0, 0])).all()
 
 
 def test_peak_memory_is_below_inductors():

@@ -1,6 +1,6 @@
 """Launch rules: every tile size and workspace offset, from the widths, the arithmetic and the chip.
 
-A plan does not depend on N or on the batch, so a new length never builds a new kernel.
+A plan does not depend on N or on the batch.
 Tile sizes were measured on an H100 at N = 384 to 1024; other chips get small tiles that fit, untuned.
 """
 

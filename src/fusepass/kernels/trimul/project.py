@@ -37,9 +37,8 @@ def _store_planes(first_plane, area, channels, values, WIDTH: tl.constexpr):
 def _load_mask(table, side, batch, tile, area, P: tl.constexpr):
     """A tile's mask, and the partial maxima of the whole mask."""
     first = table + P.mask_at + (side * batch + tile.batch) * area + tile.start
-    return tl.load(first + tl.arange(0, P.project_tokens)), tl.load(
-        table + P.peak_at + side * PEAKS + tl.arange(0, PEAKS)
-    )
+    peaks = table + P.peak_at + side * PEAKS
+    return tl.load(first + tl.arange(0, P.project_tokens)), tl.load(peaks + tl.arange(0, PEAKS))
 
 
 @triton.jit

@@ -53,11 +53,8 @@ def front_operands(front: Front) -> dict[str, Any]:
 
 def back_operands(back: Back, pair_axes: list[Axis], hidden: Axis) -> dict[str, Any]:
     residual = back.residual and Operand(back.residual, (*pair_axes, back.channels), broadcasts=True)
-    norm, layer = (
-        _norm_operands("out_norm", back.norm, hidden),
-        layer_operands("out", back.layer, back.channels, hidden),
-    )
-    return {**norm, **layer, "residual": residual}
+    norm = _norm_operands("out_norm", back.norm, hidden)
+    return norm | layer_operands("out", back.layer, back.channels, hidden) | {"residual": residual}
 
 
 def _joined_mask(x: Any, scalings: list[tuple[str, Any]]) -> Any:
