@@ -1,10 +1,12 @@
-"""How accurately fp32 products are computed."""
+"""The dtypes that the kernels take, and how accurately fp32 products are computed."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def check_precision(label: str, value: Any) -> str:

@@ -13,7 +13,8 @@ from fusepass.graph.fusion import Fusion
 from fusepass.graph.ir import Op, Trace, Value
 from fusepass.graph.refusal import Refusal, require
 from fusepass.graph.replacement import Replacement
-from fusepass.graph.terms import FLOATS, MOVES, Term
+from fusepass.graph.terms import MOVES, Term
+from fusepass.precision import FLOATS
 
 
 @dataclass(eq=False)

@@ -10,8 +10,7 @@ import torch
 from fusepass.graph.indices import Axis, Index, Sizes, indices
 from fusepass.graph.ir import Op, Value
 from fusepass.graph.refusal import found, require
-
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+from fusepass.precision import FLOATS
 
 _RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"})
 _SPLITS = frozenset({"split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes"})

@@ -8,9 +8,7 @@ from torch.autograd import forward_ad
 
 from fusepass.hardware import obstacle
 from fusepass.ops import _trimul
-from fusepass.precision import check_precision
-
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+from fusepass.precision import FLOATS, check_precision
 
 
 def trimul(
@@ -118,7 +116,7 @@ def _check_tensor(
 ) -> None:
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not {getattr(tensor, 'layout', type(tensor).__name__)}")
-    if tensor.dtype not in _FLOATS and (name != "mask" or tensor.is_complex()):
+    if tensor.dtype not in FLOATS and (name != "mask" or tensor.is_complex()):
         wanted = "boolean or real" if name == "mask" else "float32, bfloat16 or float16"
         raise TypeError(f"{name} must be {wanted}, not {tensor.dtype}")
     if tensor.device != x.device:
