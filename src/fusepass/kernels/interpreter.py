@@ -6,6 +6,7 @@ still compile. This is the only module that touches the interpreter's internals.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -21,7 +22,7 @@ from triton.runtime.jit import JITFunction
 
 _LOCK = threading.Lock()  # the interpreter keeps its program id, and its patches, in globals
 
-_INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {"rcp.approx.ftz.f32": np.reciprocal}
+_INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {"rcp.approx.ftz.f32": np.reciprocal, "tanh.approx.f32": np.tanh}
 
 
 def interpret(kernel: JITFunction, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
@@ -97,4 +98,9 @@ def _mended() -> Iterator[None]:
 
 
 def _call_helper(helper: JITFunction, *args: Any, **kwargs: Any) -> Any:
-    return _interpreted(helper.fn).rewrite()(*args, **kwargs)
+    return _interpreted(helper.fn).rewrite()(*map(_with_attributes, args), **kwargs)
+
+
+def _with_attributes(arg: Any) -> Any:
+    """The compiler looks attributes up on a constant's value, and the interpreter does not."""
+    return arg.value if isinstance(arg, tl.constexpr) and dataclasses.is_dataclass(arg.value) else arg

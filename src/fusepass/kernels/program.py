@@ -54,10 +54,14 @@ def capability(device: torch.device) -> int:
     return 10 * major + minor
 
 
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
+
+
 class Program:
     def __init__(self, device: torch.device) -> None:
         self.device, self.capability = device, capability(device)
-        self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
+        self.processors = processors(device)
         self._current_stream = compat.stream_getter(device)
         self._slots = 0
         self._steps: list[Step] = []
@@ -97,7 +101,7 @@ class Program:
         self._steps.append(lambda tensors, addresses, stream: function(*[buffer.tensor(tensors) for buffer in buffers]))
 
     def launch(self, kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None:
-        """Buffers among `args`, also in named tuples, become pointers."""
+        """Buffers among `args`, also in tuples, become pointers."""
         self._steps.append(_Launch(kernel, (*grid, 1, 1)[:3], args, options, self.device))
 
     def contiguous(self, buffer: Buffer) -> Buffer:
@@ -122,25 +126,26 @@ class Program:
     def _stand_in(self, tensor: Tensor) -> Buffer:
         return self._new_buffer(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
 
-    def _run(self, inputs: list[Tensor], addresses: list[int]) -> list[Any]:
+    def _run(self, inputs: list[Tensor], addresses: list[int], result: int | list[int]) -> Any:
         spare = [0] * (self._slots - len(inputs))
         tensors = [*inputs, *spare]
         addresses += spare
         stream = self._current_stream()
         for step in self._steps:
             step(tensors, addresses, stream)
-        return tensors
+        return tensors[result] if isinstance(result, int) else [tensors[slot] for slot in result]
 
 
-def programmed(build: Callable[..., Buffer]) -> Callable[..., Tensor]:
+def programmed(build: Callable[..., Buffer | list[Buffer]]) -> Callable[..., Any]:
     """Turns `build(program, buffers, *settings)` into a function of `(tensors, *settings)`.
 
-    The settings are hashable, and the tensors are on the current device.
+    It gives a tensor or a list of them, as `build` does. The settings are hashable, and the tensors are on the
+    current device.
     """
-    programs: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Program, int]]] = {}
+    programs: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Program, int | list[int]]]] = {}
 
     @functools.wraps(build)
-    def run(tensors: list[Tensor], *settings: Any) -> Tensor:
+    def run(tensors: list[Tensor], *settings: Any) -> Any:
         addresses = list(map(Tensor.data_ptr, tensors))
         misaligned = functools.reduce(operator.or_, addresses) & 15 and tuple(address & 15 for address in addresses)
         distinct, repeats = (tensors, ()) if len(set(addresses)) == len(addresses) else _without_repeats(tensors)
@@ -148,13 +153,14 @@ def programmed(build: Callable[..., Buffer]) -> Callable[..., Tensor]:
         known = programs.get(key, [])
         for same_layout, program, result in known:
             if same_layout(*distinct):
-                return program._run(tensors, addresses)[result]
+                return program._run(tensors, addresses, result)
         program = Program(tensors[0].device)
-        result = build(program, [program._stand_in(tensor) for tensor in tensors], *settings).slot
+        built = build(program, [program._stand_in(tensor) for tensor in tensors], *settings)
+        result = built.slot if isinstance(built, Buffer) else [buffer.slot for buffer in built]
         if len(programs) >= _MOST_KEYS:
             programs.clear()
         programs[key] = [(compat.layout_check(distinct), program, result), *known][:_MOST_LAYOUTS]
-        return program._run(tensors, addresses)[result]
+        return program._run(tensors, addresses, result)
 
     return run
 
@@ -194,7 +200,7 @@ class _Launch:
 
 def _with_tensors(arg: Any, tensors: list[Any]) -> Any:
     if isinstance(arg, tuple):
-        return type(arg)(*(_with_tensors(item, tensors) for item in arg))
+        return getattr(arg, "_make", tuple)([_with_tensors(item, tensors) for item in arg])
     return arg.tensor(tensors) if isinstance(arg, Buffer) else arg
 
 

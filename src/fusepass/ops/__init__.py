@@ -1,5 +1,6 @@
 """The kernels as plain functions. On CPU tensors they run in Triton's interpreter, which is only fit for tests."""
 
+from fusepass.ops._attention_function import attention
 from fusepass.ops._trimul_function import trimul
 
-__all__ = ["trimul"]
+__all__ = ["attention", "trimul"]

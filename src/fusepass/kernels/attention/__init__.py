@@ -1,0 +1,9 @@
+"""Flash attention: softmax(steps(scale · Q Kᵀ)) V, in memory that is linear in the sequence.
+
+    q [..., Lq, D]    k [..., Lk, D]    v [..., Lk, Dv]    out [..., Lq, Dv]
+
+The leading axes are the outer ones. There may be any number, and K and V may be shared along some: grouped heads.
+The steps are biases, masks, tensor scales and soft caps, applied in order to one tile of scores at a time.
+
+`form` says what is computed, `problem` and `plan` turn that into launches, and `forward` and `backward` make them.
+"""

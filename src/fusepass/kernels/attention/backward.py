@@ -1,0 +1,78 @@
+"""The backward's launches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+
+from fusepass.kernels.attention.form import Form, dense_strides
+from fusepass.kernels.attention.gradients import key_gradients, query_gradient, side_gradient
+from fusepass.kernels.attention.layout import View
+from fusepass.kernels.attention.plan import PlannedStep
+from fusepass.kernels.attention.problem import Problem
+from fusepass.kernels.program import Buffer, Program, programmed
+
+TILES_IN_A_PIECE = 8  # at least
+
+
+@programmed
+def backward(
+    program: Program,
+    buffers: list[Buffer],
+    form: Form,
+    numbers: Sequence[float],
+    limits: Sequence[int],
+    wanted: Sequence[int],
+) -> list[Buffer]:
+    """δ as [..., 1, Lq], the gradients of q, k and v, and those of the `wanted` sides.
+
+    The buffers are the forward's operands, the two that it saved, and the result's gradient.
+    """
+    *operands, saved, statistics, incoming = buffers
+    problem = Problem(program, operands, form, numbers, limits)
+    if incoming.strides[-1] != 1:
+        incoming = program.contiguous(incoming)
+    results = [program.empty((*problem.outer, 1, problem.queries), torch.float32)]
+    results += [program.empty(x.shape, problem.dtype, dense_strides(x.shape, form.order)) for x in operands[:3]]
+    deltas, d_q, d_k, d_v, exact, stats, d_out = map(View.of, (*results, saved, statistics, incoming))
+    inputs, rows = (problem.q, problem.k, problem.v, d_out), (stats, deltas)
+    problem.align_sides()
+
+    launch = problem.launch("query_gradient", (*inputs, exact, d_q), rows)
+    tensors = (*launch.matrices(*inputs, exact, d_q), *map(launch.axes.argument, rows), launch.lists)
+    programs = launch.axes.count * triton.cdiv(problem.queries, launch.plan.block_q)
+    program.launch(query_gradient, (programs,), *tensors, *launch.scene, launch.plan, **launch.options)
+
+    launch = problem.launch("key_gradients", (*inputs, d_k, d_v), rows)
+    tensors = (*launch.matrices(*inputs, d_k, d_v), *map(launch.axes.argument, rows), launch.lists)
+    shared = launch.axes.shared
+    programs = launch.axes.count // shared * triton.cdiv(problem.keys, launch.plan.block_k)
+    program.launch(key_gradients, (programs,), *tensors, *launch.scene, shared, launch.plan, **launch.options)
+
+    steps = {step.side.index: step for step in problem.steps()}
+    return results + [_side_gradient(problem, inputs, rows, steps[side], operands[3 + side]) for side in wanted]
+
+
+def _side_gradient(
+    problem: Problem, inputs: Sequence[View], rows: Sequence[View], step: PlannedStep, tensor: Buffer
+) -> Buffer:
+    program, tiles, shape = problem.program, problem.tiles("side_gradient"), tuple(tensor.shape)
+    *outer, height, width = shape
+    programs = math.prod(outer) * triton.cdiv(height, tiles.queries) * triton.cdiv(width, tiles.keys)
+    work = math.prod(problem.outer) * triton.cdiv(problem.queries, tiles.queries) * triton.cdiv(problem.keys, tiles.keys)
+    pieces = max(1, min(16 * program.processors // programs, work // programs // TILES_IN_A_PIECE))
+    result = program.empty(shape, tensor.meta.dtype)
+    sums = program.empty((pieces, *shape), torch.float32) if pieces > 1 else result
+    target = View.of(sums, shape, result.strides)
+    broadcast = [axis for axis, size in enumerate(outer) if size == 1]
+    launch = problem.launch("side_gradient", inputs, (*rows, target), inner=broadcast)
+    tensors = (*launch.matrices(*inputs), *map(launch.axes.argument, (target, *rows)))
+    settings: tuple[Any, ...] = (launch.axes.shared, math.prod(shape), step, height > 1, width > 1, launch.plan)
+    program.launch(side_gradient, (programs, pieces), *tensors, *launch.scene, *settings, **launch.options)
+    if pieces > 1:
+        program.call(lambda result, sums: result.copy_(sums.sum(0)), result, sums)
+    return result

@@ -1,0 +1,51 @@
+"""What one call computes, apart from its tensors and numbers. This module needs no Triton.
+
+Tensors come in this order: q, k, v, one for each step that has one, the sinks, and dropout's row and column keys.
+All have the same rank, and broadcast. The numbers are the scale, the dropout rate and one for each step. The limits
+are a lower and an upper one for each step.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+MASKS = ("fill", "penalty")
+MASKED_OUT = -6e4  # a score that gets this or less is masked out; fp16's lowest number is just beyond it
+
+
+@dataclass(frozen=True)
+class Step:
+    """One change to the scores s, with a number n and perhaps a tensor t.
+
+        add       s + n · t, where any terms held just before are added to n · t first
+        hold      keeps n · t for the next add
+        times     s · t
+        cap       n · tanh(s)
+        fill      n, where the mask removes the key
+        penalty   s + n, where the mask removes the key
+
+    A mask keeps the keys at which t is true, or false if `inverted`. With a `band` it keeps only those among them
+    for which lower ≤ key − query ≤ upper.
+    """
+
+    kind: str
+    tensor: bool = False
+    inverted: bool = False
+    band: bool = False
+
+
+@dataclass(frozen=True)
+class Form:
+    steps: tuple[Step, ...]
+    sinks: bool
+    dropout: bool
+    precision: str | None  # for fp32; None follows torch's setting
+    order: tuple[int, ...]  # the axes of the result, and of the gradients of q, k and v, from the slowest in memory
+
+
+def dense_strides(shape: Any, order: Any) -> list[Any]:
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], stride = stride, stride * shape[axis]
+    return strides

@@ -1,0 +1,116 @@
+"""The forward's launches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+import triton
+
+from fusepass.kernels.attention import problem as thresholds
+from fusepass.kernels.attention.attend import attend, merge
+from fusepass.kernels.attention.form import Form, dense_strides
+from fusepass.kernels.attention.layout import View
+from fusepass.kernels.attention.plan import padded
+from fusepass.kernels.attention.problem import Problem
+from fusepass.kernels.attention.quick import LARGEST, prepare
+from fusepass.kernels.attention.scores import EXPONENT
+from fusepass.kernels.program import Buffer, Program, programmed
+
+QUICK_FROM_QUERIES = 256  # for each block of K and V, to repay splitting it ahead
+KEYS_IN_A_PIECE = 512  # at least
+
+
+@programmed
+def forward(
+    program: Program, buffers: list[Buffer], form: Form, numbers: Sequence[float], limits: Sequence[int], saves: bool
+) -> list[Buffer]:
+    """The result. If it `saves` for a backward, also the result in fp32, and [..., 2, Lq] statistics."""
+    problem = Problem(program, buffers, form, numbers, limits)
+    shape = (*problem.outer, problem.queries, problem.v.shape[-1])
+    results = [program.empty(shape, problem.dtype, dense_strides(shape, form.order))]
+    problem.align_sides()
+    if saves:
+        results += [program.empty(s, torch.float32) for s in (shape, (*problem.outer, 2, problem.queries))]
+        _attend(problem, problem.k, problem.v, *map(View.of, results), saves=True)
+        return results
+    out = _with_heads_as_queries(problem, View.of(results[0]))
+    if (pieces := _pieces(problem)) > 1:
+        _in_pieces(problem, out, pieces)
+    elif _may_be_quick(problem):
+        _quick_or_not(problem, out)
+    else:
+        _attend(problem, problem.k, problem.v, out, out, out)
+    return results
+
+
+def _attend(
+    problem: Problem, k: View, v: View, out: View, exact: View, stats: View,
+    *, saves: bool = False, pieces: int = 1, unusual: Buffer | None = None, quick: bool = False,
+) -> None:  # fmt: skip
+    matrices = (problem.q, k, v, out, exact)
+    launch = problem.launch("attend", matrices, [stats], quick=quick)
+    axes, plan = launch.axes, replace(launch.plan, saves=saves, pieces=pieces > 1, gated=unusual is not None)
+    tensors = (*launch.matrices(*matrices), axes.argument(stats), launch.lists)
+    grid = (axes.count * triton.cdiv(problem.queries, plan.block_q), pieces)
+    problem.program.launch(attend, grid, *tensors, *launch.scene, unusual or 0, pieces, plan, **launch.options)
+    if pieces > 1:
+        totals, result = launch.matrices(exact, out)
+        numbers = (launch.scene[3][EXPONENT], problem.queries, pieces, max(8, triton.next_power_of_2(pieces)))
+        grid = (axes.count * problem.queries, 1)
+        problem.program.launch(merge, grid, totals, axes.argument(stats), result, axes.sizes, *numbers, plan)
+
+
+def _with_heads_as_queries(problem: Problem, out: View) -> View:
+    """Lone queries that share their keys fill one tile together."""
+    if problem.queries > 1 or not problem.groups or problem.form.dropout or any(s.band for s in problem.form.steps):
+        return out
+    axis = max(problem.groups, key=problem.outer.__getitem__)
+    problem.q, out, *problem.sides = (view.exchanged(axis, -2) for view in (problem.q, out, *problem.sides))
+    return out
+
+
+def _pieces(problem: Problem) -> int:
+    """Into how many the keys are cut, so that a few queries still fill the GPU."""
+    programs = math.prod(problem.outer) * triton.cdiv(problem.queries, problem.tiles("attend").queries)
+    return min(2 * problem.program.processors // programs, problem.keys // KEYS_IN_A_PIECE, 64)
+
+
+def _in_pieces(problem: Problem, out: View, pieces: int) -> None:
+    rows = pieces * problem.queries
+    shapes = (*problem.outer, rows, out.shape[-1]), (*problem.outer, 2, rows)
+    vectors = problem.program.vectors(*((math.prod(shape), torch.float32) for shape in shapes))
+    totals, stats = (
+        View.of(vector, shape, dense_strides(shape, range(len(shape))))
+        for vector, shape in zip(vectors, shapes, strict=True)
+    )
+    _attend(problem, problem.k, problem.v, out, totals, stats, pieces=pieces)
+
+
+def _may_be_quick(problem: Problem) -> bool:
+    """A tensor scale could magnify the error of faint values."""
+    readers = problem.queries * math.prod(problem.outer[axis] for axis in problem.groups)
+    large = readers >= QUICK_FROM_QUERIES and problem.scores >= thresholds.PREPARE_FROM_SCORES
+    gain = abs(problem.scale) > 2**-40 and all(step.kind != "times" for step in problem.form.steps)
+    return problem.dtype == torch.float32 and large and gain
+
+
+def _quick_or_not(problem: Problem, out: View) -> None:
+    program, parts = problem.program, 1 + (problem.form.precision == "highest")
+    k_parts, v_parts = (
+        View.of(program.empty((*view.shape[:-1], parts * padded(view.shape[-1])), torch.float16))
+        for view in (problem.k, problem.v)
+    )
+    unusual = program.empty((1,), torch.int32)
+    program.call(torch.Tensor.zero_, unusual)
+    matrices = (problem.q, problem.k, problem.v, k_parts, v_parts)
+    launch = problem.launch("prepare", matrices, quick=True)
+    axes, caps = launch.axes, zip(problem.form.steps, problem.numbers, strict=True)
+    gain = abs(problem.scale) * math.prod(abs(number) for step, number in caps if step.kind == "cap")
+    sizes = (axes.sizes, problem.queries, problem.keys, axes.shared, LARGEST / max(1.0, gain))
+    grid = (axes.count // axes.shared * triton.cdiv(problem.keys, launch.plan.block_k),)
+    program.launch(prepare, grid, *launch.matrices(*matrices), unusual, *sizes, launch.plan, **launch.options)
+    _attend(problem, k_parts, v_parts, out, out, out, unusual=unusual, quick=True)
+    _attend(problem, problem.k, problem.v, out, out, out, unusual=unusual)

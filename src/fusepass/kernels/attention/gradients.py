@@ -1,0 +1,229 @@
+"""The backward kernels. Each rebuilds the weights p of its tiles, and from them dS = p · (dO Vᵀ − δ).
+
+δ is each row's dO · O. Every gradient has a kernel in which one program owns each element, so nothing is added
+atomically and the bits are the same on every run.
+"""
+
+import triton
+import triton.language as tl
+
+from fusepass.kernels.attention.scores import (
+    EXPONENT,
+    FIRST_STEP,
+    GRADIENT_SCALE,
+    KEPT_SCALE,
+    STRANDED,
+    adjusted,
+    back_through,
+    operands,
+    side,
+    sides_at,
+    survives,
+)
+from fusepass.kernels.attention.tiles import (
+    add_product,
+    coordinates,
+    load_parts,
+    load_rows,
+    matrix,
+    positions,
+    product,
+    split,
+    store_rows,
+    transposed,
+    zeros,
+)
+from fusepass.kernels.attention.walk import block_at, walk_of
+
+
+@triton.jit
+def _load_vector(pointers, inside, CHECK: tl.constexpr):
+    return tl.load(pointers, inside, 0.0) if CHECK else tl.load(pointers)
+
+
+@triton.jit
+def _row_stats(stats, i, queries, CHECK: tl.constexpr):
+    """The maximum, and the binary logarithm of the sum."""
+    return _load_vector(stats[0] + i, i < queries, CHECK), _load_vector(stats[0] + stats[1] + i, i < queries, CHECK)
+
+
+@triton.jit
+def _is_stranded(peak, log_mass, scene):
+    """Rows without a key, or with a NaN, count too: eager spreads their NaN over every key's gradient."""
+    return tl.max((~((peak > scene[1][STRANDED]) & (log_mass > -1.0))).to(tl.int32)) != 0
+
+
+@triton.jit
+def _tile(
+    s, d_weights, rows, i, j, scene,
+    STEPS: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr, FIRST: tl.constexpr, P: tl.constexpr,
+):  # fmt: skip
+    """From Q Kᵀ and dO Vᵀ: the weights that survive dropout, and the gradient of the scores before step `FIRST`."""
+    peak, log_mass, delta = rows
+    tiles = operands(scene, i, j, STEPS, CHECK_I, CHECK_J)
+    s, saved = adjusted(s, tiles, scene, STEPS, P)
+    weights = tl.exp2(tl.fma(s - peak, scene[1][EXPONENT], tl.broadcast_to(-log_mass, s.shape)))
+    kept = weights
+    if P.dropout:
+        alive = survives(scene, i, j, CHECK_I, CHECK_J, P)
+        kept, d_weights = tl.where(alive, weights, 0.0), tl.where(alive, d_weights * scene[1][KEPT_SCALE], 0.0)
+    return kept, back_through(weights * (d_weights - delta), tiles, saved, STEPS, FIRST), saved
+
+
+@triton.jit
+def _add_to_queries(total, own, k, v, block, scene, CLEAR: tl.constexpr, P: tl.constexpr):
+    q, d_out, rows, i = own
+    CHECK_J: tl.constexpr = not (CLEAR or P.even_k)
+    j = positions(block, P.block_k, P)
+    k_parts = load_parts(k, j, scene[4], P.dim, CHECK_J, P)
+    s = product(q, transposed(k_parts), P)
+    d_weights = product(d_out, transposed(load_parts(v, j, scene[4], P.value_dim, CHECK_J, P)), P)
+    STEPS: tl.constexpr = P.clear_steps if CLEAR else P.steps
+    _, d_scores, _ = _tile(s, d_weights, rows, i[:, None], j[None, :], scene, STEPS, not P.even_q, CHECK_J, 0, P)
+    if CHECK_J:
+        d_scores = tl.where(j[None, :] < scene[4], d_scores, 0.0)
+    return add_product(total, split(d_scores, P), k_parts, P)
+
+
+@triton.jit
+def query_gradient(
+    q, k, v, d_out, exact, d_q, stats, deltas, lists, sizes, tensors, layouts, numbers, limits, queries, keys,
+    P: tl.constexpr,
+):  # fmt: skip
+    """dQ = scale · dS K for one block of queries. It runs first, and leaves δ for the others."""
+    blocks = tl.cdiv(queries, P.block_q)
+    block = blocks - 1 - tl.program_id(0) % blocks
+    at = coordinates(tl.program_id(0) // blocks, sizes, P)
+    scene = sides_at(tensors, layouts, at, P), numbers, limits, queries, keys
+    i = positions(block, P.block_q, P)
+    CHECK: tl.constexpr = not P.even_q
+    walk = walk_of(block, lists, at, scene, True, P)
+    q_parts = load_parts(matrix(q, at, P.unit), i, queries, P.dim, CHECK, P)
+    d_rows = load_rows(matrix(d_out, at, P.unit), i, queries, P.value_dim, CHECK, P)
+    delta = tl.sum(d_rows.to(tl.float32) * load_rows(matrix(exact, at, P.unit), i, queries, P.value_dim, CHECK, P), 1)
+    tl.store(matrix(deltas, at, 1)[0] + i, delta, i < queries)
+    peak, log_mass = _row_stats(matrix(stats, at, 1), i, queries, CHECK)
+    own = q_parts, split(d_rows, P), (peak[:, None], log_mass[:, None], delta[:, None]), i
+    k_rows, v_rows = matrix(k, at, P.unit), matrix(v, at, P.unit)
+    total = zeros(P.block_q, P.dim)
+    if P.has_clear:
+        for n in tl.range(0, walk[0], num_stages=P.stages):
+            total = _add_to_queries(total, own, k_rows, v_rows, block_at(walk, n, True, P), scene, True, P)
+    if P.has_edges:
+        end = tl.where(_is_stranded(peak, log_mass, scene), walk[2], walk[1]) if P.strands else walk[1]
+        for n in tl.range(walk[0], end, num_stages=P.edge_stages):
+            total = _add_to_queries(total, own, k_rows, v_rows, block_at(walk, n, False, P), scene, False, P)
+    store_rows(matrix(d_q, at, P.unit), i, queries, total * numbers[GRADIENT_SCALE], P.dim, P)
+
+
+@triton.jit
+def _add_to_keys(totals, own, others, block, scene, CLEAR: tl.constexpr, P: tl.constexpr):
+    """The tile is transposed, so that p and dS are left operands, which can stay in registers."""
+    k, v, j = own
+    q, d_out, stats, deltas = others
+    CHECK_I: tl.constexpr = not (CLEAR or P.even_q)
+    i, queries = positions(block, P.block_q, P), scene[3]
+    q_parts, d_parts = load_parts(q, i, queries, P.dim, CHECK_I, P), load_parts(d_out, i, queries, P.value_dim, CHECK_I, P)
+    peak, log_mass = _row_stats(stats, i, queries, CHECK_I)
+    rows = peak[None, :], log_mass[None, :], _load_vector(deltas + i, i < queries, CHECK_I)[None, :]
+    s, d_weights = product(k, transposed(q_parts), P, True), product(v, transposed(d_parts), P, True)
+    STEPS: tl.constexpr = P.clear_steps if CLEAR else P.steps
+    weights, d_scores, _ = _tile(s, d_weights, rows, i[None, :], j[:, None], scene, STEPS, CHECK_I, not P.even_k, 0, P)
+    if CHECK_I:
+        weights, d_scores = tl.where(i[None, :] < queries, weights, 0.0), tl.where(i[None, :] < queries, d_scores, 0.0)
+    d_v = add_product(totals[1], split(weights, P), d_parts, P)
+    return add_product(totals[0], split(d_scores, P), q_parts, P), d_v
+
+
+@triton.jit
+def _any_stranded(stats, scene):
+    found = False
+    for first in range(0, scene[3], 1024):
+        peak, log_mass = _row_stats(stats, first + tl.arange(0, 1024), scene[3], True)
+        found = found | _is_stranded(peak, log_mass, scene)
+    return found
+
+
+@triton.jit
+def key_gradients(
+    q, k, v, d_out, d_k, d_v, stats, deltas, lists, sizes, tensors, layouts, numbers, limits, queries, keys, shared,
+    P: tl.constexpr,
+):  # fmt: skip
+    """dK = scale · dSᵀ Q and dV = pᵀ dO for one block of keys, over the `shared` heads that read it."""
+    blocks = tl.cdiv(keys, P.block_k)
+    block, first = tl.program_id(0) % blocks, tl.program_id(0) // blocks * shared
+    home, j = coordinates(first, sizes, P), positions(block, P.block_k, P)
+    k_parts = load_parts(matrix(k, home, P.unit), j, keys, P.dim, not P.even_k, P)
+    own = k_parts, load_parts(matrix(v, home, P.unit), j, keys, P.value_dim, not P.even_k, P), j
+    totals = zeros(P.block_k, P.dim), zeros(P.block_k, P.value_dim)
+    for head in range(shared):
+        at = coordinates(first + head, sizes, P)
+        scene = sides_at(tensors, layouts, at, P), numbers, limits, queries, keys
+        others = matrix(q, at, P.unit), matrix(d_out, at, P.unit), matrix(stats, at, 1), matrix(deltas, at, 1)[0]
+        walk = walk_of(block, lists, at, scene, False, P)
+        end = tl.where(_any_stranded(others[2], scene), walk[2], walk[1]) if P.strands else walk[1]
+        if P.has_clear:
+            for n in tl.range(0, walk[0], num_stages=P.stages):
+                totals = _add_to_keys(totals, own, others, block_at(walk, n, True, P), scene, True, P)
+        if P.has_edges:
+            for n in tl.range(walk[0], end, num_stages=P.edge_stages):
+                totals = _add_to_keys(totals, own, others, block_at(walk, n, False, P), scene, False, P)
+    store_rows(matrix(d_k, home, P.unit), j, keys, totals[0] * numbers[GRADIENT_SCALE], P.dim, P)
+    store_rows(matrix(d_v, home, P.unit), j, keys, totals[1] * numbers[KEPT_SCALE], P.value_dim, P)
+
+
+@triton.jit(do_not_specialize=["piece_stride"])
+def side_gradient(
+    q, k, v, d_out, result, stats, deltas, sizes, tensors, layouts, numbers, limits, queries, keys, shared, piece_stride,
+    STEP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, P: tl.constexpr,
+):  # fmt: skip
+    """One tile of the gradient of `STEP`'s tensor: a sum over all the tiles of scores to which it is broadcast.
+
+    Those are `shared` heads, and all queries or keys unless it has `ROWS` or `COLUMNS`. The grid's second axis cuts
+    the sum into pieces.
+    """
+    row_blocks, column_blocks = tl.cdiv(queries, P.block_q), tl.cdiv(keys, P.block_k)
+    own_rows, own_columns = row_blocks if ROWS else 1, column_blocks if COLUMNS else 1
+    more_rows, more_columns = 1 if ROWS else row_blocks, 1 if COLUMNS else column_blocks
+    program = tl.program_id(0)
+    row, column = program // own_columns % own_rows, program % own_columns
+    first = program // own_columns // own_rows * shared
+    home = coordinates(first, sizes, P)
+    count = shared * more_rows * more_columns
+    each = tl.cdiv(count, tl.num_programs(1))
+    CHECK_I: tl.constexpr = not P.even_q
+    CHECK_J: tl.constexpr = not P.even_k
+    total = zeros(P.block_q, P.block_k)
+    for n in tl.range(tl.program_id(1) * each, tl.minimum((tl.program_id(1) + 1) * each, count), num_stages=P.stages):
+        at = coordinates(first + n // more_columns // more_rows, sizes, P)
+        i = positions(row if ROWS else n // more_columns % more_rows, P.block_q, P)
+        j = positions(column if COLUMNS else n % more_columns, P.block_k, P)
+        sides = ()
+        for index in tl.static_range(tl.constexpr(P.sides)):  # its own tile can then be loaded ahead of the loop
+            sides += (side(tensors, layouts, home if index == STEP.side.index else at, index),)
+        scene = sides, numbers, limits, queries, keys
+        q_parts = load_parts(matrix(q, at, P.unit), i, queries, P.dim, CHECK_I, P)
+        s = product(q_parts, transposed(load_parts(matrix(k, at, P.unit), j, keys, P.dim, CHECK_J, P)), P)
+        d_parts = load_parts(matrix(d_out, at, P.unit), i, queries, P.value_dim, CHECK_I, P)
+        v_parts = load_parts(matrix(v, at, P.unit), j, keys, P.value_dim, CHECK_J, P)
+        peak, log_mass = _row_stats(matrix(stats, at, 1), i, queries, CHECK_I)
+        delta = _load_vector(matrix(deltas, at, 1)[0] + i, i < queries, CHECK_I)
+        rows = peak[:, None], log_mass[:, None], delta[:, None]
+        d_weights = product(d_parts, transposed(v_parts), P)
+        _, gradient, saved = _tile(
+            s, d_weights, rows, i[:, None], j[None, :], scene, tl.constexpr(P.steps), CHECK_I, CHECK_J, STEP.index + 1, P
+        )
+        if STEP.kind == "times":
+            gradient *= saved[STEP.index]
+        if (CHECK_I and not ROWS) or (CHECK_J and not COLUMNS):
+            gradient = tl.where((i[:, None] < queries) & (j[None, :] < keys), gradient, 0.0)
+        total += gradient
+    if not ROWS:
+        total = tl.sum(total, 0, keep_dims=True)
+    if not COLUMNS:
+        total = tl.sum(total, 1, keep_dims=True)
+    own_i, own_j = positions(row, total.shape[0], P)[:, None], positions(column, total.shape[1], P)[None, :]
+    base, row_stride, column_stride = matrix(result, home, 1)
+    pointers = base + tl.program_id(1).to(tl.int64) * piece_stride + own_i * row_stride + own_j * column_stride
+    total *= numbers[FIRST_STEP + STEP.index]
+    tl.store(pointers, total.to(pointers.dtype.element_ty), (own_i < queries) & (own_j < keys))

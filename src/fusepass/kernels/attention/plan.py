@@ -1,0 +1,125 @@
+"""What a kernel is compiled for, and the rules that choose its tiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from fusepass.kernels.attention.form import MASKS
+
+QUICK_SCALE = 128.0  # fp16 parts hold this multiple of a value, so that small ones keep their bits
+
+
+@dataclass(frozen=True)
+class Side:
+    index: int = -1
+    along_queries: bool = False
+    along_keys: bool = False
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    kind: str
+    index: int  # among the form's steps
+    side: Side
+    inverted: bool
+    has_lower: bool
+    has_upper: bool
+    scaled: bool  # its number is not 1
+    joins: bool  # the step before it is a hold
+
+    @property
+    def has_side(self) -> bool:
+        return self.side.index >= 0
+
+    @property
+    def is_mask(self) -> bool:
+        return self.kind in MASKS
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A tuple in a form that Triton leaves alone."""
+
+    items: tuple[PlannedStep, ...]
+
+    @property
+    def count(self) -> int:
+        return len(self.items)
+
+    @property
+    def first(self) -> int:
+        """The first that touches the scores."""
+        return next(n for n, step in enumerate(self.items) if step.kind != "hold")
+
+    def at(self, n: int) -> PlannedStep:
+        return self.items[n]
+
+
+@dataclass(frozen=True)
+class Plan:
+    rank: int  # of the outer axes, once merged
+    unit: int  # of the outer and row strides of q, k, v and tensors like them
+    wide: bool  # offsets within one matrix need 64 bits
+    dim: int
+    value_dim: int
+    block_q: int
+    block_k: int
+    even_q: bool  # the blocks divide the length
+    even_k: bool
+    stages: int
+    edge_stages: int
+    part_name: str
+    parts: int
+    quick: bool
+    sides: int
+    steps: Steps
+    clear_steps: Steps  # what is left of them in a clear block
+    late_scale: bool
+    sinks: Side
+    row_keys: Side
+    column_keys: Side
+    banded: bool
+    listed: bool
+    has_clear: bool
+    has_edges: bool
+    strands: bool  # stranded rows are possible, and need the removed blocks
+    gated: bool = False  # it runs only if `prepare` found the data fit, or unfit, for the quick path
+    pieces: bool = False  # several programs share a query's keys
+    saves: bool = False
+
+    @property
+    def part_type(self) -> Any:
+        return getattr(tl, self.part_name)
+
+    @property
+    def has_sinks(self) -> bool:
+        return self.sinks.index >= 0
+
+    @property
+    def dropout(self) -> bool:
+        return self.row_keys.index >= 0
+
+
+class Tiles(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+    registers: int | None = None
+
+
+def padded(width: int) -> int:
+    return max(16, triton.next_power_of_2(width))
+
+
+OVERRIDE: dict[str, Any] = {}
+
+
+def tiles(kernel: str, capability: int, width: int, parts: int, quick: bool, tile_bytes: int) -> Tiles:
+    if (name := kernel + "_quick" * quick) in OVERRIDE:
+        return Tiles(*OVERRIDE[name])
+    return Tiles(64, 64, 4, 2) if width * parts <= 192 else Tiles(32, 32, 4, 1)

@@ -1,0 +1,65 @@
+"""Readies fp32 operands for the quick path, on which each is two fp16 parts and a product takes three terms.
+
+Three bf16 parts hold any fp32 number, but take six terms. fp16 parts have a narrow range, so this pass also looks
+for values outside it. If it finds one, the quick launch does nothing and the other does the work.
+"""
+
+import triton
+import triton.language as tl
+
+from fusepass.kernels.attention.tiles import (
+    coordinates,
+    load_rows,
+    matrix,
+    positions,
+    split_scaled,
+    store_rows,
+)
+
+LARGEST = 500.0  # times QUICK_SCALE, it fits fp16
+_LARGEST = tl.constexpr(LARGEST)
+_FAINT = tl.constexpr(2.0**-11)  # parts are exact to 2⁻³², which leaves a value of this size 21 bits
+
+
+@triton.jit
+def _any(flags):
+    return tl.max(flags.to(tl.int32)) != 0
+
+
+@triton.jit
+def _faint(largest):
+    return _any((largest < _FAINT) & (largest != 0))
+
+
+@triton.jit
+def _store_parts(target, rows, count, tile, P: tl.constexpr):
+    parts = split_scaled(tile, P)
+    for n in tl.static_range(len(parts)):
+        store_rows((target[0] + n * tile.shape[1], target[1], target[2]), rows, count, parts[n], tile.shape[1], P)
+
+
+@triton.jit
+def prepare(q, k, v, k_parts, v_parts, unusual, sizes, queries, keys, shared, bound, P: tl.constexpr):
+    """Splits one block of K and V, and checks it with a share of the queries. `bound` is for q and k.
+
+    A faint q or k only moves a score by a faint amount. A faint row or channel of V may be all that a result holds.
+    """
+    blocks = tl.cdiv(keys, P.block_k)
+    own, first = tl.program_id(0) % blocks, tl.program_id(0) // blocks * shared
+    at = coordinates(first, sizes, P)
+    j = positions(own, P.block_k, P)
+    if not P.even_k:  # a few rows alone could be faint by chance
+        j -= tl.maximum((own + 1) * P.block_k - tl.maximum(keys, P.block_k), 0)
+    k_tile = load_rows(matrix(k, at, P.unit), j, keys, P.dim, not P.even_k, P)
+    v_tile = load_rows(matrix(v, at, P.unit), j, keys, P.value_dim, not P.even_k, P)
+    _store_parts(matrix(k_parts, at, P.unit), j, keys, k_tile, P)
+    _store_parts(matrix(v_parts, at, P.unit), j, keys, v_tile, P)
+    beyond = ~(tl.abs(k_tile) < bound)
+    query_blocks = tl.cdiv(queries, P.block_k)
+    for n in range(own, shared * query_blocks, blocks):
+        q_rows = matrix(q, coordinates(first + n // query_blocks, sizes, P), P.unit)
+        q_tile = load_rows(q_rows, positions(n % query_blocks, P.block_k, P), queries, P.dim, True, P)
+        beyond = beyond | ~(tl.abs(q_tile) < bound)
+    v_tile = tl.abs(v_tile)
+    if _any(beyond) | _any(~(v_tile < _LARGEST)) | _faint(tl.max(v_tile, 0)) | _faint(tl.max(v_tile, 1)):
+        tl.store(unusual, 1)

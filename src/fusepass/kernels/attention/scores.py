@@ -1,0 +1,158 @@
+"""One tile of scores: the steps between Q Kᵀ and the softmax, their derivatives, and dropout.
+
+The query index `i` and the key index `j` are a column and a row, or the other way round for a transposed tile.
+A `scene` is (sides, numbers, limits, queries, keys), and a side is any tensor other than q, k and v.
+"""
+
+import triton
+import triton.language as tl
+
+SCALE, EXPONENT, STRANDED, KEPT_SCALE, GRADIENT_SCALE = map(tl.constexpr, range(5))  # among the numbers
+FIRST_STEP = tl.constexpr(5)
+LOWER, UPPER, DROP_BELOW = map(tl.constexpr, range(3))  # among the limits
+FIRST_BAND = tl.constexpr(3)
+
+
+@triton.jit
+def side(tensors, layouts, at, N: tl.constexpr):
+    """Its base, its query and key strides, and how many keys may be read."""
+    first: tl.constexpr = N * (len(at) + 3)
+    base = tensors[N]
+    for axis in tl.static_range(len(at)):
+        base += at[axis] * layouts[first + axis]
+    return base, layouts[first + len(at)], layouts[first + len(at) + 1], layouts[first + len(at) + 2]
+
+
+@triton.jit
+def sides_at(tensors, layouts, at, P: tl.constexpr):
+    sides = ()
+    for n in tl.static_range(tl.constexpr(P.sides)):
+        sides += (side(tensors, layouts, at, n),)
+    return sides
+
+
+@triton.jit
+def load_side(scene, i, j, SIDE: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr):
+    """No larger than it must be: a column, a row or one number if that is all there is."""
+    base, query_stride, key_stride, readable = scene[0][SIDE.index]
+    pointers = base + tl.zeros((1, 1), tl.int32)
+    inside = tl.full((1, 1), True, tl.int1)
+    if SIDE.along_queries:
+        pointers = pointers + i * query_stride
+        if CHECK_I:
+            inside = inside & (i < scene[3])
+    if SIDE.along_keys:
+        pointers = pointers + j * key_stride
+        if CHECK_J:
+            inside = inside & (j < readable)
+    if (SIDE.along_queries and CHECK_I) or (SIDE.along_keys and CHECK_J):
+        tile = tl.load(pointers, inside, 0)
+    else:
+        tile = tl.load(pointers)
+    return tile
+
+
+@triton.jit
+def _operand(scene, i, j, STEP: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr):
+    """What a mask keeps, or what another step adds or multiplies by."""
+    tile = scene[1][FIRST_STEP + STEP.index]
+    if STEP.is_mask:
+        keep = tl.full((1, 1), True, tl.int1)
+        if STEP.has_side:
+            keep = load_side(scene, i, j, tl.constexpr(STEP.side), CHECK_I, CHECK_J) != STEP.inverted
+        if STEP.has_lower:
+            keep = keep & (j >= i + scene[2][FIRST_BAND + 2 * STEP.index])
+        if STEP.has_upper:
+            keep = keep & (j <= i + scene[2][FIRST_BAND + 2 * STEP.index + 1])
+        tile = keep
+    elif STEP.has_side:
+        loaded = load_side(scene, i, j, tl.constexpr(STEP.side), CHECK_I, CHECK_J).to(tl.float32)
+        tile = loaded * tile if STEP.scaled else loaded
+    return tile
+
+
+@triton.jit
+def operands(scene, i, j, STEPS: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr):
+    tiles = ()
+    for n in tl.static_range(tl.constexpr(STEPS.count)):
+        tiles += (_operand(scene, i, j, STEPS.at(n), CHECK_I, CHECK_J),)
+    return tiles
+
+
+@triton.jit
+def _tanh(x, P: tl.constexpr):
+    if P.parts == 1:
+        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:  # Taylor's series near zero, where the closed form cancels
+        square = x * x
+        series = tl.fma(square, 21844 / 6081075, -1382 / 155925)
+        series = tl.fma(square, tl.fma(square, series, 62 / 2835), -17 / 315)
+        series = tl.fma(square, tl.fma(square, series, 2 / 15), -1 / 3)
+        closed = 1.0 - 2.0 / (tl.exp2(tl.abs(x) * 2.8853900817779268) + 1.0)
+        y = tl.where(square < 0.25, tl.fma(x * square, series, x), tl.where(x < 0, -closed, closed))
+    return y
+
+
+@triton.jit
+def _apply(s, tile, held, scene, STEP: tl.constexpr, SCALE_FIRST: tl.constexpr, P: tl.constexpr):
+    """The new scores, the terms held, and what the step's derivative needs."""
+    number = scene[1][FIRST_STEP + STEP.index]
+    if SCALE_FIRST and STEP.kind != "add" and STEP.kind != "hold":
+        s *= scene[1][SCALE]
+    saved = s
+    if STEP.joins:
+        tile = held + tile
+    if STEP.kind == "hold":
+        held = tile
+    elif STEP.kind == "add":
+        s = tl.fma(s, scene[1][SCALE], tl.broadcast_to(tile, s.shape)) if SCALE_FIRST else s + tile
+    elif STEP.kind == "times":
+        s *= tile
+    elif STEP.kind == "cap":
+        saved = _tanh(s, P)
+        s = saved * number
+    elif STEP.kind == "fill":
+        s = tl.where(tile, s, number)
+    else:
+        s += tl.where(tile, 0.0, number)
+    return s, held, saved
+
+
+@triton.jit
+def adjusted(s, tiles, scene, STEPS: tl.constexpr, P: tl.constexpr):
+    """The scores, from Q Kᵀ and the steps' operands. With a late scale, the exponent holds it instead."""
+    held, saved = 0.0, ()
+    if STEPS.count == 0 and not P.late_scale:
+        s *= scene[1][SCALE]
+    for n in tl.static_range(tl.constexpr(STEPS.count)):
+        s, held, kept = _apply(s, tiles[n], held, scene, STEPS.at(n), n == STEPS.first and not P.late_scale, P)
+        saved += (kept,)
+    return s, saved
+
+
+@triton.jit
+def _undo(gradient, tile, saved, STEP: tl.constexpr):
+    if STEP.kind == "times":
+        gradient *= tile
+    elif STEP.kind == "cap":
+        gradient *= tl.fma(-saved, saved, 1.0) * tile
+    elif STEP.kind == "fill":
+        gradient = tl.where(tile, gradient, 0.0)
+    return gradient
+
+
+@triton.jit
+def back_through(gradient, tiles, saved, STEPS: tl.constexpr, FIRST: tl.constexpr):
+    """From the gradient of the finished scores to that of the scores which step `FIRST` is given."""
+    for n in tl.static_range(tl.constexpr(STEPS.count - 1), FIRST - 1, -1):
+        gradient = _undo(gradient, tiles[n], saved[n], STEPS.at(n))
+    return gradient
+
+
+@triton.jit
+def survives(scene, i, j, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr, P: tl.constexpr):
+    """Dropout's mask: a hash of the query's and the key's random numbers, so any kernel can make any tile of it."""
+    bits = load_side(scene, i, j, tl.constexpr(P.row_keys), CHECK_I, CHECK_J) ^ load_side(scene, i, j, tl.constexpr(P.column_keys), CHECK_I, CHECK_J)
+    bits = bits.to(tl.uint32, bitcast=True) * 0x7FEB352D
+    bits = (bits ^ (bits >> 15)) * 0x2C1B3C6D
+    return bits.to(tl.int32, bitcast=True) >= scene[2][DROP_BELOW]

@@ -1,0 +1,115 @@
+"""Which blocks a program visits, and in what order.
+
+A program owns a block of queries and walks over the keys, or the other way round. Its blocks are in three runs:
+clear ones, which no mask touches; edges; and removed ones. A mask removes a key only in rows that keep another, so
+the last run is visited only for stranded rows: those whose highest score is itself as low as a masked one.
+
+Bands give the runs by arithmetic. Masks that are data are surveyed first, and then the runs are lists.
+"""
+
+import triton
+import triton.language as tl
+
+from fusepass.kernels.attention.form import MASKED_OUT
+from fusepass.kernels.attention.scores import LOWER, UPPER, operands, sides_at
+from fusepass.kernels.attention.tiles import coordinates, matrix, positions
+
+_CLEAR, _EDGE, _REMOVED = map(tl.constexpr, range(3))
+_MASKED_OUT = tl.constexpr(MASKED_OUT)
+
+
+@triton.jit
+def _within(position, count):
+    return tl.minimum(tl.maximum(position, 0), count)
+
+
+@triton.jit
+def walk_of(own, lists, at, scene, OVER_KEYS: tl.constexpr, P: tl.constexpr):
+    """Where the clear run, the edges and the removed run end, and what `block_at` needs."""
+    OWN: tl.constexpr = P.block_q if OVER_KEYS else P.block_k
+    OTHER: tl.constexpr = P.block_k if OVER_KEYS else P.block_q
+    count = scene[4] if OVER_KEYS else scene[3]
+    total = tl.cdiv(count, OTHER)
+    if P.listed:
+        base, stride, _ = matrix(lists, at, 1)
+        entries = base + own.to(tl.int64) * stride
+        walk = tl.load(entries), tl.load(entries + 1), total, entries + 2
+    elif P.banded:
+        lower = scene[2][LOWER] if OVER_KEYS else -scene[2][UPPER]
+        upper = scene[2][UPPER] if OVER_KEYS else -scene[2][LOWER]
+        first = own * OWN
+        last = tl.minimum(first + OWN, scene[3] if OVER_KEYS else scene[4]) - 1
+        begin = _within(first + lower, count) // OTHER
+        end = tl.maximum(tl.cdiv(_within(last + upper + 1, count), OTHER), begin)
+        clear_begin = tl.cdiv(_within(last + lower, count), OTHER)
+        clear = tl.maximum(_within(first + upper + 1, count) // OTHER - clear_begin, 0)
+        walk = clear, end - begin, total, begin, clear_begin
+    else:
+        walk = count // OTHER, total, total
+    if not P.has_clear:
+        walk = (0,) + walk[1:]
+    return walk
+
+
+@triton.jit
+def block_at(walk, n, CLEAR: tl.constexpr, P: tl.constexpr):
+    block = n
+    if P.listed:
+        block = tl.load(walk[3] + n)
+    elif P.banded:
+        if CLEAR:
+            block = walk[4] + n
+        else:  # over the clear run, and round the end to the blocks before the band
+            block = walk[3] + n - walk[0]
+            block = tl.where(block >= walk[4], block + walk[0], block)
+            block = tl.where(block >= walk[2], block - walk[2], block)
+    return block
+
+
+@triton.jit
+def _all(flags):
+    return tl.min(flags.to(tl.int32)) != 0
+
+
+@triton.jit(do_not_specialize=["rows", "columns"])
+def survey(table, sizes, tensors, layouts, numbers, limits, queries, keys, rows, columns, P: tl.constexpr):
+    """Whether the masks leave one tile clear, or remove all of it."""
+    tile = tl.program_id(0)
+    row, column = tile // columns % rows, tile % columns
+    at = coordinates(tile // columns // rows, sizes, P)
+    scene = sides_at(tensors, layouts, at, P), numbers, limits, queries, keys
+    i, j = positions(row, P.block_q, P)[:, None], positions(column, P.block_k, P)[None, :]
+    STEPS: tl.constexpr = P.steps
+    tiles = operands(scene, i, j, STEPS, True, True)
+    clear = tl.full((1, 1), True, tl.int1)
+    kept = clear
+    for n in tl.static_range(tl.constexpr(STEPS.count)):
+        if STEPS.at(n).is_mask:
+            clear, kept = clear & tiles[n], kept & tiles[n]
+        else:
+            clear, kept = clear & (tiles[n] == 0), kept & ~(tiles[n] <= _MASKED_OUT)
+    outside = tl.full((1, 1), False, tl.int1)
+    if clear.shape[0] > 1:
+        outside = outside | (i >= queries)
+    if clear.shape[1] > 1:
+        outside = outside | (j >= keys)
+    kind = tl.where(_all(~kept | outside), _REMOVED, tl.where(_all(clear | outside), _CLEAR, _EDGE))
+    base, row_stride, column_stride = matrix(table, at, 1)
+    tl.store(base + row.to(tl.int64) * row_stride + column * column_stride, kind.to(tl.int8))
+
+
+@triton.jit(do_not_specialize=["owners", "whole", "total"])
+def schedule(table, lists, sizes, owners, whole, total, LENGTH: tl.constexpr, P: tl.constexpr):
+    """One program's list from its row of the table: where two runs end, then the blocks. `whole` are not ragged."""
+    own, at = (tl.program_id(0) % owners).to(tl.int64), coordinates(tl.program_id(0) // owners, sizes, P)
+    kinds, own_stride, other_stride = matrix(table, at, 1)
+    base, stride, _ = matrix(lists, at, 1)
+    entries, block = base + own * stride, tl.arange(0, LENGTH)
+    kind = tl.load(kinds + own * own_stride + block.to(tl.int64) * other_stride, block < total, _REMOVED)
+    clear, kept = ((kind == _CLEAR) & (block < whole)).to(tl.int32), (kind != _REMOVED).to(tl.int32)
+    clear_end, kept_end = tl.sum(clear), tl.sum(kept)
+    clear_before, kept_before = tl.cumsum(clear, 0) - clear, tl.cumsum(kept, 0) - kept
+    place = tl.where(kept != 0, clear_end + kept_before - clear_before, kept_end + block - kept_before)
+    tl.store(entries, clear_end)
+    tl.store(entries + 1, kept_end)
+    tl.store(entries + 2 + tl.where(clear != 0, clear_before, place), block, block < total)

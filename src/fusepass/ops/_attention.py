@@ -1,0 +1,157 @@
+"""The ops behind `fusepass.ops.attention` and the attention pattern. They trust their arguments.
+
+`attention` serves inference. `attention_forward` also gives what `attention_backward` needs, and only it pays for
+autograd's wrapper. `kernels/attention/form.py` has the order of the tensors, numbers and limits.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusepass.kernels.attention.form import MASKED_OUT, Form, Step, dense_strides
+from fusepass.ops._library import register
+from fusepass.precision import torch_precision
+
+__all__ = ["MASKED_OUT", "UNLIMITED", "WIDEST", "Change", "call"]
+
+WIDEST = 256  # channels in a head
+UNLIMITED = 2**30  # as a limit of a band
+
+
+class Change(NamedTuple):
+    """A step with its tensor and numbers. `Step` has the kinds."""
+
+    kind: str
+    number: Any = 1.0
+    tensor: Any = None
+    inverted: bool = False
+    band: Any = None  # (lower, upper)
+
+
+def call(
+    q: Any,
+    k: Any,
+    v: Any,
+    changes: Sequence[Change],
+    *,
+    scale: float,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    precision: str | None,
+    order: Sequence[int],
+    differentiable: bool,
+) -> Any:
+    """All tensors have one rank. q has every outer axis whole, and k and v have the same outer shape."""
+    operands, numbers, limits, steps = [q, k, v], [scale, dropout], [], []
+    for kind, number, tensor, inverted, band in changes:
+        steps.append(f"{kind}:{int(tensor is not None)}{int(inverted)}{int(band is not None)}")
+        operands += [] if tensor is None else [tensor]
+        numbers.append(number)
+        limits += (0, 0) if band is None else band
+    if sinks is not None:
+        operands.append(sinks)
+    if dropout:  # torch's own generator makes them, so seeds, checkpointing and CUDA graphs work as for any dropout
+        outer = [q.size(axis) for axis in range(len(order) - 2)]
+        for shape in ([*outer, q.size(-2), 1], [*outer, 1, k.size(-2)]):
+            operands.append(torch.randint_like(q.new_empty(shape, dtype=torch.int32), -(2**31), 2**31 - 1))
+    axes = ",".join([str(axis) for axis in order])
+    form = f"{int(sinks is not None)} {int(bool(dropout))} {precision} {axes} {' '.join(steps)}"
+    arguments = operands, form, numbers, limits or [0]
+    return _FORWARD(*arguments)[0] if differentiable else _INFERENCE(*arguments)
+
+
+@functools.cache
+def _parse(form: str, default_precision: str = "highest") -> Form:
+    sinks, dropout, precision, order, *words = form.split()
+    steps = tuple(Step(kind, *(flag == "1" for flag in flags)) for kind, flags in (w.split(":") for w in words))
+    precision = default_precision if precision == "None" else precision
+    return Form(steps, sinks == "1", dropout == "1", precision, tuple(map(int, order.split(","))))
+
+
+@functools.cache
+def _programs() -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Imported on first use, so that fusepass loads, and declines, without Triton."""
+    from fusepass.kernels.attention.backward import backward
+    from fusepass.kernels.attention.forward import forward
+
+    return forward, backward
+
+
+def _settings(form: str, numbers: list[float], limits: list[int]) -> tuple[Any, ...]:
+    return _parse(form, torch_precision()) if "None" in form else _parse(form), tuple(numbers), tuple(limits)
+
+
+def _run_inference(operands: list[Tensor], form: str, numbers: list[float], limits: list[int]) -> Tensor:
+    return _programs()[0](operands, *_settings(form, numbers, limits), False)[0]
+
+
+def _run_forward(operands: list[Tensor], form: str, numbers: list[float], limits: list[int]) -> tuple[Tensor, ...]:
+    return tuple(_programs()[0](operands, *_settings(form, numbers, limits), True))
+
+
+def _run_backward(
+    operands: list[Tensor], form: str, numbers: list[float], limits: list[int], wanted: list[int]
+) -> list[Tensor]:
+    return _programs()[1](operands, *_settings(form, numbers, limits), tuple(wanted))
+
+
+def _in_order(like: Tensor, shape: Sequence[int], form: str) -> Tensor:
+    return like.new_empty_strided(shape, dense_strides(shape, _parse(form).order))
+
+
+def _fake_inference(operands: list[Tensor], form: str, numbers: list[float], limits: list[int]) -> Tensor:
+    return _in_order(operands[0], (*operands[0].shape[:-1], operands[2].shape[-1]), form)
+
+
+def _fake_forward(operands: list[Tensor], form: str, numbers: list[float], limits: list[int]) -> tuple[Tensor, ...]:
+    out = _fake_inference(operands, form, numbers, limits)
+    shapes = out.shape, (*out.shape[:-2], 2, out.shape[-2])
+    return out, *(out.new_empty(shape, dtype=torch.float32) for shape in shapes)
+
+
+def _fake_backward(
+    operands: list[Tensor], form: str, numbers: list[float], limits: list[int], wanted: list[int]
+) -> list[Tensor]:
+    q, sides = operands[0], [operands[3 + side] for side in wanted]
+    deltas = q.new_empty((*q.shape[:-2], 1, q.shape[-2]), dtype=torch.float32)
+    return [deltas, *(_in_order(x, x.shape, form) for x in operands[:3]), *(x.new_empty(x.shape) for x in sides)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    operands, form, *ctx.rest = inputs
+    ctx.form = form.replace("None", torch_precision())  # the backward must rebuild the same scores
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*operands, *output[1:])
+
+
+def _gradients(ctx: Any, d_out: Tensor | None, *unused: Any) -> tuple[Any, ...]:
+    if torch.is_grad_enabled():
+        raise RuntimeError("fusepass's attention has no second derivative, so it cannot take create_graph=True")
+    saved, needed = ctx.saved_tensors, ctx.needs_input_grad[0]
+    gradients: list[Tensor | None] = [None] * len(needed)
+    if d_out is None:
+        return gradients, None, None, None
+    count = sum(step.tensor for step in _parse(ctx.form).steps)
+    wanted = [side for side in range(count) if needed[3 + side]]
+    deltas, *results = _BACKWARD([*saved, d_out], ctx.form, *ctx.rest, wanted)
+    for position, gradient in zip([0, 1, 2, *(3 + side for side in wanted)], results, strict=True):
+        gradients[position] = gradient if needed[position] else None
+    if _parse(ctx.form).sinks and needed[3 + count]:
+        sinks, (peak, log_mass) = saved[3 + count], saved[-1].mT.split(1, -1)
+        weights = torch.exp2((sinks.float() - peak) * math.log2(math.e) - log_mass)
+        gradients[3 + count] = -(weights * deltas.mT).sum_to_size(sinks.shape).to(sinks.dtype)
+    return gradients, None, None, None
+
+
+_ARGUMENTS = "Tensor[] operands, str form, float[] numbers, SymInt[] limits"
+_INFERENCE = register(f"attention({_ARGUMENTS}) -> Tensor", _run_inference, _fake_inference)
+_FORWARD = register(f"attention_forward({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _run_forward, _fake_forward)
+_BACKWARD = register(f"attention_backward({_ARGUMENTS}, int[] wanted) -> Tensor[]", _run_backward, _fake_backward)
+torch.library.register_autograd(_FORWARD, _gradients, setup_context=_save)

@@ -1,0 +1,174 @@
+"""`fusepass.ops.attention`: checks its arguments, and lines them up for the op."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusepass.hardware import obstacle
+from fusepass.ops._attention import UNLIMITED, WIDEST, Change, call
+from fusepass.precision import FLOATS, check_precision
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    scale: float | None = None,
+    bias: Tensor | Sequence[Tensor] | None = None,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    precision: str | None = None,
+) -> Tensor:
+    """softmax(scale · Q Kᵀ + biases) V, with gradients for the three, the biases and the sinks.
+
+    Args:
+        query: [..., H, Lq, D], in float32, bfloat16 or float16, with any strides. D is at most 256.
+        key: [..., Hk, Lk, D]. H is a multiple of Hk, and neighbouring heads share a key. Other leading axes broadcast.
+        value: [..., Hk, Lk, Dv].
+        scale: 1 / √D by default.
+        bias: one or several tensors that broadcast to [..., H, Lq, Lk]. Their sum is never built.
+        mask: boolean, and broadcast likewise. True keeps a key. A query that is left without one gives NaN.
+        causal: keeps the keys up to a query's own position. The last query stands at the last key.
+        window: keeps (before, after) keys on either side of that position. None is no limit.
+        softcap: replaces each scaled product s by softcap · tanh(s / softcap), ahead of the biases.
+        sinks: one more score for each row, which has no value. It broadcasts to [..., H].
+        dropout: the share of weights to drop. It is applied whenever it is not zero.
+        precision: for float32, "highest" or "high" (TF32 accuracy). By default it follows torch's setting.
+
+    Returns:
+        [..., H, Lq, Dv], contiguous and in the query's dtype. Autocast does not apply.
+    """
+    biases = [] if bias is None else list(bias) if isinstance(bias, list | tuple) else [bias]
+    _check_tensors(query, key, value, biases, mask, sinks)
+    _check_numbers(scale, window, softcap, dropout, precision)
+    outer = _outer_shape(query, key, value)
+    (queries, dim), keys = query.shape[-2:], key.shape[-2]
+    scores = (*outer, queries, keys)
+    for name, tensor in (*(("bias", tensor) for tensor in biases), ("mask", mask)):
+        _check_broadcast(name, tensor, scores, "the scores")
+    _check_broadcast("sinks", sinks, outer, "the heads")
+    if 0 in (*scores, value.shape[-1]):  # still part of autograd's graph
+        nothing = (query.sum(-1, keepdim=True) + key[..., :0].sum() + value[..., :0].sum()).expand(*scores[:-1], 1)
+        return nothing[..., :0] @ nothing.new_empty(0, value.shape[-1])
+
+    shared = [max(sizes) for sizes in zip(*(_lifted(x, len(scores)).shape[:-2] for x in (key, value)), strict=True)]
+    groups = outer[-1] // shared[-1] if outer else 1
+
+    def lined_up(tensor: Tensor, heads_share: int = groups) -> Tensor:
+        """With the heads as two axes: those of the keys, and the members of a group."""
+        tensor = _lifted(tensor, max(len(scores), 3))
+        return tensor.unsqueeze(-3) if tensor.shape[-3] == 1 else tensor.unflatten(-3, (-1, heads_share))
+
+    scale = 1 / math.sqrt(dim) if scale is None else float(scale)
+    changes = [] if softcap is None else [Change("cap", float(softcap))]
+    changes += [Change("add", 1.0, lined_up(tensor)) for tensor in biases]
+    band = _band(causal, window, keys - queries)
+    if mask is not None or band is not None:
+        changes.append(Change("fill", -math.inf, None if mask is None else lined_up(mask), False, band))
+    learned = [query, key, value, *biases] + ([] if sinks is None else [sinks])
+    q = lined_up(query.expand(*outer, queries, dim))
+    result = call(
+        q,
+        *(lined_up(x.expand(*shared, *x.shape[-2:]), 1) for x in (key, value)),
+        changes,
+        scale=scale if softcap is None else scale / softcap,
+        sinks=None if sinks is None else lined_up(sinks[..., None, None]),
+        dropout=float(dropout),
+        precision=precision,
+        order=range(q.ndim),
+        differentiable=torch.is_grad_enabled() and any(tensor.requires_grad for tensor in learned),
+    )
+    return result.view(*outer, queries, value.shape[-1])
+
+
+def _lifted(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.ndim == rank else tensor[(None,) * (rank - tensor.ndim)]
+
+
+def _band(causal: bool, window: Any, offset: int) -> tuple[int, int] | None:
+    before, after = window or (None, None)
+    after = 0 if causal else after
+    if before is None and after is None:
+        return None
+    lower = -UNLIMITED if before is None else offset - min(before, UNLIMITED)
+    return lower, UNLIMITED if after is None else offset + min(after, UNLIMITED)
+
+
+def _check_tensors(query: Any, key: Any, value: Any, biases: list[Any], mask: Any, sinks: Any) -> None:
+    named = [("query", query), ("key", key), ("value", value), *(("bias", tensor) for tensor in biases)]
+    named += [(name, tensor) for name, tensor in (("mask", mask), ("sinks", sinks)) if tensor is not None]
+    for name, tensor in named:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"{name} must be a dense tensor")
+        if tensor.device != query.device:
+            raise ValueError(f"{name} is on {tensor.device}, and query on {query.device}")
+        if name == "mask":
+            if tensor.dtype != torch.bool:
+                raise TypeError(f"mask must be boolean, not {tensor.dtype}; pass an additive mask as bias")
+        elif tensor.dtype not in FLOATS:
+            raise TypeError(f"{name} must be float32, bfloat16 or float16, not {tensor.dtype}")
+    for name, tensor in named[:3]:
+        if tensor.dtype != query.dtype:
+            raise TypeError(f"{name} is {tensor.dtype}, and query {query.dtype}")
+        if tensor.ndim < 2:
+            raise ValueError(f"{name} must be [..., length, channels], not {list(tensor.shape)}")
+        if not (name == "value" or tensor.shape[-1]) or tensor.shape[-1] > WIDEST:
+            raise ValueError(f"{name} has {tensor.shape[-1]} channels, and attention takes 1 to {WIDEST}")
+    if key.shape[-1] != query.shape[-1]:
+        raise ValueError(f"key has {key.shape[-1]} channels, and query {query.shape[-1]}")
+    if value.shape[-2] != key.shape[-2]:
+        raise ValueError(f"value has length {value.shape[-2]}, and key {key.shape[-2]}")
+    if not torch.compiler.is_compiling() and (reason := obstacle(query.device, interpret=True)):
+        raise ValueError(f"attention cannot run: {reason}")
+
+
+def _check_numbers(scale: Any, window: Any, softcap: Any, dropout: Any, precision: Any) -> None:
+    for name, number in (("scale", scale), ("softcap", softcap), ("dropout", dropout)):
+        if not isinstance(number, int | float) and (number is not None or name == "dropout"):
+            raise TypeError(f"{name} must be a number, not {type(number).__name__}")
+    if scale is not None and not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be finite, not {scale}")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, not {softcap}")
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout must be from 0 to 1, not {dropout}")
+    if window is not None:
+        pair = isinstance(window, tuple | list) and len(window) == 2
+        if not pair or not all(side is None or (isinstance(side, int) and side >= 0) for side in window):
+            raise ValueError(f"window must be (before, after), each None or a count from 0, not {window!r}")
+    if precision is not None:
+        check_precision("precision", precision)
+
+
+def _outer_shape(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, ...]:
+    rank = max(query.ndim, key.ndim, value.ndim)
+    outer = []
+    for axis in range(rank - 2):
+        q, k, v = (_lifted(tensor, rank).shape[axis] for tensor in (query, key, value))
+        shared = v if k == 1 else k
+        grouped = axis == rank - 3 and 0 < shared < q and q % shared == 0
+        if v not in (1, shared) or not (grouped or q == 1 or shared in (1, q)):
+            shapes = ", ".join(str(list(tensor.shape[:-2])) for tensor in (query, key, value))
+            raise ValueError(f"the leading axes of query, key and value neither broadcast nor form groups: {shapes}")
+        outer.append(shared if q == 1 else q)
+    return tuple(outer)
+
+
+def _check_broadcast(name: str, tensor: Tensor | None, shape: Sequence[int], what: str) -> None:
+    if tensor is None:
+        return
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.ndim > len(shape) or any(size != 1 and size != full for size, full in pairs):
+        raise ValueError(f"{name} of shape {list(tensor.shape)} does not broadcast to {what}, {list(shape)}")
