@@ -22,7 +22,11 @@ from triton.runtime.jit import JITFunction
 
 _LOCK = threading.Lock()  # the interpreter keeps its program id, and its patches, in globals
 
-_INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {"rcp.approx.ftz.f32": np.reciprocal, "tanh.approx.f32": np.tanh}
+_INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {  # by first word; each works on fp32, and gives it
+    "rcp.approx.ftz.f32": np.reciprocal,
+    "tanh.approx.f32": np.tanh,
+    "shl.b32": np.copy,  # it widens bf16
+}
 
 
 def interpret(kernel: JITFunction, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
@@ -65,8 +69,8 @@ def _mended() -> Iterator[None]:
         return TensorHandle(result, tl.int1) if result.dtype == np.bool_ else _round_to_bfloat16(result)
 
     def inline_asm(asm: str, constraints: str, args: list[Any], *rest: Any, **options: Any) -> tl.tensor:
-        result = _INSTRUCTIONS[asm.split()[0]](*(arg.handle.data for arg in args))
-        return tl.tensor(TensorHandle(result, args[0].dtype), args[0].type)
+        result = _INSTRUCTIONS[asm.split()[0]](*(_widen(arg.handle).data for arg in args))
+        return tl.tensor(TensorHandle(result, tl.float32), args[0].type.with_element_ty(tl.float32))
 
     def patch_lang_tensor(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from fusepass.kernels.attention.scores import (
+    COARSE,
     EXPONENT,
     KEPT_SCALE,
     STRANDED,
@@ -31,7 +32,7 @@ from fusepass.kernels.attention.tiles import (
     transposed,
     zeros,
 )
-from fusepass.kernels.attention.walk import block_at, walk_of
+from fusepass.kernels.attention.walk import block_at, expect_clear, walk_of
 
 _NONE = tl.constexpr(float("-inf"))
 _LIFT = tl.constexpr(15.0)  # the quick path's weights are 2¹⁵ times too large, to use fp16's range
@@ -40,6 +41,22 @@ _LIFT = tl.constexpr(15.0)  # the quick path's weights are 2¹⁵ times too larg
 @triton.jit
 def _finite(peak):
     return tl.where(peak == _NONE, 0.0, peak)
+
+
+@triton.jit
+def _weights(s, shift, numbers, P: tl.constexpr):
+    """exp(s − shift). Half precision can afford one fma, which is off by the rounding of shift · log₂e.
+
+    Past 2²², where fp32 holds no fraction of a score anyway, a power of two stands in for log₂e and nothing rounds.
+    """
+    if P.quick:
+        power = tl.fma(s - shift, numbers[EXPONENT], _LIFT)
+    elif P.parts > 1:
+        power = (s - shift) * numbers[EXPONENT]
+    else:
+        factor = tl.where(tl.abs(shift * numbers[EXPONENT]) < 4194304.0, numbers[EXPONENT], numbers[COARSE])
+        power = tl.fma(s, tl.broadcast_to(factor, s.shape), tl.broadcast_to(-shift * factor, s.shape))
+    return tl.exp2(power)
 
 
 @triton.jit
@@ -56,8 +73,7 @@ def _absorb(state, q, k, v, i, block, scene, CLEAR: tl.constexpr, P: tl.constexp
         s = tl.where(j[None, :] < keys, s, _NONE)
     new_peak = tl.maximum(peak, tl.max(s, 1))
     shift = _finite(new_peak)
-    s -= shift[:, None]
-    weights = tl.exp2(tl.fma(s, exponent, _LIFT) if P.quick else s * exponent)
+    weights = _weights(s, shift[:, None], scene[1], P)
     fade = tl.exp2((peak - shift) * exponent)
     mass = tl.fma(mass, fade, tl.sum(weights, 1))
     if P.dropout:
@@ -111,6 +127,8 @@ def attend(
     state = zeros(P.block_q, P.value_dim), peak, mass
     if P.has_clear:
         begin, end = _share(0, walk[0], piece, pieces, P)
+        if not P.pieces:
+            expect_clear(walk, P)
         for n in tl.range(begin, end, num_stages=P.stages):
             state = _absorb(state, q_parts, k_rows, v_rows, i, block_at(walk, n, True, P), scene, True, P)
     if P.has_edges:

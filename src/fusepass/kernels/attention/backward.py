@@ -47,14 +47,16 @@ def backward(
     programs = launch.axes.count * triton.cdiv(problem.queries, launch.plan.block_q)
     program.launch(query_gradient, (programs,), *tensors, *launch.scene, launch.plan, **launch.options)
 
+    steps = {step.side.index: step for step in problem.steps()}
+    results += [_side_gradient(problem, inputs, rows, steps[side], operands[3 + side]) for side in wanted]
+
+    problem.align_sides(-2)
     launch = problem.launch("key_gradients", (*inputs, d_k, d_v), rows)
     tensors = (*launch.matrices(*inputs, d_k, d_v), *map(launch.axes.argument, rows), launch.lists)
     shared = launch.axes.shared
     programs = launch.axes.count // shared * triton.cdiv(problem.keys, launch.plan.block_k)
     program.launch(key_gradients, (programs,), *tensors, *launch.scene, shared, launch.plan, **launch.options)
-
-    steps = {step.side.index: step for step in problem.steps()}
-    return results + [_side_gradient(problem, inputs, rows, steps[side], operands[3 + side]) for side in wanted]
+    return results
 
 
 def _side_gradient(

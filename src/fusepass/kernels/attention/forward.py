@@ -69,6 +69,7 @@ def _with_heads_as_queries(problem: Problem, out: View) -> View:
         return out
     axis = max(problem.groups, key=problem.outer.__getitem__)
     problem.q, out, *problem.sides = (view.exchanged(axis, -2) for view in (problem.q, out, *problem.sides))
+    problem.readable = [(problem.queries, keys) for _, keys in problem.readable]
     return out
 
 

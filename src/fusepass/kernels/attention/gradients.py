@@ -33,18 +33,29 @@ from fusepass.kernels.attention.tiles import (
     transposed,
     zeros,
 )
-from fusepass.kernels.attention.walk import block_at, walk_of
+from fusepass.kernels.attention.walk import block_at, expect_clear, walk_of
 
 
 @triton.jit
-def _load_vector(pointers, inside, CHECK: tl.constexpr):
-    return tl.load(pointers, inside, 0.0) if CHECK else tl.load(pointers)
+def _further(home, first, head, sizes, P: tl.constexpr):
+    """The coordinates of a later one among the heads that share something, without dividing if they are one axis."""
+    if P.shared_axis:
+        at = home[: P.rank - 1] + (home[P.rank - 1] + head,)
+    else:
+        at = coordinates(first + head, sizes, P)
+    return at
+
+
+@triton.jit
+def _load_vector(base, i, queries, CHECK: tl.constexpr):
+    pointers = base + i.to(tl.int64)
+    return tl.load(pointers, i < queries, 0.0) if CHECK else tl.load(pointers)
 
 
 @triton.jit
 def _row_stats(stats, i, queries, CHECK: tl.constexpr):
     """The maximum, and the binary logarithm of the sum."""
-    return _load_vector(stats[0] + i, i < queries, CHECK), _load_vector(stats[0] + stats[1] + i, i < queries, CHECK)
+    return _load_vector(stats[0], i, queries, CHECK), _load_vector(stats[0] + stats[1], i, queries, CHECK)
 
 
 @triton.jit
@@ -107,6 +118,7 @@ def query_gradient(
     k_rows, v_rows = matrix(k, at, P.unit), matrix(v, at, P.unit)
     total = zeros(P.block_q, P.dim)
     if P.has_clear:
+        expect_clear(walk, P)
         for n in tl.range(0, walk[0], num_stages=P.stages):
             total = _add_to_queries(total, own, k_rows, v_rows, block_at(walk, n, True, P), scene, True, P)
     if P.has_edges:
@@ -125,7 +137,7 @@ def _add_to_keys(totals, own, others, block, scene, CLEAR: tl.constexpr, P: tl.c
     i, queries = positions(block, P.block_q, P), scene[3]
     q_parts, d_parts = load_parts(q, i, queries, P.dim, CHECK_I, P), load_parts(d_out, i, queries, P.value_dim, CHECK_I, P)
     peak, log_mass = _row_stats(stats, i, queries, CHECK_I)
-    rows = peak[None, :], log_mass[None, :], _load_vector(deltas + i, i < queries, CHECK_I)[None, :]
+    rows = peak[None, :], log_mass[None, :], _load_vector(deltas, i, queries, CHECK_I)[None, :]
     s, d_weights = product(k, transposed(q_parts), P, True), product(v, transposed(d_parts), P, True)
     STEPS: tl.constexpr = P.clear_steps if CLEAR else P.steps
     weights, d_scores, _ = _tile(s, d_weights, rows, i[None, :], j[:, None], scene, STEPS, CHECK_I, not P.even_k, 0, P)
@@ -157,12 +169,13 @@ def key_gradients(
     own = k_parts, load_parts(matrix(v, home, P.unit), j, keys, P.value_dim, not P.even_k, P), j
     totals = zeros(P.block_k, P.dim), zeros(P.block_k, P.value_dim)
     for head in range(shared):
-        at = coordinates(first + head, sizes, P)
+        at = _further(home, first, head, sizes, P)
         scene = sides_at(tensors, layouts, at, P), numbers, limits, queries, keys
         others = matrix(q, at, P.unit), matrix(d_out, at, P.unit), matrix(stats, at, 1), matrix(deltas, at, 1)[0]
         walk = walk_of(block, lists, at, scene, False, P)
         end = tl.where(_any_stranded(others[2], scene), walk[2], walk[1]) if P.strands else walk[1]
         if P.has_clear:
+            expect_clear(walk, P)
             for n in tl.range(0, walk[0], num_stages=P.stages):
                 totals = _add_to_keys(totals, own, others, block_at(walk, n, True, P), scene, True, P)
         if P.has_edges:
@@ -195,7 +208,7 @@ def side_gradient(
     CHECK_J: tl.constexpr = not P.even_k
     total = zeros(P.block_q, P.block_k)
     for n in tl.range(tl.program_id(1) * each, tl.minimum((tl.program_id(1) + 1) * each, count), num_stages=P.stages):
-        at = coordinates(first + n // more_columns // more_rows, sizes, P)
+        at = _further(home, first, n // more_columns // more_rows, sizes, P)
         i = positions(row if ROWS else n // more_columns % more_rows, P.block_q, P)
         j = positions(column if COLUMNS else n % more_columns, P.block_k, P)
         sides = ()
@@ -207,7 +220,7 @@ def side_gradient(
         d_parts = load_parts(matrix(d_out, at, P.unit), i, queries, P.value_dim, CHECK_I, P)
         v_parts = load_parts(matrix(v, at, P.unit), j, keys, P.value_dim, CHECK_J, P)
         peak, log_mass = _row_stats(matrix(stats, at, 1), i, queries, CHECK_I)
-        delta = _load_vector(matrix(deltas, at, 1)[0] + i, i < queries, CHECK_I)
+        delta = _load_vector(matrix(deltas, at, 1)[0], i, queries, CHECK_I)
         rows = peak[:, None], log_mass[:, None], delta[:, None]
         d_weights = product(d_parts, transposed(v_parts), P)
         _, gradient, saved = _tile(

@@ -87,6 +87,7 @@ class Plan:
     has_clear: bool
     has_edges: bool
     strands: bool  # stranded rows are possible, and need the removed blocks
+    shared_axis: bool = False  # the heads that share something differ only along the last outer axis
     gated: bool = False  # it runs only if `prepare` found the data fit, or unfit, for the quick path
     pieces: bool = False  # several programs share a query's keys
     saves: bool = False

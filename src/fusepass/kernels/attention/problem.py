@@ -49,7 +49,7 @@ class Problem:
             tuple(min(max(limit, lowest), highest) for limit in limits[2 * n : 2 * n + 2]) if step.band else (lowest, highest)
             for n, step in enumerate(form.steps)
         ]  # fmt: skip
-        self.readable = [self.keys] * len(self.sides)
+        self.readable = [(self.queries, self.keys)] * len(self.sides)
 
     @property
     def outer(self) -> tuple[int, ...]:
@@ -68,21 +68,29 @@ class Problem:
         """The outer axes along which heads share K and V."""
         return [axis for axis, size in enumerate(self.outer) if self.k.shape[axis] < size]
 
-    def align_sides(self) -> None:
-        """Copies each bias or mask that several heads share, if its rows cannot be read 16 bytes at a time."""
-        for n, view in enumerate(self.sides):
+    def align_sides(self, axis: int = -1) -> None:
+        """Copies each side that several heads share, unless 16 bytes at a time can be read along `axis` as it is.
+
+        Only such loads are pipelined. A surveyed mask is mostly not read at all, and is not worth transposing.
+        """
+        masks = [step.side.index for step in self._surveyed(self._removers(self.steps()))] if axis == -2 else []
+        for n, side in enumerate(self.sides):
+            view = side.exchanged(axis, -1)
             *outer, rows, columns = shape = view.distinct
-            aligned = view.strides[-1] == 1 and not any(number % 16 for number in (*view.strides[:-1], columns))
-            if aligned or columns == 1 or self.scores < max(PREPARE_FROM_SCORES, 4 * math.prod(shape)):
+            numbers = (*view.strides[:-1], self.readable[n][axis])
+            aligned = view.strides[-1] == 1 and not any(number % 16 for number in numbers)
+            shared = self.scores >= max(PREPARE_FROM_SCORES, 4 * math.prod(shape))
+            if aligned or columns == 1 or not shared or (n in masks and math.prod(outer[-1:]) == 1):
                 continue
-            self.readable[n] = pitch = triton.cdiv(columns, 16) * 16
+            pitch = triton.cdiv(columns, 16) * 16
             copy = self.program.empty((*outer, rows, pitch), view.buffer.meta.dtype)
 
             def fill(target: Any, source: Any, shape: Any = shape, strides: Any = view.strides) -> None:
                 target[..., : shape[-1]].copy_(source.as_strided(shape, strides))
 
             self.program.call(fill, copy, view.buffer)
-            self.sides[n] = View.of(copy, shape)
+            self.sides[n] = View.of(copy, shape).exchanged(axis, -1)
+            self.readable[n] = (self.queries, pitch) if axis == -1 else (pitch, self.keys)
 
     def _side(self, index: int) -> Side:
         return Side(index, *(stride != 0 for stride in self.sides[index].strides[-2:]))
@@ -197,7 +205,7 @@ class Problem:
             lists = self._lists(replace(plan, steps=Steps(tuple(read))), limits, over_keys)
         views = (*matrices, *others, *self.sides, lists)
         axes = Axes(self.outer, views, self.groups if inner is None else inner, self._sharing_a_large_side())
-        plan = replace(plan, rank=len(axes.sizes))
+        plan = replace(plan, rank=len(axes.sizes), shared_axis=axes.sizes[-1] % axes.shared == 0)
         # Contracting a product into a later sum would let a score differ from the maximum that was taken of it.
         options = {"num_warps": tiles.warps, "num_stages": 1, "maxnreg": tiles.registers, "enable_fp_fusion": False}
         scene = self._scene(axes, self._numbers(late, quick), limits)
@@ -216,11 +224,13 @@ class Problem:
         unit = scale if late else 1.0
         steps = [n if math.isinf(n) else min(max(n / unit, -_LARGEST), _LARGEST) for n in self.numbers]
         kept_scale = 1 / (1 - self.rate) if self.rate < 1 else 0.0
-        return (scale, math.log2(math.e) * unit, MASKED_OUT / 2 / unit, kept_scale, self.scale, *steps)
+        exponent = math.log2(math.e) * unit
+        coarse = min(1.0, 2.0 ** math.floor(math.log2(exponent)))
+        return (scale, exponent, coarse, MASKED_OUT / 2 / unit, kept_scale, self.scale, *steps)
 
     def _scene(self, axes: Axes, numbers: tuple[float, ...], limits: tuple[int, ...]) -> tuple[Any, ...]:
         sides = zip(self.sides, self.readable, strict=True)
-        layouts = tuple(number for view, readable in sides for number in (*axes.strides(view), readable))
+        layouts = tuple(number for view, readable in sides for number in (*axes.strides(view), *readable))
         tensors = tuple(view.buffer for view in self.sides)
         return axes.sizes, tensors or (0,), layouts or (0,), numbers, limits, self.queries, self.keys
 

@@ -7,20 +7,21 @@ A `scene` is (sides, numbers, limits, queries, keys), and a side is any tensor o
 import triton
 import triton.language as tl
 
-SCALE, EXPONENT, STRANDED, KEPT_SCALE, GRADIENT_SCALE = map(tl.constexpr, range(5))  # among the numbers
-FIRST_STEP = tl.constexpr(5)
+SCALE, EXPONENT, COARSE, STRANDED, KEPT_SCALE, GRADIENT_SCALE = map(tl.constexpr, range(6))  # among the numbers
+FIRST_STEP = tl.constexpr(6)
 LOWER, UPPER, DROP_BELOW = map(tl.constexpr, range(3))  # among the limits
 FIRST_BAND = tl.constexpr(3)
 
 
 @triton.jit
 def side(tensors, layouts, at, N: tl.constexpr):
-    """Its base, its query and key strides, and how many keys may be read."""
-    first: tl.constexpr = N * (len(at) + 3)
+    """Its base, its query and key strides, and how many of each may be read."""
+    first: tl.constexpr = N * (len(at) + 4)
     base = tensors[N]
     for axis in tl.static_range(len(at)):
         base += at[axis] * layouts[first + axis]
-    return base, layouts[first + len(at)], layouts[first + len(at) + 1], layouts[first + len(at) + 2]
+    rest: tl.constexpr = first + len(at)
+    return base, layouts[rest], layouts[rest + 1], layouts[rest + 2], layouts[rest + 3]
 
 
 @triton.jit
@@ -33,23 +34,35 @@ def sides_at(tensors, layouts, at, P: tl.constexpr):
 
 @triton.jit
 def load_side(scene, i, j, SIDE: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr):
-    """No larger than it must be: a column, a row or one number if that is all there is."""
-    base, query_stride, key_stride, readable = scene[0][SIDE.index]
+    """No larger than it must be: a column, a row or one number if that is all there is.
+
+    Offsets into a vector have 64 bits, which lets the compiler fold them into the loads.
+    """
+    base, query_stride, key_stride, rows, columns = scene[0][SIDE.index]
     pointers = base + tl.zeros((1, 1), tl.int32)
     inside = tl.full((1, 1), True, tl.int1)
     if SIDE.along_queries:
-        pointers = pointers + i * query_stride
+        pointers = pointers + (i if SIDE.along_keys else i.to(tl.int64)) * query_stride
         if CHECK_I:
-            inside = inside & (i < scene[3])
+            inside = inside & (i < rows)
     if SIDE.along_keys:
-        pointers = pointers + j * key_stride
+        pointers = pointers + (j if SIDE.along_queries else j.to(tl.int64)) * key_stride
         if CHECK_J:
-            inside = inside & (j < readable)
+            inside = inside & (j < columns)
     if (SIDE.along_queries and CHECK_I) or (SIDE.along_keys and CHECK_J):
         tile = tl.load(pointers, inside, 0)
     else:
         tile = tl.load(pointers)
     return tile
+
+
+@triton.jit
+def _widened(x):
+    """To fp32. For bf16 this takes one instruction a number, where the compiler's conversion takes one and a half."""
+    if x.dtype == tl.bfloat16:
+        ASM: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        x = tl.inline_asm_elementwise(ASM, "=&r,=r,r", [x], tl.float32, is_pure=True, pack=2)
+    return x.to(tl.float32)
 
 
 @triton.jit
@@ -66,7 +79,7 @@ def _operand(scene, i, j, STEP: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl
             keep = keep & (j <= i + scene[2][FIRST_BAND + 2 * STEP.index + 1])
         tile = keep
     elif STEP.has_side:
-        loaded = load_side(scene, i, j, tl.constexpr(STEP.side), CHECK_I, CHECK_J).to(tl.float32)
+        loaded = _widened(load_side(scene, i, j, tl.constexpr(STEP.side), CHECK_I, CHECK_J))
         tile = loaded * tile if STEP.scaled else loaded
     return tile
 

@@ -52,6 +52,13 @@ def walk_of(own, lists, at, scene, OVER_KEYS: tl.constexpr, P: tl.constexpr):
 
 
 @triton.jit
+def expect_clear(walk, P: tl.constexpr):
+    """If a kernel's only loop might not run at all, ptxas makes each of its tensor-core instructions wait."""
+    if not (P.banded or P.listed):
+        tl.assume(walk[0] > 0)
+
+
+@triton.jit
 def block_at(walk, n, CLEAR: tl.constexpr, P: tl.constexpr):
     block = n
     if P.listed:
