@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map"]
@@ -42,6 +42,12 @@ def add_to_cache_key(compiler: Any, key: str) -> None:
     compiler.config[name] = {**compiler.config.get(name, getattr(config, name)), "fusepass": key}
 
 
+def fallback_random(options: dict[str, Any]) -> bool:
+    from torch._inductor import config
+
+    return bool(options.get("fallback_random", options.get("fallback-random", config.fallback_random)))
+
+
 def example_value(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 
@@ -71,6 +77,11 @@ def faking(fake_mode: Any) -> Iterator[None]:
             stack.enter_context(fake_mode.shape_env.suppress_guards())
             stack.enter_context(fake_mode.shape_env.ignore_fresh_unbacked_symbols())
         yield
+
+
+def unfaked() -> AbstractContextManager[Any]:
+    """Inside `faking`, runs torch calls on real tensors."""
+    return _disable_current_modes()
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from fusepass import compat
 from fusepass.graph.choice import choose
-from fusepass.graph.fusion import Fusion, Pattern
+from fusepass.graph.fusion import Context, Fusion, Pattern
 from fusepass.graph.ir import Op, Trace
 from fusepass.graph.legality import Legal, check
 from fusepass.graph.refusal import Refusal, require
@@ -44,8 +44,8 @@ class _Finding:
 def fuse(module: GraphModule, options: Options) -> list[Site]:
     """Rewrites `module` in place."""
     sites, rewrites = _decide(module, options, lambda device: obstacle(device, options.interpret))
-    for trace, chosen in rewrites:
-        rewrite(trace, chosen)
+    for trace, chosen, concealed in rewrites:
+        rewrite(trace, chosen, concealed)
     return sites
 
 
@@ -56,7 +56,7 @@ def survey(module: GraphModule, options: Options) -> list[Site]:
 
 def _decide(
     module: GraphModule, options: Options, obstacle: Obstacle
-) -> tuple[list[Site], list[tuple[Trace, list[Legal]]]]:
+) -> tuple[list[Site], list[tuple[Trace, list[Legal], list[Op]]]]:
     names = called_names(module)
     patterns = [pattern for pattern in PATTERNS if all(names & needed for needed in pattern.needs)]
     if not patterns:  # the shadow trace is too slow to run for nothing
@@ -70,8 +70,10 @@ def _decide(
                 findings = list(_find(patterns, trace, options, obstacle))
                 chosen = choose([legal for finding in findings for legal in finding.legal])
                 sites += [site for finding in findings for site in _sites(finding, chosen)]
-                if chosen:
-                    rewrites.append((trace, chosen))
+                declined = [finding for finding in findings if not any(legal in chosen for legal in finding.legal)]
+                concealed = [op for finding in declined if (op := finding.pattern.to_conceal(finding.anchor))]
+                if chosen or concealed:
+                    rewrites.append((trace, chosen, concealed))
     except Exception as error:
         logger.debug("matching failed", exc_info=True)
         warnings.warn(f"fusepass failed on a graph and left it to inductor: {error!r}", FallbackWarning, stacklevel=1)
@@ -80,13 +82,13 @@ def _decide(
 
 
 def _find(patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obstacle) -> Iterator[_Finding]:
-    precision = options.precision or torch_precision()
+    context = Context(options.precision or torch_precision(), options.force, options.fallback_random)
     claimed: set[Op] = set()
     for anchor, pattern in itertools.product(trace.ops, patterns):
         if not (anchor.live and anchor.name in pattern.anchors):
             continue
         finding = _Finding(pattern, anchor)
-        for attempt in pattern.attempts(anchor, precision):
+        for attempt in pattern.attempts(anchor, context):
             try:
                 legal = _accept(attempt(), pattern, trace, options, obstacle)
             except Refusal as refusal:

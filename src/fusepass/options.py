@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fusepass import compat
 from fusepass.precision import check_precision
 
 PREFIX = "fusepass."
@@ -20,6 +21,7 @@ class Options:
     precision: str | None = None  # None follows torch's setting
     force: bool = False
     interpret: bool = False
+    fallback_random: bool = False  # inductor's
 
 
 def _pattern_names(label: str, value: Any) -> tuple[str, ...]:
@@ -68,4 +70,5 @@ def resolve(keywords: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Opti
             chosen[name] = parser(variable, os.environ[variable])
     ours = {key: value for key, value in given.items() if key.startswith(PREFIX)}
     theirs = {key: value for key, value in given.items() if key not in ours}
+    chosen["fallback_random"] = compat.fallback_random(theirs)
     return Options(**{**chosen, **keywords, **parse(ours, PREFIX)}), theirs

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fusepass import compat
 from fusepass.graph.indices import Axis
 from fusepass.graph.ir import Op
 from fusepass.graph.terms import Term
@@ -33,9 +34,22 @@ class Fusion:
     dtype: torch.dtype  # the working precision: nothing in the match may be coarser
     replaces: Sequence[Op]  # the costly ops; if one must still run, the fusion is pointless
     detail: str
+    deduced: Sequence[Term] = ()  # tensors that the model reads and the replacement does not, since it knows them
     partial: bool = False  # it is only a part of the pattern, and another part may fuse beside it
     differentiable: bool = False
     too_small: str = ""  # the threshold that it misses, if it would not pay
+
+
+def example(tensor: Any) -> torch.Tensor:
+    """The fake tensor behind an operand, inside a fusion's `function`."""
+    return compat.example_value(tensor.node)
+
+
+@dataclass(frozen=True)
+class Context:
+    precision: str  # of fp32 products
+    force: bool
+    fallback_random: bool  # random numbers must be eager's
 
 
 @dataclass(frozen=True)
@@ -43,8 +57,10 @@ class Pattern:
     name: str
     needs: tuple[frozenset[str], ...]  # a graph is traced only if it calls one name out of each set
     anchors: frozenset[str]  # the ATen ops from which matches start
-    attempts: Callable[[Op, str], Iterable[Callable[[], Fusion]]]
-    """Given an anchor and the fp32 precision, the matches to try there, largest first. Each may raise `Refusal`.
+    attempts: Callable[[Op, Context], Iterable[Callable[[], Fusion]]]
+    """The matches to try at an anchor, largest first. Each may raise `Refusal`.
 
     An anchor that does not even resemble the pattern has none, and is not reported.
     """
+    to_conceal: Callable[[Op], Op | None] = lambda anchor: None
+    """For a declined anchor, an op whose inputs inductor's own patterns must not see through."""

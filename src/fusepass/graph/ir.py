@@ -6,6 +6,7 @@ its storage is a new value too, made by a nameless op that no query sees through
 
 from __future__ import annotations
 
+import bisect
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,7 @@ _TORCH = Path(torch.__file__).parent
 @dataclass(eq=False)
 class Storage:
     external: bool = False  # the caller can see it
+    exposed: bool = False  # an opaque node gets it, and might write to it
     writes: list[Op] = field(default_factory=list)
 
 
@@ -80,7 +82,12 @@ class Trace:
     ops: list[Op] = field(default_factory=list)
     position: dict[Node, int] = field(default_factory=dict)
     numbers: dict[Any, tuple[Node, int | None]] = field(default_factory=dict)  # expression: first node, and its axis
+    opaque: list[Op] = field(default_factory=list)
     forward_mode: bool = False  # tensors may carry tangents
+
+    def opaque_between(self, first: Op, last: Op) -> Op | None:
+        after = bisect.bisect_left(self.opaque, first.index, key=lambda op: op.index)
+        return next((op for op in self.opaque[after : after + 1] if op.index < last.index), None)
 
     def overwrite(self, value: Value, until: Op) -> Op | None:
         """The first write that changes `value` before the node of `until` has ended."""

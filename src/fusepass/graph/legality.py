@@ -36,7 +36,7 @@ def check(fusion: Fusion, trace: Trace) -> Legal:
     _check_gradients(fusion, trace)
     replacement = Replacement(fusion, trace)
     leaves = [leaf.value for leaf in replacement.leaves]
-    covered = _between(replacement.leaves, root)
+    covered = _between([*replacement.leaves, *fusion.deduced], root)
     _check_values(fusion, leaves, covered)
     _check_window(root, leaves, covered, trace)
     _check_escapes(fusion, leaves, covered)
@@ -76,9 +76,8 @@ def _check_values(fusion: Fusion, leaves: list[Value], covered: list[Op]) -> Non
 
 def _check_window(root: Value, leaves: list[Value], covered: list[Op], trace: Trace) -> None:
     require(len({op.grad_enabled for op in covered if op.inputs}) == 1, "the grad mode changes in the middle")
-    for op in trace.ops[covered[0].index : root.op.index]:
-        if op.opaque:
-            raise Refusal(f"`{op.node.name}` at {op.source} runs in the middle, and its effects are unknown")
+    if op := trace.opaque_between(covered[0], root.op):
+        raise Refusal(f"`{op.node.name}` at {op.source} runs in the middle, and its effects are unknown")
     for leaf in leaves:
         if write := trace.overwrite(leaf, root.op):
             raise Refusal(f"an operand is overwritten at {write.source}, before the result is ready")

@@ -13,6 +13,7 @@ from fusepass.graph.ir import Op, Value
 from fusepass.graph.terms import MOVES, Term
 
 CONTRACTIONS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
+_REORDERINGS = frozenset({"permute", "transpose", "t", "view", "_unsafe_view", "squeeze", "unsqueeze", "clone"})
 
 
 @dataclass(frozen=True)
@@ -71,20 +72,27 @@ class Product:
 
 
 def contraction(term: Term) -> Contraction | None:
+    scaled = scaled_contraction(term)
+    return scaled[0] if scaled and scaled[1:] == (1, 1) else None
+
+
+def scaled_contraction(term: Term) -> tuple[Contraction, float, float] | None:
+    """Also the numbers that multiply the sum and the addend."""
     term = term.core()
     op = term.op
     if op.name not in CONTRACTIONS:
         return None
     names = {"addmm": ("self", "mat1", "mat2"), "baddbmm": ("self", "batch1", "batch2")}.get(op.name, ("self", "mat2"))
-    if (bound := op.bind(*names)) is None:
+    if (bound := op.bind(*names, *("alpha", "beta") * (len(names) == 3))) is None:
         return None
-    *addend, left, right = bound
+    *addend, left, right = bound[: len(names)]
     *batch, rows, columns = term.axes
     if term.sizes.hint(left.shape[-1]) == 0:
         return None
     summed = term.sizes.new_axis(left.shape[-1])
     operands = term.labelled(left, (*batch, rows, summed)), term.labelled(right, (*batch, summed, columns))
-    return Contraction(op, *operands, summed, term.operand(addend[0]) if addend else None)
+    alpha, beta = (term.sizes.fixed(op.args.get(name, 1)) for name in ("alpha", "beta"))
+    return Contraction(op, *operands, summed, term.operand(addend[0]) if addend else None), alpha, beta
 
 
 def summands(term: Term) -> tuple[Term, Term] | None:
@@ -234,3 +242,13 @@ def downstream(value: Value, through: Collection[str], depth: int) -> Iterator[V
                 pending += [
                     (output, steps + (not moves), not moves or (unnamed and not value.visible)) for output in fresh
                 ]
+
+
+def last_copy(value: Value) -> Value:
+    """The last visible form of `value` that a copy into another memory order gives, if nothing else reads it."""
+    last, copied = value, False
+    while len(users := [user for user in value.users if user.live]) == 1 and users[0].name in _REORDERINGS:
+        value, copied = users[0].outputs[0], copied or users[0].name == "clone"
+        if copied and value.visible:
+            last, copied = value, False
+    return last

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,28 +56,43 @@ class Replacement:
         return self._inputs[key]
 
     def _number(self, number: Size) -> Any:
-        """A symbolic number that no earlier node holds is fixed at its present value."""
+        """A symbolic number that cannot be made from earlier nodes is fixed at its present value."""
         if not isinstance(number, torch.SymInt | torch.SymFloat):
             return number
-        expression, position = compat.expression(number), self._trace.position
-        source = self._trace.numbers.get(expression)
-        if expression.is_number or source is None or position[source[0]] >= position[self._fusion.root.op.node]:
-            return self._sizes.fixed(number)
-        return self._input(expression, source, number)
+        made = self._made(compat.expression(number))
+        return self._sizes.fixed(number) if made is None else made
+
+    def _made(self, expression: Any) -> Any:
+        if expression.is_Integer:
+            return int(expression)
+        source, position = self._trace.numbers.get(expression), self._trace.position
+        if source is not None and position[source[0]] < position[self._fusion.root.op.node]:
+            example = compat.example_value(source[0])
+            return self._input(expression, source, example if source[1] is None else example.shape[source[1]])
+        parts = [self._made(part) for part in expression.args] if expression.is_Add or expression.is_Mul else [None]
+        if any(part is None for part in parts):
+            return None
+        return functools.reduce(operator.add if expression.is_Add else operator.mul, parts)
+
+    def _is_at_hand(self, term: Term) -> bool:
+        """Whether reading it at the root, instead of the view or copy that the model made, is surely the same."""
+        root, reader = self._fusion.root.op, term.via and term.via.op
+        if reader and (reader.grad_enabled != root.grad_enabled or self._trace.opaque_between(reader, root)):
+            return False
+        return not self._trace.overwrite(term.value, root)
 
     def _argument(self, arg: Any) -> Any:
         if not isinstance(arg, Operand):
             return self._number(arg)
-        root = self._fusion.root.value
-        leaf = arg.term.leaf(
-            self._fusion.dtype, lambda term: _fills(term, arg) and not self._trace.overwrite(term.value, root.op)
-        )
+        leaf = arg.term.leaf(self._fusion.dtype, lambda term: _fills(term, arg) and self._is_at_hand(term))
         require(_fills(leaf, arg), "an operand is broadcast where the kernels need every element")
         self.leaves.append(leaf)
         value = leaf.value
         require(value.plain, "a tensor is of a subclass or not strided")
         example = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=value.device)
-        return self._arranged(self._input(value, value, example), leaf.axes, arg.axes)
+        tensor = self._arranged(self._input(value, value, example), leaf.axes, arg.axes)
+        self.evaluate(tensor.node)
+        return tensor
 
     def _reshaped(self, tensor: Any, old: Sequence[Axis], new: Sequence[Axis]) -> Any:
         """Axes of size 1 come and go by indexing, which needs no symbolic size."""
@@ -109,8 +126,9 @@ class Replacement:
             return tensor, digits
         for dim, digit in enumerate(digits):
             if isinstance(digit, Window):
-                start, step, count = (self._sizes.fixed(n) for n in (digit.start, digit.step, extent(digit.inner)))
-                tensor = torch.ops.aten.slice.Tensor(tensor, dim, start, start + (count - 1) * step + 1, step)
+                step = self._sizes.fixed(digit.step)
+                start, end = map(self._number, (digit.start, digit.start + (extent(digit.inner) - 1) * step + 1))
+                tensor = torch.ops.aten.slice.Tensor(tensor, dim, start, end, step)
         return self._one_index_an_axis(tensor, [atoms(d.inner) if isinstance(d, Window) else (d,) for d in digits])
 
     def _in_root_shape(self, result: Any) -> Any:

@@ -6,14 +6,15 @@ root's later uses change: whatever else still needs a matched node keeps it.
 
 from __future__ import annotations
 
+import torch
 from torch import fx
 
 from fusepass import compat
-from fusepass.graph.ir import Trace, Value
+from fusepass.graph.ir import Op, Trace, Value
 from fusepass.graph.legality import Legal
 
 
-def rewrite(trace: Trace, chosen: list[Legal]) -> None:
+def rewrite(trace: Trace, chosen: list[Legal], concealed: list[Op]) -> None:
     """`chosen` is in the order of its roots. Call it outside `compat.faking`, since it adds guards."""
     graph = trace.module.graph
     replaced: dict[fx.Node, fx.Node] = {}
@@ -27,6 +28,9 @@ def rewrite(trace: Trace, chosen: list[Legal]) -> None:
                 replaced[handle] = result
                 handle.replace_all_uses_with(result, lambda user, end=end: trace.position.get(user, -1) > end)  # type: ignore[misc]
     _drop_unused(trace, chosen)
+    hidden = {op.node for op in concealed}
+    for node in [node for node in graph.nodes if node in hidden]:
+        _conceal(node)
     graph.lint()
     trace.module.recompile()
 
@@ -50,6 +54,19 @@ def _splice(match: Legal, graph: fx.Graph, replaced: dict[fx.Node, fx.Node]) -> 
                 copies[node] = graph.call_method("size", (copies[node], axis))
                 compat.set_example_value(copies[node], compat.example_value(node))
     return copies[replacement.result]
+
+
+def _conceal(node: fx.Node) -> None:
+    """Negates its inputs twice. That is exact and costs nothing once fused, but no pattern of inductor's expects it."""
+    for source in node.all_input_nodes:
+        example = compat.example_value(source)
+        if isinstance(example, torch.Tensor) and example.is_floating_point() and source is not node.kwargs.get("out"):
+            negated = source
+            with node.graph.inserting_before(node):
+                for _ in range(2):
+                    negated = node.graph.call_method("neg", (negated,))
+                    compat.set_example_value(negated, example)
+            node.replace_input_with(source, negated)
 
 
 def _drop_unused(trace: Trace, chosen: list[Legal]) -> None:

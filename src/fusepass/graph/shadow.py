@@ -122,6 +122,9 @@ class _Shadow(compat.TorchDispatchMode):
         """Takes Dynamo's word for the result, and for which inputs it aliases."""
         op = self._new_op(inputs)
         op.opaque = op.live = True
+        self.trace.opaque.append(op)
+        for value in op.inputs:
+            value.storage.exposed = True
         for source in node.all_input_nodes:
             for theirs, ours in zip(
                 _tensors(compat.example_value(source)), _tensors(self.results[source]), strict=False

@@ -56,7 +56,7 @@ class Term:
         term: Term | None = self
         while term is not None:
             yield term
-            term = term._before_move()
+            term = term.before_move()
 
     def core(self) -> Term:
         """The same elements, in the value of the op that computed them."""
@@ -83,7 +83,8 @@ class Term:
                 copied = True
         return found(best, f"an operand exists only inside `{self.op.node.name}`")
 
-    def _before_move(self) -> Term | None:
+    def before_move(self) -> Term | None:
+        """The same elements one view, copy or cast earlier, if this is one and its labels can be followed."""
         op, sizes, axes = self.op, self.sizes, list(self.axes)
         if op.name not in MOVES:
             return None

@@ -1,5 +1,5 @@
 """The patterns. Each gives a match or a refusal with its reason; none imports Triton or another pattern."""
 
-from fusepass.patterns import trimul
+from fusepass.patterns import attention, trimul
 
-PATTERNS = (trimul.PATTERN,)
+PATTERNS = (trimul.PATTERN, attention.PATTERN)

@@ -15,7 +15,7 @@ from fusepass.kernels.attention.scores import (
     adjusted,
     load_side,
     operands,
-    sides_at,
+    side,
     survives,
 )
 from fusepass.kernels.attention.tiles import (
@@ -60,8 +60,9 @@ def _weights(s, shift, numbers, P: tl.constexpr):
 
 
 @triton.jit
-def _absorb(state, q, k, v, i, block, scene, CLEAR: tl.constexpr, P: tl.constexpr):
+def _absorb(state, head, i, block, CLEAR: tl.constexpr, P: tl.constexpr):
     total, peak, mass = state
+    _, scene, q, k, v = head
     STEPS: tl.constexpr = P.clear_steps if CLEAR else P.steps
     CHECK_I: tl.constexpr = not P.even_q
     CHECK_J: tl.constexpr = not (CLEAR or P.even_k)
@@ -87,71 +88,106 @@ def _absorb(state, q, k, v, i, block, scene, CLEAR: tl.constexpr, P: tl.constexp
 
 
 @triton.jit
-def _share(begin, end, piece, pieces, P: tl.constexpr):
+def _share(begin, end, P: tl.constexpr):
     """This program's part of a run, where several share the keys."""
     if P.pieces:
-        each = tl.cdiv(end - begin, pieces)
+        piece, each = tl.program_id(1), tl.cdiv(end - begin, tl.num_programs(1))
         begin, end = begin + piece * each, tl.minimum(begin + (piece + 1) * each, end)
     return begin, end
 
 
-@triton.jit(do_not_specialize=["pieces"])
-def attend(
-    q, k, v, out, exact, stats, lists, sizes, tensors, layouts, numbers, limits, queries, keys, unusual, pieces,
-    P: tl.constexpr,
-):  # fmt: skip
-    """Writes `out`. For the backward it also writes `exact`, the same in fp32, and each row's `stats`.
+@triton.jit
+def _absorb_run(states, heads, i, walk, begin, end, CLEAR: tl.constexpr, STAGES: tl.constexpr, P: tl.constexpr):
+    for n in tl.range(begin, end, num_stages=STAGES):
+        block, updated = block_at(walk, n, CLEAR, P), ()
+        for h in tl.static_range(len(heads)):
+            updated += (_absorb(states[h], heads[h], i, block, CLEAR, P),)
+        states = updated
+    return states
 
-    With `P.pieces`, `exact` and `stats` take every piece's unfinished sums instead, for `merge`.
+
+@triton.jit
+def _heads(q, k, v, number, i, sizes, tensors, layouts, rest, P: tl.constexpr):
+    """The program's heads, which are neighbours on the last outer axis. An odd one out is simply done twice.
+
+    They get the same address for a side that they share, so the compiler loads each of its tiles once.
     """
-    if P.gated:
-        if (tl.load(unusual) == 0) != P.quick:
-            return
-    program, piece = tl.program_id(0), tl.program_id(1)
-    blocks = tl.cdiv(queries, P.block_q)
-    own = blocks - 1 - program % blocks  # under a causal mask the last has most to do
-    at = coordinates(program // blocks, sizes, P)
-    scene = sides_at(tensors, layouts, at, P), numbers, limits, queries, keys
-    i = positions(own, P.block_q, P)
-    walk = walk_of(own, lists, at, scene, True, P)
-    rows = load_rows(matrix(q, at, P.unit), i, queries, P.dim, not P.even_q, P)
-    q_parts = split_scaled(rows, P) if P.quick else split(rows, P)
-    k_rows, v_rows = matrix(k, at, P.unit), matrix(v, at, P.unit)
+    LAST: tl.constexpr = P.rank - 1
+    first = coordinates(number, sizes[:LAST] + (tl.cdiv(sizes[LAST], P.heads),), P)
+    heads = ()
+    for h in tl.static_range(tl.constexpr(P.heads)):
+        at = first[:LAST] + (tl.minimum(first[LAST] * P.heads + h, sizes[LAST] - 1),)
+        sides = ()
+        for n in tl.static_range(tl.constexpr(P.sides)):
+            sides += (side(tensors, layouts, first if (P.common_sides >> n) & 1 else at, n),)
+        rows = load_rows(matrix(q, at, P.unit), i, rest[2], P.dim, not P.even_q, P)
+        parts = split_scaled(rows, P) if P.quick else split(rows, P)
+        heads += ((at, (sides,) + rest, parts, matrix(k, at, P.unit), matrix(v, at, P.unit)),)
+    return heads
 
+
+@triton.jit
+def _start(scene, i, P: tl.constexpr):
     ROWS: tl.constexpr = P.block_q
     peak, mass = tl.full((ROWS,), _NONE, tl.float32), tl.zeros((ROWS,), tl.float32)
     if P.has_sinks:
-        sink = tl.broadcast_to(load_side(scene, i[:, None], 0, tl.constexpr(P.sinks), True, False).to(tl.float32), (ROWS, 1))
-        peak = tl.where(piece == 0, tl.reshape(sink, (ROWS,)), peak)
+        sink = load_side(scene, i[:, None], 0, tl.constexpr(P.sinks), True, False).to(tl.float32)
+        peak = tl.where(tl.program_id(1) == 0, tl.reshape(tl.broadcast_to(sink, (ROWS, 1)), (ROWS,)), peak)
         mass = tl.exp2(peak - _finite(peak) + (_LIFT if P.quick else 0.0))
-    state = zeros(P.block_q, P.value_dim), peak, mass
-    if P.has_clear:
-        begin, end = _share(0, walk[0], piece, pieces, P)
-        if not P.pieces:
-            expect_clear(walk, P)
-        for n in tl.range(begin, end, num_stages=P.stages):
-            state = _absorb(state, q_parts, k_rows, v_rows, i, block_at(walk, n, True, P), scene, True, P)
-    if P.has_edges:
-        begin, end = _share(walk[0], walk[1], piece, pieces, P)
-        for n in tl.range(begin, end, num_stages=P.edge_stages):
-            state = _absorb(state, q_parts, k_rows, v_rows, i, block_at(walk, n, False, P), scene, False, P)
-    if P.strands:
-        begin, end = _share(walk[1], walk[2], piece, pieces, P)
-        lowest = tl.min(tl.where(i < queries, state[1], 0.0))
-        for n in tl.range(begin, tl.where(lowest > numbers[STRANDED], begin, end), num_stages=1):
-            state = _absorb(state, q_parts, k_rows, v_rows, i, block_at(walk, n, False, P), scene, False, P)
+    return zeros(ROWS, P.value_dim), peak, mass
 
+
+@triton.jit
+def _finish(state, head, i, out, exact, stats, P: tl.constexpr):
     total, peak, mass = state
-    factor = numbers[KEPT_SCALE] / QUICK_SCALE if P.quick else numbers[KEPT_SCALE]
+    at, queries, factor = head[0], head[1][3], head[1][1][KEPT_SCALE] / (QUICK_SCALE if P.quick else 1.0)
     if P.pieces:
-        store_rows(matrix(exact, at, P.unit), piece * queries + i, (piece + 1) * queries, total * factor, P.value_dim, P)
-        _store_stats(stats, at, piece * queries + i, i < queries, peak, mass)
+        first = tl.program_id(1) * queries
+        store_rows(matrix(exact, at, P.unit), first + i, first + queries, total * factor, P.value_dim, P)
+        _store_stats(stats, at, first + i, i < queries, peak, mass)
     else:
         total *= (factor / mass)[:, None]
         store_rows(matrix(out, at, P.unit), i, queries, total, P.value_dim, P)
         if P.saves:
             store_rows(matrix(exact, at, P.unit), i, queries, total, P.value_dim, P)
             _store_stats(stats, at, i, i < queries, _finite(peak), tl.log2(mass))
+
+
+@triton.jit
+def attend(
+    q, k, v, out, exact, stats, lists, sizes, tensors, layouts, numbers, limits, queries, keys, unusual, P: tl.constexpr
+):
+    """Writes `out`. For the backward it also writes `exact`, the same in fp32, and each row's `stats`.
+
+    With `P.pieces`, the grid's second axis cuts up the keys, and `exact` and `stats` take the sums for `merge`.
+    """
+    if P.gated:
+        if (tl.load(unusual) == 0) != P.quick:
+            return
+    blocks = tl.cdiv(queries, P.block_q)
+    own = blocks - 1 - tl.program_id(0) % blocks  # under a causal mask the last has most to do
+    i = positions(own, P.block_q, P)
+    heads = _heads(q, k, v, tl.program_id(0) // blocks, i, sizes, tensors, layouts, (numbers, limits, queries, keys), P)
+    walk, states = walk_of(own, lists, heads[0][0], heads[0][1], True, P), ()
+    for h in tl.static_range(len(heads)):
+        states += (_start(heads[h][1], i, P),)
+    if P.has_clear:
+        begin, end = _share(0, walk[0], P)
+        if not P.pieces:
+            expect_clear(walk, P)
+        states = _absorb_run(states, heads, i, walk, begin, end, True, P.stages, P)
+    if P.has_edges:
+        begin, end = _share(walk[0], walk[1], P)
+        states = _absorb_run(states, heads, i, walk, begin, end, False, P.edge_stages, P)
+    if P.strands:
+        begin, end = _share(walk[1], walk[2], P)
+        lowest = states[0][1]
+        for h in tl.static_range(1, len(heads)):
+            lowest = tl.minimum(lowest, states[h][1])
+        stranded = tl.min(tl.where(i < queries, lowest, 0.0)) <= numbers[STRANDED]
+        states = _absorb_run(states, heads, i, walk, begin, tl.where(stranded, end, begin), False, 1, P)
+    for h in tl.static_range(len(heads)):
+        _finish(states[h], heads[h], i, out, exact, stats, P)
 
 
 @triton.jit

@@ -54,8 +54,9 @@ def _attend(
     launch = problem.launch("attend", matrices, [stats], quick=quick)
     axes, plan = launch.axes, replace(launch.plan, saves=saves, pieces=pieces > 1, gated=unusual is not None)
     tensors = (*launch.matrices(*matrices), axes.argument(stats), launch.lists)
-    grid = (axes.count * triton.cdiv(problem.queries, plan.block_q), pieces)
-    problem.program.launch(attend, grid, *tensors, *launch.scene, unusual or 0, pieces, plan, **launch.options)
+    groups = math.prod(axes.sizes[:-1]) * triton.cdiv(axes.sizes[-1], plan.heads)
+    grid = (groups * triton.cdiv(problem.queries, plan.block_q), pieces)
+    problem.program.launch(attend, grid, *tensors, *launch.scene, unusual or 0, plan, **launch.options)
     if pieces > 1:
         totals, result = launch.matrices(exact, out)
         numbers = (launch.scene[3][EXPONENT], problem.queries, pieces, max(8, triton.next_power_of_2(pieces)))

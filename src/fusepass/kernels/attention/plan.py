@@ -88,6 +88,8 @@ class Plan:
     has_edges: bool
     strands: bool  # stranded rows are possible, and need the removed blocks
     shared_axis: bool = False  # the heads that share something differ only along the last outer axis
+    heads: int = 1  # for each program
+    common_sides: int = 0  # a bit for each side that those share
     gated: bool = False  # it runs only if `prepare` found the data fit, or unfit, for the quick path
     pieces: bool = False  # several programs share a query's keys
     saves: bool = False
@@ -111,6 +113,7 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
+    heads: int = 1  # that share each tile of a bias
 
 
 def padded(width: int) -> int:

@@ -204,19 +204,23 @@ class Problem:
             read = [step if step in surveyed else replace(step, side=Side()) for step in steps if step in surveyed + banded]
             lists = self._lists(replace(plan, steps=Steps(tuple(read))), limits, over_keys)
         views = (*matrices, *others, *self.sides, lists)
-        axes = Axes(self.outer, views, self.groups if inner is None else inner, self._sharing_a_large_side())
+        near = self._sharing_a_side(0 if tiles.heads > 1 and not surveyed else _FITS_L2)
+        axes = Axes(self.outer, views, self.groups if inner is None else inner, near)
+        if tiles.heads > 1 and near and not surveyed:
+            common = sum((not axes.strides(view)[-3]) << n for n, view in enumerate(self.sides))
+            plan = replace(plan, heads=tiles.heads, common_sides=common)
         plan = replace(plan, rank=len(axes.sizes), shared_axis=axes.sizes[-1] % axes.shared == 0)
         # Contracting a product into a later sum would let a score differ from the maximum that was taken of it.
         options = {"num_warps": tiles.warps, "num_stages": 1, "maxnreg": tiles.registers, "enable_fp_fusion": False}
         scene = self._scene(axes, self._numbers(late, quick), limits)
         return Launch(plan, axes, scene, axes.argument(lists), options)
 
-    def _sharing_a_large_side(self) -> list[int]:
+    def _sharing_a_side(self, least_bytes: int) -> list[int]:
         sizes = {view: math.prod(view.distinct) * view.buffer.meta.element_size() for view in self.sides}
         largest = max(sizes, key=sizes.__getitem__, default=None)
-        if largest is None or sizes[largest] <= _FITS_L2:
+        if largest is None or sizes[largest] <= least_bytes:
             return []
-        return [axis for axis in range(len(self.outer)) if not largest.strides[axis]]
+        return [axis for axis in range(len(self.outer)) if self.outer[axis] > 1 and not largest.strides[axis]]
 
     def _numbers(self, late: bool, quick: bool) -> tuple[float, ...]:
         """In the order that `scores` names. With a late scale the scores stay in the units of Q Kᵀ."""

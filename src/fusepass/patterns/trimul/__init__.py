@@ -11,7 +11,7 @@ from functools import partial
 
 import torch
 
-from fusepass.graph.fusion import Fusion, Operand, Pattern
+from fusepass.graph.fusion import Context, Fusion, Operand, Pattern
 from fusepass.graph.indices import Axis, extent, indices
 from fusepass.graph.ir import Op, Value
 from fusepass.graph.queries import CONTRACTIONS, Linear, contraction, downstream, product
@@ -25,7 +25,8 @@ _AFTER = CONTRACTIONS | {"native_layer_norm", "mul", "div", "add"}
 _LONGEST_BACK = 7  # scale, norm, gate, projection, bias, gate, residual
 
 
-def _attempts(anchor: Op, precision: str) -> Iterator[Callable[[], Fusion]]:
+def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
+    precision = context.precision
     t, *later = list(downstream(anchor.outputs[0], _AFTER, _LONGEST_BACK)) or [anchor.outputs[0]]
     try:
         roots = [root for root in reversed(later) if read_back(root, anchor)]

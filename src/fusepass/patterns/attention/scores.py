@@ -1,0 +1,153 @@
+"""From the scores back to Q Kᵀ: scales, biases, masks and soft caps, in the order in which the model applies them.
+
+A number that multiplies the scores is handed down to everything before it, as far as a tanh.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fusepass.graph.indices import Axis, Index, indices
+from fusepass.graph.ir import Value
+from fusepass.graph.masks import constant
+from fusepass.graph.queries import CONTRACTIONS, Contraction, scaled_contraction
+from fusepass.graph.refusal import Refusal, found, require
+from fusepass.graph.terms import Term
+
+_MOST_STEPS = 12
+
+
+@dataclass(frozen=True)
+class Edit:
+    """One change to the scores s.
+
+    add      s + number · term
+    times    s · term
+    over     s / term
+    cap      number · tanh(s)
+    keep     s where the term is true, or false if `inverted`; elsewhere `number`, times `other` if there is one
+    """
+
+    kind: str
+    number: float = 1.0
+    term: Term | None = None
+    inverted: bool = False
+    other: Term | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    product: Contraction
+    query: Term
+    key: Term
+    queries: frozenset[Index]  # the indices that could serve as the query's
+    scale: float
+    edits: tuple[Edit, ...] = ()
+    deduced: tuple[Term, ...] = ()  # read by the model, and not by us
+
+    def then(self, *edits: Edit, deduced: Any = None) -> Scores:
+        known = (deduced,) if isinstance(deduced, Term) else ()
+        return replace(self, edits=self.edits + edits, deduced=self.deduced + known)
+
+
+def read_scores(term: Term, keys: Axis, rows: Collection[Index]) -> Scores:
+    """`rows` are the indices of the weights that V does not have."""
+    return _Reader(set(indices(keys)), set(rows)).read(term, 1.0, 0)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    keys: set[Index]
+    rows: set[Index]
+
+    def read(self, term: Term, factor: float, depth: int) -> Scores:
+        require(depth <= _MOST_STEPS, f"the scores take more than {_MOST_STEPS} steps")
+        require(factor and math.isfinite(factor), f"the scores are multiplied by {factor}")
+        term = term.core()
+        op = term.op
+        if op.name in CONTRACTIONS:
+            return self._product(term, factor)
+        if op.name in ("tanh", "neg"):
+            source = term.operand(op.inputs[0])
+            if op.name == "neg":
+                return self.read(source, -factor, depth + 1)
+            return self.read(source, 1.0, depth + 1).then(Edit("cap", factor))
+        refusal = None
+        for source, inner, edit, deduced in self._readings(term, factor):
+            try:
+                if isinstance(source, Term) and self.keys <= set(source.indices):
+                    return self.read(source, inner, depth + 1).then(*filter(None, [edit]), deduced=deduced)
+            except Refusal as error:
+                refusal = refusal or error
+        raise refusal or Refusal(f"`{op.name or op.node.name}` at {op.source} is not a step that the kernels can apply to the scores")  # fmt: skip
+
+    def _readings(self, term: Term, factor: float) -> Iterator[tuple[Any, float, Edit | None, Any]]:
+        """Each operand that might be the scores, with its factor, the edit, and any constant that was folded."""
+        op, sizes = term.op, term.sizes
+        args = {name: term.operand(arg) if isinstance(arg, Value) and op.name in _BINARY else arg for name, arg in op.args.items()}  # fmt: skip
+        if op.name in ("add", "sub"):
+            alpha = sizes.fixed(args["alpha"]) * (1 if op.name == "add" else -1)
+            pairs = (args["self"], factor), (args["other"], factor * alpha)
+            for (source, inner), (bias, number) in (pairs, pairs[::-1]):
+                if isinstance(bias, Term):
+                    yield source, inner, Edit("add", number, bias), None
+                elif sizes.fixed(bias) == 0:
+                    yield source, inner, None, None
+        elif op.name in ("mul", "div") and op.bind("self", "other"):
+            pair = args["self"], args["other"]
+            for source, by in (pair, pair[::-1])[: 1 + (op.name == "mul")]:
+                if (number := constant(by, sizes)) is None:
+                    yield source, factor, Edit("times" if op.name == "mul" else "over", term=by), None
+                elif number:
+                    yield source, factor * number if op.name == "mul" else factor / number, None, by
+        elif op.name in ("masked_fill", "where"):
+            choices = [(args["self"], args.get("other", args.get("value")), op.name == "masked_fill")]
+            choices += [(args["other"], args["self"], True)] if op.name == "where" else []
+            for source, filling, inverted in choices:
+                edit = Edit("keep", factor, args.get("mask") or args["condition"], inverted)
+                if (number := constant(filling, sizes)) is None:
+                    yield source, factor, replace(edit, other=filling), None
+                else:
+                    yield source, factor, replace(edit, number=factor * number), filling
+
+    def _product(self, term: Term, factor: float) -> Scores:
+        reason = "the first product does not pair each query with each key"
+        product, alpha, beta = found(scaled_contraction(term), reason)
+        *_, left, right = (set(indices(axis)) for axis in term.axes)
+        require(self.keys <= left or self.keys <= right, reason)
+        query, key, free = (product.left, product.right, left) if self.keys <= right else (product.right, product.left, right)  # fmt: skip
+        require(free & self.rows or not self.rows, reason)
+        scores = Scores(product, query, key, frozenset(free & self.rows), factor * alpha)
+        if product.addend is None or beta == 0:  # baddbmm then reads nothing, not even NaN
+            return scores.then(deduced=product.addend)
+        return scores.then(Edit("add", factor * beta, product.addend))
+
+
+_BINARY = frozenset({"add", "sub", "mul", "div", "masked_fill", "where"})
+
+
+def without_own_scales(scores: Scores) -> Scores:
+    """Moves numbers that multiply Q or K into the scale, which saves a pass over them."""
+    for name in ("query", "key"):
+        while peeled := _peeled(getattr(scores, name)):
+            source, number, by = peeled
+            scores = replace(scores, scale=scores.scale * number, **{name: source}).then(deduced=by)
+    return scores
+
+
+def _peeled(term: Term) -> tuple[Term, float, Any] | None:
+    *moves, core = term.history()
+    op = core.op
+    bound = op.bind("self", "other") if op.name in ("mul", "div") else None
+    if bound is None or op in core.value.storage.writes:
+        return None
+    pair = [core.operand(arg) if isinstance(arg, Value) else arg for arg in bound]
+    for source, by in (pair, pair[::-1])[: 1 + (op.name == "mul")]:
+        number = constant(by, term.sizes)
+        if isinstance(source, Term) and number and 2**-20 < abs(number) < 2**20 and source.axes == core.axes:
+            if all(step.value.dtype == source.value.dtype for step in (*moves, core)):
+                return source, number if op.name == "mul" else 1 / number, by
+    return None

@@ -1,0 +1,90 @@
+"""The fusion that calls torch's scaled_dot_product_attention, where cuDNN does just the same and does it faster."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fusepass.graph.fusion import Fusion, Operand, example
+from fusepass.graph.indices import extent
+from fusepass.ops._attention import UNLIMITED, Change
+from fusepass.patterns.attention.changes import Changes
+from fusepass.patterns.attention.reading import Attention
+from fusepass.patterns.attention.scores import Scores
+from fusepass.patterns.attention.triton_call import describe, dtypes
+
+# Measured on an H100. Below these, our kernels and their cheaper launch are level or ahead.
+_WIDTHS = range(64, 129, 8)
+_LEAST_LENGTH = 512
+_LEAST_WORK = 1 << 32  # scores times channels
+
+
+def has_cudnn(device: torch.device) -> bool:
+    """Whether torch would choose cuDNN's kernel, as it does on Hopper unless told otherwise."""
+    if device.type != "cuda" or not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] != 9:
+        return False
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return torch.backends.cudnn.is_available() and torch.backends.cuda.cudnn_sdp_enabled() and not deterministic
+
+
+def applies(attention: Attention, scores: Scores, changes: Changes) -> bool:
+    """Symbolic sizes stay with our kernels, since cuDNN builds a new plan for every shape."""
+    sizes = [extent(axis) for axis in (*changes.axes, scores.product.summed, attention.channels)]
+    if not all(isinstance(size, int) for size in sizes) or not has_cudnn(attention.root.value.device):
+        return False
+    *_, queries, keys, dim, value_dim = sizes
+    dtype = scores.product.op.outputs[0].dtype
+    half = dtype != torch.float32 and dtypes(attention, scores) == (dtype, dtype)
+    plain = not attention.weights.sinks and not attention.weights.dropout and scores.scale > 0
+    causal = len(changes.items) == 1 and queries == keys and _is_causal(changes.items[0], dtype)
+    held = [set(term.core().indices) & set(attention.outer) for term in (scores.query, scores.key, attention.value)]
+    heads = held[0] == set(attention.outer) and held[1] == held[2] and not held[1] & set(attention.queries)
+    large = min(queries, keys) >= _LEAST_LENGTH and math.prod(sizes[:-1]) >= _LEAST_WORK
+    return half and plain and (causal or not changes.items) and heads and large and dim == value_dim and dim in _WIDTHS
+
+
+def _is_causal(change: Change, dtype: torch.dtype) -> bool:
+    """Every row keeps a key, so a low enough number does what −inf does."""
+    low = change.number <= max(-1e9, torch.finfo(dtype).min)
+    known = change.band is not None and all(isinstance(limit, int) for limit in change.band)
+    return known and change.band == (-UNLIMITED, 0) and change.tensor is None and low
+
+
+def fusion(attention: Attention, scores: Scores, changes: Changes) -> Fusion:
+    held, dim, dtype = scores.key.core().indices, scores.product.summed, scores.product.op.outputs[0].dtype
+    own = tuple(index for index in attention.outer if index in held)
+    group = tuple(index for index in attention.outer if index not in held)
+    batch, heads = own[:-1], own[-1:]
+    operands = [
+        Operand(scores.query, (batch, heads + group, attention.queries, dim)),
+        Operand(scores.key, (batch, heads, attention.keys, dim)),
+        Operand(attention.value, (batch, heads, attention.keys, attention.channels)),
+    ]
+    settings = {"scale": scores.scale, "is_causal": bool(changes.items), "enable_gqa": bool(group)}
+    return Fusion(
+        root=attention.root,
+        axes=(batch, heads + group, attention.queries, attention.channels),
+        function=partial(_call, working=dtype, dtype=attention.root.value.dtype, settings=settings),
+        operands=operands,
+        dtype=dtype,
+        replaces=[scores.product.op, attention.weights.softmax, attention.product.op],
+        deduced=[*scores.deduced, *changes.deduced],
+        detail=describe("SDPA", attention, changes),
+        differentiable=True,
+    )
+
+
+def _call(operands: list[Any], working: torch.dtype, dtype: torch.dtype, settings: dict[str, Any]) -> Any:
+    def ready(tensor: Any) -> Any:
+        fake = example(tensor)
+        *strides, last = fake.stride()
+        aligned = last == 1 and not any(stride % 8 or not stride for stride in strides)
+        tensor = tensor if fake.dtype == working else tensor.to(working)
+        return tensor if aligned else tensor.contiguous()
+
+    result = F.scaled_dot_product_attention(*map(ready, operands), **settings)
+    return result if dtype == working else result.to(dtype)
