@@ -9,14 +9,13 @@ from typing import Any
 import torch
 import triton
 
+from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.form import Form, dense_strides
 from fusepass.kernels.attention.gradients import key_gradients, query_gradient, side_gradient
 from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.plan import PlannedStep
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.program import Buffer, Program, programmed
-
-TILES_IN_A_PIECE = 8  # at least
 
 
 @programmed
@@ -66,7 +65,7 @@ def _side_gradient(
     *outer, height, width = shape
     programs = math.prod(outer) * triton.cdiv(height, tiles.queries) * triton.cdiv(width, tiles.keys)
     work = math.prod(problem.outer) * triton.cdiv(problem.queries, tiles.queries) * triton.cdiv(problem.keys, tiles.keys)
-    pieces = max(1, min(16 * program.processors // programs, work // programs // TILES_IN_A_PIECE))
+    pieces = max(1, min(16 * program.processors // programs, work // programs // tuning.TILES_IN_A_PIECE))
     result = program.empty(shape, tensor.meta.dtype)
     sums = program.empty((pieces, *shape), torch.float32) if pieces > 1 else result
     target = View.of(sums, shape, result.strides)

@@ -9,18 +9,15 @@ from dataclasses import replace
 import torch
 import triton
 
-from fusepass.kernels.attention import problem as thresholds
+from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.attend import attend, merge
 from fusepass.kernels.attention.form import Form, dense_strides
 from fusepass.kernels.attention.layout import View
-from fusepass.kernels.attention.plan import padded
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.quick import LARGEST, prepare
 from fusepass.kernels.attention.scores import EXPONENT
 from fusepass.kernels.program import Buffer, Program, programmed
 
-QUICK_FROM_QUERIES = 256  # for each block of K and V, to repay splitting it ahead
-KEYS_IN_A_PIECE = 512  # at least
 
 
 @programmed
@@ -77,7 +74,7 @@ def _with_heads_as_queries(problem: Problem, out: View) -> View:
 def _pieces(problem: Problem) -> int:
     """Into how many the keys are cut, so that a few queries still fill the GPU."""
     programs = math.prod(problem.outer) * triton.cdiv(problem.queries, problem.tiles("attend").queries)
-    return min(2 * problem.program.processors // programs, problem.keys // KEYS_IN_A_PIECE, 64)
+    return min(2 * problem.program.processors // programs, problem.keys // tuning.KEYS_IN_A_PIECE, 64)
 
 
 def _in_pieces(problem: Problem, out: View, pieces: int) -> None:
@@ -94,7 +91,7 @@ def _in_pieces(problem: Problem, out: View, pieces: int) -> None:
 def _may_be_quick(problem: Problem) -> bool:
     """A tensor scale could magnify the error of faint values."""
     readers = problem.queries * math.prod(problem.outer[axis] for axis in problem.groups)
-    large = readers >= QUICK_FROM_QUERIES and problem.scores >= thresholds.PREPARE_FROM_SCORES
+    large = readers >= tuning.QUICK_FROM_QUERIES and problem.scores >= tuning.PREPARE_FROM_SCORES
     gain = abs(problem.scale) > 2**-40 and all(step.kind != "times" for step in problem.form.steps)
     return problem.dtype == torch.float32 and large and gain
 
@@ -102,7 +99,7 @@ def _may_be_quick(problem: Problem) -> bool:
 def _quick_or_not(problem: Problem, out: View) -> None:
     program, parts = problem.program, 1 + (problem.form.precision == "highest")
     k_parts, v_parts = (
-        View.of(program.empty((*view.shape[:-1], parts * padded(view.shape[-1])), torch.float16))
+        View.of(program.empty((*view.shape[:-1], parts * tuning.padded(view.shape[-1])), torch.float16))
         for view in (problem.k, problem.v)
     )
     unusual = program.empty((1,), torch.int32)

@@ -1,11 +1,10 @@
-"""What a kernel is compiled for, and the rules that choose its tiles."""
+"""What a kernel is compiled for."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import triton
 import triton.language as tl
 
 from fusepass.kernels.attention.form import MASKS
@@ -105,25 +104,3 @@ class Plan:
     @property
     def dropout(self) -> bool:
         return self.row_keys.index >= 0
-
-
-class Tiles(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-    registers: int | None = None
-    heads: int = 1  # that share each tile of a bias
-
-
-def padded(width: int) -> int:
-    return max(16, triton.next_power_of_2(width))
-
-
-OVERRIDE: dict[str, Any] = {}
-
-
-def tiles(kernel: str, capability: int, width: int, parts: int, quick: bool, tile_bytes: int) -> Tiles:
-    if (name := kernel + "_quick" * quick) in OVERRIDE:
-        return Tiles(*OVERRIDE[name])
-    return Tiles(64, 64, 4, 2) if width * parts <= 192 else Tiles(32, 32, 4, 1)

@@ -10,18 +10,14 @@ from typing import Any
 import torch
 import triton
 
-from fusepass.kernels.attention import plan as rules
+from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.form import MASKED_OUT, MASKS, Form
 from fusepass.kernels.attention.layout import Axes, View
-from fusepass.kernels.attention.plan import Plan, PlannedStep, Side, Steps, Tiles
+from fusepass.kernels.attention.plan import QUICK_SCALE, Plan, PlannedStep, Side, Steps
 from fusepass.kernels.attention.walk import schedule, survey
 from fusepass.kernels.program import Buffer, Program
 
 _LARGEST = torch.finfo(torch.float32).max
-_FITS_L2 = 16 << 20  # bytes of a bias that stay in L2 whatever the order of the programs
-# Below these an extra launch costs more than it can save.
-SURVEY_FROM_KEYS = 1024
-PREPARE_FROM_SCORES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -79,7 +75,7 @@ class Problem:
             *outer, rows, columns = shape = view.distinct
             numbers = (*view.strides[:-1], self.readable[n][axis])
             aligned = view.strides[-1] == 1 and not any(number % 16 for number in numbers)
-            shared = self.scores >= max(PREPARE_FROM_SCORES, 4 * math.prod(shape))
+            shared = self.scores >= max(tuning.PREPARE_FROM_SCORES, 4 * math.prod(shape))
             if aligned or columns == 1 or not shared or (n in masks and math.prod(outer[-1:]) == 1):
                 continue
             pitch = triton.cdiv(columns, 16) * 16
@@ -118,7 +114,7 @@ class Problem:
 
     def _surveyed(self, removers: list[PlannedStep]) -> list[PlannedStep]:
         """Those whose tensors are worth reading ahead: boolean masks first, then what all heads share."""
-        if self.keys < SURVEY_FROM_KEYS or self.scores < PREPARE_FROM_SCORES:
+        if self.keys < tuning.SURVEY_FROM_KEYS or self.scores < tuning.PREPARE_FROM_SCORES:
             return []
         shapes = {step: self.sides[step.side.index].distinct for step in removers if step.side.along_keys}
         chosen: list[PlannedStep] = []
@@ -129,11 +125,17 @@ class Problem:
                 chosen.append(step)
         return chosen
 
-    def tiles(self, kernel: str, quick: bool = False) -> Tiles:
-        width = rules.padded(max(self.q.shape[-1], self.v.shape[-1]))
-        tile_bytes = sum(view.buffer.meta.element_size() for view in self.sides if all(view.strides[-2:]))
-        tiles = rules.tiles(kernel, self.program.capability, width, self._parts(quick), quick, tile_bytes)
-        queries, keys = min(tiles.queries, rules.padded(self.queries)), min(tiles.keys, rules.padded(self.keys))
+    def tiles(self, kernel: str, quick: bool = False) -> tuning.Tiles:
+        work = tuning.Work(
+            kernel,
+            arithmetic="quick" if quick else "fp32" if self.dtype == torch.float32 else "half",
+            parts=self._parts(quick),
+            width=tuning.padded(max(self.q.shape[-1], self.v.shape[-1])),
+            tile_bytes=sum(view.buffer.meta.element_size() for view in self.sides if all(view.strides[-2:])),
+            light=len(self.form.steps) <= 2 and not self.form.dropout,
+        )
+        tiles = tuning.tiles(work, self.program.capability)
+        queries, keys = min(tiles.queries, tuning.padded(self.queries)), min(tiles.keys, tuning.padded(self.keys))
         owned, full = (keys, tiles.keys) if kernel == "key_gradients" else (queries, tiles.queries)
         return tiles._replace(queries=queries, keys=keys, warps=tiles.warps if owned == full else min(tiles.warps, 4))
 
@@ -204,9 +206,9 @@ class Problem:
             read = [step if step in surveyed else replace(step, side=Side()) for step in steps if step in surveyed + banded]
             lists = self._lists(replace(plan, steps=Steps(tuple(read))), limits, over_keys)
         views = (*matrices, *others, *self.sides, lists)
-        near = self._sharing_a_side(0 if tiles.heads > 1 and not surveyed else _FITS_L2)
+        near = self._sharing_a_side(0 if tiles.heads > 1 and not surveyed else tuning.FITS_L2)
         axes = Axes(self.outer, views, self.groups if inner is None else inner, near)
-        if tiles.heads > 1 and near and not surveyed:
+        if tiles.heads > 1 and near and not surveyed and self.scores >= tuning.PREPARE_FROM_SCORES:
             common = sum((not axes.strides(view)[-3]) << n for n, view in enumerate(self.sides))
             plan = replace(plan, heads=tiles.heads, common_sides=common)
         plan = replace(plan, rank=len(axes.sizes), shared_axis=axes.sizes[-1] % axes.shared == 0)
@@ -224,7 +226,7 @@ class Problem:
 
     def _numbers(self, late: bool, quick: bool) -> tuple[float, ...]:
         """In the order that `scores` names. With a late scale the scores stay in the units of Q Kᵀ."""
-        scale = self.scale / (rules.QUICK_SCALE**2 if quick else 1)
+        scale = self.scale / (QUICK_SCALE**2 if quick else 1)
         unit = scale if late else 1.0
         steps = [n if math.isinf(n) else min(max(n / unit, -_LARGEST), _LARGEST) for n in self.numbers]
         kept_scale = 1 / (1 - self.rate) if self.rate < 1 else 0.0

@@ -1,0 +1,85 @@
+"""The rules that choose tiles and extra launches. The numbers were measured on an H100."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# Below these an extra launch costs more than it can save.
+SURVEY_FROM_KEYS = 1024
+PREPARE_FROM_SCORES = 1 << 24
+QUICK_FROM_QUERIES = 256  # that read each block of K and V
+KEYS_IN_A_PIECE = 512
+TILES_IN_A_PIECE = 8
+
+FITS_L2 = 16 << 20  # bytes of a bias that stay in L2 whatever the order of the programs
+
+
+class Tiles(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+    registers: int | None = None  # a limit that lets more programs share a processor
+    heads: int = 1  # that share each tile of a bias
+
+
+class Work(NamedTuple):
+    kernel: str
+    arithmetic: str  # "half", "quick" or "fp32"
+    parts: int
+    width: int  # of the wider kind of head, padded
+    tile_bytes: int  # for each score, of the sides that vary along both queries and keys
+    light: bool  # few steps, and no dropout
+
+
+# For widths up to 32, 64, 128 and 256.
+_TABLE = {
+    ("attend", "half"): [(64, 64, 4, 3), (64, 64, 4, 3, 128), (64, 64, 4, 3), (128, 64, 8, 2)],
+    ("query_gradient", "half"): [(64, 64, 4, 3, 128), (64, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 2)],
+    ("key_gradients", "half"): [(32, 64, 4, 3, 128), (64, 64, 4, 3), (32, 64, 4, 3), (32, 32, 4, 2)],
+    ("side_gradient", "half"): [(64, 64, 4, 3, 168), (64, 64, 4, 3), (64, 64, 4, 2), (32, 32, 4, 2)],
+    ("prepare", "quick"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
+    ("attend", "quick"): [(128, 64, 8, 3, 128), (128, 64, 8, 2, 128), (128, 64, 8, 2), (64, 32, 4, 2)],
+    ("attend", "fp32"): [(64, 64, 4, 2), (64, 64, 4, 2), (128, 64, 8, 1), (32, 32, 4, 1)],
+    ("query_gradient", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (64, 32, 4, 1), (16, 32, 4, 1)],
+    ("key_gradients", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
+    ("side_gradient", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
+}
+_HALF_WITH_A_BIAS = [(64, 64, 4, 3, 168, 2), (64, 64, 4, 3, 128), (128, 64, 8, 2, 128), (128, 32, 8, 2)]
+OVERRIDE = {}
+
+
+def padded(width: int) -> int:
+    return max(16, 1 << (width - 1).bit_length())
+
+
+def tiles(work: Work, capability: int) -> Tiles:
+    if (name := work.kernel + "_quick" * (work.arithmetic == "quick")) in OVERRIDE:
+        return Tiles(*OVERRIDE[name])
+    row = _HALF_WITH_A_BIAS if work[:2] == ("attend", "half") and work.tile_bytes else _TABLE[work[:2]]
+    chosen = Tiles(*row[max(work.width.bit_length() - 6, 0)])
+    if not work.light or capability != 90 or (work.arithmetic == "quick" and work.tile_bytes):
+        chosen = chosen._replace(registers=None, heads=1)
+    while _shared_bytes(work, chosen) > (227 if capability == 90 else 99) * 1024 and (less := _smaller(chosen)):
+        chosen = less
+    return chosen
+
+
+def _shared_bytes(work: Work, tiles: Tiles) -> int:
+    """An upper bound: the operands that stay, those that pass by, the sides, and a tile that changes its layout."""
+    stay = {"attend": tiles.queries, "query_gradient": 2 * tiles.queries, "key_gradients": 2 * tiles.keys}
+    passing = {"key_gradients": 2 * tiles.queries, "side_gradient": 2 * (tiles.queries + tiles.keys)}
+    parts = 2 * work.parts
+    staged = 4 * (tiles.stages - 1) + parts if work.arithmetic == "fp32" else tiles.stages * parts
+    operands = work.width * (stay.get(work.kernel, 0) * parts + passing.get(work.kernel, 2 * tiles.keys) * staged)
+    return tiles.heads * operands + tiles.queries * tiles.keys * (work.tile_bytes * tiles.stages + 4)
+
+
+def _smaller(tiles: Tiles) -> Tiles | None:
+    if tiles.stages > 2:
+        return tiles._replace(stages=2)
+    if tiles.queries > tiles.keys:
+        return tiles._replace(queries=tiles.queries // 2, warps=4, registers=None)
+    if tiles.keys > 16:
+        return tiles._replace(keys=tiles.keys // 2)
+    return tiles._replace(stages=1) if tiles.stages > 1 else None
