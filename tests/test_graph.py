@@ -30,7 +30,7 @@ def negated_twice(root):
 
 
 def use(monkeypatch, match):
-    def attempts(anchor, precision):
+    def attempts(anchor, context):
         return [partial(match, root) for root in downstream(anchor.outputs[0], (), 0)]
 
     monkeypatch.setattr(driver, "PATTERNS", [Pattern("negation", (frozenset({"neg"}),), frozenset({"neg"}), attempts)])

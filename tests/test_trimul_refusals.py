@@ -224,12 +224,12 @@ def test_few_pairs_of_wide_layers_are_too_small_to_pay(monkeypatch):
     assert fusepass.explain(block, *pair(4, 400)).fused
 
 
-def test_attention_on_square_scores_is_not_reported():
+def test_attention_on_square_scores_is_no_trimul():
     def attend(q):
         return F.layer_norm((q @ q.mT).softmax(-1) @ q, (8,)).sigmoid()
 
     report = check(attend, torch.randn(8, 8, 8, 8, device=DEVICE))
-    assert not report.fused and not report.declined
+    assert [site.pattern for site in report.fused + report.declined] == ["attention"]
 
 
 def test_gradients_decline_with_advice_and_stay_right():

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule
 
 from fusepass import compat
@@ -17,6 +18,8 @@ from fusepass.options import parse, resolve
 from fusepass.report import publish
 
 _VIEWS = {"getitem", "squeeze", "unsqueeze", "permute", "size"}
+_BARE_ATTENTION = _VIEWS | {"attention", "attention_forward", "scaled_dot_product_attention"}
+_BARE_ATTENTION |= {"transpose", "expand", "view", "reshape", "getattr"}
 
 
 class Backend:
@@ -39,6 +42,9 @@ class Backend:
             self._graphing = inductor
         sites = fuse(module, ours)
         if any(site.reason is None for site in sites):
+            if _is_bare_attention(module, example_inputs) and compat.has_default_settings(inductor):
+                publish(sites)
+                return module.forward
             compat.add_to_cache_key(inductor, f"{source_hash()} {ours}")
             if called_names(module) <= _VIEWS | {site.pattern for site in sites}:
                 # Inductor's asserts protect the code that it generates. There is none, and our ops read real strides.
@@ -49,6 +55,12 @@ class Backend:
 
     def reset(self) -> None:
         (self._graphing or compat.inductor(None, {})).reset()
+
+
+def _is_bare_attention(module: GraphModule, example_inputs: Sequence[Any]) -> bool:
+    """Inductor would have nothing to compile, and its wrappers would cost the host more than many kernels take."""
+    on_gpu = all(value.is_cuda for value in example_inputs if isinstance(value, Tensor) and value.ndim)
+    return on_gpu and called_names(module) <= _BARE_ATTENTION
 
 
 @functools.cache

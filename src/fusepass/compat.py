@@ -42,6 +42,13 @@ def add_to_cache_key(compiler: Any, key: str) -> None:
     compiler.config[name] = {**compiler.config.get(name, getattr(config, name)), "fusepass": key}
 
 
+def has_default_settings(compiler: Any) -> bool:
+    """Whether the user has asked inductor for no mode, no option and no CUDA graphs."""
+    from torch._inductor import config
+
+    return not compiler.config and not config.triton.cudagraphs
+
+
 def fallback_random(options: dict[str, Any]) -> bool:
     from torch._inductor import config
 

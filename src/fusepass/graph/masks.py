@@ -19,12 +19,44 @@ from fusepass.graph.ir import Op, Size, Value
 from fusepass.graph.terms import MOVES, Term
 
 _FILLED = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "zero": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
-_FILLED_BY = {"scalar_tensor": "s", "full": "fill_value", "full_like": "fill_value", "new_full": "fill_value", "fill": "value"}  # fmt: skip
-_ELEMENTWISE = frozenset({
-    "add", "sub", "rsub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "reciprocal", "log", "minimum", "maximum",
-    "where", "masked_fill", "eq", "ne", "lt", "le", "gt", "ge", "logical_not", "logical_and", "logical_or",
-    "bitwise_not", "bitwise_and", "bitwise_or",
-})  # fmt: skip
+_FILLED_BY = {
+    "scalar_tensor": "s",
+    "full": "fill_value",
+    "full_like": "fill_value",
+    "new_full": "fill_value",
+    "fill": "value",
+}
+_ELEMENTWISE = frozenset(
+    {
+        "add",
+        "sub",
+        "rsub",
+        "mul",
+        "div",
+        "neg",
+        "pow",
+        "sqrt",
+        "rsqrt",
+        "reciprocal",
+        "log",
+        "minimum",
+        "maximum",
+        "where",
+        "masked_fill",
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "logical_not",
+        "logical_and",
+        "logical_or",
+        "bitwise_not",
+        "bitwise_and",
+        "bitwise_or",
+    }
+)
 _MOST_OPS = 400  # looked at for one mask
 
 
@@ -79,7 +111,9 @@ class _Ramp:
     offset: Size
 
     def plus(self, other: _Ramp, times: int = 1) -> _Ramp:
-        return _Ramp(self.rows + times * other.rows, self.columns + times * other.columns, self.offset + times * other.offset)  # fmt: skip
+        return _Ramp(
+            self.rows + times * other.rows, self.columns + times * other.columns, self.offset + times * other.offset
+        )
 
 
 def two_valued(term: Term, rows: Axis = (), columns: Axis = ()) -> TwoValued | None:
@@ -116,7 +150,9 @@ class _Prover:
     def _computed(self, term: Term) -> TwoValued | None:
         op, dtype = term.op, term.value.dtype
         if (number := _filling(op)) is not None:
-            return _combined([], lambda: torch.full((), self.sizes.fixed(number), dtype=dtype, device="cpu"), self.sizes)
+            return _combined(
+                [], lambda: torch.full((), self.sizes.fixed(number), dtype=dtype, device="cpu"), self.sizes
+            )
         if source := _unchanged(term):
             known = self.values(source)
             if known is None or source.value.dtype == dtype:
@@ -134,7 +170,9 @@ class _Prover:
             if (known := self.values(term.operand(value))) is None:
                 return None
             operands.append(known)
-        numbers = {name: self.sizes.fixed(arg) for name, arg in op.args.items() if name not in tensors and arg is not None}  # fmt: skip
+        numbers = {
+            name: self.sizes.fixed(arg) for name, arg in op.args.items() if name not in tensors and arg is not None
+        }
 
         def evaluate(*elements: Any) -> torch.Tensor:
             given = {name: _tensor(x, value) for (name, value), x in zip(tensors.items(), elements, strict=True)}
@@ -201,7 +239,11 @@ class _Prover:
         if (number := _filling(op)) is not None:
             return self._ramp(number)
         if op.name == "arange":
-            start, step, position = self._ramp(op.args.get("start", 0)), op.args.get("step", 1), self._position(term.axes[0])  # fmt: skip
+            start, step, position = (
+                self._ramp(op.args.get("start", 0)),
+                op.args.get("step", 1),
+                self._position(term.axes[0]),
+            )
             return start.plus(position, step) if start and position and isinstance(step, int) else None
         if op.name not in ("add", "sub", "rsub", "neg") or op.args.get("alpha", 1) != 1:
             return None
@@ -209,7 +251,9 @@ class _Prover:
         first, second = (self._ramp(term.operand(arg) if isinstance(arg, Value) else arg) for arg in args)
         if first is None or second is None:
             return None
-        return second.plus(first, -1) if op.name in ("rsub", "neg") else first.plus(second, -1 if op.name == "sub" else 1)  # fmt: skip
+        return (
+            second.plus(first, -1) if op.name in ("rsub", "neg") else first.plus(second, -1 if op.name == "sub" else 1)
+        )
 
 
 def _is_absolute(operand: Any) -> bool:
@@ -253,7 +297,11 @@ def _combined(operands: Sequence[TwoValued], function: Callable[..., Any], sizes
     if len(set(results)) == 1:
         return TwoValued(results[0], results[0])
     for choice, result in zip(choices, results, strict=True):
-        sides = [o.region if side else o.region.complement() for o, side in zip(operands, choice, strict=True) if not o.is_constant]  # fmt: skip
+        sides = [
+            o.region if side else o.region.complement()
+            for o, side in zip(operands, choice, strict=True)
+            if not o.is_constant
+        ]
         if results.count(result) == 1 and all(sides):
             region = Region()
             for side in filter(None, sides):

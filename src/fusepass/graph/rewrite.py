@@ -72,7 +72,13 @@ def _conceal(node: fx.Node) -> None:
 def _drop_unused(trace: Trace, chosen: list[Legal]) -> None:
     """Saves AOTAutograd from tracing them. Dead writes stay here, and go once it has made them functional."""
     writers = {op.node for op in trace.ops if any(op in value.storage.writes for value in op.outputs)}
-    matched = {op.node for match in chosen for op in match.covered} - writers
-    for node in sorted(matched, key=trace.position.__getitem__, reverse=True):
-        if not node.users and node.op != "placeholder":
+    matched = {op.node for match in chosen for op in match.covered}
+    pure = (
+        {op.node for op in trace.ops if op.outputs and op.node.op.startswith("call_")}
+        - {op.node for op in trace.opaque}
+        - writers
+    )
+    for node in reversed(trace.position):
+        if node in matched and node in pure and not node.users:
+            matched.update(node.all_input_nodes)  # whatever only built a mask that the match has deduced
             trace.module.graph.erase_node(node)

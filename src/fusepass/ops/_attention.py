@@ -43,12 +43,14 @@ def call(
     scale: float,
     sinks: Any = None,
     dropout: float = 0.0,
+    rounds: bool,
     precision: str | None,
     order: Sequence[int],
     differentiable: bool,
 ) -> Any:
     """All tensors have one rank. q has every outer axis whole, and k and v have the same outer shape."""
-    operands, numbers, limits, steps = [q, k, v], [scale, dropout], [], []
+    operands, numbers, steps = [q, k, v], [scale, dropout], []
+    limits: list[Any] = []
     for kind, number, tensor, inverted, band in changes:
         steps.append(f"{kind}:{int(tensor is not None)}{int(inverted)}{int(band is not None)}")
         operands += [] if tensor is None else [tensor]
@@ -57,21 +59,21 @@ def call(
     if sinks is not None:
         operands.append(sinks)
     if dropout:  # torch's own generator makes them, so seeds, checkpointing and CUDA graphs work as for any dropout
-        outer = [q.size(axis) for axis in range(len(order) - 2)]
-        for shape in ([*outer, q.size(-2), 1], [*outer, 1, k.size(-2)]):
-            operands.append(torch.randint_like(q.new_empty(shape, dtype=torch.int32), -(2**31), 2**31 - 1))
+        shape = [q.size(axis) for axis in range(len(order) - 2)] + [1, k.size(-2) + q.size(-2)]
+        drawn = torch.randint_like(q.new_empty(shape, dtype=torch.int32), -(2**31), 2**31 - 1)
+        operands += drawn.narrow(-1, k.size(-2), q.size(-2)).transpose(-1, -2), drawn.narrow(-1, 0, k.size(-2))
     axes = ",".join([str(axis) for axis in order])
-    form = f"{int(sinks is not None)} {int(bool(dropout))} {precision} {axes} {' '.join(steps)}"
+    form = f"{int(sinks is not None)} {int(bool(dropout))} {int(rounds)} {precision} {axes} {' '.join(steps)}"
     arguments = operands, form, numbers, limits or [0]
     return _FORWARD(*arguments)[0] if differentiable else _INFERENCE(*arguments)
 
 
 @functools.cache
 def _parse(form: str, default_precision: str = "highest") -> Form:
-    sinks, dropout, precision, order, *words = form.split()
+    sinks, dropout, rounds, precision, order, *words = form.split()
     steps = tuple(Step(kind, *(flag == "1" for flag in flags)) for kind, flags in (w.split(":") for w in words))
     precision = default_precision if precision == "None" else precision
-    return Form(steps, sinks == "1", dropout == "1", precision, tuple(map(int, order.split(","))))
+    return Form(steps, sinks == "1", dropout == "1", rounds == "1", precision, tuple(map(int, order.split(","))))
 
 
 @functools.cache

@@ -48,7 +48,7 @@ def attention(
     Returns:
         [..., H, Lq, Dv], contiguous and in the query's dtype. Autocast does not apply.
     """
-    biases = [] if bias is None else list(bias) if isinstance(bias, list | tuple) else [bias]
+    biases: list[Any] = [] if bias is None else list(bias) if isinstance(bias, list | tuple) else [bias]
     _check_tensors(query, key, value, biases, mask, sinks)
     _check_numbers(scale, window, softcap, dropout, precision)
     outer = _outer_shape(query, key, value)
@@ -77,13 +77,16 @@ def attention(
         changes.append(Change("fill", -math.inf, None if mask is None else lined_up(mask), False, band))
     learned = [query, key, value, *biases] + ([] if sinks is None else [sinks])
     q = lined_up(query.expand(*outer, queries, dim))
+    k, v = (lined_up(x.expand(*shared, *x.shape[-2:]), 1) for x in (key, value))
     result = call(
         q,
-        *(lined_up(x.expand(*shared, *x.shape[-2:]), 1) for x in (key, value)),
+        k,
+        v,
         changes,
         scale=scale if softcap is None else scale / softcap,
         sinks=None if sinks is None else lined_up(sinks[..., None, None]),
         dropout=float(dropout),
+        rounds=True,
         precision=precision,
         order=range(q.ndim),
         differentiable=torch.is_grad_enabled() and any(tensor.requires_grad for tensor in learned),

@@ -2,6 +2,9 @@
 
 The maximum is subtracted before anything multiplies a score, and the backward gets it apart from the sum. Otherwise
 a row of finfo.min would overflow, or lose its sum.
+
+Narrow heads are bound by those steps and not by the products. bf16 weights have fp32's range, so inference in bf16
+first takes exp(s) as it is. A program whose sums then prove too large or too small starts again with the maximum.
 """
 
 import triton
@@ -60,18 +63,33 @@ def _weights(s, shift, numbers, P: tl.constexpr):
 
 
 @triton.jit
-def _absorb(state, head, i, block, CLEAR: tl.constexpr, P: tl.constexpr):
-    total, peak, mass = state
-    _, scene, q, k, v = head
+def _scores(head, i, j, CLEAR: tl.constexpr, P: tl.constexpr):
+    _, scene, q, k, _ = head
     STEPS: tl.constexpr = P.clear_steps if CLEAR else P.steps
-    CHECK_I: tl.constexpr = not P.even_q
     CHECK_J: tl.constexpr = not (CLEAR or P.even_k)
-    j, keys, exponent = positions(block, P.block_k, P), scene[4], scene[1][EXPONENT]
-    tiles = operands(scene, i[:, None], j[None, :], STEPS, CHECK_I, CHECK_J)
-    s = product(q, transposed(load_parts(k, j, keys, P.dim, CHECK_J, P)), P)
+    tiles = operands(scene, i[:, None], j[None, :], STEPS, not P.even_q, CHECK_J)
+    s = product(q, transposed(load_parts(k, j, scene[4], P.dim, CHECK_J, P)), P)
     s, _ = adjusted(s, tiles, scene, STEPS, P)
     if CHECK_J:
-        s = tl.where(j[None, :] < keys, s, _NONE)
+        s = tl.where(j[None, :] < scene[4], s, _NONE)
+    return s
+
+
+@triton.jit
+def _absorb_unshifted(sums, head, i, j, CLEAR: tl.constexpr, P: tl.constexpr):
+    """The mass is the sum of the rounded weights, so that a row with one key gives exactly its value."""
+    weights = tl.exp2(_scores(head, i, j, CLEAR, P) * head[1][1][EXPONENT]).to(tl.bfloat16)
+    values = load_rows(head[4], j, head[1][4], P.value_dim, not (CLEAR or P.even_k), P)
+    return tl.dot(weights, values, sums[0]), tl.dot(weights, tl.full((j.shape[0], 16), 1.0, tl.bfloat16), sums[1])
+
+
+@triton.jit
+def _absorb(state, head, i, j, CLEAR: tl.constexpr, P: tl.constexpr):
+    total, peak, mass = state
+    _, scene, _, _, v = head
+    CHECK_I: tl.constexpr = not P.even_q
+    CHECK_J: tl.constexpr = not (CLEAR or P.even_k)
+    s, keys, exponent = _scores(head, i, j, CLEAR, P), scene[4], scene[1][EXPONENT]
     new_peak = tl.maximum(peak, tl.max(s, 1))
     shift = _finite(new_peak)
     weights = _weights(s, shift[:, None], scene[1], P)
@@ -99,9 +117,12 @@ def _share(begin, end, P: tl.constexpr):
 @triton.jit
 def _absorb_run(states, heads, i, walk, begin, end, CLEAR: tl.constexpr, STAGES: tl.constexpr, P: tl.constexpr):
     for n in tl.range(begin, end, num_stages=STAGES):
-        block, updated = block_at(walk, n, CLEAR, P), ()
+        j, updated = positions(block_at(walk, n, CLEAR, P), P.block_k, P), ()
         for h in tl.static_range(len(heads)):
-            updated += (_absorb(states[h], heads[h], i, block, CLEAR, P),)
+            if len(states[h]) == 2:
+                updated += (_absorb_unshifted(states[h], heads[h], i, j, CLEAR, P),)
+            else:
+                updated += (_absorb(states[h], heads[h], i, j, CLEAR, P),)
         states = updated
     return states
 
@@ -170,7 +191,7 @@ def attend(
     heads = _heads(q, k, v, tl.program_id(0) // blocks, i, sizes, tensors, layouts, (numbers, limits, queries, keys), P)
     walk, states = walk_of(own, lists, heads[0][0], heads[0][1], True, P), ()
     for h in tl.static_range(len(heads)):
-        states += (_start(heads[h][1], i, P),)
+        states += ((zeros(P.block_q, P.value_dim), zeros(P.block_q, 16)) if P.unshifted else _start(heads[h][1], i, P),)
     if P.has_clear:
         begin, end = _share(0, walk[0], P)
         if not P.pieces:
@@ -179,7 +200,23 @@ def attend(
     if P.has_edges:
         begin, end = _share(walk[0], walk[1], P)
         states = _absorb_run(states, heads, i, walk, begin, end, False, P.edge_stages, P)
-    if P.strands:
+    if P.unshifted:
+        sums, states, sound = states, (), True
+        for h in tl.static_range(len(heads)):
+            mass, largest = tl.max(sums[h][1], 1), tl.sum(tl.abs(sums[h][0]), 1)
+            fine = (mass > 2.0**-64) & (mass < 2.0**120) & (largest > 2.0**-100) & (largest < 2.0**127)
+            sound = sound & (tl.min((fine | (i >= queries)).to(tl.int32)) != 0)
+            states += ((sums[h][0], mass, mass),)
+        if sound:
+            for h in tl.static_range(len(heads)):
+                _finish(states[h], heads[h], i, out, exact, stats, P)
+            return
+        states = ()
+        for h in tl.static_range(len(heads)):
+            states += (_start(heads[h][1], i, P),)
+        tl.assume(walk[2] > 0)
+        states = _absorb_run(states, heads, i, walk, 0, walk[2], False, 2, P)
+    elif P.strands:
         begin, end = _share(walk[1], walk[2], P)
         lowest = states[0][1]
         for h in tl.static_range(1, len(heads)):

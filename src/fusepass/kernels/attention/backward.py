@@ -12,9 +12,11 @@ import triton
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.form import Form, dense_strides
 from fusepass.kernels.attention.gradients import key_gradients, query_gradient, side_gradient
+from fusepass.kernels.attention.launch import prepare_launch
 from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.plan import PlannedStep
 from fusepass.kernels.attention.problem import Problem
+from fusepass.kernels.attention.skipping import Skipping
 from fusepass.kernels.program import Buffer, Program, programmed
 
 
@@ -41,7 +43,7 @@ def backward(
     inputs, rows = (problem.q, problem.k, problem.v, d_out), (stats, deltas)
     problem.align_sides()
 
-    launch = problem.launch("query_gradient", (*inputs, exact, d_q), rows)
+    launch = prepare_launch(problem, "query_gradient", (*inputs, exact, d_q), rows)
     tensors = (*launch.matrices(*inputs, exact, d_q), *map(launch.axes.argument, rows), launch.lists)
     programs = launch.axes.count * triton.cdiv(problem.queries, launch.plan.block_q)
     program.launch(query_gradient, (programs,), *tensors, *launch.scene, launch.plan, **launch.options)
@@ -49,8 +51,8 @@ def backward(
     steps = {step.side.index: step for step in problem.steps()}
     results += [_side_gradient(problem, inputs, rows, steps[side], operands[3 + side]) for side in wanted]
 
-    problem.align_sides(-2)
-    launch = problem.launch("key_gradients", (*inputs, d_k, d_v), rows)
+    problem.align_sides(-2, but=Skipping(problem).seldom_read)
+    launch = prepare_launch(problem, "key_gradients", (*inputs, d_k, d_v), rows)
     tensors = (*launch.matrices(*inputs, d_k, d_v), *map(launch.axes.argument, rows), launch.lists)
     shared = launch.axes.shared
     programs = launch.axes.count // shared * triton.cdiv(problem.keys, launch.plan.block_k)
@@ -64,13 +66,15 @@ def _side_gradient(
     program, tiles, shape = problem.program, problem.tiles("side_gradient"), tuple(tensor.shape)
     *outer, height, width = shape
     programs = math.prod(outer) * triton.cdiv(height, tiles.queries) * triton.cdiv(width, tiles.keys)
-    work = math.prod(problem.outer) * triton.cdiv(problem.queries, tiles.queries) * triton.cdiv(problem.keys, tiles.keys)
+    work = (
+        math.prod(problem.outer) * triton.cdiv(problem.queries, tiles.queries) * triton.cdiv(problem.keys, tiles.keys)
+    )
     pieces = max(1, min(16 * program.processors // programs, work // programs // tuning.TILES_IN_A_PIECE))
     result = program.empty(shape, tensor.meta.dtype)
     sums = program.empty((pieces, *shape), torch.float32) if pieces > 1 else result
     target = View.of(sums, shape, result.strides)
     broadcast = [axis for axis, size in enumerate(outer) if size == 1]
-    launch = problem.launch("side_gradient", inputs, (*rows, target), inner=broadcast)
+    launch = prepare_launch(problem, "side_gradient", inputs, (*rows, target), inner=broadcast)
     tensors = (*launch.matrices(*inputs), *map(launch.axes.argument, (target, *rows)))
     settings: tuple[Any, ...] = (launch.axes.shared, math.prod(shape), step, height > 1, width > 1, launch.plan)
     program.launch(side_gradient, (programs, pieces), *tensors, *launch.scene, *settings, **launch.options)

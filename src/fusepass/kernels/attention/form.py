@@ -35,12 +35,13 @@ class Step:
     band: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # there is one for each form string, and hashing it is on every call's path
 class Form:
     steps: tuple[Step, ...]
     sinks: bool
     dropout: bool
-    precision: str | None  # for fp32; None follows torch's setting
+    rounds: bool  # the model rounds its scores to the dtype of q after each step, so we may too
+    precision: str  # for fp32
     order: tuple[int, ...]  # the axes of the result, and of the gradients of q, k and v, from the slowest in memory
 
 

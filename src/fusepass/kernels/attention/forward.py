@@ -12,12 +12,12 @@ import triton
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.attend import attend, merge
 from fusepass.kernels.attention.form import Form, dense_strides
+from fusepass.kernels.attention.launch import prepare_launch
 from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.quick import LARGEST, prepare
 from fusepass.kernels.attention.scores import EXPONENT
 from fusepass.kernels.program import Buffer, Program, programmed
-
 
 
 @programmed
@@ -48,8 +48,12 @@ def _attend(
     *, saves: bool = False, pieces: int = 1, unusual: Buffer | None = None, quick: bool = False,
 ) -> None:  # fmt: skip
     matrices = (problem.q, k, v, out, exact)
-    launch = problem.launch("attend", matrices, [stats], quick=quick)
+    launch = prepare_launch(problem, "attend", matrices, [stats], quick=quick)
     axes, plan = launch.axes, replace(launch.plan, saves=saves, pieces=pieces > 1, gated=unusual is not None)
+    if problem.dtype == torch.bfloat16 and not (saves or plan.pieces or plan.banded or plan.dropout or plan.has_sinks):
+        plan = replace(
+            plan, unshifted=tuning.unshifted_pays(max(plan.dim, plan.value_dim), problem.queries, problem.keys)
+        )
     tensors = (*launch.matrices(*matrices), axes.argument(stats), launch.lists)
     groups = math.prod(axes.sizes[:-1]) * triton.cdiv(axes.sizes[-1], plan.heads)
     grid = (groups * triton.cdiv(problem.queries, plan.block_q), pieces)
@@ -74,7 +78,8 @@ def _with_heads_as_queries(problem: Problem, out: View) -> View:
 def _pieces(problem: Problem) -> int:
     """Into how many the keys are cut, so that a few queries still fill the GPU."""
     programs = math.prod(problem.outer) * triton.cdiv(problem.queries, problem.tiles("attend").queries)
-    return min(2 * problem.program.processors // programs, problem.keys // tuning.KEYS_IN_A_PIECE, 64)
+    most = problem.keys // tuning.KEYS_IN_A_PIECE if problem.keys >= 4 * tuning.KEYS_IN_A_PIECE else 1
+    return min((4 if problem.queries <= 16 else 2) * problem.program.processors // programs, most, 128)
 
 
 def _in_pieces(problem: Problem, out: View, pieces: int) -> None:
@@ -105,7 +110,7 @@ def _quick_or_not(problem: Problem, out: View) -> None:
     unusual = program.empty((1,), torch.int32)
     program.call(torch.Tensor.zero_, unusual)
     matrices = (problem.q, problem.k, problem.v, k_parts, v_parts)
-    launch = problem.launch("prepare", matrices, quick=True)
+    launch = prepare_launch(problem, "prepare", matrices, quick=True)
     axes, caps = launch.axes, zip(problem.form.steps, problem.numbers, strict=True)
     gain = abs(problem.scale) * math.prod(abs(number) for step, number in caps if step.kind == "cap")
     sizes = (axes.sizes, problem.queries, problem.keys, axes.shared, LARGEST / max(1.0, gain))

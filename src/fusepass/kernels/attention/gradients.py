@@ -135,7 +135,10 @@ def _add_to_keys(totals, own, others, block, scene, CLEAR: tl.constexpr, P: tl.c
     q, d_out, stats, deltas = others
     CHECK_I: tl.constexpr = not (CLEAR or P.even_q)
     i, queries = positions(block, P.block_q, P), scene[3]
-    q_parts, d_parts = load_parts(q, i, queries, P.dim, CHECK_I, P), load_parts(d_out, i, queries, P.value_dim, CHECK_I, P)
+    q_parts, d_parts = (
+        load_parts(q, i, queries, P.dim, CHECK_I, P),
+        load_parts(d_out, i, queries, P.value_dim, CHECK_I, P),
+    )
     peak, log_mass = _row_stats(stats, i, queries, CHECK_I)
     rows = peak[None, :], log_mass[None, :], _load_vector(deltas, i, queries, CHECK_I)[None, :]
     s, d_weights = product(k, transposed(q_parts), P, True), product(v, transposed(d_parts), P, True)
@@ -187,8 +190,8 @@ def key_gradients(
 
 @triton.jit(do_not_specialize=["piece_stride"])
 def side_gradient(
-    q, k, v, d_out, result, stats, deltas, sizes, tensors, layouts, numbers, limits, queries, keys, shared, piece_stride,
-    STEP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, P: tl.constexpr,
+    q, k, v, d_out, result, stats, deltas, sizes, tensors, layouts, numbers, limits, queries, keys, shared,
+    piece_stride, STEP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
     """One tile of the gradient of `STEP`'s tensor: a sum over all the tiles of scores to which it is broadcast.
 
@@ -224,7 +227,17 @@ def side_gradient(
         rows = peak[:, None], log_mass[:, None], delta[:, None]
         d_weights = product(d_parts, transposed(v_parts), P)
         _, gradient, saved = _tile(
-            s, d_weights, rows, i[:, None], j[None, :], scene, tl.constexpr(P.steps), CHECK_I, CHECK_J, STEP.index + 1, P
+            s,
+            d_weights,
+            rows,
+            i[:, None],
+            j[None, :],
+            scene,
+            tl.constexpr(P.steps),
+            CHECK_I,
+            CHECK_J,
+            STEP.index + 1,
+            P,
         )
         if STEP.kind == "times":
             gradient *= saved[STEP.index]

@@ -31,6 +31,11 @@ class View:
         """A bound on offsets within one matrix, with room for a ragged tile."""
         return sum((size + 256) * stride for size, stride in zip(self.shape[-2:], self.strides[-2:], strict=True))
 
+    @property
+    def reach(self) -> int:
+        """How many elements lie from its first to its last. It has more than that if they overlap."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
     def exchanged(self, a: int, b: int) -> View:
         shape, strides = list(self.shape), list(self.strides)
         shape[a], shape[b], strides[a], strides[b] = shape[b], shape[a], strides[b], strides[a]

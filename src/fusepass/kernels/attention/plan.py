@@ -29,6 +29,7 @@ class PlannedStep:
     has_upper: bool
     scaled: bool  # its number is not 1
     joins: bool  # the step before it is a hold
+    narrow: bool = False  # it is one of two terms that are added in half precision
 
     @property
     def has_side(self) -> bool:
@@ -60,7 +61,6 @@ class Steps:
 
 @dataclass(frozen=True)
 class Plan:
-    rank: int  # of the outer axes, once merged
     unit: int  # of the outer and row strides of q, k, v and tensors like them
     wide: bool  # offsets within one matrix need 64 bits
     dim: int
@@ -86,12 +86,14 @@ class Plan:
     has_clear: bool
     has_edges: bool
     strands: bool  # stranded rows are possible, and need the removed blocks
+    rank: int = 1  # of the outer axes, once merged
     shared_axis: bool = False  # the heads that share something differ only along the last outer axis
     heads: int = 1  # for each program
     common_sides: int = 0  # a bit for each side that those share
     gated: bool = False  # it runs only if `prepare` found the data fit, or unfit, for the quick path
     pieces: bool = False  # several programs share a query's keys
     saves: bool = False
+    unshifted: bool = False  # it first tries the softmax without a maximum
 
     @property
     def part_type(self) -> Any:

@@ -79,8 +79,8 @@ def _operand(scene, i, j, STEP: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl
             keep = keep & (j <= i + scene[2][FIRST_BAND + 2 * STEP.index + 1])
         tile = keep
     elif STEP.has_side:
-        loaded = _widened(load_side(scene, i, j, tl.constexpr(STEP.side), CHECK_I, CHECK_J))
-        tile = loaded * tile if STEP.scaled else loaded
+        loaded = load_side(scene, i, j, tl.constexpr(STEP.side), CHECK_I, CHECK_J)
+        tile = loaded if STEP.narrow else _widened(loaded) * tile if STEP.scaled else _widened(loaded)
     return tile
 
 
@@ -114,7 +114,7 @@ def _apply(s, tile, held, scene, STEP: tl.constexpr, SCALE_FIRST: tl.constexpr, 
         s *= scene[1][SCALE]
     saved = s
     if STEP.joins:
-        tile = held + tile
+        tile = _widened(held + tile)
     if STEP.kind == "hold":
         held = tile
     elif STEP.kind == "add":
@@ -165,7 +165,9 @@ def back_through(gradient, tiles, saved, STEPS: tl.constexpr, FIRST: tl.constexp
 @triton.jit
 def survives(scene, i, j, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr, P: tl.constexpr):
     """Dropout's mask: a hash of the query's and the key's random numbers, so any kernel can make any tile of it."""
-    bits = load_side(scene, i, j, tl.constexpr(P.row_keys), CHECK_I, CHECK_J) ^ load_side(scene, i, j, tl.constexpr(P.column_keys), CHECK_I, CHECK_J)
+    bits = load_side(scene, i, j, tl.constexpr(P.row_keys), CHECK_I, CHECK_J) ^ load_side(
+        scene, i, j, tl.constexpr(P.column_keys), CHECK_I, CHECK_J
+    )
     bits = bits.to(tl.uint32, bitcast=True) * 0x7FEB352D
     bits = (bits ^ (bits >> 15)) * 0x2C1B3C6D
     return bits.to(tl.int32, bitcast=True) >= scene[2][DROP_BELOW]

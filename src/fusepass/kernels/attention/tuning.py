@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 # Below these an extra launch costs more than it can save.
 SURVEY_FROM_KEYS = 1024
 PREPARE_FROM_SCORES = 1 << 24
 QUICK_FROM_QUERIES = 256  # that read each block of K and V
-KEYS_IN_A_PIECE = 512
+KEYS_IN_A_PIECE = 128
 TILES_IN_A_PIECE = 8
 
 FITS_L2 = 16 << 20  # bytes of a bias that stay in L2 whatever the order of the programs
@@ -29,11 +30,13 @@ class Work(NamedTuple):
     parts: int
     width: int  # of the wider kind of head, padded
     tile_bytes: int  # for each score, of the sides that vary along both queries and keys
+    queries: int
+    keys: int
     light: bool  # few steps, and no dropout
 
 
 # For widths up to 32, 64, 128 and 256.
-_TABLE = {
+_TABLE: dict[tuple[str, str], Sequence[tuple[int, ...]]] = {
     ("attend", "half"): [(64, 64, 4, 3), (64, 64, 4, 3, 128), (64, 64, 4, 3), (128, 64, 8, 2)],
     ("query_gradient", "half"): [(64, 64, 4, 3, 128), (64, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 2)],
     ("key_gradients", "half"): [(32, 64, 4, 3, 128), (64, 64, 4, 3), (32, 64, 4, 3), (32, 32, 4, 2)],
@@ -41,25 +44,37 @@ _TABLE = {
     ("prepare", "quick"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
     ("attend", "quick"): [(128, 64, 8, 3, 128), (128, 64, 8, 2, 128), (128, 64, 8, 2), (64, 32, 4, 2)],
     ("attend", "fp32"): [(64, 64, 4, 2), (64, 64, 4, 2), (128, 64, 8, 1), (32, 32, 4, 1)],
-    ("query_gradient", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (64, 32, 4, 1), (16, 32, 4, 1)],
-    ("key_gradients", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
+    ("query_gradient", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1), (16, 32, 4, 1)],
+    ("key_gradients", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1), (16, 16, 4, 1)],
     ("side_gradient", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
 }
-_HALF_WITH_A_BIAS = [(64, 64, 4, 3, 168, 2), (64, 64, 4, 3, 128), (128, 64, 8, 2, 128), (128, 32, 8, 2)]
-OVERRIDE = {}
+_HALF_WITH_A_BIAS: Sequence[tuple[int, ...]] = [
+    (64, 64, 4, 3, 168, 2),
+    (64, 64, 4, 3, 128),
+    (128, 64, 8, 2, 128),
+    (128, 32, 8, 2),
+]
 
 
 def padded(width: int) -> int:
     return max(16, 1 << (width - 1).bit_length())
 
 
+def unshifted_pays(width: int, queries: int, keys: int) -> bool:
+    """Checking the sums costs each program about as much as a few blocks save. Wider heads gain nothing."""
+    return queries >= 64 and width <= 64 and keys >= (256 if width <= 32 else 1024)
+
+
 def tiles(work: Work, capability: int) -> Tiles:
-    if (name := work.kernel + "_quick" * (work.arithmetic == "quick")) in OVERRIDE:
-        return Tiles(*OVERRIDE[name])
     row = _HALF_WITH_A_BIAS if work[:2] == ("attend", "half") and work.tile_bytes else _TABLE[work[:2]]
     chosen = Tiles(*row[max(work.width.bit_length() - 6, 0)])
+    if work.kernel == "attend" and work.queries <= 16 and work.keys > 32:  # decoding
+        chosen = Tiles(16, 32, 2, 3)
     if not work.light or capability != 90 or (work.arithmetic == "quick" and work.tile_bytes):
         chosen = chosen._replace(registers=None, heads=1)
+    queries, keys = min(chosen.queries, padded(work.queries)), min(chosen.keys, padded(work.keys))
+    whole = keys == chosen.keys if work.kernel == "key_gradients" else queries == chosen.queries
+    chosen = chosen._replace(queries=queries, keys=keys, warps=chosen.warps if whole else min(chosen.warps, 4))
     while _shared_bytes(work, chosen) > (227 if capability == 90 else 99) * 1024 and (less := _smaller(chosen)):
         chosen = less
     return chosen

@@ -54,7 +54,10 @@ class Changes:
 
     def _add_region(self, kind: str, number: float, region: Region, term: Term) -> None:
         self.deduced.append(term)
-        lower, upper = (-UNLIMITED if region.lower is None else region.lower), (UNLIMITED if region.upper is None else region.upper)  # fmt: skip
+        lower, upper = (
+            (-UNLIMITED if region.lower is None else region.lower),
+            (UNLIMITED if region.upper is None else region.upper),
+        )
         conditions = [(self._operand(condition), inverted) for condition, inverted in region.conditions]
         change = Change(kind, number, band=(lower, upper) if region.banded else None)
         if len(conditions) == 1:

@@ -31,7 +31,9 @@ def to_conceal(anchor: Op) -> Op | None:
 
 def _is_usual(attention: Attention) -> bool:
     scores = attention.scores
-    biases = all(e.kind == "add" and e.number == 1 and e.term and e.term.value.dtype.is_floating_point for e in scores.edits)  # fmt: skip
+    biases = all(
+        e.kind == "add" and e.number == 1 and e.term and e.term.value.dtype.is_floating_point for e in scores.edits
+    )
     between = []
     term = scores.query.via
     while term and term.op is not attention.product.op:

@@ -59,7 +59,9 @@ def _nearest(value: Value, names: set[str] | frozenset[str], through: frozenset[
 
 def read_attention(root: Value, side: int) -> Attention:
     term = Term.of(root)
-    product = found(contraction(term), "the second product is scaled, or used only through a view that cannot be followed")
+    product = found(
+        contraction(term), "the second product is scaled, or used only through a view that cannot be followed"
+    )
     require(product.addend is None, "the second product has an addend")
     probabilities, value = (product.right, product.left) if side else (product.left, product.right)
     rows, channels = (probabilities.axes[-1], value.axes[-2]) if side else (probabilities.axes[-2], value.axes[-1])

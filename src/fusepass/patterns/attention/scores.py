@@ -82,12 +82,17 @@ class _Reader:
                     return self.read(source, inner, depth + 1).then(*filter(None, [edit]), deduced=deduced)
             except Refusal as error:
                 refusal = refusal or error
-        raise refusal or Refusal(f"`{op.name or op.node.name}` at {op.source} is not a step that the kernels can apply to the scores")  # fmt: skip
+        raise refusal or Refusal(
+            f"`{op.name or op.node.name}` at {op.source} is not a step that the kernels can apply to the scores"
+        )
 
     def _readings(self, term: Term, factor: float) -> Iterator[tuple[Any, float, Edit | None, Any]]:
         """Each operand that might be the scores, with its factor, the edit, and any constant that was folded."""
         op, sizes = term.op, term.sizes
-        args = {name: term.operand(arg) if isinstance(arg, Value) and op.name in _BINARY else arg for name, arg in op.args.items()}  # fmt: skip
+        args = {
+            name: term.operand(arg) if isinstance(arg, Value) and op.name in _BINARY else arg
+            for name, arg in op.args.items()
+        }
         if op.name in ("add", "sub"):
             alpha = sizes.fixed(args["alpha"]) * (1 if op.name == "add" else -1)
             pairs = (args["self"], factor), (args["other"], factor * alpha)
@@ -118,7 +123,9 @@ class _Reader:
         product, alpha, beta = found(scaled_contraction(term), reason)
         *_, left, right = (set(indices(axis)) for axis in term.axes)
         require(self.keys <= left or self.keys <= right, reason)
-        query, key, free = (product.left, product.right, left) if self.keys <= right else (product.right, product.left, right)  # fmt: skip
+        query, key, free = (
+            (product.left, product.right, left) if self.keys <= right else (product.right, product.left, right)
+        )
         require(free & self.rows or not self.rows, reason)
         scores = Scores(product, query, key, frozenset(free & self.rows), factor * alpha)
         if product.addend is None or beta == 0:  # baddbmm then reads nothing, not even NaN
@@ -131,10 +138,10 @@ _BINARY = frozenset({"add", "sub", "mul", "div", "masked_fill", "where"})
 
 def without_own_scales(scores: Scores) -> Scores:
     """Moves numbers that multiply Q or K into the scale, which saves a pass over them."""
-    for name in ("query", "key"):
-        while peeled := _peeled(getattr(scores, name)):
-            source, number, by = peeled
-            scores = replace(scores, scale=scores.scale * number, **{name: source}).then(deduced=by)
+    while peeled := _peeled(scores.query):
+        scores = replace(scores, query=peeled[0], scale=scores.scale * peeled[1]).then(deduced=peeled[2])
+    while peeled := _peeled(scores.key):
+        scores = replace(scores, key=peeled[0], scale=scores.scale * peeled[1]).then(deduced=peeled[2])
     return scores
 
 
@@ -147,7 +154,7 @@ def _peeled(term: Term) -> tuple[Term, float, Any] | None:
     pair = [core.operand(arg) if isinstance(arg, Value) else arg for arg in bound]
     for source, by in (pair, pair[::-1])[: 1 + (op.name == "mul")]:
         number = constant(by, term.sizes)
-        if isinstance(source, Term) and number and 2**-20 < abs(number) < 2**20 and source.axes == core.axes:
-            if all(step.value.dtype == source.value.dtype for step in (*moves, core)):
-                return source, number if op.name == "mul" else 1 / number, by
+        moderate = isinstance(source, Term) and number and 2**-20 < abs(number) < 2**20 and source.axes == core.axes
+        if moderate and all(step.value.dtype == source.value.dtype for step in (*moves, core)):
+            return source, number if op.name == "mul" else 1 / number, by
     return None

@@ -19,8 +19,9 @@ from fusepass.patterns.attention.triton_call import describe, dtypes
 
 # Measured on an H100. Below these, our kernels and their cheaper launch are level or ahead.
 _WIDTHS = range(64, 129, 8)
-_LEAST_LENGTH = 512
-_LEAST_WORK = 1 << 32  # scores times channels
+_LEAST_LENGTH = 192
+_LEAST_SCORES = 1 << 23
+_LEAST_FOR_ONE_QUERY = 1 << 26  # elements of K
 
 
 def has_cudnn(device: torch.device) -> bool:
@@ -43,7 +44,8 @@ def applies(attention: Attention, scores: Scores, changes: Changes) -> bool:
     causal = len(changes.items) == 1 and queries == keys and _is_causal(changes.items[0], dtype)
     held = [set(term.core().indices) & set(attention.outer) for term in (scores.query, scores.key, attention.value)]
     heads = held[0] == set(attention.outer) and held[1] == held[2] and not held[1] & set(attention.queries)
-    large = min(queries, keys) >= _LEAST_LENGTH and math.prod(sizes[:-1]) >= _LEAST_WORK
+    large = min(queries, keys) >= _LEAST_LENGTH and math.prod(sizes[:-2]) >= _LEAST_SCORES
+    large |= queries == 1 and held[0] == held[1] and math.prod(sizes[:-1]) >= _LEAST_FOR_ONE_QUERY and keys >= 512
     return half and plain and (causal or not changes.items) and heads and large and dim == value_dim and dim in _WIDTHS
 
 

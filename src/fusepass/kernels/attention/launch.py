@@ -1,0 +1,121 @@
+"""The plan and the common arguments of one kernel's launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from fusepass.kernels.attention import tuning
+from fusepass.kernels.attention.layout import Axes, View
+from fusepass.kernels.attention.plan import Plan, PlannedStep, Side, Steps
+from fusepass.kernels.attention.problem import Problem
+from fusepass.kernels.attention.skipping import Skipping
+
+
+@dataclass(frozen=True)
+class Launch:
+    plan: Plan
+    axes: Axes
+    scene: tuple[Any, ...]
+    lists: tuple[Any, ...]
+    options: dict[str, Any]
+
+    def matrices(self, *views: View) -> list[tuple[Any, ...]]:
+        return [self.axes.argument(view, self.plan.unit) for view in views]
+
+
+def prepare_launch(
+    problem: Problem,
+    kernel: str,
+    matrices: Sequence[View],
+    others: Sequence[View] = (),
+    inner: Collection[int] | None = None,
+    quick: bool = False,
+) -> Launch:
+    """Also surveys the masks, if that pays. `matrices` are q, k, v and their like, and `others` any further views."""
+    tiles, over_keys = problem.tiles(kernel, quick), kernel != "key_gradients"
+    skipping = Skipping(problem, enabled=kernel in ("attend", "query_gradient", "key_gradients"))
+    plan = _plan(problem, tiles, skipping, over_keys, quick, matrices, others)
+    lists = skipping.lists(plan, over_keys) if plan.listed else problem.q
+    heads = 1 if plan.listed or problem.scores < tuning.PREPARE_FROM_SCORES else tiles.heads
+    near = _sharing_a_side(problem, 0 if heads > 1 else tuning.FITS_L2)
+    views = (*matrices, *others, *problem.sides, lists)
+    axes = Axes(problem.outer, views, problem.groups if inner is None else inner, near)
+    plan = replace(plan, rank=len(axes.sizes), shared_axis=axes.sizes[-1] % axes.shared == 0)
+    if heads > 1 and near:
+        common = sum((not axes.strides(view)[-3]) << n for n, view in enumerate(problem.sides))
+        plan = replace(plan, heads=heads, common_sides=common)
+    # Contracting a product into a later sum would let a score differ from the maximum that was taken of it.
+    options = {"num_warps": tiles.warps, "num_stages": 1, "maxnreg": tiles.registers, "enable_fp_fusion": False}
+    return Launch(plan, axes, problem.scene(axes, skipping.band, plan.late_scale, quick), axes.argument(lists), options)
+
+
+def _plan(
+    problem: Problem,
+    tiles: tuning.Tiles,
+    skipping: Skipping,
+    over_keys: bool,
+    quick: bool,
+    matrices: Sequence[View],
+    others: Sequence[View],
+) -> Plan:
+    form, steps, sides = problem.form, problem.steps(), len(problem.sides)
+    length, block = (problem.keys, tiles.keys) if over_keys else (problem.queries, tiles.queries)
+    masked, short = bool(skipping.banded or skipping.surveyed), length <= 2 * block
+    has_edges = masked or length % block != 0
+    aligned = all(view.strides[-1] == 1 for view in matrices)
+    return Plan(
+        unit=math.gcd(8, *(stride for view in matrices for stride in view.strides[:-1])) if aligned else 1,
+        wide=any(view.span >= 2**31 for view in (*matrices, *others, *problem.sides)),
+        dim=problem.q.shape[-1],
+        value_dim=problem.v.shape[-1],
+        block_q=tiles.queries,
+        block_k=tiles.keys,
+        even_q=problem.queries % tiles.queries == 0,
+        even_k=problem.keys % tiles.keys == 0,
+        stages=tiles.stages,
+        edge_stages=tiles.stages if masked or short else 1,
+        part_name="float16" if quick or problem.dtype == torch.float16 else "bfloat16",
+        parts=problem.parts(quick),
+        quick=quick,
+        sides=sides,
+        steps=_paired(problem, steps),
+        clear_steps=_paired(problem, skipping.in_a_clear_block(steps)),
+        late_scale=2**-40 < problem.scale < 2**40 and not form.sinks and all(step.is_mask for step in steps),
+        sinks=problem.side(sides - 1 - 2 * form.dropout) if form.sinks else Side(),
+        row_keys=problem.side(sides - 2) if form.dropout else Side(),
+        column_keys=problem.side(sides - 1) if form.dropout else Side(),
+        banded=bool(skipping.banded),
+        listed=bool(skipping.surveyed),
+        has_clear=not (short and has_edges),
+        has_edges=has_edges,
+        strands=skipping.strands,
+    )
+
+
+def _paired(problem: Problem, steps: list[PlannedStep]) -> Steps:
+    """Adds two half-precision biases to each other first, which takes one instruction for two scores."""
+
+    def pairs(step: PlannedStep) -> bool:
+        plain = step.kind == "add" and not (step.scaled or step.joins)
+        return plain and problem.sides[step.side.index].buffer.meta.dtype == problem.dtype != torch.float32
+
+    result = list(steps)
+    for n in range(1, len(steps) if problem.form.rounds else 0):
+        if pairs(result[n - 1]) and pairs(result[n]):
+            result[n - 1] = replace(result[n - 1], kind="hold", narrow=True)
+            result[n] = replace(result[n], joins=True, narrow=True)
+    return Steps(tuple(result))
+
+
+def _sharing_a_side(problem: Problem, least_bytes: int) -> list[int]:
+    """The outer axes along which the largest side repeats, if it is larger than `least_bytes`."""
+    sizes = {view: math.prod(view.distinct) * view.buffer.meta.element_size() for view in problem.sides}
+    largest = max(sizes, key=sizes.__getitem__, default=None)
+    if largest is None or sizes[largest] <= least_bytes:
+        return []
+    return [axis for axis, size in enumerate(problem.outer) if size > 1 and not largest.strides[axis]]

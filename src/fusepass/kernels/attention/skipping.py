@@ -1,0 +1,101 @@
+"""Which of a call's masks let a kernel skip blocks, and the launches that list those blocks."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+import triton
+
+from fusepass.kernels.attention import tuning
+from fusepass.kernels.attention.form import MASKED_OUT
+from fusepass.kernels.attention.layout import Axes, View
+from fusepass.kernels.attention.plan import Plan, PlannedStep, Side, Steps
+from fusepass.kernels.attention.problem import Problem
+from fusepass.kernels.attention.walk import schedule, survey
+
+
+class Skipping:
+    def __init__(self, problem: Problem, enabled: bool = True) -> None:
+        self._problem = problem
+        self._removers = self._find_removers() if enabled else []
+        self.banded = [step for step in self._removers if step.has_lower or step.has_upper]
+        self.surveyed = self._worth_surveying()
+        bands = [problem.bands[step.index] for step in self.banded] or [(-problem.queries, problem.keys)]
+        self.band = max(lower for lower, _ in bands), min(upper for _, upper in bands)
+
+    def _find_removers(self) -> list[PlannedStep]:
+        """The steps that can mask a key out, and that no later step can undo."""
+        removers = []
+        for step in reversed(self._problem.steps()):
+            number = self._problem.numbers[step.index]
+            if (step.is_mask and number <= MASKED_OUT) or (step.kind == "add" and not step.joins):
+                removers.append(step)
+            elif step.kind in ("times", "cap", "fill") or (step.kind == "penalty" and not number <= 0):
+                break
+        return removers[::-1]
+
+    def _shape(self, step: PlannedStep) -> tuple[int, ...]:
+        return self._problem.sides[step.side.index].distinct
+
+    def _heads(self, step: PlannedStep) -> int:
+        """What all heads share is likely a mask. A bias for each head would leave no block clear."""
+        return math.prod(self._shape(step)[-3:-2])
+
+    def _worth_surveying(self) -> list[PlannedStep]:
+        problem = self._problem
+        if problem.keys < tuning.SURVEY_FROM_KEYS or problem.scores < tuning.PREPARE_FROM_SCORES:
+            return []
+        chosen: list[PlannedStep] = []
+        candidates = [step for step in self._removers if step.side.along_keys]
+        for step in sorted(candidates, key=lambda s: (not s.is_mask, self._heads(s), math.prod(self._shape(s)))):
+            joint = math.prod(map(max, zip(*map(self._shape, (*chosen, step)), strict=True)))
+            if step.is_mask or (2 * joint <= problem.scores and not (chosen and self._heads(step) > 1)):
+                chosen.append(step)
+        return chosen
+
+    @property
+    def seldom_read(self) -> list[int]:
+        """The sides that are likely needed only in a few blocks."""
+        return [step.side.index for step in self.surveyed if self._heads(step) == 1]
+
+    @property
+    def strands(self) -> bool:
+        """Whether a row might need the removed blocks. It cannot if −inf removes them and no later fill undoes that."""
+        problem, (lower, upper) = self._problem, self.band
+        every_row_has_a_key = lower <= min(upper, problem.keys - problem.queries) and upper >= 0
+        deciding = [step for step in self._removers if step in self.banded or step.kind == "fill"]
+        certain = every_row_has_a_key and all(problem.numbers[step.index] == -math.inf for step in deciding)
+        return bool(self.surveyed or (self.banded and not certain))
+
+    def in_a_clear_block(self, steps: list[PlannedStep]) -> list[PlannedStep]:
+        left = []
+        for step in steps:
+            rest = replace(step, has_lower=False, has_upper=False) if step in self.banded else step
+            rest = replace(rest, side=Side()) if step in self.surveyed else rest
+            if rest.has_side or rest.has_lower or rest.has_upper or rest.kind == "cap":
+                left.append(rest)
+        return left
+
+    def lists(self, plan: Plan, over_keys: bool) -> View:
+        """Each program's blocks in the order of its walk. Heads that share the masks share the lists."""
+        problem, program = self._problem, self._problem.program
+        *outer, mask_rows, _ = map(max, zip(*map(self._shape, self.surveyed), strict=True))
+        flat = mask_rows == 1 and not self.banded
+        rows = 1 if flat else triton.cdiv(problem.queries, plan.block_q)
+        columns = triton.cdiv(problem.keys, plan.block_k)
+        length, block = (problem.keys, plan.block_k) if over_keys else (problem.queries, plan.block_q)
+        owners, total = rows if over_keys else columns, triton.cdiv(length, block)
+        table = View.of(program.empty((*outer, rows, columns), torch.int8))
+        lists = View.of(program.empty((*outer, owners, 2 + total), torch.int32))
+        axes = Axes(outer, (table, lists, *(problem.sides[step.side.index] for step in self.surveyed)))
+        read = self.surveyed + [replace(step, side=Side()) for step in self.banded if step not in self.surveyed]
+        plan = replace(plan, rank=len(axes.sizes), steps=Steps(tuple(read)))
+
+        args = axes.argument(table), *problem.scene(axes, self.band), rows, columns, plan
+        program.launch(survey, (axes.count * rows * columns,), *args, num_warps=1 if flat else 4)
+        kinds = axes.argument(table if over_keys else table.exchanged(-2, -1))
+        sizes = axes.sizes, owners, length // block, total, max(128, triton.next_power_of_2(total))
+        program.launch(schedule, (axes.count * owners,), kinds, axes.argument(lists), *sizes, plan, num_warps=1)
+        return lists
