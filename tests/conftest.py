@@ -1,9 +1,12 @@
 import pytest
 import torch
 
+from fusepass.kernels.attention import backward as attention_backward
+from fusepass.kernels.attention import forward as attention_forward
+from fusepass.kernels.attention import tuning
 from fusepass.kernels.program import programmed
 from fusepass.kernels.trimul import forward, plan
-from fusepass.ops import _trimul
+from fusepass.ops import _attention, _trimul
 
 
 def pytest_collection_modifyitems(items):
@@ -19,6 +22,8 @@ def fresh_state(monkeypatch):
         monkeypatch.delenv(f"FUSEPASS_{name}", raising=False)
     unused = programmed(forward.forward.__wrapped__)  # so that no test runs a program built under another's patches
     monkeypatch.setattr(_trimul, "_forward", lambda: unused)
+    programs = programmed(attention_forward.forward.__wrapped__), programmed(attention_backward.backward.__wrapped__)
+    monkeypatch.setattr(_attention, "_programs", lambda: programs)
     torch.compiler.reset()
     torch.manual_seed(0)
     with torch.no_grad():
@@ -32,3 +37,12 @@ def large_tiles(monkeypatch):
     """The interpreter's time goes by the number of programs. For tests of the engine, not of the kernels."""
     if not torch.cuda.is_available():
         monkeypatch.setattr(plan, "_tokens", lambda *args: 256)
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Small attention takes the paths that are meant for large: surveys, aligned copies, the quick and unshifted."""
+    for name in ("SURVEY_FROM_KEYS", "PREPARE_FROM_SCORES", "QUICK_FROM_QUERIES"):
+        monkeypatch.setattr(tuning, name, 0)
+    monkeypatch.setattr(tuning, "unshifted_pays", lambda *sizes: True)
+    monkeypatch.setattr(tuning, "KEYS_IN_A_PIECE", 1 << 20)

@@ -79,6 +79,38 @@ def check(model, *args, compiler=rewritten, mode=nullcontext, floor=None):
     return report
 
 
+def _outputs_and_gradients(model, args, mode, compiler=lambda model: model, wide=False):
+    model, args = copy.deepcopy((model, args))
+    module = isinstance(model, torch.nn.Module)
+    if wide:
+        model = model.double() if module else model
+        args = [a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a for a in args]
+    leaves = [t for t in (*args, *(model.parameters() if module else ())) if t.requires_grad]
+    with torch.enable_grad():
+        with _CastsToFloat64() if wide else mode():
+            outputs = tree_leaves(compiler(model)(*args))
+        draw = torch.Generator().manual_seed(1)
+        seeds = [torch.randn(t.shape, generator=draw).bfloat16().to(t) for t in outputs]
+        gradients = torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
+    count = len(leaves) - (len(list(model.parameters())) if module else 0)
+    parameters = [torch.cat([g.flatten() for g in gradients[count:]])] if module else []  # some are zero by themselves
+    return [
+        t.detach().contiguous() if n >= len(outputs) else t.detach()
+        for n, t in enumerate((*outputs, *gradients[:count], *parameters))
+    ]
+
+
+def check_training(model, *args, compiler=rewritten, mode=nullcontext, floor=None):
+    """Holds the outputs and the gradients to the contract. Gives the report."""
+    with fusepass.record() as report:
+        results = _outputs_and_gradients(model, args, mode, compiler)
+    expected, truths = (_outputs_and_gradients(model, args, mode, wide=wide) for wide in (False, True))
+    floor = floor or max(FLOOR[t.dtype] for t in expected)
+    for result, eager, truth in zip(results, expected, truths, strict=True):
+        assert_as_accurate(result, eager, truth, floor)
+    return report
+
+
 def forms(report):
     """What fused, without the note on why the rest did not."""
     return [site.detail.partition(" (")[0] for site in report.fused]
