@@ -8,7 +8,9 @@ from functools import partial
 
 import torch
 
-from fusepass.demo.workloads import Workload, esmfold_trimul, trimul
+from fusepass.demo.attention import attention
+from fusepass.demo.trimul import esmfold_trimul, trimul
+from fusepass.demo.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,35 @@ _GPU_MODE = [
 _ALPHAFOLD = [(384, 128), (512, 128), (1001, 128), (1024, 128), (512, 256)]
 _alphafold = partial(trimul, 1, dtype=torch.bfloat16, gate_last=True, masked=True)
 
+_triangle = partial(attention, mask="keys", pair_bias=True)
+_ATTENTION = {
+    "Attention in fp32": {
+        "fp32-b4-h16-n2048-d64": partial(attention, 4, 16, 2048, 64, torch.float32, scaled=False),
+        "fp32-train-b4-h16-n1024-d64": partial(attention, 4, 16, 1024, 64, torch.float32, train=True),
+    },
+    "Plain and causal attention in bf16": {
+        "plain-b4-h16-n4096-d64": partial(attention, 4, 16, 4096, 64),
+        "plain-b4-h16-n4096-d128": partial(attention, 4, 16, 4096, 128),
+        "causal-grouped-b2-h32-n4096-d128": partial(attention, 2, 32, 4096, 128, groups=4, mask="causal"),
+        "causal-train-b8-h12-n2048-d64": partial(attention, 8, 12, 2048, 64, mask="causal", train=True),
+    },
+    "Attention with biases in bf16": {
+        "triangle-n512": partial(_triangle, 512, 4, 512, 32),
+        "triangle-train-n384": partial(_triangle, 384, 4, 384, 32, train=True),
+        "bias-b8-h12-n2048-d64": partial(attention, 8, 12, 2048, 64, pair_bias=True),
+        "data-mask-b2-h32-n4096-d64": partial(attention, 2, 32, 4096, 64, mask="causal data"),
+    },
+    "Short attention and single queries in bf16": {
+        "short-b1-h8-n16-d64": partial(attention, 1, 8, 16, 64),
+        "short-b32-h12-n128-d64": partial(attention, 32, 12, 128, 64, mask="keys"),
+        "short-train-b8-h12-n128-d64": partial(attention, 8, 12, 128, 64, mask="causal", train=True),
+        "windows-b1024-h4-n49-d32": partial(attention, 1024, 4, 49, 32, pair_bias=True),
+        "one-query-b1-h32-n4096-d128": partial(attention, 1, 32, 4096, 128, queries=1),
+        "one-query-b32-h32-n1024-d128": partial(attention, 32, 32, 1024, 128, queries=1),
+        "one-query-grouped-b16-h32-n2048-d128": partial(attention, 16, 32, 2048, 128, queries=1, groups=4, mask="keys"),
+    },
+}
+
 CASES = [
     *(
         Case(
@@ -52,5 +83,10 @@ CASES = [
         "AlphaFold's form in bf16",
         "highest",
         partial(esmfold_trimul, 512, 128, torch.bfloat16),
+    ),
+    *(
+        Case(f"attention/{name}", group, "highest", build)
+        for group, builders in _ATTENTION.items()
+        for name, build in builders.items()
     ),
 ]

@@ -1,4 +1,4 @@
-"""Times eager, inductor and fusepass on a GPU, and writes the results file and the docs' tables.
+"""Times eager, inductor, fusepass and any hand-called peer on a GPU, and writes the results file and the docs' tables.
 
 A result is checked against eager before it is timed. With prefixes, the other cases in the file are kept,
 provided that they come from the same GPU and versions.
@@ -11,10 +11,10 @@ import datetime
 import json
 import multiprocessing
 import os
+import statistics
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from cases import CASES, Case
 import fusepass
 from fusepass.cli import versions
 from fusepass.demo.measure import allowed_error, matmul_precision, median_ms, relative_error
-from fusepass.demo.workloads import Workload
+from fusepass.demo.workload import Workload
 
 _WORKER_BYTES = 12 << 30  # what compiling and running the largest case can take
 
@@ -39,17 +39,25 @@ def contenders(case: Case) -> tuple[Workload, dict[str, Callable[..., torch.Tens
     torch.manual_seed(0)
     with torch.device("cuda"):
         workload = case.build()
-    compiled = {name: torch.compile(workload.model, backend=name, dynamic=False) for name in ("inductor", "fusepass")}
-    return workload, {"eager": workload.model, **compiled}
+    backends = {"inductor": "inductor", "fusepass": "fusepass", "forced": fusepass.make_backend(force=True)}
+    compiled = {
+        name: torch.compile(workload.model, backend=backend, dynamic=False) for name, backend in backends.items()
+    }
+    return workload, {"eager": workload.model, **workload.peers, **compiled}
 
 
-@torch.no_grad()
+def is_lowered(report: fusepass.Report) -> bool:
+    """Only then does `force` run anything else."""
+    return any(site.detail.startswith("SDPA") for site in report.fused)
+
+
 def fill_caches(case: Case) -> str:
     workload, functions = contenders(case)
-    with matmul_precision(case.precision):
-        for name in ("inductor", "fusepass"):
-            functions[name](*workload.args)
-    del workload, functions
+    with matmul_precision(case.precision), fusepass.record() as report:
+        for name, function in functions.items():
+            if name != "eager" and (name != "forced" or is_lowered(report)):
+                workload.step(function)()
+    del workload, functions, function
     torch.cuda.empty_cache()
     return case.name
 
@@ -71,22 +79,38 @@ def peak_mib(call: Callable[[], object]) -> int:
     return (torch.cuda.max_memory_allocated() - before) >> 20
 
 
-@torch.no_grad()
+def gpu_ms(call: Callable[[], object]) -> float:
+    """The time without the host's share: the calls are queued while the GPU sleeps."""
+    flush = torch.empty(2**26, dtype=torch.int8, device="cuda")
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(9)]
+    torch.cuda._sleep(50_000_000)
+    for start, end in events:
+        flush.zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in events)
+
+
 def measure(case: Case, limits: dict[str, float]) -> dict[str, Any]:
     workload, functions = contenders(case)
     floor = max(workload.least_bytes / limits["bytes_per_ms"], workload.flops / limits["flops_per_ms"])
     row: dict[str, Any] = {"group": case.group, "floor_ms": round(floor, 4)}
     with matmul_precision("highest"):
-        expected = workload.model(*workload.args)
-    for name, function in functions.items():
-        call = partial(function, *workload.args)
-        with matmul_precision(case.precision), fusepass.record() as report:
-            error = relative_error(call(), expected)
-            if not error <= allowed_error(expected.dtype, case.precision):
-                raise WrongResult(f"{case.name}: {name} is {error:.1e} away from eager")
+        expected = [tensor.detach() for tensor in workload.step(workload.model)()]
+    with matmul_precision(case.precision), fusepass.record() as report:
+        for name, function in functions.items():
+            if name == "forced" and not is_lowered(report):
+                continue
+            call = workload.step(function)
+            errors = [relative_error(ours.detach(), theirs) for ours, theirs in zip(call(), expected, strict=True)]
+            if not all(error <= allowed_error(expected[0].dtype, case.precision) for error in errors):
+                raise WrongResult(f"{case.name}: {name} is {errors} away from eager")
             if name == "fusepass" and not report.fused:
                 raise WrongResult(f"{case.name}: nothing fused\n{report}")
-            row[name] = {"ms": round(median_ms(call), 4), "peak_mib": peak_mib(call), "error": float(f"{error:.2g}")}
+            row[name] = {"ms": round(median_ms(call), 4), "gpu_ms": round(gpu_ms(call), 4), "peak_mib": peak_mib(call)}
+            row[name]["error"] = float(f"{max(errors):.2g}")
     return row
 
 

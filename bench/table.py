@@ -11,6 +11,15 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "bench" / "results.json"
 CONTENDERS = ("eager", "inductor", "fusepass")
+_COLUMNS = [  # each is shown where a case has it
+    ("forced ms", "forced", "ms"),
+    ("SDPA ms", "sdpa", "ms"),
+    ("Flex ms", "flex", "ms"),
+    ("inductor GPU ms", "inductor", "gpu_ms"),
+    ("fusepass GPU ms", "fusepass", "gpu_ms"),
+    ("inductor MiB", "inductor", "peak_mib"),
+    ("fusepass MiB", "fusepass", "peak_mib"),
+]
 _BLOCK = re.compile(r"(<!-- results -->\n).*?(<!-- end of results -->)", re.DOTALL)
 
 
@@ -36,23 +45,20 @@ def render(results: dict[str, Any]) -> str:
     rates = f"{results['bytes_per_ms'] / 1e9:.2f} TB/s and {results['flops_per_ms'] / 1e9:.0f} TFLOP/s"
     lines = [f"{results['gpu']} ({rates}), {versions}, on {results['date']}."]
     for group, rows in _groups(results).items():
-        head = (
-            "case",
-            "eager ms",
-            "inductor ms",
-            "fusepass ms",
-            "speed-up",
-            "floor ms",
-            "inductor MiB",
-            "fusepass MiB",
-        )
-        lines += ["", f"### {group}", "", _line(*head), _line("---", *["--:"] * 7)]
+        columns = [column for column in _COLUMNS if any(_cell(row, *column[1:]) for row in rows.values())]
+        head = ("eager ms", "inductor ms", "fusepass ms", "speed-up", "floor ms", *(title for title, *_ in columns))
+        lines += ["", f"### {group}", "", _line("case", *head), _line("---", *["--:"] * len(head))]
         for name, row in rows.items():
-            memory = row["inductor"]["peak_mib"], row["fusepass"]["peak_mib"]
-            lines.append(_line(f"`{name}`", *_times([row]), f"{row['floor_ms']:.3f}", *memory))
+            cells = (_cell(row, *column[1:]) for column in columns)
+            lines.append(_line(f"`{name}`", *_times([row]), f"{row['floor_ms']:.3f}", *cells))
         floor = geometric_mean(row["floor_ms"] for row in rows.values())
-        lines.append(_line("geometric mean", *_times(list(rows.values())), f"{floor:.3f}", "", ""))
+        lines.append(_line("geometric mean", *_times(list(rows.values())), f"{floor:.3f}", *[""] * len(columns)))
     return "\n".join(lines) + "\n"
+
+
+def _cell(row: dict[str, Any], contender: str, key: str) -> str:
+    value = row.get(contender, {}).get(key)
+    return "" if value is None else f"{value:.3f}" if key.endswith("ms") else str(value)
 
 
 def headline(results: dict[str, Any]) -> str:

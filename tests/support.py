@@ -26,11 +26,11 @@ def through_inductor(model, **settings):
     return torch.compile(model, backend="fusepass", options=OPTIONS, **settings)
 
 
-def rewritten(model, **settings):
+def rewritten(model, force=True, **settings):
     """The rewritten graph run as it is, which is several times quicker than compiling it."""
 
     def backend(module, example_inputs):
-        publish(fuse(module, Options(force=True, interpret=True)))
+        publish(fuse(module, Options(force=force, interpret=True)))
         return module.forward
 
     return torch.compile(model, backend=backend, **settings)
@@ -54,7 +54,7 @@ def in_float64(model, *args):
 
 
 def memory_order(tensor):
-    return sorted((dim for dim in range(tensor.ndim) if tensor.shape[dim] > 1), key=tensor.stride)
+    return sorted((dim for dim in range(tensor.ndim) if tensor.shape[dim] > 1 and tensor.numel()), key=tensor.stride)
 
 
 def assert_as_accurate(result, eager, truth, floor):
@@ -94,10 +94,7 @@ def _outputs_and_gradients(model, args, mode, compiler=lambda model: model, wide
         gradients = torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
     count = len(leaves) - (len(list(model.parameters())) if module else 0)
     parameters = [torch.cat([g.flatten() for g in gradients[count:]])] if module else []  # some are zero by themselves
-    return [
-        t.detach().contiguous() if n >= len(outputs) else t.detach()
-        for n, t in enumerate((*outputs, *gradients[:count], *parameters))
-    ]
+    return [t.detach() for t in outputs] + [t.contiguous() for t in (*gradients[:count], *parameters)]
 
 
 def check_training(model, *args, compiler=rewritten, mode=nullcontext, floor=None):

@@ -11,11 +11,11 @@ from support import BF16, FP16, FP32
 from test_trimul_op import operands
 from triton.backends.compiler import GPUTarget
 
-import fusepass.kernels
 from fusepass.kernels import program
-from fusepass.ops import _trimul
+from fusepass.ops import _trimul, attention
 
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 take sm_80's tiles, and have less than it
+WITHOUT_PRODUCTS = {"pack", "prepare", "survey", "schedule", "merge"}
 
 
 class Offline:
@@ -42,8 +42,9 @@ def built(request, monkeypatch):
     def compile_only(kernel, grid, device, args, options):
         kernels[kernel.__name__] = compiled = kernel.run(*args, grid=grid, warmup=True, **options)
         assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_BYTES[request.param]
-        if kernel.__name__ != "pack":
-            assert ("wgmma" if request.param == 90 else "mma.sync") in compiled.asm["ptx"]
+        if kernel.__name__ not in WITHOUT_PRODUCTS:
+            small = getattr(args[-1], "block_q", 64) < 64 or getattr(args[-1], "block_k", 64) < 64
+            assert ("mma" if small else "wgmma" if request.param == 90 else "mma.sync") in compiled.asm["ptx"]
 
     monkeypatch.setattr(triton.runtime.driver, "_active", Offline(request.param))
     monkeypatch.setattr(program, "launch_slowly", compile_only)
@@ -57,9 +58,10 @@ def run(given, dtype, precision=None, **form):
     )
 
 
-def launched_kernels():
-    """The names of the package's Triton functions that no other calls."""
-    modules = pkgutil.walk_packages(fusepass.kernels.__path__, "fusepass.kernels.")
+def launched_kernels(pattern):
+    """The names of a pattern's Triton functions that no other calls."""
+    package = importlib.import_module(f"fusepass.kernels.{pattern}")
+    modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
     values = [value for module in modules for value in vars(importlib.import_module(module.name)).values()]
     functions = {value.__name__: value.src for value in values if isinstance(value, triton.JITFunction)}
     return {
@@ -71,7 +73,7 @@ def launched_kernels():
 
 def test_fp32_accuracy_launches_every_kernel(built):
     run(operands(5, 128, 128, FP32, "first"), FP32, "highest", gate="first", incoming=True)
-    assert set(built) == launched_kernels()
+    assert set(built) == launched_kernels("trimul")
 
 
 def test_bf16_with_a_residual_and_nothing_optional(built):
@@ -96,3 +98,27 @@ def test_the_back_alone_at_the_widest(built):
     back = {"t": torch.zeros(2, 768, 5, 5), "logits": given["x"], "out_weight": given["out_weight"]}
     run(back, FP16, gate="last")
     assert set(built) == {"pack", "output"}
+
+
+def attend(queries, keys, dim, dtype, train=False, bias=(), **settings):
+    q, k, v = (
+        torch.empty(4, heads, length, dim, dtype=dtype) for heads, length in ((4, queries), (2, keys), (2, keys))
+    )
+    biases = [torch.empty(shape, dtype=dtype) for shape in bias]
+    with torch.set_grad_enabled(train):
+        result = attention(q, k, v, bias=[x.requires_grad_(train) for x in biases], **settings)
+        if train:
+            result.sum().backward()
+
+
+def test_attention_launches_every_kernel(built, monkeypatch):
+    monkeypatch.setattr(program, "processors", lambda device: 132)
+    attend(1000, 1100, 64, FP16, True, [(4, 1000, 1100)], causal=True, softcap=3.0, dropout=0.1, sinks=torch.empty(4))
+    attend(1, 2048, 128, BF16)
+    attend(1024, 1024, 32, FP32)
+    assert set(built) == launched_kernels("attention")
+
+
+def test_triangle_attention(built):
+    attend(2048, 512, 32, BF16, bias=[(4, 1, 1, 512), (4, 2048, 512)])
+    assert set(built) == {"attend"}

@@ -8,7 +8,7 @@ from test_trimul_op import operands, reference
 import fusepass
 from fusepass import ops
 from fusepass.demo.measure import matmul_precision, relative_error
-from fusepass.demo.workloads import trimul
+from fusepass.demo.trimul import trimul
 from fusepass.kernels.trimul.output import output
 from fusepass.kernels.trimul.pack import pack
 from fusepass.kernels.trimul.project import project

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from fusepass.backend import make_backend
-from fusepass.demo import workloads
+from fusepass.demo.attention import attention
 from fusepass.demo.measure import allowed_error, matmul_precision, median_ms, relative_error
+from fusepass.demo.trimul import esmfold_trimul, trimul
+from fusepass.demo.workload import Workload
 from fusepass.hardware import obstacle
 from fusepass.report import record
 
@@ -25,19 +27,24 @@ def run() -> bool:
         print(f"Running on {torch.cuda.get_device_name()}.")
     n, dim = (20, 32) if no_gpu else (512, 128)
     half = torch.bfloat16
+    size = f"N = {n}, C = {dim}"
+    batch, heads, length = (1, 2, 40) if no_gpu else (4, 16, 2048)
+    triangle = partial(attention, 3 if no_gpu else n, 4, n, 32, mask="keys", pair_bias=True)
     cases = [
-        ("GPU MODE's TriMul, TF32", "high", partial(workloads.trimul, 1, n, dim, dim, masked=True)),
-        ("AlphaFold's TriMul, fp32", "highest", partial(workloads.trimul, 1, n, dim, dim, gate_last=True)),
-        ("Hugging Face's ESMFold module, bf16", "highest", partial(workloads.esmfold_trimul, n, dim, half)),
+        (f"GPU MODE's TriMul, TF32, {size}", "high", partial(trimul, 1, n, dim, dim, masked=True)),
+        (f"AlphaFold's TriMul, fp32, {size}", "highest", partial(trimul, 1, n, dim, dim, gate_last=True)),
+        (f"Attention, fp32, {length} tokens", "highest", partial(attention, batch, heads, length, 64, torch.float32)),
+        (f"Triangle attention, bf16, N = {n}", "highest", triangle),
+        (f"Hugging Face's ESMFold TriMul, bf16, {size}", "highest", partial(esmfold_trimul, n, dim, half)),
     ]
     if importlib.util.find_spec("transformers") is None:
         print(f"Skipping {cases.pop()[0]}: transformers is not installed.")
-    results = [_show(f"{title}, N = {n}, C = {dim}", precision, build, not no_gpu) for title, precision, build in cases]
+    results = [_show(title, precision, build, not no_gpu) for title, precision, build in cases]
     return all(results)
 
 
 @torch.no_grad()
-def _show(title: str, precision: str, build: Callable[[], workloads.Workload], on_gpu: bool) -> bool:
+def _show(title: str, precision: str, build: Callable[[], Workload], on_gpu: bool) -> bool:
     print(f"\n{title}", flush=True)
     torch.compiler.reset()
     torch.manual_seed(0)

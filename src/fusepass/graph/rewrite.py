@@ -72,12 +72,10 @@ def _conceal(node: fx.Node) -> None:
 def _drop_unused(trace: Trace, chosen: list[Legal]) -> None:
     """Saves AOTAutograd from tracing them. Dead writes stay here, and go once it has made them functional."""
     writers = {op.node for op in trace.ops if any(op in value.storage.writes for value in op.outputs)}
-    matched = {op.node for match in chosen for op in match.covered}
-    pure = (
-        {op.node for op in trace.ops if op.outputs and op.node.op.startswith("call_")}
-        - {op.node for op in trace.opaque}
-        - writers
-    )
+    values = [value for match in chosen for op in match.covered for value in op.outputs]
+    matched = {node for value in values for node in (value.op.node, *value.handles)}
+    made = {node for op in trace.ops for value in op.outputs for node in (op.node, *value.handles)}
+    pure = {node for node in made if node.op.startswith("call_")} - {op.node for op in trace.opaque} - writers
     for node in reversed(trace.position):
         if node in matched and node in pure and not node.users:
             matched.update(node.all_input_nodes)  # whatever only built a mask that the match has deduced

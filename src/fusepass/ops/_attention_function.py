@@ -57,9 +57,10 @@ def attention(
     for name, tensor in (*(("bias", tensor) for tensor in biases), ("mask", mask)):
         _check_broadcast(name, tensor, scores, "the scores")
     _check_broadcast("sinks", sinks, outer, "the heads")
+    learned = [query, key, value, *biases] + ([] if sinks is None else [sinks])
     if 0 in (*scores, value.shape[-1]):  # still part of autograd's graph
-        nothing = (query.sum(-1, keepdim=True) + key[..., :0].sum() + value[..., :0].sum()).expand(*scores[:-1], 1)
-        return nothing[..., :0] @ nothing.new_empty(0, value.shape[-1])
+        zero = torch.stack([x.flatten()[:0].sum().to(query.dtype) for x in learned]).sum()
+        return zero + query.new_zeros((*scores[:-1], value.shape[-1]))
 
     shared = [max(sizes) for sizes in zip(*(_lifted(x, len(scores)).shape[:-2] for x in (key, value)), strict=True)]
     groups = outer[-1] // shared[-1] if outer else 1
@@ -75,7 +76,6 @@ def attention(
     band = _band(causal, window, keys - queries)
     if mask is not None or band is not None:
         changes.append(Change("fill", -math.inf, None if mask is None else lined_up(mask), False, band))
-    learned = [query, key, value, *biases] + ([] if sinks is None else [sinks])
     q = lined_up(query.expand(*outer, queries, dim))
     k, v = (lined_up(x.expand(*shared, *x.shape[-2:]), 1) for x in (key, value))
     result = call(

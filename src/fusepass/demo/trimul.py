@@ -1,20 +1,13 @@
-"""Unmodified PyTorch modules and their inputs, built on the default device."""
+"""Triangle multiplication modules and their inputs, built on the default device."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-
-@dataclass(frozen=True)
-class Workload:
-    model: nn.Module
-    args: tuple[Tensor, ...]
-    least_bytes: int  # the input read once and the output written once
-    flops: int  # in matrix products
+from fusepass.demo.workload import Workload
 
 
 class TriangleMultiplication(nn.Module):

@@ -1,0 +1,172 @@
+"""What is nearly attention, or cannot be fused: each is declined with its reason, and stays right."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, check, check_training, forms, rewritten
+from torch._dynamo.utils import counters
+
+import fusepass
+
+
+def qkv(dim=8, **settings):
+    """All sizes are equal, so that a false match would still be legal."""
+    return [torch.randn(8, 8, 8, dim, device=DEVICE, **settings) for _ in range(3)]
+
+
+def over_the_queries(q, k, v):
+    return (q @ k.transpose(-2, -1) / 4.0).softmax(-2) @ v
+
+
+def weights_transposed(q, k, v):
+    return (q @ k.mT).softmax(-1).mT @ v
+
+
+def weights_returned(q, k, v):
+    weights = (q @ k.mT).softmax(-1)
+    return weights @ v, weights
+
+
+def scores_used_again(q, k, v):
+    scores = q @ k.mT
+    return scores.softmax(-1) @ v + scores.mean()
+
+
+def weights_masked(q, k, v):
+    return (q @ k.mT).softmax(-1).masked_fill(v > 1, 0) @ v
+
+
+def weights_detached(q, k, v):
+    return (q @ k.mT).softmax(-1).detach() @ v
+
+
+def summed_over_the_queries_by_hand(q, k, v):
+    powers = (q @ k.mT).exp()
+    return powers / powers.sum(-1).unsqueeze(-2) @ v
+
+
+def rectified(q, k, v):
+    return (q @ k.mT).relu().softmax(-1) @ v
+
+
+def divided_with_rounding(q, k, v):
+    return torch.div(q @ k.mT, 2, rounding_mode="floor").softmax(-1) @ v
+
+
+def rounded_to_half(q, k, v):
+    return (q @ k.mT).half().float().softmax(-1) @ v
+
+
+def keys_dropped_after_the_softmax(q, k, v):
+    return (q @ k.mT).softmax(-1)[..., :5] @ v[:, :, :5]
+
+
+def scores_partly_overwritten(q, k, v):
+    scores = q @ k.mT
+    scores[..., 0] = 0
+    return scores.softmax(-1) @ v
+
+
+def key_overwritten(q, k, v):
+    scores = q @ k.mT
+    k.zero_()
+    return scores.softmax(-1) @ v
+
+
+REASONS = {
+    over_the_queries: "not over the keys",
+    weights_transposed: "not over the keys",
+    weights_returned: "is returned",
+    scores_used_again: "is also used at",
+    weights_masked: "changed between the softmax and the second product",
+    weights_detached: "changed between the softmax and the second product",
+    summed_over_the_queries_by_hand: "not over the keys|changed between",
+    rectified: "`relu`",
+    divided_with_rounding: "`div`",
+    rounded_to_half: "mixed dtypes",
+    keys_dropped_after_the_softmax: "more than the keys",
+    scores_partly_overwritten: "not a step",
+    key_overwritten: "overwritten",
+}
+
+
+@pytest.mark.parametrize("model", REASONS, ids=lambda model: model.__name__)
+def test_declined(model):
+    report = check(model, *qkv())
+    (site,) = report.declined
+    assert not report.fused and site.pattern == "attention" and __file__ in site.source
+    assert any(part in site.reason for part in REASONS[model].split("|")), site.reason
+
+
+def textbook(q, k, v):
+    return (q @ k.transpose(-2, -1) / 4.0).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(
+    ("args", "reason"), [({"dim": 264}, "wider than 256"), ({"dtype": torch.float64}, "float64 is not supported")]
+)
+def test_unsupported(args, reason):
+    report = check(textbook, *qkv(**args), floor=1e-12)
+    assert not report.fused and reason in report.declined[0].reason
+
+
+def test_wide_fp32_heads_are_left_to_inductor_unless_forced():
+    args = [torch.randn(1, 5, 136, device=DEVICE) for _ in range(3)]
+    report = check(textbook, *args, compiler=lambda model: rewritten(model, force=False))
+    assert "inductor is faster" in report.declined[0].reason
+    assert forms(check(textbook, *args)) == ["Triton: plain"]
+
+
+def test_a_mask_that_an_opaque_node_may_have_changed_is_data():
+    class Opens(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, mask):
+            return x + mask.sum() * 0
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient, None
+
+    def model(q, k, v):
+        future = torch.ones(8, 8, dtype=torch.bool, device=q.device).triu(1)
+        return (Opens.apply(q, future) @ k.mT).masked_fill(future, -torch.inf).softmax(-1) @ v
+
+    assert forms(check_training(model, *(x[0, :1].requires_grad_() for x in qkv()))) == ["Triton: mask"]
+
+
+def test_fallback_random_keeps_eagers_dropout():
+    def model(q, k, v):
+        return F.dropout((q @ k.mT).softmax(-1), 0.5) @ v
+
+    args = qkv()
+    fast = torch.compile(model, backend="fusepass", options={"fusepass.interpret": True, "fallback_random": True})
+    with fusepass.record() as report:
+        torch.manual_seed(1)
+        result = fast(*args)
+    torch.manual_seed(1)
+    torch.testing.assert_close(result, model(*args))
+    assert not report.fused and "fallback_random" in report.declined[0].reason
+
+
+def other_permutation(q, k, v):
+    return (q @ k.permute(0, 2, 3, 1) / 4.0).softmax(-1) @ v
+
+
+def with_alpha(q, k, v):
+    return torch.add(q @ k.transpose(-2, -1) / 4.0, v[0, 0], alpha=3).softmax(-1) @ v
+
+
+def test_inductor_rewrites_only_the_usual_spelling_of_what_is_declined():
+    """On a CPU it would get each of the other three wrong."""
+
+    def model(q, k, v):
+        return [
+            chain(q + n, k + n, v + n)
+            for n, chain in enumerate((textbook, over_the_queries, other_permutation, with_alpha))
+        ]
+
+    counters.clear()
+    options = {"fusepass.disable": ["attention"], "fx_graph_cache": False}
+    args = [x.cpu() / 4 for x in qkv()]
+    report = check(model, *args, compiler=lambda model: torch.compile(model, backend="fusepass", options=options))
+    assert len(report.declined) == 4 and counters["inductor"]["fuse_attention"] == 1

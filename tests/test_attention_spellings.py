@@ -1,0 +1,363 @@
+"""Ways to write attention. Each must fuse in the form that is named, and match eager in values and gradients."""
+
+import math
+from functools import partial
+
+import einops
+import pytest
+import torch
+import torch.nn.functional as F
+from support import BF16, DEVICE, FP16, FP32, check, check_training, forms, rewritten, through_inductor
+from torch.utils.checkpoint import checkpoint
+
+import fusepass
+from fusepass import compat, driver
+from fusepass.graph.shadow import called_names
+from fusepass.options import Options
+from fusepass.patterns.attention import sdpa_call
+
+LOW = torch.finfo(FP32).min
+QKV = (1, 2, 9, 16), (1, 2, 11, 16), (1, 2, 11, 16)
+SQUARE = ((1, 2, 9, 16),) * 3
+CASES = {}
+
+
+def spelling(form, *shapes, train=False):
+    def register(function):
+        CASES[function.__name__] = function, shapes or QKV, form, train
+        return function
+
+    return register
+
+
+def tensors(shapes, dtype=FP32, train=False):
+    return [torch.randn(shape, device=DEVICE).to(dtype).requires_grad_(train) for shape in shapes]
+
+
+def grid(q, k):
+    return torch.arange(q.shape[-2], device=q.device)[:, None], torch.arange(k.shape[-2], device=q.device)
+
+
+@spelling("plain", (9, 16), (11, 16), (11, 8))
+def two_matrices_with_no_scale(q, k, v):
+    return torch.mm(torch.mm(q, k.t()).softmax(1), v)
+
+
+@spelling("plain", train=True)
+def scales_on_both_q_and_k(q, k, v):
+    return ((q * 0.5) @ (k / torch.sqrt(torch.tensor(4.0))).mT * -1).softmax(-1) @ v
+
+
+@spelling("plain", (2, 16, 9), (2, 16, 11), (2, 24, 11), train=True)
+def channels_first(q, k, v):
+    return torch.einsum("bts,bcs->bct", torch.einsum("bct,bcs->bts", q, k).softmax(-1), v).contiguous()
+
+
+@spelling("plain")
+def transposed_throughout(q, k, v):
+    return (v.mT @ (k @ q.mT).softmax(-2)).mT
+
+
+@spelling("plain", (1, 9, 96))
+def einops_from_one_projection(x):
+    q, k, v = einops.rearrange(x, "b n (three h d) -> three (b h) n d", three=3, h=2)
+    weights = einops.einsum(q, k, "b i d, b j d -> b i j").mul_(0.25).softmax(-1)
+    return einops.rearrange(weights @ v, "(b h) n d -> b n (h d)", h=2)
+
+
+@spelling("plain", (2, 9, 16), (2, 11, 16), (2, 11, 16))
+def baddbmm_with_beta_zero_reads_nothing(q, k, v):
+    junk = q.new_full((2, 9, 11), math.nan)
+    return torch.bmm(torch.baddbmm(junk, q, k.mT, beta=0, alpha=0.3).softmax(-1), v)
+
+
+@spelling("bias", (2, 9, 16), (2, 11, 16), (2, 11, 16), (2, 1, 11), train=True)
+def baddbmm_with_a_bias(q, k, v, bias):
+    return torch.bmm(bias.baddbmm(q, k.mT, beta=0.5, alpha=0.3).softmax(-1), v)
+
+
+@spelling("bias, bias", *QKV, (9, 11), (2, 1, 11), train=True)
+def alpha_and_a_scale_after_the_biases(q, k, v, first, second):
+    return (torch.sub(first, torch.add(q @ k.mT, second, alpha=3), alpha=0.5) / 2).softmax(-1) @ v
+
+
+@spelling(
+    "bias, bias", (1, 3, 2, 5, 16), (1, 3, 2, 5, 16), (1, 3, 2, 5, 16), (1, 3, 1, 1, 5), (1, 1, 2, 5, 5), train=True
+)
+def biases_summed_ahead(q, k, v, mask, pair):
+    return (q @ k.mT + (mask + pair)).softmax(-1) @ v
+
+
+@spelling("bias", *QKV, (9, 11))
+def an_added_boolean_adds_one(q, k, v, x):
+    return (q @ k.mT + (x > 0)).softmax(-1) @ v
+
+
+@spelling("bias", (1, 9, 2, 16), (1, 9, 2, 16), (1, 9, 2, 16), (1, 9, 9, 4), (2, 4))
+def a_pair_bias_from_a_product_with_heads_last(q, k, v, z, weight):
+    scores = F.linear(z, weight) + torch.einsum("bihd,bjhd->bijh", q, k)
+    return torch.einsum("bijh,bjhd->bihd", scores.softmax(2), v)
+
+
+@spelling("tensor scale, bias, tensor scale", *QKV, (2, 1, 1), (9, 11), (9, 1), train=True)
+def learned_temperatures(q, k, v, temperature, bias, divisor):
+    return ((q @ k.mT * temperature + bias) / divisor.exp()).softmax(-1) @ v
+
+
+@spelling("bias, soft cap, mask", *QKV, (9, 11), train=True)
+def a_soft_cap_after_a_bias(q, k, v, bias):
+    return torch.where(bias > -1, 2 * torch.tanh((q @ k.mT + bias) / 2), -1e9).softmax(-1) @ v
+
+
+@spelling("mask, bias", *QKV, (9, 11), train=True)
+def a_mild_fill_and_then_a_bias(q, k, v, bias):
+    return ((q @ k.mT).masked_fill_(bias > 0, -2.0) * 0.5 + bias).softmax(-1) @ v
+
+
+@spelling("mask, bias", *QKV, (9, 11), (), train=True)
+def a_fill_value_that_is_data(q, k, v, x, value):
+    return torch.where(x > 0, value, q @ k.mT).softmax(-1) @ v
+
+
+@spelling("plain", (1, 4, 9, 16), (1, 2, 11, 16), (1, 2, 11, 16), train=True)
+def groups_by_repeat_interleave(q, k, v):
+    return (q @ k.repeat_interleave(2, 1).mT).softmax(-1) @ v.repeat_interleave(2, 1)
+
+
+@spelling("plain", (1, 2, 2, 9, 16), (1, 2, 11, 16), (1, 2, 11, 16))
+def groups_by_einsum(q, k, v):
+    return torch.einsum("bhgij,bhjd->bhgid", torch.einsum("bhgid,bhjd->bhgij", q, k).softmax(-1), v)
+
+
+@spelling("plain", (9, 16), (2, 1, 11, 16), (2, 2, 11, 16), train=True)
+def learned_queries_and_keys_shared_without_their_values(q, k, v):
+    return (q @ k.expand(2, 2, 11, 16).mT).softmax(-1) @ v
+
+
+@spelling("bias", (1, 4, 1, 16), (1, 1, 11, 16), (1, 1, 11, 16), (1, 1, 1, 11))
+def one_query(q, k, v, mask):
+    return (q @ k.mT + mask).softmax(-1) @ v
+
+
+@spelling("plain", train=True)
+def a_softmax_by_hand(q, k, v):
+    scores = q @ k.mT
+    powers = (scores - scores.amax(-1, keepdim=True).detach()).exp()
+    return powers / powers.sum(-1)[..., None] @ v
+
+
+@spelling("plain")
+def the_exp_of_log_softmax_and_eval_dropout(q, k, v):
+    return F.dropout((q @ k.mT).log_softmax(-1).exp(), 0.3, training=False) @ v
+
+
+@spelling("sinks", *QKV, (2,), train=True)
+def a_sink_in_front(q, k, v, sinks):
+    return torch.cat([sinks.view(1, 2, 1, 1).expand(1, 2, 9, 1), q @ k.mT], -1).softmax(-1)[..., 1:] @ v
+
+
+@spelling("causal", *SQUARE)
+def causal_by_an_added_triangle(q, k, v):
+    return (q @ k.mT + torch.empty(9, 9, device=q.device).fill_(-math.inf).triu_(1)).softmax(-1) @ v
+
+
+@spelling("causal", *SQUARE)
+def causal_by_arithmetic(q, k, v):
+    return (q @ k.mT - 1e4 * (1 - torch.ones(9, 9, device=q.device).tril()[None, None])).softmax(-1) @ v
+
+
+@spelling("causal")
+def causal_sliced_from_a_larger_triangle(q, k, v):
+    keep = torch.tril(torch.ones(32, 32, dtype=torch.bool, device=q.device)).view(1, 1, 32, 32)[:, :, 2:11, :11]
+    return torch.where(keep, q @ k.mT, torch.full([], LOW, device=q.device)).softmax(-1) @ v
+
+
+@spelling("causal", train=True)
+def causal_with_rows_that_keep_nothing(q, k, v):
+    i, j = grid(q, k)
+    return (q @ k.mT).masked_fill(i - 3 < j, LOW).softmax(-1) @ v
+
+
+@spelling("window")
+def a_transposed_triangle(q, k, v):
+    return (q @ k.mT).masked_fill(torch.ones(11, 9, device=q.device).triu(1).t().bool(), -math.inf).softmax(-1) @ v
+
+
+@spelling("window")
+def a_window_by_two_comparisons(q, k, v):
+    i, j = grid(q, k)
+    return (q @ k.mT).masked_fill((j > i + 1) | ~(i - j < 4), -math.inf).softmax(-1) @ v
+
+
+@spelling("window")
+def a_window_by_distance(q, k, v):
+    i, j = grid(q, k)
+    return (q @ k.mT).masked_fill((i - j).abs() > 2, -1e9).softmax(-1) @ v
+
+
+@spelling("causal, mask", *QKV, (11,), (9, 1))
+def causal_and_two_paddings(q, k, v, keys, queries):
+    i, j = grid(q, k)
+    keep = (j <= i) & (keys > -0.5) & ~(queries > 1)
+    return (q @ k.mT + torch.zeros(9, 11, device=q.device).masked_fill(keep.logical_not(), LOW)).softmax(-1) @ v
+
+
+@spelling("mask")
+def what_lies_outside_a_window_is_no_band(q, k, v):
+    i, j = grid(q, k)
+    return (q @ k.mT).masked_fill((i - j).abs() < 2, -math.inf).softmax(-1) @ v
+
+
+@spelling("mask")
+def a_steeper_line_is_no_band(q, k, v):
+    i, j = grid(q, k)
+    return (q @ k.mT).masked_fill(j > i + i, -math.inf).softmax(-1) @ v
+
+
+@spelling("mask", *SQUARE)
+def a_triangle_that_was_written_to_is_data(q, k, v):
+    future = torch.ones(9, 9, dtype=torch.bool, device=q.device).triu(1)
+    future[:, :4] = False
+    return (q @ k.mT).masked_fill(future, -math.inf).softmax(-1) @ v
+
+
+@spelling("mask", (9, 9, 16), (9, 9, 16), (9, 9, 16))
+def a_triangle_over_heads_and_keys_is_data(q, k, v):
+    return (q @ k.mT).masked_fill(torch.ones(9, 9, device=q.device).triu(1).bool()[:, None], LOW).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_spelling(name):
+    function, shapes, form, train = CASES[name]
+    report = (check_training if train else check)(function, *tensors(shapes, train=train))
+    assert forms(report) == [f"Triton: {form}"] and not report.declined
+
+
+def causal(q, k, v):
+    i, j = grid(q, k)
+    scores = (q @ k.mT / math.sqrt(q.shape[-1])).masked_fill(j > i + (k.shape[-2] - q.shape[-2]), -math.inf)
+    return (scores.softmax(-1, dtype=FP32).to(v.dtype) @ v).transpose(1, 2).flatten(2)
+
+
+def widened_scores(q, k, v):
+    return (q.float() @ k.float().mT / 4).softmax(-1).to(v.dtype) @ v
+
+
+def all_widened(q, k, v):
+    return ((q.float() @ k.float().mT / 4).softmax(-1) @ v.float()).to(v.dtype)
+
+
+@pytest.mark.parametrize(("function", "dtype"), [(causal, FP16), (widened_scores, BF16), (all_widened, BF16)])
+def test_half_precision(function, dtype):
+    assert len(check_training(function, *tensors(QKV, dtype, train=True)).fused) == 1
+
+
+def test_autocast_with_an_fp32_bias():
+    def model(q, k, v, bias):
+        return (q @ k.mT + bias).softmax(-1) @ v
+
+    args = tensors((*QKV, (9, 11)), train=True)
+    assert forms(check_training(model, *args, mode=partial(torch.autocast, DEVICE, BF16))) == ["Triton: bias"]
+
+
+def test_a_later_finite_fill_brings_back_keys_that_a_band_removed():
+    def model(q, k, v, padding):
+        i, j = grid(q, k)
+        return (q @ k.mT).masked_fill(j > i, -math.inf).masked_fill(padding, -1e9).softmax(-1) @ v
+
+    padding = torch.arange(140, device=DEVICE) % 130 < 4
+    assert forms(check(model, *tensors([(1, 140, 16)] * 3, FP32), padding)) == ["Triton: causal, mask"]
+
+
+def test_training_through_inductor():
+    def model(q, k, v, bias):
+        scores = (q @ k.mT + bias).masked_fill(torch.ones(9, 11, device=q.device).triu(3) > 0, -math.inf)
+        return (scores.softmax(-1) @ v).transpose(1, 2).reshape(1, 9, 32)
+
+    report = check_training(model, *tensors((*QKV, (2, 9, 11)), train=True), compiler=through_inductor)
+    assert forms(report) == ["Triton: bias, causal"]
+
+
+def test_no_copy_and_no_mask_is_left_around_the_op():
+    graphs = []
+
+    def backend(module, inputs):
+        driver.fuse(module, Options(force=True, interpret=True))
+        graphs.append(module)
+        return module.forward
+
+    def model(q, k, v):
+        return causal(q * 0.5, *(x[:, :, None].expand(1, 2, 2, 11, 16).reshape(1, 4, 11, 16) for x in (k, v)))
+
+    args = tensors(((1, 4, 9, 16), *QKV[1:]))
+    check(model, *args, compiler=partial(torch.compile, backend=backend))
+    assert called_names(graphs[0]) <= {"attention", "reshape", "permute", "squeeze", "unsqueeze", "getitem"}
+    for node in graphs[0].graph.find_nodes(op="call_method", target="reshape"):
+        assert compat.example_value(node)._is_view(), "it copies"
+
+
+def test_one_graph_serves_every_length():
+    fast = rewritten(causal, dynamic=True)
+    with fusepass.record() as report:
+        for queries, keys in ((5, 9), (7, 7 + 13), (3, 70)):
+            check(causal, *tensors(((2, 3, queries, 16), *[(2, 3, keys, 16)] * 2)), compiler=lambda _: fast)
+    assert forms(report) == ["Triton: causal"]
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_live_dropout(inplace):
+    def model(q, k, v):
+        return F.dropout((q @ k.mT).softmax(-1), 0.25, inplace=inplace) @ v
+
+    q, identity = torch.zeros(4, 64, 16, device=DEVICE), torch.eye(64, device=DEVICE).expand(4, 64, 64)
+    with fusepass.record() as report:
+        weights = rewritten(model)(q, q.clone(), identity) * 64
+    assert forms(report) == ["Triton: dropout"]
+    torch.testing.assert_close(weights.unique(), torch.tensor([0, 4 / 3], device=DEVICE))
+    assert abs((weights == 0).float().mean() - 0.25) < 0.015
+
+
+def test_dropout_under_checkpointing_and_inductor_keeps_its_mask():
+    def model(q, v):
+        return checkpoint(lambda q, v: F.dropout((q @ q.mT).softmax(-1), 0.5) @ v, q, v, use_reentrant=False)
+
+    q, v = torch.randn(16, 16, device=DEVICE) / 4, torch.eye(16, device=DEVICE).requires_grad_()
+    fast, results = through_inductor(model), []
+    with fusepass.record() as report, torch.enable_grad():
+        for seed in (1, 1, 2):
+            torch.manual_seed(seed)
+            results.append(weights := fast(q, v))
+            torch.testing.assert_close(torch.autograd.grad(weights, v, v.detach())[0], weights.t())
+    assert forms(report) == ["Triton: dropout"]
+    assert torch.equal(results[0], results[1]) and not torch.equal(results[0], results[2])
+
+
+class TestLoweringToSdpa:
+    @pytest.fixture(autouse=True)
+    def as_if_on_hopper(self, monkeypatch):
+        monkeypatch.setattr(sdpa_call, "has_cudnn", lambda device: True)
+        monkeypatch.setattr(sdpa_call, "_LEAST_LENGTH", 2)
+        monkeypatch.setattr(sdpa_call, "_LEAST_SCORES", 2)
+
+    @staticmethod
+    def model(q, k, v, diagonal=1, low=-math.inf, scale=0.1):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        future = torch.ones(9, 9, dtype=torch.bool, device=q.device).triu(diagonal)
+        return (q @ k.mT * scale).masked_fill(future, low).softmax(-1) @ v
+
+    @pytest.mark.parametrize(
+        ("settings", "dtype", "force", "runner"),
+        [
+            ({}, BF16, False, "SDPA"),
+            ({}, BF16, True, "Triton"),
+            ({}, FP32, False, "Triton"),
+            ({"diagonal": 2}, BF16, False, "Triton"),
+            ({"low": -3.0}, BF16, False, "Triton"),
+            ({"scale": -0.1}, BF16, False, "Triton"),
+        ],
+    )
+    def test_only_where_it_is_the_same(self, settings, dtype, force, runner):
+        args = tensors(((1, 4, 9, 64), (1, 2, 9, 64), (1, 2, 9, 64)), dtype, train=runner == "SDPA")
+        run = check_training if runner == "SDPA" else check
+        report = run(partial(self.model, **settings), *args, compiler=partial(rewritten, force=force))
+        assert forms(report) == [f"{runner}: causal"]
