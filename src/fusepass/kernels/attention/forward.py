@@ -34,10 +34,10 @@ def forward(
         _attend(problem, problem.k, problem.v, *map(View.of, results), saves=True)
         return results
     out = _with_heads_as_queries(problem, View.of(results[0]))
-    if (pieces := _pieces(problem)) > 1:
-        _in_pieces(problem, out, pieces)
-    elif _may_be_quick(problem):
+    if _may_be_quick(problem):
         _quick_or_not(problem, out)
+    elif (pieces := _pieces(problem)) > 1:
+        _in_pieces(problem, out, pieces)
     else:
         _attend(problem, problem.k, problem.v, out, out, out)
     return results
