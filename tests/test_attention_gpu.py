@@ -49,7 +49,7 @@ def test_32768_tokens_train_in_under_a_gigabyte(force):
         assert relative_error(ours[0, 5, -200:], theirs[-200:]) < 6e-3
 
 
-@pytest.mark.parametrize(("dtype", "dim"), [(BF16, 32), (BF16, 64), (FP16, 128), (BF16, 256), (FP32, 64), (FP32, 256)])
+@pytest.mark.parametrize(("dtype", "dim"), [(BF16, 32), (BF16, 64), (FP16, 128), (BF16, 256), (FP32, 64), (FP32, 128)])
 @pytest.mark.parametrize("train", [False, True])
 def test_large_and_ragged_with_a_bias_and_a_data_mask(dtype, dim, train):
     q, k, v = randn(4, 4, 1001, dim, dtype=dtype), *(randn(4, 2, 1300, dim, dtype=dtype) for _ in "kv")
@@ -134,7 +134,7 @@ def test_cuda_graphs_replay_with_new_masks_and_ranges():
         check(model, q, k, v * (1e6 if step == 3 else 1), keep, compiler=lambda _: fast)
 
 
-@pytest.mark.parametrize("mode", [None, "max-autotune-no-cudagraphs"])
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 def test_causal_half_precision_goes_to_sdpa_on_hopper(mode):
     args = [x.requires_grad_() for x in qkv(1024, 1024, 128, 8, BF16)]
     report = check_training(causal, *args, compiler=lambda model: torch.compile(model, backend="fusepass", mode=mode))

@@ -86,6 +86,7 @@ class Replacement:
             return self._number(arg)
         leaf = arg.term.leaf(self._fusion.dtype, lambda term: _fills(term, arg) and self._is_at_hand(term))
         require(_fills(leaf, arg), "an operand is broadcast where the kernels need every element")
+        leaf = self._needing_no_view(leaf, arg.axes)
         self.leaves.append(leaf)
         value = leaf.value
         require(value.plain, "a tensor is of a subclass or not strided")
@@ -93,6 +94,17 @@ class Replacement:
         tensor = self._arranged(self._input(value, value, example), leaf.axes, arg.axes)
         self.evaluate(tensor.node)
         return tensor
+
+    def _needing_no_view(self, leaf: Term, want: Sequence[Axis]) -> Term:
+        """The tensor of which `leaf` is a view, if that has the wanted axes as it is. Otherwise `leaf`."""
+        held = set(leaf.indices)
+        wanted = [tuple(index for index in indices(axis) if index in held) for axis in want]
+        for term in leaf.history():
+            if term.value.storage is not leaf.value.storage or not self._is_at_hand(term) or set(term.indices) != held:
+                break
+            if term.value.visible and [atoms(axis) for axis in term.axes] == wanted:
+                return term
+        return leaf
 
     def _reshaped(self, tensor: Any, old: Sequence[Axis], new: Sequence[Axis]) -> Any:
         """Axes of size 1 come and go by indexing, which needs no symbolic size."""
