@@ -96,7 +96,7 @@ def gpu_ms(call: Callable[[], object]) -> float:
 def measure(case: Case, limits: dict[str, float]) -> dict[str, Any]:
     workload, functions = contenders(case)
     floor = max(workload.least_bytes / limits["bytes_per_ms"], workload.flops / limits["flops_per_ms"])
-    row: dict[str, Any] = {"group": case.group, "floor_ms": round(floor, 4)}
+    row: dict[str, Any] = {"group": case.group, "floor_ms": float(f"{floor:.4g}")}
     with matmul_precision("highest"):
         expected = [tensor.detach() for tensor in workload.step(workload.model)()]
     with matmul_precision(case.precision), fusepass.record() as report:

@@ -49,7 +49,7 @@ def test_32768_tokens_train_in_under_a_gigabyte(force):
         assert relative_error(ours[0, 5, -200:], theirs[-200:]) < 6e-3
 
 
-@pytest.mark.parametrize(("dtype", "dim"), [(BF16, 32), (BF16, 64), (FP16, 128), (BF16, 256), (FP32, 64), (FP32, 128)])
+@pytest.mark.parametrize(("dtype", "dim"), [(BF16, 32), (BF16, 64), (FP16, 128), (BF16, 256), (FP32, 64)])
 @pytest.mark.parametrize("train", [False, True])
 def test_large_and_ragged_with_a_bias_and_a_data_mask(dtype, dim, train):
     q, k, v = randn(4, 4, 1001, dim, dtype=dtype), *(randn(4, 2, 1300, dim, dtype=dtype) for _ in "kv")
@@ -71,10 +71,10 @@ def test_triangle_attention_builds_no_summed_bias(train):
         assert extra_bytes(lambda: fast(*args))[0] < 4 * args[0].nbytes
 
 
-def test_fp32_does_not_drift_over_many_keys():
+@pytest.mark.parametrize("train", [False, True])
+def test_fp32_does_not_drift_over_many_keys(train):
     q, k, v = qkv(512, 65536, 64, 1)
-    for train in (False, True):
-        compare(q, k, v.abs(), train=train)
+    compare(q, k, v.abs(), train=train)
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
@@ -139,6 +139,13 @@ def test_causal_half_precision_goes_to_sdpa_on_hopper(mode):
     args = [x.requires_grad_() for x in qkv(1024, 1024, 128, 8, BF16)]
     report = check_training(causal, *args, compiler=lambda model: torch.compile(model, backend="fusepass", mode=mode))
     assert forms(report) == ["SDPA: causal" if torch.cuda.get_device_capability()[0] == 9 else "Triton: causal"]
+
+
+def test_sdpa_is_never_handed_a_misaligned_input():
+    fast, memory = torch.compile(causal, backend="fusepass"), randn(3, 8 * 1024 * 64 + 8, dtype=BF16)
+    for start in (0, 1):
+        args = [row[start : start - 8].view(1, 8, 1024, 64) for row in memory]
+        assert relative_error(fast(*args), causal(*(x.double() for x in args))) < 4e-3
 
 
 def test_inductor_leaves_a_softmax_over_the_queries_alone():

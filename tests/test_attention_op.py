@@ -209,6 +209,11 @@ def test_fp32_over_its_range(as_if_large, launched, name):
     assert unusual.item() == (name != "ordinary")
 
 
+def test_fp32_gradients_when_the_values_share_a_large_part():
+    q, k, v = qkv(9, 130)
+    compare(q, k + 3, v + 30, randn(2))
+
+
 def test_fp32_gradients_far_from_one():
     q, k, v = qkv()
     compare(q * 1e15, k * 1e-15, v * 1e-10)
@@ -281,6 +286,11 @@ def test_a_second_derivative_raises():
         torch.autograd.grad(attention(q.requires_grad_(), k, v).sum(), q, create_graph=True)
 
 
+def test_forward_mode_raises():
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        torch.func.jvp(attention, tuple(qkv()), tuple(qkv()))
+
+
 def test_it_compiles_without_a_graph_break():
     def model(function, q, k, v, bias):
         return function(q, k, v, bias=[bias], causal=True, scale=0.3)
@@ -319,6 +329,8 @@ def test_opcheck(name):
         ({"sinks": torch.zeros(3)}, ValueError, "sinks of shape"),
         ({"scale": torch.ones(())}, TypeError, "scale must be a number"),
         ({"scale": math.nan}, ValueError, "scale must be finite"),
+        ({"scale": 1e39}, ValueError, "scale must be finite"),
+        ({"causal": "no"}, TypeError, "causal must be True or False"),
         ({"softcap": 0}, ValueError, "softcap must be positive"),
         ({"dropout": 1.5}, ValueError, "dropout must be from 0 to 1"),
         ({"window": 3}, ValueError, "window must be"),

@@ -85,7 +85,7 @@ REASONS = {
     divided_with_rounding: "`div`",
     rounded_to_half: "mixed dtypes",
     keys_dropped_after_the_softmax: "more than the keys",
-    scores_partly_overwritten: "not a step",
+    scores_partly_overwritten: "written to through a view",
     key_overwritten: "overwritten",
 }
 
@@ -156,17 +156,32 @@ def with_alpha(q, k, v):
     return torch.add(q @ k.transpose(-2, -1) / 4.0, v[0, 0], alpha=3).softmax(-1) @ v
 
 
+def with_a_mask_and_an_unusual_scale(q, k, v):
+    return (q @ k.transpose(-2, -1) / 7.0 + v).softmax(-1) @ v
+
+
+def test_hiding_a_chain_keeps_its_writes():
+    def model(q, k, v, total):
+        powers = (q @ k.mT).exp_()
+        total.baddbmm_(powers / powers.sum(-1, keepdim=True), v)
+        return total * 1
+
+    assert check(model, *(x[0] for x in qkv()), torch.randn(8, 8, 8, device=DEVICE)).declined
+
+
 def test_inductor_rewrites_only_the_usual_spelling_of_what_is_declined():
-    """On a CPU it would get each of the other three wrong."""
+    """On a CPU it would get each of the others wrong."""
 
     def model(q, k, v):
         return [
             chain(q + n, k + n, v + n)
-            for n, chain in enumerate((textbook, over_the_queries, other_permutation, with_alpha))
+            for n, chain in enumerate(
+                (textbook, over_the_queries, other_permutation, with_alpha, with_a_mask_and_an_unusual_scale)
+            )
         ]
 
     counters.clear()
     options = {"fusepass.disable": ["attention"], "fx_graph_cache": False}
     args = [x.cpu() / 4 for x in qkv()]
     report = check(model, *args, compiler=lambda model: torch.compile(model, backend="fusepass", options=options))
-    assert len(report.declined) == 4 and counters["inductor"]["fuse_attention"] == 1
+    assert len(report.declined) == 5 and counters["inductor"]["fuse_attention"] == 1

@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 import einops
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -151,6 +152,23 @@ def the_exp_of_log_softmax_and_eval_dropout(q, k, v):
     return F.dropout((q @ k.mT).log_softmax(-1).exp(), 0.3, training=False) @ v
 
 
+@spelling("plain", (2, 8, 2, 3), (2, 8, 2, 3), (2, 8, 2, 3), train=True)
+def queries_and_keys_over_two_axes(q, k, v):
+    scores = torch.einsum("bchw,bcyx->bhwyx", q, k).contiguous() / 3
+    return torch.einsum("bhwyx,bcyx->bchw", scores.view(2, 2, 3, 6).softmax(-1).view(2, 2, 3, 2, 3), v)
+
+
+@spelling("mask, causal", *SQUARE, (9,), train=True)
+def two_huge_fills_stay_apart(q, k, v, x):
+    i, j = grid(q, k)
+    return (q @ k.mT / 8).masked_fill((x > 0) | (j < 2), LOW / 2).masked_fill(j > i, LOW).softmax(-1) @ v
+
+
+@spelling("plain")
+def a_scale_from_numpy(q, k, v):
+    return (q @ k.mT / np.sqrt(q.shape[-1])).softmax(-1) @ v
+
+
 @spelling("sinks", *QKV, (2,), train=True)
 def a_sink_in_front(q, k, v, sinks):
     return torch.cat([sinks.view(1, 2, 1, 1).expand(1, 2, 9, 1), q @ k.mT], -1).softmax(-1)[..., 1:] @ v
@@ -250,6 +268,39 @@ def all_widened(q, k, v):
 @pytest.mark.parametrize(("function", "dtype"), [(causal, FP16), (widened_scores, BF16), (all_widened, BF16)])
 def test_half_precision(function, dtype):
     assert len(check_training(function, *tensors(QKV, dtype, train=True)).fused) == 1
+
+
+@pytest.mark.parametrize("proved", [False, True])
+def test_fp16s_lowest_number_swallows_the_scores_of_a_padded_row(proved):
+    def model(q, k, v, keep):
+        (i, j), lowest = grid(q, k), torch.finfo(q.dtype).min
+        mask = torch.where((j <= i) & keep, q.new_zeros(()), lowest)
+        return (q @ k.mT / 4 + (mask if proved else mask.roll(1, 0))).softmax(-1) @ v
+
+    report = check_training(model, *tensors(SQUARE, FP16, train=True), torch.arange(9, device=DEVICE) > 3)
+    assert forms(report) == ["Triton: causal, mask" if proved else "Triton: bias"]
+
+
+def test_a_scale_that_keeps_changing_stops_recompiling():
+    def model(q, k, v, temperature):
+        return (q @ k.mT / k.shape[-2] * temperature / q.shape[-1] ** 0.5).softmax(-1) @ v
+
+    fast = through_inductor(model, dynamic=True)
+    with fusepass.record() as report:
+        for keys in (5, 7, 9, 11):
+            args = tensors(((2, 3, 4, 16), *[(2, 3, keys, 16)] * 2))
+            torch.testing.assert_close(fast(*args, keys * 0.7), model(*args, keys * 0.7))
+    assert forms(report) == ["Triton: tensor scale", "Triton: tensor scale, tensor scale"]
+
+
+def test_a_scale_that_is_a_scalar_on_the_cpu():
+    def model(q, k, v, scale):
+        return (q @ k.mT / scale).softmax(-1) @ v
+
+    report = check(
+        model, *tensors(QKV), torch.tensor(3.0), compiler=through_inductor if DEVICE == "cuda" else rewritten
+    )
+    assert forms(report) == ["Triton: tensor scale"]
 
 
 def test_autocast_with_an_fp32_bias():

@@ -44,7 +44,7 @@ class Backend:
         if any(site.reason is None for site in sites):
             if _is_bare_attention(module, example_inputs) and compat.has_default_settings(inductor):
                 publish(sites)
-                return module.forward
+                return _with_aligned_inputs(module.forward)
             compat.add_to_cache_key(inductor, f"{source_hash()} {ours}")
             if called_names(module) <= _VIEWS | {site.pattern for site in sites}:
                 # Inductor's asserts protect the code that it generates. There is none, and our ops read real strides.
@@ -61,6 +61,18 @@ def _is_bare_attention(module: GraphModule, example_inputs: Sequence[Any]) -> bo
     """Inductor would have nothing to compile, and its wrappers would cost the host more than many kernels take."""
     on_gpu = all(value.is_cuda for value in example_inputs if isinstance(value, Tensor) and value.ndim)
     return on_gpu and called_names(module) <= _BARE_ATTENTION
+
+
+def _with_aligned_inputs(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """cuDNN needs them, and Dynamo does not guard an address. Inductor's wrapper would copy such an input too."""
+
+    def aligned(value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.data_ptr() & 15:
+            return value
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+        return value.as_strided((reach,), (1,)).clone().as_strided(value.shape, value.stride())
+
+    return lambda *inputs: forward(*map(aligned, inputs))
 
 
 @functools.cache

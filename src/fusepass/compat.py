@@ -55,6 +55,24 @@ def fallback_random(options: dict[str, Any]) -> bool:
     return bool(options.get("fallback_random", options.get("fallback-random", config.fallback_random)))
 
 
+def is_recompiling() -> bool:
+    """Whether Dynamo has compiled the present frame before."""
+    from torch._guards import CompileContext
+
+    return bool(getattr(CompileContext.current_compile_id(), "frame_compile_id", 0))
+
+
+def comes_from_an_argument(number: Any) -> bool:
+    """Whether a symbolic number depends on a float that the compiled function was given, and not on an attribute."""
+    from torch._dynamo.source import AttrSource
+
+    def is_attribute(source: Any) -> bool:
+        return source is not None and (isinstance(source, AttrSource) or is_attribute(getattr(source, "base", None)))
+
+    floats = (symbol for symbol in number.node.expr.free_symbols if not symbol.is_integer)
+    return any(not all(map(is_attribute, number.node.shape_env.var_to_sources.get(symbol, ()))) for symbol in floats)
+
+
 def example_value(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 
@@ -89,6 +107,13 @@ def faking(fake_mode: Any) -> Iterator[None]:
 def unfaked() -> AbstractContextManager[Any]:
     """Inside `faking`, runs torch calls on real tensors."""
     return _disable_current_modes()
+
+
+def known_number(tensor: torch.Tensor) -> Any:
+    """The one element of a constant that is being lifted into a fake graph; None if it has more, or is unknown."""
+    real = tensor.constant if isinstance(tensor, FakeTensor) else tensor
+    with unfaked():
+        return real.item() if real is not None and real.numel() == 1 and real.is_cpu else None
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -135,6 +160,11 @@ def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...
     """Inductor's `empty_strided`, which skips the dispatcher. On a GPU it allocates on the current one."""
     guards = torch._C._dynamo.guards
     return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+
+def below_autograd() -> AbstractContextManager[Any]:
+    """Inside, an op goes straight to its kernel."""
+    return torch._C._AutoDispatchBelowAutograd()
 
 
 def current_gpu() -> int:

@@ -32,6 +32,7 @@ class Storage:
 class Value:
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
+    offset: Size
     dtype: torch.dtype
     device: torch.device
     plain: bool  # a strided tensor of no subclass
@@ -42,6 +43,11 @@ class Value:
     visible: bool = False  # Dynamo's graph can name it; other values live inside one node
     requires_grad: bool = False
     users: list[Op] = field(default_factory=list)
+
+    @property
+    def is_host_scalar(self) -> bool:
+        """Such as a numpy number. torch lets it mix with tensors on any device."""
+        return not self.shape and self.device.type == "cpu" and self.dtype.is_floating_point
 
 
 @dataclass(eq=False, repr=False)

@@ -65,7 +65,8 @@ def _between(leaves: list[Term], root: Value) -> list[Op]:
 
 
 def _check_values(fusion: Fusion, leaves: list[Value], covered: list[Op]) -> None:
-    require(all(leaf.device == fusion.root.value.device for leaf in leaves), "the operands are on different devices")
+    together = all(leaf.device == fusion.root.value.device or leaf.is_host_scalar for leaf in leaves)
+    require(together, "the operands are on different devices")
     for op in covered:
         if op.name in MOVES - {"_to_copy"} or not op.inputs:
             continue

@@ -263,7 +263,7 @@ def _is_absolute(operand: Any) -> bool:
 def _filling(op: Op) -> Any:
     """The number with which an op fills its result."""
     if op.name == "lift_fresh":
-        number = op.node.args[0] if op.node.target is torch.tensor and op.node.args else None
+        number = op.node.args[0] if op.node.target is torch.tensor and op.node.args else op.args["number"]
         return number if isinstance(number, int | float) else None
     number = _FILLED.get(op.name, op.args.get(_FILLED_BY.get(op.name, "")))
     return None if isinstance(number, Value) else number

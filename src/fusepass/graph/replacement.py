@@ -91,7 +91,10 @@ class Replacement:
         value = leaf.value
         require(value.plain, "a tensor is of a subclass or not strided")
         example = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=value.device)
-        tensor = self._arranged(self._input(value, value, example), leaf.axes, arg.axes)
+        tensor = self._input(value, value, example)
+        if value.is_host_scalar and self._fusion.root.value.device != value.device:  # a product passes it by value
+            tensor = (tensor * torch.ones_like(tensor, device=self._fusion.root.value.device)).float()
+        tensor = self._arranged(tensor, leaf.axes, arg.axes)
         self.evaluate(tensor.node)
         return tensor
 

@@ -28,9 +28,9 @@ def rewrite(trace: Trace, chosen: list[Legal], concealed: list[Op]) -> None:
                 replaced[handle] = result
                 handle.replace_all_uses_with(result, lambda user, end=end: trace.position.get(user, -1) > end)  # type: ignore[misc]
     _drop_unused(trace, chosen)
-    hidden = {op.node for op in concealed}
-    for node in [node for node in graph.nodes if node in hidden]:
-        _conceal(node)
+    remaining = set(graph.nodes)
+    for op in {op.node: op for op in concealed if op.node in remaining}.values():
+        _conceal(op)
     graph.lint()
     trace.module.recompile()
 
@@ -56,11 +56,14 @@ def _splice(match: Legal, graph: fx.Graph, replaced: dict[fx.Node, fx.Node]) -> 
     return copies[replacement.result]
 
 
-def _conceal(node: fx.Node) -> None:
-    """Negates its inputs twice. That is exact and costs nothing once fused, but no pattern of inductor's expects it."""
+def _conceal(op: Op) -> None:
+    """Negates what it reads twice. That is exact and free once fused, but no pattern of inductor's expects it."""
+    node = op.node
+    written = node.args[0] if op in op.outputs[0].storage.writes else None
     for source in node.all_input_nodes:
         example = compat.example_value(source)
-        if isinstance(example, torch.Tensor) and example.is_floating_point() and source is not node.kwargs.get("out"):
+        is_float = isinstance(example, torch.Tensor) and example.is_floating_point()
+        if is_float and source is not written and source is not node.kwargs.get("out"):
             negated = source
             with node.graph.inserting_before(node):
                 for _ in range(2):

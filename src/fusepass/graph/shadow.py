@@ -152,6 +152,8 @@ class _Shadow(compat.TorchDispatchMode):
             return result
         op = self._new_op([] if name in _FROM_METADATA else _tensors(given))
         op.args, op.defaults = bound, defaults
+        if name == "lift_fresh":
+            op.args["number"] = compat.known_number(args[0])
         if func.namespace == "aten" and written in ([], ["self"]):
             op.name = name.removesuffix("_") if written else name
         targets = _tensors([given.get(parameter) for parameter in written])
@@ -178,7 +180,8 @@ class _Shadow(compat.TorchDispatchMode):
         plain, storage = compat.is_plain(tensor), self._storage(tensor)
         handles = self.latest[id(tensor)][1].handles if id(tensor) in self.latest else []
         shape, strides = tuple(tensor.shape), tensor.stride() if plain else ()
-        value = Value(shape, strides, tensor.dtype, tensor.device, plain, storage, op, len(storage.writes), handles)
+        layout = shape, strides, tensor.storage_offset() if plain else 0
+        value = Value(*layout, tensor.dtype, tensor.device, plain, storage, op, len(storage.writes), handles)
         self.latest[id(tensor)] = tensor, value
         op.outputs.append(value)
         return value

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusepass import compat
 from fusepass.kernels.attention.form import MASKED_OUT, Form, Step, dense_strides
 from fusepass.ops._library import register
 from fusepass.precision import torch_precision
@@ -125,35 +126,50 @@ def _fake_backward(
     return [deltas, *(_in_order(x, x.shape, form) for x in operands[:3]), *(x.new_empty(x.shape) for x in sides)]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    operands, form, *ctx.rest = inputs
-    ctx.form = form.replace("None", torch_precision())  # the backward must rebuild the same scores
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*operands, *output[1:])
+class _Differentiable(torch.autograd.Function):
+    """`torch.library.register_autograd` would do, but its handling of tensor lists costs the host more than the op."""
+
+    @staticmethod
+    def forward(ctx: Any, settings: tuple[Any, ...], *operands: Tensor) -> tuple[Tensor, ...]:
+        form, *rest = settings
+        with compat.below_autograd():
+            out, *saved = _FORWARD(operands, form, *rest)
+        ctx.settings = form.replace("None", torch_precision()), *rest  # the backward must rebuild the same scores
+        ctx.mark_non_differentiable(*saved)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*operands, *saved)
+        return out, *saved
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, *unused: Any) -> tuple[Any, ...]:  # type: ignore[override]
+        if torch.is_grad_enabled():
+            raise RuntimeError("fusepass's attention has no second derivative, so it cannot take create_graph=True")
+        saved, needed, form = ctx.saved_tensors, ctx.needs_input_grad[1:], _parse(ctx.settings[0])
+        gradients: list[Tensor | None] = [None] * len(needed)
+        if d_out is None:
+            return None, *gradients
+        count = sum(step.tensor for step in form.steps)
+        wanted = [side for side in range(count) if needed[3 + side]]
+        deltas, *results = _BACKWARD([*saved, d_out], *ctx.settings, wanted)
+        for position, gradient in zip([0, 1, 2, *(3 + side for side in wanted)], results, strict=True):
+            gradients[position] = gradient if needed[position] else None
+        if form.sinks and needed[3 + count]:
+            sinks, (peak, log_mass) = saved[3 + count], saved[-1].mT.split(1, -1)
+            weights = torch.exp2((sinks.float() - peak) * math.log2(math.e) - log_mass)
+            gradients[3 + count] = -(weights * deltas.mT).sum_to_size(sinks.shape).to(sinks.dtype)
+        return None, *gradients
 
 
-def _gradients(ctx: Any, d_out: Tensor | None, *unused: Any) -> tuple[Any, ...]:
+def _with_autograd(operands: list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
     if torch.is_grad_enabled():
-        raise RuntimeError("fusepass's attention has no second derivative, so it cannot take create_graph=True")
-    saved, needed = ctx.saved_tensors, ctx.needs_input_grad[0]
-    gradients: list[Tensor | None] = [None] * len(needed)
-    if d_out is None:
-        return gradients, None, None, None
-    count = sum(step.tensor for step in _parse(ctx.form).steps)
-    wanted = [side for side in range(count) if needed[3 + side]]
-    deltas, *results = _BACKWARD([*saved, d_out], ctx.form, *ctx.rest, wanted)
-    for position, gradient in zip([0, 1, 2, *(3 + side for side in wanted)], results, strict=True):
-        gradients[position] = gradient if needed[position] else None
-    if _parse(ctx.form).sinks and needed[3 + count]:
-        sinks, (peak, log_mass) = saved[3 + count], saved[-1].mT.split(1, -1)
-        weights = torch.exp2((sinks.float() - peak) * math.log2(math.e) - log_mass)
-        gradients[3 + count] = -(weights * deltas.mT).sum_to_size(sinks.shape).to(sinks.dtype)
-    return gradients, None, None, None
+        return _Differentiable.apply(settings, *operands)
+    with compat.below_autograd():
+        return _FORWARD(operands, *settings)
 
 
 _ARGUMENTS = "Tensor[] operands, str form, float[] numbers, SymInt[] limits"
 _INFERENCE = register(f"attention({_ARGUMENTS}) -> Tensor", _run_inference, _fake_inference)
-_FORWARD = register(f"attention_forward({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _run_forward, _fake_forward)
+_FORWARD = register(
+    f"attention_forward({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _run_forward, _fake_forward, _with_autograd
+)
 _BACKWARD = register(f"attention_backward({_ARGUMENTS}, int[] wanted) -> Tensor[]", _run_backward, _fake_backward)
-torch.library.register_autograd(_FORWARD, _gradients, setup_context=_save)

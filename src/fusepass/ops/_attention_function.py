@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusepass import compat
 from fusepass.hardware import obstacle
 from fusepass.ops._attention import UNLIMITED, WIDEST, Change, call
 from fusepass.precision import FLOATS, check_precision
+
+_LARGEST = torch.finfo(torch.float32).max
 
 
 def attention(
@@ -50,7 +53,7 @@ def attention(
     """
     biases: list[Any] = [] if bias is None else list(bias) if isinstance(bias, list | tuple) else [bias]
     _check_tensors(query, key, value, biases, mask, sinks)
-    _check_numbers(scale, window, softcap, dropout, precision)
+    _check_numbers(scale, causal, window, softcap, dropout, precision)
     outer = _outer_shape(query, key, value)
     (queries, dim), keys = query.shape[-2:], key.shape[-2]
     scores = (*outer, queries, keys)
@@ -133,18 +136,24 @@ def _check_tensors(query: Any, key: Any, value: Any, biases: list[Any], mask: An
         raise ValueError(f"key has {key.shape[-1]} channels, and query {query.shape[-1]}")
     if value.shape[-2] != key.shape[-2]:
         raise ValueError(f"value has length {value.shape[-2]}, and key {key.shape[-2]}")
-    if not torch.compiler.is_compiling() and (reason := obstacle(query.device, interpret=True)):
+    if torch.compiler.is_compiling():
+        return
+    if compat.in_forward_mode():
+        raise RuntimeError("fusepass's attention does not support forward-mode differentiation")
+    if reason := obstacle(query.device, interpret=True):
         raise ValueError(f"attention cannot run: {reason}")
 
 
-def _check_numbers(scale: Any, window: Any, softcap: Any, dropout: Any, precision: Any) -> None:
+def _check_numbers(scale: Any, causal: Any, window: Any, softcap: Any, dropout: Any, precision: Any) -> None:
     for name, number in (("scale", scale), ("softcap", softcap), ("dropout", dropout)):
         if not isinstance(number, int | float) and (number is not None or name == "dropout"):
             raise TypeError(f"{name} must be a number, not {type(number).__name__}")
-    if scale is not None and not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be finite, not {scale}")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap must be positive and finite, not {softcap}")
+    if scale is not None and not -_LARGEST < scale < _LARGEST:
+        raise ValueError(f"scale must be finite in float32, not {scale}")
+    if softcap is not None and not 2.0**-60 < softcap < 2.0**60:
+        raise ValueError(f"softcap must be positive, and from 2⁻⁶⁰ to 2⁶⁰, not {softcap}")
+    if not isinstance(causal, bool):
+        raise TypeError(f"causal must be True or False, not {type(causal).__name__}")
     if not 0 <= dropout <= 1:
         raise ValueError(f"dropout must be from 0 to 1, not {dropout}")
     if window is not None:

@@ -12,7 +12,7 @@ from fusepass import compat
 _LIBRARY = torch.library.Library("fusepass", "DEF")
 
 
-def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any], autograd: Any = None) -> Any:
     """The op's first argument is a list of tensors, and `run` is called with their GPU as the current one.
 
     `Library.impl` dispatches in a third of `custom_op`'s time.
@@ -27,5 +27,7 @@ def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> 
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, run_on_their_gpu, "CUDA")
     _LIBRARY.impl(name, run, "CPU")
+    if autograd:
+        _LIBRARY.impl(name, autograd, "Autograd")
     torch.library.register_fake(f"fusepass::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.fusepass, name).default

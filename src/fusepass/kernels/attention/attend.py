@@ -48,13 +48,13 @@ def _finite(peak):
 
 @triton.jit
 def _weights(s, shift, numbers, P: tl.constexpr):
-    """exp(s − shift). Half precision can afford one fma, which is off by the rounding of shift · log₂e.
+    """exp(s − shift). Half-precision scores can afford one fma, which is off by the rounding of shift · log₂e.
 
     Past 2²², where fp32 holds no fraction of a score anyway, a power of two stands in for log₂e and nothing rounds.
     """
     if P.quick:
         power = tl.fma(s - shift, numbers[EXPONENT], _LIFT)
-    elif P.parts > 1:
+    elif not P.rounds:
         power = (s - shift) * numbers[EXPONENT]
     else:
         factor = tl.where(tl.abs(shift * numbers[EXPONENT]) < 4194304.0, numbers[EXPONENT], numbers[COARSE])

@@ -15,6 +15,7 @@ from fusepass.kernels.attention.scores import (
     STRANDED,
     adjusted,
     back_through,
+    load_side,
     operands,
     side,
     sides_at,
@@ -34,6 +35,8 @@ from fusepass.kernels.attention.tiles import (
     zeros,
 )
 from fusepass.kernels.attention.walk import block_at, expect_clear, walk_of
+
+_INFINITY = tl.constexpr(float("inf"))
 
 
 @triton.jit
@@ -67,9 +70,9 @@ def _is_stranded(peak, log_mass, scene):
 @triton.jit
 def _tile(
     s, d_weights, rows, i, j, scene,
-    STEPS: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr, FIRST: tl.constexpr, P: tl.constexpr,
+    STEPS: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """From Q Kᵀ and dO Vᵀ: the weights that survive dropout, and the gradient of the scores before step `FIRST`."""
+    """From Q Kᵀ and dO Vᵀ: p, what dropout leaves of it, dS, and what `back_through` needs."""
     peak, log_mass, delta = rows
     tiles = operands(scene, i, j, STEPS, CHECK_I, CHECK_J)
     s, saved = adjusted(s, tiles, scene, STEPS, P)
@@ -78,11 +81,11 @@ def _tile(
     if P.dropout:
         alive = survives(scene, i, j, CHECK_I, CHECK_J, P)
         kept, d_weights = tl.where(alive, weights, 0.0), tl.where(alive, d_weights * scene[1][KEPT_SCALE], 0.0)
-    return kept, back_through(weights * (d_weights - delta), tiles, saved, STEPS, FIRST), saved
+    return weights, kept, weights * (d_weights - delta), (tiles, saved)
 
 
 @triton.jit
-def _add_to_queries(total, own, k, v, block, scene, CLEAR: tl.constexpr, P: tl.constexpr):
+def _add_to_queries(sums, own, k, v, block, scene, CLEAR: tl.constexpr, P: tl.constexpr):
     q, d_out, rows, i = own
     CHECK_J: tl.constexpr = not (CLEAR or P.even_k)
     j = positions(block, P.block_k, P)
@@ -90,10 +93,34 @@ def _add_to_queries(total, own, k, v, block, scene, CLEAR: tl.constexpr, P: tl.c
     s = product(q, transposed(k_parts), P)
     d_weights = product(d_out, transposed(load_parts(v, j, scene[4], P.value_dim, CHECK_J, P)), P)
     STEPS: tl.constexpr = P.clear_steps if CLEAR else P.steps
-    _, d_scores, _ = _tile(s, d_weights, rows, i[:, None], j[None, :], scene, STEPS, not P.even_q, CHECK_J, 0, P)
+    weights, _, d_scores, tape = _tile(
+        s, d_weights, rows, i[:, None], j[None, :], scene, STEPS, not P.even_q, CHECK_J, P
+    )
     if CHECK_J:
-        d_scores = tl.where(j[None, :] < scene[4], d_scores, 0.0)
-    return add_product(total, split(d_scores, P), k_parts, P)
+        inside = j[None, :] < scene[4]
+        weights, d_scores = tl.where(inside, weights, 0.0), tl.where(inside, d_scores, 0.0)
+    total = add_product(sums[0], split(back_through(d_scores, tape, STEPS, 0), P), k_parts, P)
+    if P.parts == 3:
+        pull = tl.dot(back_through(weights, tape, STEPS, 0).to(tl.bfloat16), k_parts[0], sums[2])
+        sums = total, sums[1] + tl.sum(d_scores, 1), pull
+    else:
+        sums = (total,)
+    return sums
+
+
+@triton.jit
+def _corrected(sums, delta, peak, log_mass, scene, i, P: tl.constexpr):
+    """A row of dS, with its sink, sums to zero. What is left is δ's error, which all the row's keys would share.
+
+    At fp32 accuracy that shows in long rows. The correction is so small that one rough product does for it.
+    """
+    total, residue, pull = sums
+    if P.has_sinks:
+        sink = load_side(scene, i[:, None], 0, tl.constexpr(P.sinks), True, False).to(tl.float32)
+        residue -= delta * tl.sum(tl.exp2((sink - peak[:, None]) * scene[1][EXPONENT] - log_mass[:, None]), 1)
+    correction = residue[:, None] * pull
+    total = tl.where(tl.abs(correction) < _INFINITY, total - correction, total)
+    return total, tl.where(tl.abs(residue) < _INFINITY, delta + residue, delta)
 
 
 @triton.jit
@@ -112,19 +139,24 @@ def query_gradient(
     q_parts = load_parts(matrix(q, at, P.unit), i, queries, P.dim, CHECK, P)
     d_rows = load_rows(matrix(d_out, at, P.unit), i, queries, P.value_dim, CHECK, P)
     delta = tl.sum(d_rows.to(tl.float32) * load_rows(matrix(exact, at, P.unit), i, queries, P.value_dim, CHECK, P), 1)
-    tl.store(matrix(deltas, at, 1)[0] + i, delta, i < queries)
     peak, log_mass = _row_stats(matrix(stats, at, 1), i, queries, CHECK)
     own = q_parts, split(d_rows, P), (peak[:, None], log_mass[:, None], delta[:, None]), i
     k_rows, v_rows = matrix(k, at, P.unit), matrix(v, at, P.unit)
-    total = zeros(P.block_q, P.dim)
+    sums = (zeros(P.block_q, P.dim),)
+    if P.parts == 3:
+        sums = sums[0], tl.zeros_like(delta), sums[0]
     if P.has_clear:
         expect_clear(walk, P)
         for n in tl.range(0, walk[0], num_stages=P.stages):
-            total = _add_to_queries(total, own, k_rows, v_rows, block_at(walk, n, True, P), scene, True, P)
+            sums = _add_to_queries(sums, own, k_rows, v_rows, block_at(walk, n, True, P), scene, True, P)
     if P.has_edges:
         end = tl.where(_is_stranded(peak, log_mass, scene), walk[2], walk[1]) if P.strands else walk[1]
         for n in tl.range(walk[0], end, num_stages=P.edge_stages):
-            total = _add_to_queries(total, own, k_rows, v_rows, block_at(walk, n, False, P), scene, False, P)
+            sums = _add_to_queries(sums, own, k_rows, v_rows, block_at(walk, n, False, P), scene, False, P)
+    total = sums[0]
+    if P.parts == 3:
+        total, delta = _corrected(sums, delta, peak, log_mass, scene, i, P)
+    tl.store(matrix(deltas, at, 1)[0] + i, delta, i < queries)
     store_rows(matrix(d_q, at, P.unit), i, queries, total * numbers[GRADIENT_SCALE], P.dim, P)
 
 
@@ -143,7 +175,10 @@ def _add_to_keys(totals, own, others, block, scene, CLEAR: tl.constexpr, P: tl.c
     rows = peak[None, :], log_mass[None, :], _load_vector(deltas, i, queries, CHECK_I)[None, :]
     s, d_weights = product(k, transposed(q_parts), P, True), product(v, transposed(d_parts), P, True)
     STEPS: tl.constexpr = P.clear_steps if CLEAR else P.steps
-    weights, d_scores, _ = _tile(s, d_weights, rows, i[None, :], j[:, None], scene, STEPS, CHECK_I, not P.even_k, 0, P)
+    _, weights, d_scores, tape = _tile(
+        s, d_weights, rows, i[None, :], j[:, None], scene, STEPS, CHECK_I, not P.even_k, P
+    )
+    d_scores = back_through(d_scores, tape, STEPS, 0)
     if CHECK_I:
         weights, d_scores = tl.where(i[None, :] < queries, weights, 0.0), tl.where(i[None, :] < queries, d_scores, 0.0)
     d_v = add_product(totals[1], split(weights, P), d_parts, P)
@@ -207,6 +242,7 @@ def side_gradient(
     home = coordinates(first, sizes, P)
     count = shared * more_rows * more_columns
     each = tl.cdiv(count, tl.num_programs(1))
+    STEPS: tl.constexpr = P.steps
     CHECK_I: tl.constexpr = not P.even_q
     CHECK_J: tl.constexpr = not P.even_k
     total = zeros(P.block_q, P.block_k)
@@ -226,21 +262,10 @@ def side_gradient(
         delta = _load_vector(matrix(deltas, at, 1)[0], i, queries, CHECK_I)
         rows = peak[:, None], log_mass[:, None], delta[:, None]
         d_weights = product(d_parts, transposed(v_parts), P)
-        _, gradient, saved = _tile(
-            s,
-            d_weights,
-            rows,
-            i[:, None],
-            j[None, :],
-            scene,
-            tl.constexpr(P.steps),
-            CHECK_I,
-            CHECK_J,
-            STEP.index + 1,
-            P,
-        )
+        _, _, gradient, tape = _tile(s, d_weights, rows, i[:, None], j[None, :], scene, STEPS, CHECK_I, CHECK_J, P)
+        gradient = back_through(gradient, tape, STEPS, STEP.index + 1)
         if STEP.kind == "times":
-            gradient *= saved[STEP.index]
+            gradient *= tape[1][STEP.index]
         if (CHECK_I and not ROWS) or (CHECK_J and not COLUMNS):
             gradient = tl.where((i[:, None] < queries) & (j[None, :] < keys), gradient, 0.0)
         total += gradient

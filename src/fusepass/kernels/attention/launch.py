@@ -11,7 +11,7 @@ import torch
 
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.layout import Axes, View
-from fusepass.kernels.attention.plan import Plan, PlannedStep, Side, Steps
+from fusepass.kernels.attention.plan import QUICK_SCALE, Plan, PlannedStep, Side, Steps
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.skipping import Skipping
 
@@ -68,6 +68,7 @@ def _plan(
     masked, short = bool(skipping.banded or skipping.surveyed), length <= 2 * block
     has_edges = masked or length % block != 0
     aligned = all(view.strides[-1] == 1 for view in matrices)
+    absorbs = problem.dtype == torch.float16 and form.rounds and Steps(tuple(steps)).adds
     return Plan(
         unit=math.gcd(8, *(stride for view in matrices for stride in view.strides[:-1])) if aligned else 1,
         wide=any(view.span >= 2**31 for view in (*matrices, *others, *problem.sides)),
@@ -85,7 +86,8 @@ def _plan(
         sides=sides,
         steps=_paired(problem, steps),
         clear_steps=_paired(problem, skipping.in_a_clear_block(steps)),
-        late_scale=2**-40 < problem.scale < 2**40 and not form.sinks and all(step.is_mask for step in steps),
+        late_scale=_may_scale_late(problem, steps, quick) and not absorbs,
+        rounds=form.rounds and problem.dtype != torch.float32,
         sinks=problem.side(sides - 1 - 2 * form.dropout) if form.sinks else Side(),
         row_keys=problem.side(sides - 2) if form.dropout else Side(),
         column_keys=problem.side(sides - 1) if form.dropout else Side(),
@@ -95,6 +97,14 @@ def _plan(
         has_edges=has_edges,
         strands=skipping.strands,
     )
+
+
+def _may_scale_late(problem: Problem, steps: list[PlannedStep], quick: bool) -> bool:
+    """The masks' numbers are then divided by the scale. One may be cut to fp32's range, but two would become equal."""
+    if not 2**-40 < problem.scale < 2**40 or problem.form.sinks or not all(step.is_mask for step in steps):
+        return False
+    limit = torch.finfo(torch.float32).max / 16 * problem.scale / (QUICK_SCALE**2 if quick else 1)
+    return sum(limit < abs(number) < math.inf for number in problem.numbers) <= 1
 
 
 def _paired(problem: Problem, steps: list[PlannedStep]) -> Steps:

@@ -55,6 +55,10 @@ class Steps:
         """The first that touches the scores."""
         return next(n for n, step in enumerate(self.items) if step.kind != "hold")
 
+    @property
+    def adds(self) -> bool:
+        return any(step.kind in ("add", "penalty") for step in self.items)
+
     def at(self, n: int) -> PlannedStep:
         return self.items[n]
 
@@ -78,6 +82,7 @@ class Plan:
     steps: Steps
     clear_steps: Steps  # what is left of them in a clear block
     late_scale: bool
+    rounds: bool  # the model holds its scores in half precision
     sinks: Side
     row_keys: Side
     column_keys: Side
@@ -98,6 +103,11 @@ class Plan:
     @property
     def part_type(self) -> Any:
         return getattr(tl, self.part_name)
+
+    @property
+    def absorbs(self) -> bool:
+        """Whether a score that is added to fp16's lowest number must vanish in it, as it does in the model."""
+        return self.rounds and self.part_name == "float16"
 
     @property
     def has_sinks(self) -> bool:

@@ -7,10 +7,13 @@ A `scene` is (sides, numbers, limits, queries, keys), and a side is any tensor o
 import triton
 import triton.language as tl
 
+from fusepass.kernels.attention.form import MASKED_OUT
+
 SCALE, EXPONENT, COARSE, STRANDED, KEPT_SCALE, GRADIENT_SCALE = map(tl.constexpr, range(6))  # among the numbers
 FIRST_STEP = tl.constexpr(6)
 LOWER, UPPER, DROP_BELOW = map(tl.constexpr, range(3))  # among the limits
 FIRST_BAND = tl.constexpr(3)
+_MASKED_OUT = tl.constexpr(MASKED_OUT)
 
 
 @triton.jit
@@ -140,6 +143,8 @@ def adjusted(s, tiles, scene, STEPS: tl.constexpr, P: tl.constexpr):
     for n in tl.static_range(tl.constexpr(STEPS.count)):
         s, held, kept = _apply(s, tiles[n], held, scene, STEPS.at(n), n == STEPS.first and not P.late_scale, P)
         saved += (kept,)
+    if P.absorbs and STEPS.adds:
+        s = tl.where(s <= _MASKED_OUT, s.to(tl.float16).to(tl.float32), s)
     return s, saved
 
 
@@ -155,10 +160,13 @@ def _undo(gradient, tile, saved, STEP: tl.constexpr):
 
 
 @triton.jit
-def back_through(gradient, tiles, saved, STEPS: tl.constexpr, FIRST: tl.constexpr):
-    """From the gradient of the finished scores to that of the scores which step `FIRST` is given."""
+def back_through(gradient, tape, STEPS: tl.constexpr, FIRST: tl.constexpr):
+    """From the gradient of the finished scores to that of the scores which step `FIRST` is given.
+
+    The `tape` holds the steps' operands, and what `adjusted` saved.
+    """
     for n in tl.static_range(tl.constexpr(STEPS.count - 1), FIRST - 1, -1):
-        gradient = _undo(gradient, tiles[n], saved[n], STEPS.at(n))
+        gradient = _undo(gradient, tape[0][n], tape[1][n], STEPS.at(n))
     return gradient
 
 

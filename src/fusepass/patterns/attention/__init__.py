@@ -28,7 +28,7 @@ def _match(root: Value, side: int, context: Context, proves: bool) -> Fusion:
     scores = without_own_scales(attention.scores) if proves else attention.scores
     for term in (scores.query, scores.key, attention.value):
         term.core()  # so that the outer indices are split as finely as any of the three needs
-    changes = Changes([*((index,) for index in attention.outer), attention.queries, attention.keys], proves)
+    changes = Changes(attention.axes, proves)
     for edit in scores.edits:
         changes.add(edit)
     if proves and not context.force and sdpa_call.applies(attention, scores, changes):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fusepass.graph.fusion import Operand
+from fusepass.graph.fusion import Operand, example
 from fusepass.graph.indices import Axis, indices
 from fusepass.graph.masks import Region, two_valued
 from fusepass.graph.queries import summands
@@ -29,8 +29,10 @@ class Changes:
     deduced: list[Term] = field(default_factory=list)
 
     def add(self, edit: Edit) -> None:
-        if edit.term is None:
+        if edit.kind == "cap":
             self.items.append(Change(edit.kind, edit.number))
+        elif edit.term is None:
+            self.items.append(Change("times", 1.0, ("number", edit.number, edit.kind)))
         elif edit.kind == "add":
             self._add_bias(edit.term, edit.number)
         elif edit.kind == "keep":
@@ -102,13 +104,16 @@ class Changes:
         return all(set(indices(axis)) <= held or not set(indices(axis)) & held for axis in self.axes)
 
 
-def made(change: Change) -> Change:
+def made(change: Change, query: Any) -> Change:
     """With its recipe carried out on the graph's tensors."""
     if change.tensor is None:
         return change
     how, *parts = change.tensor
     tensor: Any = parts[0]
-    if how == "over":
+    if how == "number":
+        one = query.new_ones([1] * example(query).ndim, dtype=torch.float32)
+        tensor = one * tensor if parts[1] == "times" else one / tensor
+    elif how == "over":
         tensor = tensor.float().reciprocal()
     elif how == "rest":
         mask, inverted, other = parts

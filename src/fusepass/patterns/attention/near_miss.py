@@ -1,7 +1,8 @@
 """Which declined chains must be kept from inductor's own attention rewrite.
 
-That rewrite takes any softmax axis, any permutation, any `alpha` and any fill value for the usual one, and then gives
-a wrong result. It may have a chain only if that is attention in the usual spelling.
+That rewrite takes any softmax axis, any permutation and any `alpha` for the usual one, and then gives a wrong result.
+With a mask or permuted heads it can also drop the scale, NaN rows or eager's strides. So it may have a chain only if
+that is plain softmax(scale · Q Kᵀ) V.
 """
 
 from __future__ import annotations
@@ -12,8 +13,6 @@ from fusepass.graph.ir import Op
 from fusepass.graph.refusal import Refusal
 from fusepass.graph.terms import Term
 from fusepass.patterns.attention.reading import Attention, find_softmax, read_attention
-
-_HEADS_FIRST = (0, 2, 1, 3)
 
 
 def to_conceal(anchor: Op) -> Op | None:
@@ -31,19 +30,16 @@ def to_conceal(anchor: Op) -> Op | None:
 
 def _is_usual(attention: Attention) -> bool:
     scores = attention.scores
-    biases = all(
-        e.kind == "add" and e.number == 1 and e.term and e.term.value.dtype.is_floating_point for e in scores.edits
-    )
-    between = []
+    steps = [*scores.query.history(), *attention.value.history()]
     term = scores.query.via
     while term and term.op is not attention.product.op:
-        between.append(term)
+        steps.append(term)
         term = term.via
-    first, *rest = _permutations(list(scores.key.history())) or [()]
-    rest += _permutations([*scores.query.history(), *attention.value.history()])
-    transposed = len(first) > 1 and first == (*range(len(first) - 2), len(first) - 1, len(first) - 2)
-    in_order = scores.query is scores.product.left and not _permutations(between) and set(rest) <= {_HEADS_FIRST}
-    return biases and scores.scale > 0 and transposed and in_order
+    of_key = _permutations(list(scores.key.history()))
+    transposed = len(of_key) == 1 and of_key[0] in ((1, 0), (0, 2, 1), (0, 1, 3, 2))
+    in_order = scores.query is scores.product.left and transposed and not _permutations(steps)
+    scaled = any(term.core().op.name in ("mul", "div") for term in (scores.query, scores.key))  # it may hide a permute
+    return in_order and not scaled and not scores.edits and scores.scale > 0
 
 
 def _permutations(terms: list[Term]) -> list[tuple[int, ...]]:

@@ -37,6 +37,15 @@ class Attention:
         inner = indices((*self.queries, *self.keys))
         return [index for index in self.weights.scores.indices if index not in inner]
 
+    @property
+    def axes(self) -> list[Axis]:
+        """Of the scores, with one outer index on each. The model's axes of size 1 stay, so that no view is needed."""
+        outer, axes = set(self.outer), list(self.weights.scores.axes)
+        if not self.queries and () in axes:
+            del axes[len(axes) - 1 - axes[::-1].index(())]
+        split = [[(index,) for index in indices(axis) if index in outer] if axis else [()] for axis in axes]
+        return [*(axis for parts in split for axis in parts), self.queries, self.keys]
+
 
 def find_softmax(anchor: Op) -> tuple[Op, int] | None:
     """If a product, a softmax and `anchor` follow each other: the softmax or its exp, and which factor it gives."""

@@ -10,6 +10,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
+from fusepass import compat
 from fusepass.graph.indices import Axis, Index, indices
 from fusepass.graph.ir import Value
 from fusepass.graph.masks import constant
@@ -25,14 +28,14 @@ class Edit:
     """One change to the scores s.
 
     add      s + number · term
-    times    s · term
-    over     s / term
+    times    s · term, or else a symbolic number
+    over     s / term, likewise
     cap      number · tanh(s)
     keep     s where the term is true, or false if `inverted`; elsewhere `number`, times `other` if there is one
     """
 
     kind: str
-    number: float = 1.0
+    number: Any = 1.0
     term: Term | None = None
     inverted: bool = False
     other: Term | None = None
@@ -68,6 +71,7 @@ class _Reader:
         require(factor and math.isfinite(factor), f"the scores are multiplied by {factor}")
         term = term.core()
         op = term.op
+        require(op.name or op.opaque or not op.inputs, "the scores are written to through a view")
         if op.name in CONTRACTIONS:
             return self._product(term, factor)
         if op.name in ("tanh", "neg"):
@@ -104,7 +108,9 @@ class _Reader:
         elif op.name in ("mul", "div") and op.bind("self", "other"):
             pair = args["self"], args["other"]
             for source, by in (pair, pair[::-1])[: 1 + (op.name == "mul")]:
-                if (number := constant(by, sizes)) is None:
+                if _varies(by, term):
+                    yield source, factor, Edit("times" if op.name == "mul" else "over", by), None
+                elif (number := constant(by, sizes)) is None:
                     yield source, factor, Edit("times" if op.name == "mul" else "over", term=by), None
                 elif number:
                     yield source, factor * number if op.name == "mul" else factor / number, None, by
@@ -136,6 +142,16 @@ class _Reader:
 _BINARY = frozenset({"add", "sub", "mul", "div", "masked_fill", "where"})
 
 
+def _varies(number: Any, term: Term) -> bool:
+    """Whether a scale should stay symbolic, although a fixed one is faster. One from the head size never does."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat):
+        return False
+    if not compat.is_recompiling():
+        return compat.comes_from_an_argument(number)
+    lengths = {s for index in term.indices for s in getattr(compat.expression(index.size), "free_symbols", ())}
+    return any(symbol in lengths or not symbol.is_integer for symbol in compat.expression(number).free_symbols)
+
+
 def without_own_scales(scores: Scores) -> Scores:
     """Moves numbers that multiply Q or K into the scale, which saves a pass over them."""
     while peeled := _peeled(scores.query):
@@ -153,8 +169,8 @@ def _peeled(term: Term) -> tuple[Term, float, Any] | None:
         return None
     pair = [core.operand(arg) if isinstance(arg, Value) else arg for arg in bound]
     for source, by in (pair, pair[::-1])[: 1 + (op.name == "mul")]:
-        number = constant(by, term.sizes)
+        number = None if _varies(by, core) else constant(by, term.sizes)
         moderate = isinstance(source, Term) and number and 2**-20 < abs(number) < 2**20 and source.axes == core.axes
-        if moderate and all(step.value.dtype == source.value.dtype for step in (*moves, core)):
+        if number and moderate and all(step.value.dtype == source.value.dtype for step in (*moves, core)):
             return source, number if op.name == "mul" else 1 / number, by
     return None

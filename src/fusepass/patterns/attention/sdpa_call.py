@@ -46,7 +46,18 @@ def applies(attention: Attention, scores: Scores, changes: Changes) -> bool:
     heads = held[0] == set(attention.outer) and held[1] == held[2] and not held[1] & set(attention.queries)
     large = min(queries, keys) >= _LEAST_LENGTH and math.prod(sizes[:-2]) >= _LEAST_SCORES
     large |= queries == 1 and held[0] == held[1] and math.prod(sizes[:-1]) >= _LEAST_FOR_ONE_QUERY and keys >= 512
-    return half and plain and (causal or not changes.items) and heads and large and dim == value_dim and dim in _WIDTHS
+    operands = (term for start in (scores.query, scores.key, attention.value) for term in start.history())
+    aligned = all(isinstance(term.value.offset, int) and term.value.offset % 8 == 0 for term in operands)
+    return (
+        half
+        and aligned
+        and plain
+        and (causal or not changes.items)
+        and heads
+        and large
+        and dim == value_dim
+        and dim in _WIDTHS
+    )
 
 
 def _is_causal(change: Change, dtype: torch.dtype) -> bool:

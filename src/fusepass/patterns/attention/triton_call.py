@@ -131,5 +131,12 @@ def _call(operands: dict[str, Any], computed: torch.dtype, dtype: torch.dtype, s
         sizes = [-1 if held[n][axis] or (n and grouped[axis]) else size for axis, size in enumerate(shape)]
         tensors.append(tensor if all(isinstance(size, int) and size <= 1 for size in sizes) else tensor.expand(sizes))
     q, k, v = tensors
-    result = ops.call(q, k, v, list(map(made, operands["changes"])), sinks=operands["sinks"], **settings)
+    result = ops.call(
+        q,
+        k,
+        v,
+        [made(change, operands["tensors"][0]) for change in operands["changes"]],
+        sinks=operands["sinks"],
+        **settings,
+    )
     return result if dtype == computed else result.to(dtype)

@@ -23,11 +23,11 @@ def read_weights(term: Term, keys: Axis) -> Weights:
     term, rate = _before_dropout(term.core())
     logits, dim = _before_softmax(term)
     axis = atoms(logits.axes[dim])
-    require(indices(axis) == indices(keys) and keys, "the softmax is not over the keys that the second product sums")
+    require(set(indices(axis)) == set(indices(keys)), "the softmax is not over the keys that the second product sums")
     logits = _before_shift(logits, axis)
-    if axis == atoms(keys):
+    if set(atoms(axis)) == set(atoms(keys)):
         return Weights(term.op, logits, None, rate)
-    return Weights(term.op, *_without_sinks(logits.core(), axis), rate)
+    return Weights(term.op, *_without_sinks(logits.core(), atoms(axis)), rate)
 
 
 def _before_dropout(term: Term) -> tuple[Term, Any]:
@@ -96,7 +96,7 @@ def _without_sinks(term: Term, axis: Axis) -> tuple[Term, Term]:
     if op.name != "cat" or len(op.args["tensors"]) != 2 or len(axis) != 1 or not isinstance(window, Window):
         raise Refusal(reason)
     dim, start = op.args["dim"], sizes.fixed(window.start)
-    require(term.axes[dim] == axis and start in (0, 1) and sizes.equal(window.step, 1), reason)
+    require(atoms(term.axes[dim]) == axis and start in (0, 1) and sizes.equal(window.step, 1), reason)
     scores, sinks = op.args["tensors"][:: -1 if start else 1]
     require(len(scores.shape) == len(sinks.shape) and sizes.equal(sinks.shape[dim], 1), reason)
     require(sizes.equal(scores.shape[dim], extent(window.inner)), reason)
