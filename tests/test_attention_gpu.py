@@ -1,6 +1,7 @@
 """Attention at sizes, and in modes, that only a GPU has."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -139,6 +140,15 @@ def test_causal_half_precision_goes_to_sdpa_on_hopper(mode):
     args = [x.requires_grad_() for x in qkv(1024, 1024, 128, 8, BF16)]
     report = check_training(causal, *args, compiler=lambda model: torch.compile(model, backend="fusepass", mode=mode))
     assert forms(report) == ["SDPA: causal" if torch.cuda.get_device_capability()[0] == 9 else "Triton: causal"]
+
+
+@pytest.mark.parametrize("keys", [100, 1000])
+def test_one_query_trains(keys):
+    def model(q, k, v):
+        return (q @ k.mT / 8).softmax(-1) @ v
+
+    args = [x.requires_grad_() for x in qkv(1, keys, 64, 8, BF16)]
+    assert len(check_training(model, *args, compiler=partial(torch.compile, backend="fusepass")).fused) == 1
 
 
 def test_sdpa_is_never_handed_a_misaligned_input():

@@ -21,7 +21,7 @@ from fusepass.patterns.attention.triton_call import describe, dtypes
 _WIDTHS = range(64, 129, 8)
 _LEAST_LENGTH = 192
 _LEAST_SCORES = 1 << 23
-_LEAST_FOR_ONE_QUERY = 1 << 26  # elements of K
+_LEAST_FOR_ONE_QUERY = 512  # keys, from which ours take two launches
 
 
 def has_cudnn(device: torch.device) -> bool:
@@ -45,7 +45,7 @@ def applies(attention: Attention, scores: Scores, changes: Changes) -> bool:
     held = [set(term.core().indices) & set(attention.outer) for term in (scores.query, scores.key, attention.value)]
     heads = held[0] == set(attention.outer) and held[1] == held[2] and not held[1] & set(attention.queries)
     large = min(queries, keys) >= _LEAST_LENGTH and math.prod(sizes[:-2]) >= _LEAST_SCORES
-    large |= queries == 1 and held[0] == held[1] and math.prod(sizes[:-1]) >= _LEAST_FOR_ONE_QUERY and keys >= 512
+    large |= queries == 1 and held[0] == held[1] and keys >= _LEAST_FOR_ONE_QUERY
     operands = (term for start in (scores.query, scores.key, attention.value) for term in start.history())
     aligned = all(isinstance(term.value.offset, int) and term.value.offset % 8 == 0 for term in operands)
     return (
