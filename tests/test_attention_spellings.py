@@ -412,3 +412,10 @@ class TestLoweringToSdpa:
         run = check_training if runner == "SDPA" else check
         report = run(partial(self.model, **settings), *args, compiler=partial(rewritten, force=force))
         assert forms(report) == [f"{runner}: causal"]
+
+    @pytest.mark.parametrize(("length", "runner"), [(8, "SDPA"), (9, "Triton")])
+    def test_only_where_it_is_faster(self, monkeypatch, length, runner):
+        monkeypatch.setattr(sdpa_call, "_OURS_FROM_LENGTH", 9)
+        args = tensors([(1, 2, length, 64)] * 3, BF16)
+        report = check(lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, *args, compiler=partial(rewritten, force=False))
+        assert forms(report) == [f"{runner}: plain"]

@@ -302,6 +302,8 @@ def test_weights_of_symbolic_size():
         return F.layer_norm(t, t.shape[-1:]) @ out
 
     fast = rewritten(function, dynamic=True)
+    fused = []
     for hidden in (H, 24):
         weights = torch.randn(C, 4 * hidden, device=DEVICE), torch.randn(hidden, C, device=DEVICE)
-        assert forms(check(function, pair()[0], *weights, compiler=lambda _: fast)) == ["outgoing, no gate"]
+        fused += forms(check(function, pair()[0], *weights, compiler=lambda _: fast))
+    assert fused == ["outgoing, no gate"]  # one graph serves both widths

@@ -1,7 +1,7 @@
 """The ops behind `fusepass.ops.attention` and the attention pattern. They trust their arguments.
 
 `attention` serves inference. `attention_forward` also gives what `attention_backward` needs, and only it pays for
-autograd's wrapper. `kernels/attention/form.py` has the order of the tensors, numbers and limits.
+autograd's wrapper. `attention_form.py` has the order of the tensors, numbers and limits.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fusepass import compat
-from fusepass.kernels.attention.form import MASKED_OUT, Form, Step, dense_strides
+from fusepass.attention_form import MASKED_OUT, Form, Step, dense_strides
 from fusepass.ops._library import register
 from fusepass.precision import torch_precision
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import triton
 
+from fusepass.attention_form import Form, dense_strides
 from fusepass.kernels.attention import tuning
-from fusepass.kernels.attention.form import Form, dense_strides
 from fusepass.kernels.attention.gradients import key_gradients, query_gradient, side_gradient
 from fusepass.kernels.attention.launch import prepare_launch
 from fusepass.kernels.attention.layout import View

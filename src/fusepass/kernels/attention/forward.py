@@ -9,9 +9,9 @@ from dataclasses import replace
 import torch
 import triton
 
+from fusepass.attention_form import Form, dense_strides
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.attend import attend, merge
-from fusepass.kernels.attention.form import Form, dense_strides
 from fusepass.kernels.attention.launch import prepare_launch
 from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.problem import Problem

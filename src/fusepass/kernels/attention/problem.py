@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import triton
 
+from fusepass.attention_form import MASKED_OUT, Form
 from fusepass.kernels.attention import tuning
-from fusepass.kernels.attention.form import MASKED_OUT, Form
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.plan import QUICK_SCALE, PlannedStep, Side
 from fusepass.kernels.program import Buffer, Program

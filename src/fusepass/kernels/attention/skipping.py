@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 import triton
 
+from fusepass.attention_form import MASKED_OUT
 from fusepass.kernels.attention import tuning
-from fusepass.kernels.attention.form import MASKED_OUT
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.plan import Plan, PlannedStep, Side, Steps
 from fusepass.kernels.attention.problem import Problem

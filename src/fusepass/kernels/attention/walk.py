@@ -10,7 +10,7 @@ Bands give the runs by arithmetic. Masks that are data are surveyed first, and t
 import triton
 import triton.language as tl
 
-from fusepass.kernels.attention.form import MASKED_OUT
+from fusepass.attention_form import MASKED_OUT
 from fusepass.kernels.attention.scores import LOWER, UPPER, operands, sides_at
 from fusepass.kernels.attention.tiles import coordinates, matrix, positions
 

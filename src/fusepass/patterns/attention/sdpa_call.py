@@ -22,6 +22,7 @@ _WIDTHS = range(64, 129, 8)
 _LEAST_LENGTH = 192
 _LEAST_SCORES = 1 << 23
 _LEAST_FOR_ONE_QUERY = 512  # keys, from which ours take two launches
+_OURS_FROM_LENGTH = 4096  # for plain bf16 inference with heads of 64, where ours needs no maximum
 
 
 def has_cudnn(device: torch.device) -> bool:
@@ -46,6 +47,8 @@ def applies(attention: Attention, scores: Scores, changes: Changes) -> bool:
     heads = held[0] == set(attention.outer) and held[1] == held[2] and not held[1] & set(attention.queries)
     large = min(queries, keys) >= _LEAST_LENGTH and math.prod(sizes[:-2]) >= _LEAST_SCORES
     large |= queries == 1 and held[0] == held[1] and keys >= _LEAST_FOR_ONE_QUERY
+    unshifted = dtype == torch.bfloat16 and dim == 64 and not (changes.items or attention.root.value.requires_grad)
+    large &= not (unshifted and min(queries, keys) >= _OURS_FROM_LENGTH)
     operands = (term for start in (scores.query, scores.key, attention.value) for term in start.history())
     aligned = all(isinstance(term.value.offset, int) and term.value.offset % 8 == 0 for term in operands)
     return (

@@ -1,4 +1,4 @@
-"""What one call computes, apart from its tensors and numbers. This module needs no Triton.
+"""What one attention call computes, apart from its tensors and numbers. The op and the kernels share it.
 
 Tensors come in this order: q, k, v, one for each step that has one, the sinks, and dropout's row and column keys.
 All have the same rank, and broadcast. The numbers are the scale, the dropout rate and one for each step. The limits
