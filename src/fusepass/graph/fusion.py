@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fusepass import compat
-from fusepass.graph.indices import Axis
+from fusepass.graph.indices import Axis, indices
 from fusepass.graph.ir import Op
 from fusepass.graph.terms import Term
 
@@ -21,6 +21,12 @@ class Operand:
     term: Term
     axes: Sequence[Axis]
     broadcasts: bool = False  # whether an axis along which it is constant may have size 1
+
+    def is_filled_by(self, term: Term) -> bool:
+        """Whether `term` has all the indices of each axis, or, if the operand broadcasts, none of them."""
+        held = set(term.indices)
+        axes = (set(indices(axis)) for axis in self.axes)
+        return all(axis <= held or (self.broadcasts and not axis & held) for axis in axes)
 
 
 @dataclass(frozen=True)

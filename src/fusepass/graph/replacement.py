@@ -21,13 +21,6 @@ Source = Value | tuple[fx.Node, int | None]
 """What feeds a placeholder: a tensor, or a number given as a node or as one axis of a node's tensor."""
 
 
-def _fills(term: Term, operand: Operand) -> bool:
-    """Whether `term` has all the indices of each axis, or, if the operand broadcasts, none of them."""
-    held = set(term.indices)
-    axes = (set(indices(axis)) for axis in operand.axes)
-    return all(axis <= held or (operand.broadcasts and not axis & held) for axis in axes)
-
-
 class Replacement:
     def __init__(self, fusion: Fusion, trace: Trace) -> None:
         self.graph = fx.Graph()
@@ -84,8 +77,8 @@ class Replacement:
     def _argument(self, arg: Any) -> Any:
         if not isinstance(arg, Operand):
             return self._number(arg)
-        leaf = arg.term.leaf(self._fusion.dtype, lambda term: _fills(term, arg) and self._is_at_hand(term))
-        require(_fills(leaf, arg), "an operand is broadcast where the kernels need every element")
+        leaf = arg.term.leaf(self._fusion.dtype, lambda term: arg.is_filled_by(term) and self._is_at_hand(term))
+        require(arg.is_filled_by(leaf), "an operand is broadcast where the kernels need every element")
         leaf = self._needing_no_view(leaf, arg.axes)
         self.leaves.append(leaf)
         value = leaf.value

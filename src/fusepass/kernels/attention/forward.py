@@ -102,7 +102,7 @@ def _may_be_quick(problem: Problem) -> bool:
 
 
 def _quick_or_not(problem: Problem, out: View) -> None:
-    program, parts = problem.program, 1 + (problem.form.precision == "highest")
+    program, parts = problem.program, problem.parts(quick=True)
     k_parts, v_parts = (
         View.of(program.empty((*view.shape[:-1], parts * tuning.padded(view.shape[-1])), torch.float16))
         for view in (problem.k, problem.v)

@@ -91,17 +91,15 @@ class Changes:
     def _summands(self, term: Term, most: int) -> Iterator[Term]:
         """Takes a sum apart where it is larger than its terms, or hides a mask."""
         pair = summands(term) if most > 1 else None
-        if pair and all(part.value.dtype == term.value.dtype and self._lines_up(part) for part in pair):
+        if pair and all(
+            part.value.dtype == term.value.dtype and self._operand(part).is_filled_by(part) for part in pair
+        ):
             smaller = all(set(part.core().indices) < set(term.core().indices) for part in pair)
             if term.value.dtype.is_floating_point and (smaller or any(map(self._penalty, pair))):
                 yield from self._summands(pair[0], most - 1)
                 yield pair[1]
                 return
         yield term
-
-    def _lines_up(self, term: Term) -> bool:
-        held = set(term.indices)
-        return all(set(indices(axis)) <= held or not set(indices(axis)) & held for axis in self.axes)
 
 
 def made(change: Change, query: Any) -> Change:

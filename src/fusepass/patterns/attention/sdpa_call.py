@@ -44,7 +44,7 @@ def applies(attention: Attention, scores: Scores, changes: Changes) -> bool:
     plain = not attention.weights.sinks and not attention.weights.dropout and scores.scale > 0
     causal = len(changes.items) == 1 and queries == keys and _is_causal(changes.items[0], dtype)
     held = [set(term.core().indices) & set(attention.outer) for term in (scores.query, scores.key, attention.value)]
-    heads = held[0] == set(attention.outer) and held[1] == held[2] and not held[1] & set(attention.queries)
+    heads = held[0] == set(attention.outer) and held[1] == held[2]
     large = min(queries, keys) >= _LEAST_LENGTH and math.prod(sizes[:-2]) >= _LEAST_SCORES
     large |= queries == 1 and held[0] == held[1] and keys >= _LEAST_FOR_ONE_QUERY
     unshifted = dtype == torch.bfloat16 and dim == 64 and not (changes.items or attention.root.value.requires_grad)
