@@ -4,9 +4,11 @@ import torch
 from fusepass.kernels.attention import backward as attention_backward
 from fusepass.kernels.attention import forward as attention_forward
 from fusepass.kernels.attention import tuning
+from fusepass.kernels.conv1d import backward as conv1d_backward
+from fusepass.kernels.conv1d import forward as conv1d_forward
 from fusepass.kernels.program import programmed
 from fusepass.kernels.trimul import forward, plan
-from fusepass.ops import _attention, _trimul
+from fusepass.ops import _attention, _conv1d, _trimul
 
 
 def pytest_collection_modifyitems(items):
@@ -24,6 +26,9 @@ def fresh_state(monkeypatch):
     monkeypatch.setattr(_trimul, "_forward", lambda: unused)
     programs = programmed(attention_forward.forward.__wrapped__), programmed(attention_backward.backward.__wrapped__)
     monkeypatch.setattr(_attention, "_programs", lambda: programs)
+    builders = conv1d_forward.forward, conv1d_forward.forward_into, conv1d_backward.backward
+    convolutions = _conv1d._Programs(*(programmed(builder.__wrapped__) for builder in builders))
+    monkeypatch.setattr(_conv1d, "_programs", lambda: convolutions)
     torch.compiler.reset()
     torch.manual_seed(0)
     with torch.no_grad():

@@ -45,7 +45,7 @@ def test_the_manuals_examples_run(monkeypatch):
 
 def test_the_public_names():
     assert fusepass.__all__ == ["Report", "Site", "explain", "make_backend", "ops", "record"]
-    assert fusepass.ops.__all__ == ["attention", "trimul"]
+    assert fusepass.ops.__all__ == ["attention", "conv1d", "trimul"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ are a lower and an upper one for each step.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 MASKS = ("fill", "penalty")
 MASKED_OUT = -6e4  # a score that gets this or less is masked out; fp16's lowest number is just beyond it
@@ -43,10 +42,3 @@ class Form:
     rounds: bool  # the model rounds its scores to the dtype of q after each step, so we may too
     precision: str  # for fp32
     order: tuple[int, ...]  # the axes of the result, and of the gradients of q, k and v, from the slowest in memory
-
-
-def dense_strides(shape: Any, order: Any) -> list[Any]:
-    strides, stride = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis], stride = stride, stride * shape[axis]
-    return strides

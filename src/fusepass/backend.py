@@ -8,18 +8,20 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-from torch.fx import GraphModule
+from torch import SymInt, Tensor
+from torch.fx import GraphModule, Node
 
 from fusepass import compat
 from fusepass.driver import fuse
-from fusepass.graph.shadow import called_names
+from fusepass.graph.ir import call_name
+from fusepass.graph.shadow import calls
 from fusepass.options import parse, resolve
-from fusepass.report import publish
+from fusepass.report import Site, publish
 
 _VIEWS = {"getitem", "squeeze", "unsqueeze", "permute", "size"}
-_BARE_ATTENTION = _VIEWS | {"attention", "attention_forward", "scaled_dot_product_attention"}
-_BARE_ATTENTION |= {"transpose", "expand", "view", "reshape", "getattr"}
+_SDPA = "scaled_dot_product_attention"
+_BARE = _VIEWS | {"transpose", "expand", "view", "reshape", "getattr", _SDPA}
+_BARE_PATTERNS = ("attention", "conv1d")
 
 
 class Backend:
@@ -42,11 +44,12 @@ class Backend:
             self._graphing = inductor
         sites = fuse(module, ours)
         if any(site.reason is None for site in sites):
-            if _is_bare_attention(module, example_inputs) and compat.has_default_settings(inductor):
+            others = _other_calls(module)
+            if _is_bare(others, sites, example_inputs) and compat.has_default_settings(inductor):
                 publish(sites)
-                return _with_aligned_inputs(module.forward)
+                return _with_aligned_inputs(module.forward) if _SDPA in others else module.forward
             compat.add_to_cache_key(inductor, f"{source_hash()} {ours}")
-            if called_names(module) <= _VIEWS | {site.pattern for site in sites}:
+            if others <= _VIEWS:
                 # Inductor's asserts protect the code that it generates. There is none, and our ops read real strides.
                 inductor.config.setdefault("size_asserts", False)
         compiled = inductor(module, example_inputs)
@@ -57,10 +60,20 @@ class Backend:
         (self._graphing or compat.inductor(None, {})).reset()
 
 
-def _is_bare_attention(module: GraphModule, example_inputs: Sequence[Any]) -> bool:
+def _other_calls(module: GraphModule) -> set[str]:
+    """The names of the calls that are neither our ops nor arithmetic on sizes."""
+
+    def is_other(node: Node) -> bool:
+        ours = isinstance(node.target, compat.OpOverload) and node.target.namespace == "fusepass"
+        return not ours and not isinstance(compat.example_value(node), SymInt)
+
+    return {call_name(node) for node in calls(module) if is_other(node)}
+
+
+def _is_bare(others: set[str], sites: list[Site], example_inputs: Sequence[Any]) -> bool:
     """Inductor would have nothing to compile, and its wrappers would cost the host more than many kernels take."""
     on_gpu = all(value.is_cuda for value in example_inputs if isinstance(value, Tensor) and value.ndim)
-    return on_gpu and called_names(module) <= _BARE_ATTENTION
+    return on_gpu and others <= _BARE and all(site.pattern in _BARE_PATTERNS for site in sites)
 
 
 def _with_aligned_inputs(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,6 +21,7 @@ class Operand:
     term: Term
     axes: Sequence[Axis]
     broadcasts: bool = False  # whether an axis along which it is constant may have size 1
+    written: bool = False  # the root is a copy into it, and the function writes it in that copy's place
 
     def is_filled_by(self, term: Term) -> bool:
         """Whether `term` has all the indices of each axis, or, if the operand broadcasts, none of them."""
@@ -43,6 +44,7 @@ class Fusion:
     deduced: Sequence[Term] = ()  # tensors that the model reads and the replacement does not, since it knows them
     partial: bool = False  # it is only a part of the pattern, and another part may fuse beside it
     differentiable: bool = False
+    any_strides: bool = False  # `layout.later_uses` has shown that the result need not have the root's
     too_small: str = ""  # the threshold that it misses, if it would not pay
 
 

@@ -25,6 +25,7 @@ _TORCH = Path(torch.__file__).parent
 class Storage:
     external: bool = False  # the caller can see it
     exposed: bool = False  # an opaque node gets it, and might write to it
+    returned: bool = False
     writes: list[Op] = field(default_factory=list)
 
 
@@ -76,6 +77,10 @@ class Op:
         frames = _FRAME.findall(self.node.meta.get("stack_trace") or "")
         own = [frame for frame in frames if not Path(frame[0]).is_relative_to(_TORCH) and "/einops/" not in frame[0]]
         return ":".join((own or frames)[-1]) if frames else "unknown"
+
+
+def call_name(node: Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
 
 
 def _same(value: Any, default: Any) -> bool:

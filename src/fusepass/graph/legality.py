@@ -38,10 +38,10 @@ def check(fusion: Fusion, trace: Trace) -> Legal:
     leaves = [leaf.value for leaf in replacement.leaves]
     covered = _between([*replacement.leaves, *fusion.deduced], root)
     _check_values(fusion, leaves, covered)
-    _check_window(root, leaves, covered, trace)
+    _check_window(root, replacement, covered, trace)
     _check_escapes(fusion, leaves, covered)
     result = replacement.evaluate(replacement.result)
-    same = result.dtype == root.dtype and replacement.has_root_layout(result)
+    same = replacement.target or (result.dtype == root.dtype and replacement.has_root_layout(result))
     require(same, "the fused result would not have eager's shape, dtype and strides")
     return Legal(fusion, replacement, covered)
 
@@ -75,15 +75,16 @@ def _check_values(fusion: Fusion, leaves: list[Value], covered: list[Op]) -> Non
             raise Refusal(f"mixed dtypes: {dtype} at {op.source}, within {fusion.dtype}")
 
 
-def _check_window(root: Value, leaves: list[Value], covered: list[Op], trace: Trace) -> None:
+def _check_window(root: Value, replacement: Replacement, covered: list[Op], trace: Trace) -> None:
     require(len({op.grad_enabled for op in covered if op.inputs}) == 1, "the grad mode changes in the middle")
     if op := trace.opaque_between(covered[0], root.op):
         raise Refusal(f"`{op.node.name}` at {op.source} runs in the middle, and its effects are unknown")
-    for leaf in leaves:
-        if write := trace.overwrite(leaf, root.op):
+    for leaf in replacement.leaves:
+        if leaf is not replacement.target and (write := trace.overwrite(leaf.value, root.op)):
             raise Refusal(f"an operand is overwritten at {write.source}, before the result is ready")
     named = root.handles and trace.position[root.handles[0]] <= trace.position[root.op.node]
-    require(named and not root.storage.external, "the result is written into a tensor that exists already")
+    fresh = named and not root.storage.external
+    require(fresh or replacement.target, "the result is written into a tensor that exists already")
 
 
 def _check_escapes(fusion: Fusion, leaves: list[Value], covered: list[Op]) -> None:

@@ -103,6 +103,18 @@ def summands(term: Term) -> tuple[Term, Term] | None:
     return term.operand(bound[0]), term.operand(bound[1])
 
 
+def silu(term: Term) -> Term | None:
+    """Its argument. It may be written out as x · σ(x)."""
+    term = term.core()
+    if term.op.name == "silu":
+        return term.operand(term.op.args["self"])
+    parts = product(term)
+    if parts.scalings or not len(parts.factors) == len(parts.gates) == 1:
+        return None
+    (factor,), (gate,) = parts.factors, parts.gates
+    return factor if (factor.value, factor.axes) == (gate.value, gate.axes) else None
+
+
 def linear(term: Term, tokens: Collection[Index]) -> Linear | None:
     """A layer applied to each of the `tokens` alike: its weight and bias do not depend on them."""
 

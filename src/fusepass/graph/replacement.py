@@ -26,11 +26,12 @@ class Replacement:
         self.graph = fx.Graph()
         self.sources: dict[fx.Node, Source] = {}
         self.leaves: list[Term] = []
+        self.target: Term | None = None  # the leaf that it writes
         self._fusion, self._trace, self._sizes = fusion, trace, fusion.root.sizes
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
         self._inputs: dict[Any, Any] = {}
         result = fusion.function(compat.tree_map(self._argument, fusion.operands))
-        self.result: fx.Node = self._with_root_strides(self._in_root_shape(result)).node
+        self.result: fx.Node = (result if self.target else self._with_root_strides(self._in_root_shape(result))).node
 
     def evaluate(self, node: fx.Node) -> Any:
         """The fake result of `node`. It is also left on each node, where inductor's passes expect one."""
@@ -59,10 +60,12 @@ class Replacement:
         if expression.is_Integer:
             return int(expression)
         source, position = self._trace.numbers.get(expression), self._trace.position
-        if source is not None and position[source[0]] < position[self._fusion.root.op.node]:
+        compound = expression.is_Add or expression.is_Mul  # so no replaced op need be kept for its shape
+        end = min(position[op.node] for op in (self._fusion.root.op, *(self._fusion.replaces if compound else ())))
+        if source is not None and position[source[0]] < end:
             example = compat.example_value(source[0])
             return self._input(expression, source, example if source[1] is None else example.shape[source[1]])
-        parts = [self._made(part) for part in expression.args] if expression.is_Add or expression.is_Mul else [None]
+        parts = [self._made(part) for part in expression.args] if compound else [None]
         if any(part is None for part in parts):
             return None
         return functools.reduce(operator.add if expression.is_Add else operator.mul, parts)
@@ -77,7 +80,10 @@ class Replacement:
     def _argument(self, arg: Any) -> Any:
         if not isinstance(arg, Operand):
             return self._number(arg)
-        leaf = arg.term.leaf(self._fusion.dtype, lambda term: arg.is_filled_by(term) and self._is_at_hand(term))
+        if arg.written:
+            leaf = self.target = arg.term.leaf(self._fusion.dtype, lambda term: False)  # not what it is a copy of
+        else:
+            leaf = arg.term.leaf(self._fusion.dtype, lambda term: arg.is_filled_by(term) and self._is_at_hand(term))
         require(arg.is_filled_by(leaf), "an operand is broadcast where the kernels need every element")
         leaf = self._needing_no_view(leaf, arg.axes)
         self.leaves.append(leaf)
@@ -85,10 +91,12 @@ class Replacement:
         require(value.plain, "a tensor is of a subclass or not strided")
         example = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=value.device)
         tensor = self._input(value, value, example)
+        original = compat.example_value(tensor.node)
         if value.is_host_scalar and self._fusion.root.value.device != value.device:  # a product passes it by value
             tensor = (tensor * torch.ones_like(tensor, device=self._fusion.root.value.device)).float()
         tensor = self._arranged(tensor, leaf.axes, arg.axes)
-        self.evaluate(tensor.node)
+        arranged = self.evaluate(tensor.node)
+        require(not arg.written or compat.share_storage(arranged, original), "the target has no view with those axes")
         return tensor
 
     def _needing_no_view(self, leaf: Term, want: Sequence[Axis]) -> Term:
@@ -154,5 +162,7 @@ class Replacement:
         root, sizes = self._fusion.root.value, self._sizes
         if tensor.ndim != len(root.shape) or not all(map(sizes.equal, tensor.shape, root.shape)):
             return False
+        if self._fusion.any_strides:
+            return True
         strides = zip(root.shape, tensor.stride(), root.strides, strict=True)
         return all(sizes.hint(size) == 1 or sizes.equal(ours, theirs) for size, ours, theirs in strides)

@@ -23,6 +23,10 @@ def rewrite(trace: Trace, chosen: list[Legal], concealed: list[Op]) -> None:
         root = match.fusion.root.value
         end = trace.position[root.op.node]
         result = _splice(match, graph, replaced)
+        if match.replacement.target:  # `copy_` gives its first argument, and an assignment gives nothing
+            root.op.node.replace_all_uses_with(root.op.node.args[0])  # type: ignore[arg-type]
+            graph.erase_node(root.op.node)
+            continue
         for handle in root.handles:  # after `x.mul_(y)`, later nodes may name the result as `x`
             if trace.position[handle] <= end:
                 replaced[handle] = result

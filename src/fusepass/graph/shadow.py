@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from fusepass import compat
-from fusepass.graph.ir import Op, Storage, Trace, Value
+from fusepass.graph.ir import Op, Storage, Trace, Value, call_name
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _READS_DATA = frozenset({"item", "tolist", "_local_scalar_dense", "_assert_async"})
@@ -29,13 +29,13 @@ def shadow(module: GraphModule) -> list[Trace]:
         return _Shadow(module).run()
 
 
-def called_names(module: GraphModule) -> set[str]:
+def calls(module: GraphModule) -> list[Node]:
     graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
-    return {_name(node) for graph in graphs for node in graph.nodes if node.op.startswith("call_")}
+    return [node for graph in graphs for node in graph.nodes if node.op.startswith("call_")]
 
 
-def _name(node: Node) -> str:
-    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+def called_names(module: GraphModule) -> set[str]:
+    return set(map(call_name, calls(module)))
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
@@ -76,7 +76,7 @@ class _Shadow(compat.TorchDispatchMode):
         return [self.trace, *self.inner_traces]
 
     def _evaluate(self, node: Node) -> Any:
-        example, name = compat.example_value(node), _name(node)
+        example, name = compat.example_value(node), call_name(node)
         args, kwargs = map_arg((node.args, node.kwargs), self.results.__getitem__)
         if node.op in ("placeholder", "get_attr"):
             op = self._new_op([])
@@ -84,7 +84,10 @@ class _Shadow(compat.TorchDispatchMode):
                 self._new_value(tensor, op).storage.external = True
             return example
         if node.op == "output" or name in _READS_DATA:
-            self._new_op(_tensors((args, kwargs))).live = True
+            op = self._new_op(_tensors((args, kwargs)))
+            op.live = True
+            for value in op.inputs:
+                value.storage.returned |= node.op == "output"
             return example
         if name in compat.MODE_SWITCHES and callable(node.target):
             return node.target(*args, **kwargs)
@@ -116,7 +119,7 @@ class _Shadow(compat.TorchDispatchMode):
         tensors = _tensors(example)
         if any(map(compat.is_transformed, tensors)) or compat.depends_on_data(example):
             return False
-        return bool(tensors) or _name(node) in ("setitem", "__setitem__")
+        return bool(tensors) or call_name(node) in ("setitem", "__setitem__")
 
     def _opaque(self, node: Node, example: Any, inputs: list[torch.Tensor]) -> Any:
         """Takes Dynamo's word for the result, and for which inputs it aliases."""

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from fusepass import compat
-from fusepass.attention_form import MASKED_OUT, Form, Step, dense_strides
+from fusepass.attention_form import MASKED_OUT, Form, Step
 from fusepass.ops._library import register
 from fusepass.precision import torch_precision
+from fusepass.strides import dense_strides
 
 __all__ = ["MASKED_OUT", "UNLIMITED", "WIDEST", "Change", "call"]
 

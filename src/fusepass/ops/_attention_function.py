@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass import compat
-from fusepass.hardware import obstacle
 from fusepass.ops._attention import UNLIMITED, WIDEST, Change, call
-from fusepass.precision import FLOATS, check_precision
+from fusepass.ops._checks import check_can_run, check_dense, check_float
+from fusepass.precision import check_precision
 
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -114,17 +113,11 @@ def _check_tensors(query: Any, key: Any, value: Any, biases: list[Any], mask: An
     named = [("query", query), ("key", key), ("value", value), *(("bias", tensor) for tensor in biases)]
     named += [(name, tensor) for name, tensor in (("mask", mask), ("sinks", sinks)) if tensor is not None]
     for name, tensor in named:
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise TypeError(f"{name} must be a dense tensor")
-        if tensor.device != query.device:
-            raise ValueError(f"{name} is on {tensor.device}, and query on {query.device}")
-        if name == "mask":
-            if tensor.dtype != torch.bool:
-                raise TypeError(f"mask must be boolean, not {tensor.dtype}; pass an additive mask as bias")
-        elif tensor.dtype not in FLOATS:
-            raise TypeError(f"{name} must be float32, bfloat16 or float16, not {tensor.dtype}")
+        check_dense(name, tensor, "query", query)
+        if name != "mask":
+            check_float(name, tensor)
+        elif tensor.dtype != torch.bool:
+            raise TypeError(f"mask must be boolean, not {tensor.dtype}; pass an additive mask as bias")
     for name, tensor in named[:3]:
         if tensor.dtype != query.dtype:
             raise TypeError(f"{name} is {tensor.dtype}, and query {query.dtype}")
@@ -136,12 +129,7 @@ def _check_tensors(query: Any, key: Any, value: Any, biases: list[Any], mask: An
         raise ValueError(f"key has {key.shape[-1]} channels, and query {query.shape[-1]}")
     if value.shape[-2] != key.shape[-2]:
         raise ValueError(f"value has length {value.shape[-2]}, and key {key.shape[-2]}")
-    if torch.compiler.is_compiling():
-        return
-    if compat.in_forward_mode():
-        raise RuntimeError("fusepass's attention does not support forward-mode differentiation")
-    if reason := obstacle(query.device, interpret=True):
-        raise ValueError(f"attention cannot run: {reason}")
+    check_can_run("attention", query.device)
 
 
 def _check_numbers(scale: Any, causal: Any, window: Any, softcap: Any, dropout: Any, precision: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import triton
 
-from fusepass.attention_form import Form, dense_strides
+from fusepass.attention_form import Form
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.gradients import key_gradients, query_gradient, side_gradient
 from fusepass.kernels.attention.launch import prepare_launch
@@ -18,6 +18,7 @@ from fusepass.kernels.attention.plan import PlannedStep
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.skipping import Skipping
 from fusepass.kernels.program import Buffer, Program, programmed
+from fusepass.strides import dense_strides
 
 
 @programmed

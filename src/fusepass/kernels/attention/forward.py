@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 import triton
 
-from fusepass.attention_form import Form, dense_strides
+from fusepass.attention_form import Form
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.attend import attend, merge
 from fusepass.kernels.attention.launch import prepare_launch
@@ -18,6 +18,7 @@ from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.quick import LARGEST, prepare
 from fusepass.kernels.attention.scores import EXPONENT
 from fusepass.kernels.program import Buffer, Program, programmed
+from fusepass.strides import dense_strides
 
 
 @programmed

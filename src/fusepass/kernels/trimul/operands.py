@@ -13,7 +13,6 @@ from fusepass.kernels.trimul import plan
 ROWS = tl.constexpr(plan.ROWS)
 TOP = tl.constexpr(32768.0)  # where a bounded fp16 operand's bound is placed
 NORMED = tl.constexpr(1024.0)  # what a normalised value, at most √1024, is multiplied by in fp16
-NEGATIVE_LOG2E = tl.constexpr(-1.4426950408889634)
 
 
 @triton.jit
@@ -24,14 +23,6 @@ def split(value, DTYPE: tl.constexpr, PARTS: tl.constexpr):
     else:
         parts = (high, (value - high.to(tl.float32)).to(DTYPE))
     return parts
-
-
-@triton.jit
-def sigmoid_of_exponent(exponent):
-    """σ(v), given v · NEGATIVE_LOG2E. tanh.approx would lose the relative accuracy of a nearly closed gate."""
-    return tl.inline_asm_elementwise(
-        "rcp.approx.ftz.f32 $0, $1;", "=f,f", [1.0 + tl.exp2(exponent)], tl.float32, True, 1
-    )
 
 
 @triton.jit

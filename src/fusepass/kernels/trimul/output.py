@@ -6,13 +6,12 @@ t is [B, H, pitch, pitch] and out is a contiguous [B, N, N, C]. The plan says wh
 import triton
 import triton.language as tl
 
+from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 from fusepass.kernels.trimul.operands import (
-    NEGATIVE_LOG2E,
     ROWS,
     fetch_ahead,
     product,
     scale_and_bias,
-    sigmoid_of_exponent,
     split,
 )
 from fusepass.kernels.trimul.project import logit_unit

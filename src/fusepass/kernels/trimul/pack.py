@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 
 from fusepass.kernels.program import Buffer
+from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 from fusepass.kernels.trimul import plan
-from fusepass.kernels.trimul.operands import NEGATIVE_LOG2E, NORMED, TOP, packed_offset, sigmoid_of_exponent, split
+from fusepass.kernels.trimul.operands import NORMED, TOP, packed_offset, split
 
 PEAKS = tl.constexpr(plan.PEAKS)
 TINY = tl.constexpr(2.0**-90)  # stands for a zero peak, and leaves every scale a normal number

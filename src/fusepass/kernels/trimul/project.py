@@ -7,6 +7,7 @@ batch of plain matrix products. `logits`, where the output gate is stored, is [B
 import triton
 import triton.language as tl
 
+from fusepass.kernels.sigmoid import sigmoid_of_exponent
 from fusepass.kernels.stagger import stagger
 from fusepass.kernels.trimul.operands import (
     NORMED,
@@ -14,7 +15,6 @@ from fusepass.kernels.trimul.operands import (
     fetch_ahead,
     product,
     scale_and_bias,
-    sigmoid_of_exponent,
     split,
 )
 from fusepass.kernels.trimul.pack import PEAKS

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from fusepass.graph.fusion import Context, Fusion, Operand, example
-from fusepass.graph.indices import Axis, extent, indices
+from fusepass.graph.indices import Axis, extent
+from fusepass.graph.layout import memory_order
 from fusepass.graph.refusal import require
 from fusepass.graph.terms import MOVES, Term
 from fusepass.ops import _attention as ops
@@ -52,7 +53,7 @@ def fusion(attention: Attention, scores: Scores, changes: Changes, context: Cont
     }
     settings = {"scale": scores.scale, "dropout": weights.dropout, "precision": context.precision}
     settings |= {"rounds": all(dtype == computed for dtype in _dtypes_between(scores, weights.scores))}
-    settings |= {"order": _memory_order(root, axes), "differentiable": root.value.requires_grad}
+    settings |= {"order": memory_order(root, axes), "differentiable": root.value.requires_grad}
     return Fusion(
         root=root,
         axes=axes,
@@ -111,14 +112,6 @@ def describe(runner: str, attention: Attention, changes: Changes) -> str:
             words.append(_WORDS.get(change.kind, "mask"))
     words += ["sinks"] * bool(attention.weights.sinks) + ["dropout"] * bool(attention.weights.dropout)
     return f"{runner}: {', '.join(words) or 'plain'}"
-
-
-def _memory_order(root: Term, axes: tuple[Axis, ...]) -> list[int]:
-    """Of `axes`, such that the root is a view of the result."""
-    by_stride = sorted(zip(root.value.strides, root.axes, strict=True), key=lambda pair: -root.sizes.hint(pair[0]))
-    order = indices(digit for _, axis in by_stride for digit in axis)
-    place = [min(map(order.index, indices(axis)), default=-1) for axis in axes]
-    return sorted(range(len(axes)), key=place.__getitem__)
 
 
 def _call(operands: dict[str, Any], computed: torch.dtype, dtype: torch.dtype, settings: dict[str, Any]) -> Any:

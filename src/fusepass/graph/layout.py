@@ -1,0 +1,92 @@
+"""Memory orders: the one that a root has in eager, and whether anything after it depends on that."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from fusepass.graph.indices import Axis, Sizes, indices
+from fusepass.graph.ir import Op, Storage, Value, call_name
+from fusepass.graph.queries import CONTRACTIONS
+from fusepass.graph.refusal import require
+from fusepass.graph.terms import Term
+
+_ALWAYS_CONTIGUOUS = CONTRACTIONS | {"native_layer_norm", "_softmax", "_log_softmax", "sum", "mean"}
+_CONTIGUOUS_UP_TO_RANK_3 = frozenset({"convolution", "cat", "constant_pad_nd"})  # above, they keep channels-last
+_REINTERPRETATIONS = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter", "resize", "resize_as", "set"})
+# Calls in Dynamo's graph. The first kind copies where it cannot view, and the second leaves no read in the trace.
+_RESHAPING_CALLS = frozenset({"reshape", "reshape_as", "flatten", "rearrange", "linear", "matmul", "einsum"})
+_STRIDE_READING_CALLS = frozenset({"stride", "storage_offset", "is_contiguous", "data_ptr"})
+
+
+def memory_order(root: Term, axes: Sequence[Axis]) -> list[int]:
+    """Of `axes`, such that the root is a view of a result in that order."""
+    by_stride = sorted(zip(root.value.strides, root.axes, strict=True), key=lambda pair: -root.sizes.hint(pair[0]))
+    order = indices(digit for _, axis in by_stride for digit in axis)
+    place = [min(map(order.index, indices(axis)), default=-1) for axis in axes]
+    return sorted(range(len(axes)), key=place.__getitem__)
+
+
+@dataclass
+class Uses:
+    """What the rest of the graph does with a root, and with the tensors that inherit its memory order."""
+
+    observed: set[Storage] = field(default_factory=set)  # whose strides could change a result, or reach the caller
+    transposed: bool = False  # one of them has a last axis that is not the contiguous one
+
+
+def later_uses(root: Term) -> Uses:
+    """An op that is not known to do otherwise is taken to hand its input's order on."""
+    uses, sizes = Uses(), root.sizes
+    pending, seen = [root.value], {root.value}
+    copied_out: set[Storage] = set()
+    while pending:
+        value = pending.pop()
+        wide = [stride for size, stride in zip(value.shape, value.strides, strict=False) if sizes.hint(size) > 1]
+        uses.transposed |= any(sizes.hint(stride) == 1 for stride in wide[:-1])
+        if value.storage.writes[value.writes_seen :] or any(map(_reads_strides, _calls_on(value))):
+            uses.observed.add(value.storage)
+        for op in value.users:
+            raw = op.name in _REINTERPRETATIONS
+            require(not (raw and value.storage is root.value.storage), f"`{op.name}` at {op.source} reads its memory")
+            if raw or not op.name or _needs_strides(op, sizes):
+                uses.observed.add(value.storage)
+            elif op.name == "clone" and op.args["memory_format"] is torch.contiguous_format:
+                # In another order it may be no copy at all, which a write or a second such result would show.
+                copy = op.outputs[0].storage
+                if copy.writes or copy.exposed or (copy.returned and value.storage in copied_out):
+                    uses.observed.add(value.storage)
+                copied_out.update([value.storage] * copy.returned)
+            elif not _has_own_order(op, value):
+                pending += (output for output in op.outputs if output not in seen)
+                seen.update(op.outputs)
+    return uses
+
+
+def _calls_on(value: Value) -> Iterator[str]:
+    return (call_name(user) for handle in value.handles for user in handle.users)
+
+
+def _reads_strides(call: str) -> bool:
+    return call in _STRIDE_READING_CALLS or call.endswith("_like")
+
+
+def _needs_strides(op: Op, sizes: Sizes) -> bool:
+    """A view that splits axes is possible in any order. One that merges them, or changes the dtype, is not."""
+    if op.name in ("view_as_complex", "view_as_real"):
+        return True
+    if op.name not in ("view", "_reshape_alias") or call_name(op.node) in _RESHAPING_CALLS:
+        return False
+    old, new = op.inputs[0], op.outputs[0]
+    before, after = (list(itertools.accumulate(value.shape, operator.mul, initial=1)) for value in (old, new))
+    return old.dtype != new.dtype or not all(any(sizes.equal(a, b) for b in after) for a in before)
+
+
+def _has_own_order(op: Op, source: Value) -> bool:
+    if op.name == "copy":
+        return op.args["self"] is not source
+    return op.name in _ALWAYS_CONTIGUOUS or (op.name in _CONTIGUOUS_UP_TO_RANK_3 and len(op.outputs[0].shape) <= 3)

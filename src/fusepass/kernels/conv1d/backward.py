@@ -1,0 +1,204 @@
+"""The backward kernels and their launch. With z the convolution and dz = dy · silu′(z):
+
+    dx[s] = Σk weight[k] · dz[s + left − k]      dweight[k] = Σs x[s] · dz[s + left − k]      dbias = Σt dz[t]
+
+One pass reads x and dy, computes z again, writes dx, and leaves each program's part of the two sums. A small second
+kernel adds the parts in a fixed order. A lane's channel is a pair of an input and an output of one group.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import float32
+
+from fusepass.conv1d_form import Form
+from fusepass.kernels.conv1d import plan, tuning
+from fusepass.kernels.conv1d.runs import (
+    filtered,
+    first_step,
+    joined,
+    lanes,
+    multiple,
+    read,
+    read_bias,
+    read_taps,
+    repeated,
+    spread,
+    within,
+    write,
+)
+from fusepass.kernels.program import Buffer, Program, programmed
+from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
+from fusepass.strides import dense_strides
+
+_ORIGIN_UNIT = tl.constexpr(8)  # no access has a larger one
+_GUARDED_TAPS = tl.constexpr(8)  # with more, the predicates that keep 0 · inf out of dweight would triple the time
+
+
+@dataclass(frozen=True)
+class Wanted:
+    input: bool
+    parameters: bool
+    bias_tap: int  # dbias adds up the dz that this tap meets
+
+
+@triton.jit
+def _pair(lane, P: tl.constexpr):
+    """The input's channel and the output's, their places in the group, and whether the pair exists."""
+    group = lane // (P.input_lanes * P.output_lanes)
+    i, o = lane % P.input_lanes, lane // P.input_lanes % P.output_lanes
+    live = lane < P.channels
+    if P.inputs < P.input_lanes or P.outputs < P.output_lanes:
+        live &= (i < P.inputs) & (o < P.outputs)
+    if P.input_lanes * P.output_lanes == 1:
+        source, target, i, o = lane, lane, 0, 0
+    else:
+        source, target = group * P.inputs + i, group * P.outputs + o
+    return source, target, i, o, live
+
+
+@triton.jit
+def _sum_among(value, COUNT: tl.constexpr, APART: tl.constexpr):
+    """Every lane gets the sum over `COUNT` lanes that lie `APART`."""
+    if COUNT > 1:
+        grouped = tl.reshape(value, [value.shape[0] // (COUNT * APART), COUNT, APART])
+        value = tl.reshape(tl.broadcast_to(tl.sum(grouped, 1, keep_dims=True), grouped.shape), value.shape)
+    return value
+
+
+@triton.jit
+def _store_sums(rows, sums, block, P: tl.constexpr):
+    """Adds up the lanes that share a channel, and gives each of `sums` a row."""
+    CHANNELS: tl.constexpr = P.channel_lanes
+    TIMES: tl.constexpr = P.time_lanes
+    COUNT: tl.constexpr = len(sums)
+    WIDTH: tl.constexpr = triton.next_power_of_2(COUNT)
+    tile = joined(sums + sums, 0, WIDTH, tl.float32)
+    if P.along_time:
+        tile = tl.sum(tl.reshape(tile, [CHANNELS, TIMES, WIDTH]), 1)
+    else:
+        tile = tl.sum(tl.reshape(tile, [TIMES, CHANNELS, WIDTH]), 0)
+    column, row = block * CHANNELS + tl.arange(0, CHANNELS)[:, None], tl.arange(0, WIDTH)[None, :]
+    tl.store(rows + row.to(tl.int64) * P.channels + column, tile, (column < P.channels) & (row < COUNT))
+
+
+@triton.jit
+def _through_silu(dy, exists, around, taps, offset, live, P: tl.constexpr):
+    """dz, from the x `around` the same steps."""
+    dz = ()
+    for step in tl.static_range(len(dy)):
+        z = _sum_among(filtered(offset, taps, around, step, 1), P.input_lanes, 1)
+        gate = sigmoid_of_exponent(z * NEGATIVE_LOG2E)
+        dz += (tl.where(live & exists[step], dy[step] * gate * (1.0 + z * (1.0 - gate)), 0.0),)
+    return dz
+
+
+@triton.jit
+def _with_products(sums, own, dz, exists):
+    """Adds a run's share to each tap's sum. dz starts K − 1 steps before the `own` steps of x."""
+    added = ()
+    for k in tl.static_range(len(sums)):
+        total = sums[k]
+        for step in tl.static_range(len(own)):
+            more = tl.fma(own[step], dz[step + len(sums) - 1 - k], total)
+            total = tl.where(exists[step + len(sums) - 1 - k], more, total) if len(sums) <= _GUARDED_TAPS else more
+        added += (total,)
+    return added
+
+
+@triton.jit(do_not_specialize=["length", "outputs", "shift", "origin", "stretches", "items", "share"])
+def differentiate(
+    x, weight, bias, dy, dx, parts, length, outputs, shift, origin, stretches, items, share,
+    X: tl.constexpr, DY: tl.constexpr, DX: tl.constexpr, W: tl.constexpr, P: tl.constexpr,
+):  # fmt: skip
+    """An item is one stretch of one sequence, and a program takes `share` of them. Runs start at `origin`."""
+    BACK: tl.constexpr = P.taps - 1
+    part, block = tl.program_id(0) // P.blocks, tl.program_id(0) % P.blocks
+    lane, place = lanes(block, P)
+    source, target, i, o, live = _pair(lane, P)
+    taps, offset = read_taps(weight, target, i, live, P), read_bias(bias, target, live & (i == 0), P)
+    zero = spread(tl.zeros([], tl.float32), P)
+    tap_sums, bias_sum = repeated(zero, P.taps), zero
+    for item in range(part * share, tl.minimum(part * share + share, items)):
+        batch = item // stretches
+        start = multiple(origin, _ORIGIN_UNIT) + first_step(item % stretches, place, P)
+        begin, exists = start - multiple(shift, DY.unit), ()
+        dz = read(dy, batch, target, live, begin, outputs, -DY.phase - BACK, P.steps + BACK, DY, P)
+        for step in tl.static_range(len(dz)):
+            exists += (within(begin + (step - DY.phase - BACK) * P.dilation, outputs),)
+        if P.silu:
+            around = read(x, batch, source, live, start, length, -BACK, P.steps + 2 * BACK, X, P)
+            own, dz = around[BACK : BACK + P.steps], _through_silu(dz, exists, around, taps, offset, live, P)
+        elif W.parameters:
+            own = read(x, batch, source, live, start, length, 0, P.steps, X, P)
+        if W.input:
+            results = ()
+            for step in tl.static_range(len(dz) - BACK):
+                results += (_sum_among(filtered(zero, taps, dz, step + BACK, -1), P.output_lanes, P.input_lanes),)
+            write(dx, batch, source, live & (o == 0), start, length, results, DX, P)
+        if W.parameters:
+            tap_sums = _with_products(tap_sums, own, dz, exists)
+            for step in tl.static_range(len(own)):
+                bias_sum += dz[step + BACK - W.bias_tap]
+    if W.parameters:
+        rows = parts + part.to(tl.int64) * (P.taps + 1) * P.channels
+        _store_sums(rows, tap_sums, block, P)
+        _store_sums(rows + P.taps * P.channels, (bias_sum,), block, P)
+
+
+@triton.jit(do_not_specialize=["count"])
+def add_parts(parts, dweight, dbias, count, ROWS: tl.constexpr, COLUMNS: tl.constexpr, P: tl.constexpr):
+    k, lane = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    totals = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first in range(0, count, ROWS):
+        part = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        inside = (part < count) & (lane < P.channels)[None, :]
+        totals += tl.load(parts + (part * (P.taps + 1) + k) * P.channels + lane[None, :], inside, 0.0)
+    total = tl.sum(totals, 0)
+    _, target, i, _, live = _pair(lane, P)
+    if k < P.taps:
+        at = (target.to(tl.int64) * P.inputs + i) * P.taps + (P.taps - 1 - k if P.flipped else k)
+        tl.store(dweight + at, total.to(dweight.dtype.element_ty), live)
+    elif P.biased:
+        tl.store(dbias + target, total.to(dbias.dtype.element_ty), live & (i == 0))
+
+
+@programmed
+def backward(
+    program: Program, buffers: list[Buffer], form: Form, left: int, order: tuple[int, ...], parameters: bool
+) -> list[Buffer]:
+    """The last buffer is dy. Gives dx in this `order`, unless it is empty, and then perhaps dweight and dbias."""
+    *operands, dy = buffers
+    x, weight = operands[:2]
+    gradients = [program.empty(x.shape, x.meta.dtype, dense_strides(x.shape, order))] if order else []
+    dx = gradients[0] if order else x
+    task = plan.task(operands, dy, form)
+    tiles = tuning.backward(task)
+    P = plan.plan(operands, form, task, tiles, x.shape[1] // task.inputs * task.pairs, left)
+
+    # The runs must reach all of x, and all of dy as the bias's tap sees it.
+    tap = min(max(left // P.dilation, 0), P.taps - 1)
+    lead = left - tap * P.dilation
+    origin = min(0, -lead) // _ORIGIN_UNIT.value * _ORIGIN_UNIT.value
+    stretches = P.stretches(max(x.shape[2], dy.shape[2] - lead) - origin)
+    items = x.shape[0] * stretches
+    share = max(1, min(triton.cdiv(items * P.blocks, tiles.programs), items))
+    count = triton.cdiv(items, share)
+    parts = program.empty((count, P.taps + 1, P.channels), float32) if parameters else x
+
+    X, DY, DX = (plan.access(buffer, tiles, P, pad) for buffer, pad in ((x, 0), (dy, -left), (dx, 0)))
+    tensors = plan.argument(x), weight, operands[-1], plan.argument(dy), plan.argument(dx)
+    numbers = x.shape[2], dy.shape[2], -left - DY.phase, origin, stretches, items, share
+    wanted = Wanted(bool(order), parameters, tap)
+    options = {"num_warps": tiles.warps, "maxnreg": tiles.registers}
+    program.launch(differentiate, [count * P.blocks], *tensors, parts, *numbers, X, DY, DX, wanted, P, **options)
+    if parameters:
+        sums = [program.empty(buffer.shape, buffer.meta.dtype) for buffer in operands[1:]]
+        columns = min(256 if count <= 8 else 32, triton.next_power_of_2(P.channels))
+        grid = triton.cdiv(P.channels, columns), P.taps + P.biased
+        program.launch(add_parts, grid, parts, sums[0], sums[-1], count, 2048 // columns, columns, P)
+        gradients += sums
+    return gradients

@@ -1,0 +1,82 @@
+"""The forward kernel and its launch. A lane's channel is one of the result's."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from fusepass.conv1d_form import Form
+from fusepass.kernels.conv1d import plan, tuning
+from fusepass.kernels.conv1d.runs import (
+    filtered,
+    first_step,
+    lanes,
+    multiple,
+    read,
+    read_bias,
+    read_taps,
+    repeated,
+    write,
+)
+from fusepass.kernels.program import Buffer, Program, programmed
+from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
+from fusepass.strides import dense_strides
+
+
+@triton.jit(do_not_specialize=["length", "outputs", "shift", "stretches"])
+def convolve(x, weight, bias, y, length, outputs, shift, stretches, X: tl.constexpr, Y: tl.constexpr, P: tl.constexpr):
+    """The padding on the left is `shift + X.phase`."""
+    program = tl.program_id(0)
+    if P.along_time:
+        stretch, block = program % stretches, program // stretches % P.blocks
+    else:
+        stretch, block = program // P.blocks % stretches, program % P.blocks
+    batch = program // (stretches * P.blocks)
+    channel, place = lanes(block, P)
+    live = channel < P.channels
+    start = first_step(stretch, place, P)
+    totals = repeated(read_bias(bias, channel, live, P), P.steps)
+    for member in range(P.inputs):
+        source, begin = channel // P.outputs * P.inputs + member, start - multiple(shift, X.unit)
+        run = read(x, batch, source, live, begin, length, -X.phase, P.steps + P.taps - 1, X, P)
+        taps, sums = read_taps(weight, channel, member, live, P), ()
+        for step in tl.static_range(len(totals)):
+            sums += (filtered(totals[step], taps, run, step, 1),)
+        totals = sums
+    if P.silu:
+        gated = ()
+        for step in tl.static_range(len(totals)):
+            gated += (totals[step] * sigmoid_of_exponent(totals[step] * NEGATIVE_LOG2E),)
+        totals = gated
+    write(y, batch, channel, live, start, outputs, totals, Y, P)
+
+
+@programmed
+def forward(program: Program, buffers: list[Buffer], form: Form, left: int, outputs: int, gap: int) -> Buffer:
+    """`gap` unused elements follow each row of the result."""
+    batch, channels = buffers[0].shape[0], buffers[1].shape[0]
+    strides = dense_strides((batch, channels, outputs + gap), form.order)
+    y = program.empty((batch, channels, outputs), form.dtype, strides)
+    _launch(program, buffers, y, form, left)
+    return y
+
+
+@programmed
+def forward_into(program: Program, buffers: list[Buffer], form: Form, left: int) -> Buffer:
+    """The last buffer takes the result."""
+    _launch(program, buffers[:-1], buffers[-1], form, left)
+    return buffers[-1]
+
+
+def _launch(program: Program, operands: list[Buffer], y: Buffer, form: Form, left: int) -> None:
+    x, weight = operands[:2]
+    if not y.meta.numel():
+        return
+    task = plan.task(operands, y, form)
+    tiles = tuning.forward(task)
+    P = plan.plan(operands, form, task, tiles, y.shape[1], left)
+    X, Y = plan.access(x, tiles, P, left), plan.access(y, tiles, P)
+    stretches = P.stretches(y.shape[2])
+    tensors = plan.argument(x), weight, operands[-1], plan.argument(y)
+    numbers = x.shape[2], y.shape[2], left - X.phase, stretches
+    program.launch(convolve, [x.shape[0] * stretches * P.blocks], *tensors, *numbers, X, Y, P, num_warps=tiles.warps)

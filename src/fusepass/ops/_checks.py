@@ -1,0 +1,36 @@
+"""Argument checks that the direct functions share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusepass import compat
+from fusepass.hardware import obstacle
+from fusepass.precision import FLOATS
+
+
+def check_dense(name: str, tensor: Any, first_name: str, first: Tensor) -> None:
+    """It must be on the device of the function's `first` tensor."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor")
+    if tensor.device != first.device:
+        raise ValueError(f"{name} is on {tensor.device}, and {first_name} on {first.device}")
+
+
+def check_float(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in FLOATS:
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, not {tensor.dtype}")
+
+
+def check_can_run(function: str, device: torch.device) -> None:
+    if torch.compiler.is_compiling():
+        return
+    if compat.in_forward_mode():
+        raise RuntimeError(f"fusepass's {function} does not support forward-mode differentiation")
+    if reason := obstacle(device, interpret=True):
+        raise ValueError(f"{function} cannot run: {reason}")

@@ -1,0 +1,122 @@
+"""The ops behind `fusepass.ops.conv1d` and the conv1d pattern. They trust their arguments.
+
+`conv1d` serves inference, and `conv1d_into` writes into its last tensor. Only `conv1d_forward` pays for autograd's
+wrapper. `conv1d_form.py` has the order of the tensors.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusepass import compat
+from fusepass.conv1d_form import Form
+from fusepass.ops._library import register
+from fusepass.strides import dense_strides
+
+
+def form(*, dilation: int, flipped: bool, silu: bool, dtype: torch.dtype, order: Sequence[int]) -> str:
+    """A `Form`, as the ops take it."""
+    return f"{dilation} {int(flipped)} {int(silu)} {str(dtype)[6:]} {order[0]}{order[1]}{order[2]}"
+
+
+def call(operands: list[Any], form: str, left: Any, outputs: Any, gap: Any = 0, *, differentiable: bool) -> Any:
+    """`left` may be negative. In memory, `gap` unused elements follow the result's last step in time."""
+    return (_FORWARD if differentiable else _INFERENCE)(operands, form, left, outputs, gap)
+
+
+def call_into(operands: list[Any], out: Any, form: str, left: Any) -> Any:
+    return _INTO(operands, out, form, left)
+
+
+@functools.cache
+def _parse(form: str) -> Form:
+    dilation, flipped, silu, dtype, order = form.split()
+    return Form(int(dilation), flipped == "1", silu == "1", getattr(torch, dtype), tuple(map(int, order)))
+
+
+class _Programs(NamedTuple):
+    forward: Callable[..., Any]
+    forward_into: Callable[..., Any]
+    backward: Callable[..., Any]
+
+
+@functools.cache
+def _programs() -> _Programs:
+    """Imported on first use, so that fusepass loads, and declines, without Triton."""
+    from fusepass.kernels.conv1d.backward import backward
+    from fusepass.kernels.conv1d.forward import forward, forward_into
+
+    return _Programs(forward, forward_into, backward)
+
+
+def _run_forward(operands: list[Tensor], form: str, left: int, outputs: int, gap: int) -> Tensor:
+    return _programs().forward(operands, _parse(form), left, outputs, gap)
+
+
+def _run_into(operands: list[Tensor], out: Tensor, form: str, left: int) -> None:
+    """Dynamo does not guard against inputs that share memory, so a graph may meet some that it was not traced with."""
+    if any(compat.share_storage(out, operand) for operand in operands):
+        operands = [operand.clone() for operand in operands]
+    _programs().forward_into([*operands, out], _parse(form), left)
+    torch.autograd.graph.increment_version(out)
+
+
+def _run_backward(operands: list[Tensor], form: str, left: int, order: list[int], parameters: bool) -> list[Tensor]:
+    return _programs().backward(operands, _parse(form), left, tuple(order), parameters)
+
+
+def _fake_forward(operands: list[Tensor], form: str, left: int, outputs: int, gap: int) -> Tensor:
+    outer, parsed = (operands[0].shape[0], operands[1].shape[0]), _parse(form)
+    strides = dense_strides((*outer, outputs + gap), parsed.order)
+    return operands[0].new_empty_strided((*outer, outputs), strides, dtype=parsed.dtype)
+
+
+def _fake_backward(operands: list[Tensor], form: str, left: int, order: list[int], parameters: bool) -> list[Tensor]:
+    x = operands[0]
+    gradients = [x.new_empty_strided(x.shape, dense_strides(x.shape, order))] if order else []
+    return gradients + [tensor.new_empty(tensor.shape) for tensor in operands[1:-1] if parameters]
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: tuple[Any, ...], *operands: Tensor) -> Tensor:
+        ctx.settings = settings[:2]
+        ctx.save_for_backward(*operands)
+        with compat.below_autograd():
+            return _FORWARD(operands, *settings)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        if torch.is_grad_enabled():
+            raise RuntimeError("fusepass's conv1d has no second derivative, so it cannot take create_graph=True")
+        saved, (_, for_x, *for_others) = ctx.saved_tensors, ctx.needs_input_grad
+        strides = saved[0].stride()
+        order = sorted(range(3), key=lambda axis: -compat.hint(strides[axis])) if for_x else []
+        gradients = _BACKWARD([*saved, dy], *ctx.settings, order, any(for_others))
+        others = [gradients[for_x + at] if needed else None for at, needed in enumerate(for_others)]
+        return None, gradients[0] if for_x else None, *others
+
+
+def _with_autograd(operands: list[Tensor], *settings: Any) -> Tensor:
+    if torch.is_grad_enabled():
+        return _Differentiable.apply(settings, *operands)
+    with compat.below_autograd():
+        return _FORWARD(operands, *settings)
+
+
+_ARGUMENTS = "Tensor[] operands, str form, SymInt left, SymInt outputs, SymInt gap"
+_INFERENCE = register(f"conv1d({_ARGUMENTS}) -> Tensor", _run_forward, _fake_forward)
+_FORWARD = register(f"conv1d_forward({_ARGUMENTS}) -> Tensor", _run_forward, _fake_forward, _with_autograd)
+_INTO = register(
+    "conv1d_into(Tensor[] operands, Tensor(a!) out, str form, SymInt left) -> ()", _run_into, lambda *arguments: None
+)
+_BACKWARD = register(
+    "conv1d_backward(Tensor[] operands, str form, SymInt left, int[] order, bool parameters) -> Tensor[]",
+    _run_backward,
+    _fake_backward,
+)

@@ -1,0 +1,34 @@
+"""silu(conv1d(zero-padded x, weight)[a window in time] + bias), however it is spelled. A match starts at the conv."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from fusepass.graph.fusion import Context, Fusion, Pattern
+from fusepass.graph.ir import Op, Value
+from fusepass.graph.refusal import found
+from fusepass.patterns.conv1d import calls
+from fusepass.patterns.conv1d.after import read_result, roots
+from fusepass.patterns.conv1d.before import read_operands, resembles
+
+
+def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
+    """Each root is also tried with the operands as the model hands them over, so that less can stand in its way."""
+    if resembles(anchor):
+        for root in roots(anchor):
+            yield partial(_match, anchor, root, context, folds=True)
+            yield partial(_match, anchor, root, context, folds=False)
+
+
+def _match(anchor: Op, root: Value, context: Context, folds: bool) -> Fusion:
+    result = found(read_result(anchor, root), "its result cannot be followed")
+    return calls.fusion(read_operands(result.convolved, folds), result, context)
+
+
+PATTERN = Pattern(
+    name="conv1d",
+    needs=(frozenset({"conv1d", "convolution"}),),
+    anchors=frozenset({"convolution"}),
+    attempts=_attempts,
+)

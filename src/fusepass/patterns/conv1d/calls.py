@@ -1,0 +1,105 @@
+"""The fusion: which op runs, and in which memory order it writes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fusepass.graph.fusion import Context, Fusion, Operand, example
+from fusepass.graph.indices import Window, extent
+from fusepass.graph.ir import Size
+from fusepass.graph.layout import later_uses, memory_order
+from fusepass.ops import _conv1d as ops
+from fusepass.patterns.conv1d.after import Result
+from fusepass.patterns.conv1d.before import Operands
+from fusepass.precision import FLOATS
+
+
+def fusion(operands: Operands, result: Result, context: Context) -> Fusion:
+    root, bias = result.root, operands.bias or result.bias
+    order, gap, any_strides = _layout(result)
+    left = operands.left - result.start
+    settings: dict[str, Any] = {"dilation": operands.dilation, "flipped": operands.flipped}
+    settings |= {"silu": result.silu, "dtype": root.value.dtype}
+    if not context.force and not result.target and root.sizes.equal(gap, 0) and _is_one_step(operands, result, left):
+        function, runner = partial(_one_step, **settings), "one step, as a sum for inductor"
+    else:
+        function = partial(_call, form=ops.form(**settings, order=order), differentiable=root.value.requires_grad)
+        runner = "into its target" if result.target else "time-contiguous" if order[-1] == 2 else "channels last"
+    words = [
+        f"{root.sizes.hint(extent(operands.weight.axes[2]))} taps",
+        *["bias"] * bool(bias),
+        *["SiLU"] * result.silu,
+    ]
+    arguments = {
+        "tensors": [operands.x, operands.weight, *([Operand(bias, [result.axes[1]])] if bias else [])],
+        "target": result.target and Operand(result.target, result.axes, written=True),
+        "numbers": (left, extent(result.axes[2]), gap),
+    }
+    return Fusion(
+        root=root,
+        axes=result.axes,
+        function=function,
+        operands=arguments,
+        dtype=_coarsest_dtype(result),
+        replaces=[result.convolved.op],
+        deduced=operands.zeros,
+        detail=", ".join([*words, runner]),
+        differentiable=True,
+        any_strides=any_strides,
+    )
+
+
+def _layout(result: Result) -> tuple[Sequence[int], Size, bool]:
+    """The memory order, the steps that a slice leaves unused in memory, and whether these may differ from eager's."""
+    root, order = result.root, memory_order(result.root, result.axes)
+    if result.target:
+        return order, 0, False
+    uses = later_uses(root)
+    if not uses.observed:
+        return (0, 2, 1) if uses.transposed and order[-1] == 2 else order, 0, True
+    if root.value.storage is result.convolved.value.storage and root.value.storage not in uses.observed:
+        return order, 0, True  # other tensors inherit its order, but not its gaps
+    return order, _gap(result), False
+
+
+def _gap(result: Result) -> Size:
+    *_, base = (term for term in result.root.history() if term.value.storage is result.root.value.storage)
+    windows = [digit for axis in base.axes for digit in axis if isinstance(digit, Window)]
+    return windows[0].size - extent(result.axes[2]) if windows else 0
+
+
+def _coarsest_dtype(result: Result) -> torch.dtype:
+    term: Any = result.convolved
+    while term.value.dtype == torch.float32 and term.via:
+        term = term.via
+    return term.value.dtype
+
+
+def _is_one_step(operands: Operands, result: Result, left: Size) -> bool:
+    """Depthwise, with one output that meets no padding: a decode step."""
+    sizes, (_, inputs, length) = result.root.sizes, map(extent, operands.x.axes)
+    channels, members, taps = map(extent, operands.weight.axes)
+    if result.axes[2] or not (sizes.equal(members, 1) and sizes.equal(channels, inputs)):
+        return False
+    return sizes.at_most(left, 0) and sizes.at_most((taps - 1) * operands.dilation + 1 - left - length, 0)
+
+
+def _one_step(arguments: dict[str, Any], dilation: int, flipped: bool, silu: bool, dtype: torch.dtype) -> Any:
+    """Inductor fuses this with its neighbours, which saves a launch where our kernel would add one."""
+    (x, weight, *bias), first = arguments["tensors"], -arguments["numbers"][0]
+    window = torch.ops.aten.slice.Tensor(x, 2, first, first + (weight.size(2) - 1) * dilation + 1, dilation)
+    total = (window.float() * (weight.flip(2) if flipped else weight).transpose(0, 1).float()).sum(2, keepdim=True)
+    total = total + bias[0].unsqueeze(1) if bias else total
+    return (F.silu(total) if silu else total).to(dtype)
+
+
+def _call(arguments: dict[str, Any], form: str, differentiable: bool) -> Any:
+    tensors = [tensor if example(tensor).dtype in FLOATS else tensor.float() for tensor in arguments["tensors"]]
+    if arguments["target"] is None:
+        return ops.call(tensors, form, *arguments["numbers"], differentiable=differentiable)
+    return ops.call_into(tensors, arguments["target"], form, arguments["numbers"][0])
