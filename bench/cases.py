@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from fusepass.demo.attention import attention
+from fusepass.demo.conv1d import conv1d, into_output
 from fusepass.demo.trimul import esmfold_trimul, trimul
 from fusepass.demo.workload import Workload
 
@@ -63,6 +64,27 @@ _ATTENTION = {
     },
 }
 
+_conv = partial(conv1d, 8, 2048, 4096)
+_over_time = partial(_conv, channels_last=False)
+_CONV1D = {
+    "Conv1d in inference": {
+        "into-output-fp32-k4": partial(into_output, 8, 2048, 4096, 4),
+        "channels-last-k4-silu": partial(_conv, 4),
+        "channels-last-k31": partial(_conv, 31, silu=False),
+        "time-contiguous-k4-silu": partial(_over_time, 4),
+        "time-contiguous-k31": partial(_over_time, 31, silu=False),
+        "time-contiguous-k4-silu-l2047": partial(conv1d, 8, 2047, 4096, 4, channels_last=False),
+        "time-contiguous-k4-silu-group8": partial(_over_time, 4, group=8),
+    },
+    "Conv1d in training": {
+        "train-channels-last-k4-silu": partial(_conv, 4, train=True),
+        "train-channels-last-k31": partial(_conv, 31, silu=False, train=True),
+        "train-time-contiguous-k4-silu": partial(_over_time, 4, train=True),
+        "train-time-contiguous-k31": partial(_over_time, 31, silu=False, train=True),
+        "train-time-contiguous-k4-silu-group8": partial(_over_time, 4, group=8, train=True),
+    },
+}
+
 CASES = [
     *(
         Case(
@@ -85,8 +107,9 @@ CASES = [
         partial(esmfold_trimul, 512, 128, torch.bfloat16),
     ),
     *(
-        Case(f"attention/{name}", group, "highest", build)
-        for group, builders in _ATTENTION.items()
+        Case(f"{pattern}/{name}", group, "highest", build)
+        for pattern, groups in (("attention", _ATTENTION), ("conv1d", _CONV1D))
+        for group, builders in groups.items()
         for name, build in builders.items()
     ),
 ]

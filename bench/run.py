@@ -98,7 +98,7 @@ def measure(case: Case, limits: dict[str, float]) -> dict[str, Any]:
     floor = max(workload.least_bytes / limits["bytes_per_ms"], workload.flops / limits["flops_per_ms"])
     row: dict[str, Any] = {"group": case.group, "floor_ms": float(f"{floor:.4g}")}
     with matmul_precision("highest"):
-        expected = [tensor.detach() for tensor in workload.step(workload.model)()]
+        expected = [tensor.detach().clone() for tensor in workload.step(workload.model)()]
     with matmul_precision(case.precision), fusepass.record() as report:
         for name, function in functions.items():
             if name == "forced" and not is_lowered(report):

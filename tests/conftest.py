@@ -29,6 +29,7 @@ def fresh_state(monkeypatch):
     builders = conv1d_forward.forward, conv1d_forward.forward_into, conv1d_backward.backward
     convolutions = _conv1d._Programs(*(programmed(builder.__wrapped__) for builder in builders))
     monkeypatch.setattr(_conv1d, "_programs", lambda: convolutions)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # eager's convolutions are the yardstick
     torch.compiler.reset()
     torch.manual_seed(0)
     with torch.no_grad():

@@ -12,10 +12,10 @@ from test_trimul_op import operands
 from triton.backends.compiler import GPUTarget
 
 from fusepass.kernels import program
-from fusepass.ops import _trimul, attention
+from fusepass.ops import _trimul, attention, conv1d
 
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 take sm_80's tiles, and have less than it
-WITHOUT_PRODUCTS = {"pack", "prepare", "survey", "schedule", "merge"}
+WITHOUT_PRODUCTS = {"pack", "prepare", "survey", "schedule", "merge", "convolve", "differentiate", "add_parts"}
 
 
 class Offline:
@@ -122,3 +122,23 @@ def test_attention_launches_every_kernel(built, monkeypatch):
 def test_triangle_attention(built):
     attend(2048, 512, 32, BF16, bias=[(4, 1, 1, 512), (4, 2048, 512)])
     assert set(built) == {"attend"}
+
+
+def convolve(x, group=1, taps=4, **settings):
+    weight, bias = torch.empty(x.shape[1], group, taps, dtype=x.dtype), torch.empty(x.shape[1], dtype=x.dtype)
+    with torch.enable_grad():
+        result = conv1d(*(t.requires_grad_() for t in (x, weight, bias)), padding="causal", **settings)
+        result.backward(torch.empty_like(result))
+
+
+@pytest.mark.parametrize(("channels_last", "vector"), [(True, r"ld\.global\.b32"), (False, r"ld\.global\.v4\.b32")])
+def test_conv1d_launches_every_kernel_and_loads_vectors(built, channels_last, vector):
+    x = torch.empty(2, 256, 512, dtype=BF16)
+    convolve(x.mT if channels_last else x, activation="silu")
+    assert set(built) == launched_kernels("conv1d")
+    assert re.search(vector, built["convolve"].asm["ptx"]) and not built["convolve"].metadata.shared
+
+
+def test_conv1d_with_ragged_groups_a_dilation_and_a_change_of_order(built):
+    convolve(torch.empty(2, 15, 37), group=3, taps=1, dilation=3, channels_last=True)
+    assert set(built) == launched_kernels("conv1d")

@@ -11,6 +11,7 @@ import torch
 
 from fusepass.backend import make_backend
 from fusepass.demo.attention import attention
+from fusepass.demo.conv1d import conv1d
 from fusepass.demo.measure import allowed_error, matmul_precision, median_ms, relative_error
 from fusepass.demo.trimul import esmfold_trimul, trimul
 from fusepass.demo.workload import Workload
@@ -35,6 +36,11 @@ def run() -> bool:
         (f"AlphaFold's TriMul, fp32, {size}", "highest", partial(trimul, 1, n, dim, dim, gate_last=True)),
         (f"Attention, fp32, {length} tokens", "highest", partial(attention, batch, heads, length, 64, torch.float32)),
         (f"Triangle attention, bf16, N = {n}", "highest", triangle),
+        (
+            f"Mamba's conv1d, bf16, {length} tokens",
+            "highest",
+            partial(conv1d, batch, length, 32 if no_gpu else 4096, 4),
+        ),
         (f"Hugging Face's ESMFold TriMul, bf16, {size}", "highest", partial(esmfold_trimul, n, dim, half)),
     ]
     if importlib.util.find_spec("transformers") is None:

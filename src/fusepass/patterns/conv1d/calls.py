@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from fusepass.graph.fusion import Context, Fusion, Operand, example
 from fusepass.graph.indices import Window, extent
 from fusepass.graph.ir import Size
 from fusepass.graph.layout import later_uses, memory_order
+from fusepass.graph.terms import Term
 from fusepass.ops import _conv1d as ops
 from fusepass.patterns.conv1d.after import Result
 from fusepass.patterns.conv1d.before import Operands
@@ -67,17 +68,22 @@ def _layout(result: Result) -> tuple[Sequence[int], Size, bool]:
     return order, _gap(result), False
 
 
+def _steps(result: Result) -> Iterator[Term]:
+    """From the convolution to the root."""
+    term: Term | None = result.convolved
+    while term:
+        yield term
+        term = term.via
+
+
 def _gap(result: Result) -> Size:
-    *_, base = (term for term in result.root.history() if term.value.storage is result.root.value.storage)
+    base = next(term for term in _steps(result) if term.value.storage is result.root.value.storage)
     windows = [digit for axis in base.axes for digit in axis if isinstance(digit, Window)]
     return windows[0].size - extent(result.axes[2]) if windows else 0
 
 
 def _coarsest_dtype(result: Result) -> torch.dtype:
-    term: Any = result.convolved
-    while term.value.dtype == torch.float32 and term.via:
-        term = term.via
-    return term.value.dtype
+    return next((term.value.dtype for term in _steps(result) if term.value.dtype != torch.float32), torch.float32)
 
 
 def _is_one_step(operands: Operands, result: Result, left: Size) -> bool:
