@@ -7,11 +7,13 @@ import torch
 from support import BF16, FP16, FP32, check, check_training, through_inductor
 from test_conv1d_op import compare, operands, randn, written_out
 from test_conv1d_spellings import causal, mamba
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusepass
 from fusepass.demo.conv1d import IntoOutput
 from fusepass.demo.measure import relative_error
 from fusepass.ops import conv1d
+from fusepass.ops._library import needs_no_dispatch
 
 pytestmark = pytest.mark.gpu
 
@@ -106,6 +108,14 @@ def test_cuda_graphs_replay_new_values():
             torch.compiler.cudagraph_mark_step_begin()
             tensors = randn(2, 100, 64), randn(64, 1, 4), randn(64)
             run(mamba, *(t.requires_grad_(run is check_training) for t in tensors), compiler=lambda _: fast)
+
+
+def test_only_plain_tensors_skip_the_dispatcher():
+    x = randn(2, 3)
+    assert needs_no_dispatch([x, torch.nn.Parameter(x)])
+    assert not needs_no_dispatch([x, torch.complex(x, x).conj().imag])
+    with FlopCounterMode(display=False):
+        assert not needs_no_dispatch([x])
 
 
 def test_a_side_stream():

@@ -159,6 +159,11 @@ def test_it_compiles_whole_with_dynamic_shapes():
     check_training(partial(written_out, padding=(2, 0)), *args, compiler=lambda _: fast)
 
 
+def test_the_same_shapes_with_and_without_a_bias():
+    for count in (2, 3, 2):
+        compare(*operands(1, 2, 5, 2)[:count], padding=(1, 0))
+
+
 def test_a_second_derivative_raises():
     x, weight, _ = operands(1, 2, 5, 2)
     with torch.enable_grad(), pytest.raises(RuntimeError, match="no second derivative"):
@@ -167,7 +172,9 @@ def test_a_second_derivative_raises():
 
 def test_new_lengths_need_few_kernels(monkeypatch):
     constants = set()
-    monkeypatch.setattr(program, "launch_slowly", lambda kernel, grid, device, args, options: constants.add(str(args[-3:])))
+    monkeypatch.setattr(
+        program, "launch_slowly", lambda kernel, grid, device, args, options: constants.add(str(args[-3:]))
+    )
     for length in range(2, 2000, 19):
         for channels_last in (False, True):
             conv1d(*operands(2, 64, length, 4, dtype=BF16, channels_last=channels_last), padding="causal")

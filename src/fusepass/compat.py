@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -169,6 +169,18 @@ def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...
 def below_autograd() -> AbstractContextManager[Any]:
     """Inside, an op goes straight to its kernel."""
     return torch._C._AutoDispatchBelowAutograd()
+
+
+_PLAIN_CUDA = functools.reduce(
+    torch._C.DispatchKeySet.add,
+    ("ADInplaceOrView", "AutogradCUDA", "AutocastCUDA"),
+    torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA),
+)
+
+
+def go_straight_to_cuda(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether no mode, subclass, transform or lazy negation stands between an op on them and its CUDA kernel."""
+    return not torch._C._len_torch_dispatch_stack() and all(torch._C._dispatch_keys(t) == _PLAIN_CUDA for t in tensors)
 
 
 def current_gpu() -> int:

@@ -6,8 +6,11 @@ Tensors come in this order: x [B, C, L], the weight [D, C / groups, K] and perha
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+
+from fusepass.strides import dense_strides
 
 MOST_TAPS = 32
 WIDEST_GROUP = 8  # channels, of the input and of the result
@@ -19,4 +22,11 @@ class Form:
     flipped: bool  # the weight's taps are read from the last
     silu: bool
     dtype: torch.dtype  # of the result
-    order: tuple[int, ...]  # the result's axes, from the slowest in memory
+    order: tuple[int, ...]  # the result's batch (0), channels (1) and time (2), from the slowest in memory
+    transposed: bool  # x and the result are [B, L, C]. Views around the op would cost host time, forward and backward
+
+    def result(self, batch: Any, channels: Any, steps: Any, gap: Any) -> tuple[list[Any], list[Any]]:
+        """Its shape and strides, where `gap` unused steps follow its last in memory."""
+        shape, strides = (batch, channels, steps), dense_strides((batch, channels, steps + gap), self.order)
+        axes = (0, 2, 1) if self.transposed else (0, 1, 2)
+        return [shape[axis] for axis in axes], [strides[axis] for axis in axes]

@@ -149,7 +149,7 @@ def programmed(build: Callable[..., Buffer | list[Buffer]]) -> Callable[..., Any
         addresses = list(map(Tensor.data_ptr, tensors))
         misaligned = functools.reduce(operator.or_, addresses) & 15 and tuple(address & 15 for address in addresses)
         distinct, repeats = (tensors, ()) if len(set(addresses)) == len(addresses) else _without_repeats(tensors)
-        key = tensors[0].shape, misaligned, repeats, settings
+        key = tensors[0].shape, len(tensors), misaligned, repeats, settings
         known = programs.get(key, [])
         for same_layout, program, result in known:
             if same_layout(*distinct):

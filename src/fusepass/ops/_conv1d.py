@@ -15,17 +15,19 @@ from torch import Tensor
 
 from fusepass import compat
 from fusepass.conv1d_form import Form
-from fusepass.ops._library import register
+from fusepass.ops._library import needs_no_dispatch, register
 from fusepass.strides import dense_strides
 
 
-def form(*, dilation: int, flipped: bool, silu: bool, dtype: torch.dtype, order: Sequence[int]) -> str:
+def form(
+    *, dilation: int, flipped: bool, silu: bool, dtype: torch.dtype, order: Sequence[int], transposed: bool = False
+) -> str:
     """A `Form`, as the ops take it."""
-    return f"{dilation} {int(flipped)} {int(silu)} {str(dtype)[6:]} {order[0]}{order[1]}{order[2]}"
+    return f"{dilation} {int(flipped)} {int(silu)} {str(dtype)[6:]} {order[0]}{order[1]}{order[2]} {int(transposed)}"
 
 
 def call(operands: list[Any], form: str, left: Any, outputs: Any, gap: Any = 0, *, differentiable: bool) -> Any:
-    """`left` may be negative. In memory, `gap` unused elements follow the result's last step in time."""
+    """`left` may be negative, which skips steps of x."""
     return (_FORWARD if differentiable else _INFERENCE)(operands, form, left, outputs, gap)
 
 
@@ -35,8 +37,10 @@ def call_into(operands: list[Any], out: Any, form: str, left: Any) -> Any:
 
 @functools.cache
 def _parse(form: str) -> Form:
-    dilation, flipped, silu, dtype, order = form.split()
-    return Form(int(dilation), flipped == "1", silu == "1", getattr(torch, dtype), tuple(map(int, order)))
+    dilation, flipped, silu, dtype, order, transposed = form.split()
+    return Form(
+        int(dilation), flipped == "1", silu == "1", getattr(torch, dtype), tuple(map(int, order)), transposed == "1"
+    )
 
 
 class _Programs(NamedTuple):
@@ -71,9 +75,8 @@ def _run_backward(operands: list[Tensor], form: str, left: int, order: list[int]
 
 
 def _fake_forward(operands: list[Tensor], form: str, left: int, outputs: int, gap: int) -> Tensor:
-    outer, parsed = (operands[0].shape[0], operands[1].shape[0]), _parse(form)
-    strides = dense_strides((*outer, outputs + gap), parsed.order)
-    return operands[0].new_empty_strided((*outer, outputs), strides, dtype=parsed.dtype)
+    shape, strides = _parse(form).result(operands[0].shape[0], operands[1].shape[0], outputs, gap)
+    return operands[0].new_empty_strided(shape, strides, dtype=_parse(form).dtype)
 
 
 def _fake_backward(operands: list[Tensor], form: str, left: int, order: list[int], parameters: bool) -> list[Tensor]:
@@ -85,10 +88,9 @@ def _fake_backward(operands: list[Tensor], form: str, left: int, order: list[int
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: tuple[Any, ...], *operands: Tensor) -> Tensor:
-        ctx.settings = settings[:2]
+        ctx.form, ctx.left = settings[:2]
         ctx.save_for_backward(*operands)
-        with compat.below_autograd():
-            return _FORWARD(operands, *settings)
+        return (_run_forward if needs_no_dispatch(operands) else _INFERENCE)(list(operands), *settings)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
@@ -97,16 +99,15 @@ class _Differentiable(torch.autograd.Function):
         saved, (_, for_x, *for_others) = ctx.saved_tensors, ctx.needs_input_grad
         strides = saved[0].stride()
         order = sorted(range(3), key=lambda axis: -compat.hint(strides[axis])) if for_x else []
-        gradients = _BACKWARD([*saved, dy], *ctx.settings, order, any(for_others))
+        tensors = [*saved, dy]
+        run = _run_backward if needs_no_dispatch(tensors) else _BACKWARD
+        gradients = run(tensors, ctx.form, ctx.left, order, any(for_others))
         others = [gradients[for_x + at] if needed else None for at, needed in enumerate(for_others)]
         return None, gradients[0] if for_x else None, *others
 
 
 def _with_autograd(operands: list[Tensor], *settings: Any) -> Tensor:
-    if torch.is_grad_enabled():
-        return _Differentiable.apply(settings, *operands)
-    with compat.below_autograd():
-        return _FORWARD(operands, *settings)
+    return _Differentiable.apply(settings, *operands)
 
 
 _ARGUMENTS = "Tensor[] operands, str form, SymInt left, SymInt outputs, SymInt gap"

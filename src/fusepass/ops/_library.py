@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,11 @@ import torch
 from fusepass import compat
 
 _LIBRARY = torch.library.Library("fusepass", "DEF")
+
+
+def needs_no_dispatch(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the dispatcher would only call the op's `run`. A direct call costs the host less."""
+    return compat.go_straight_to_cuda(tensors) and tensors[0].get_device() == compat.current_gpu()
 
 
 def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any], autograd: Any = None) -> Any:

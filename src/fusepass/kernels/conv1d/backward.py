@@ -171,10 +171,10 @@ def backward(
     program: Program, buffers: list[Buffer], form: Form, left: int, order: tuple[int, ...], parameters: bool
 ) -> list[Buffer]:
     """The last buffer is dy. Gives dx in this `order`, unless it is empty, and then perhaps dweight and dbias."""
-    *operands, dy = buffers
-    x, weight = operands[:2]
+    x, *learned, dy = buffers
     gradients = [program.empty(x.shape, x.meta.dtype, dense_strides(x.shape, order))] if order else []
-    dx = gradients[0] if order else x
+    x, dy, dx = (plan.time_last(buffer, form) for buffer in (x, dy, gradients[0] if order else x))
+    operands = [x, *learned]
     task = plan.task(operands, dy, form)
     tiles = tuning.backward(task)
     P = plan.plan(operands, form, task, tiles, x.shape[1] // task.inputs * task.pairs, left)
@@ -190,13 +190,13 @@ def backward(
     parts = program.empty((count, P.taps + 1, P.channels), float32) if parameters else x
 
     X, DY, DX = (plan.access(buffer, tiles, P, pad) for buffer, pad in ((x, 0), (dy, -left), (dx, 0)))
-    tensors = plan.argument(x), weight, operands[-1], plan.argument(dy), plan.argument(dx)
+    tensors = plan.argument(x), learned[0], learned[-1], plan.argument(dy), plan.argument(dx)
     numbers = x.shape[2], dy.shape[2], -left - DY.phase, origin, stretches, items, share
     wanted = Wanted(bool(order), parameters, tap)
     options = {"num_warps": tiles.warps, "maxnreg": tiles.registers}
     program.launch(differentiate, [count * P.blocks], *tensors, parts, *numbers, X, DY, DX, wanted, P, **options)
     if parameters:
-        sums = [program.empty(buffer.shape, buffer.meta.dtype) for buffer in operands[1:]]
+        sums = [program.empty(buffer.shape, buffer.meta.dtype) for buffer in learned]
         columns = min(256 if count <= 8 else 32, triton.next_power_of_2(P.channels))
         grid = triton.cdiv(P.channels, columns), P.taps + P.biased
         program.launch(add_parts, grid, parts, sums[0], sums[-1], count, 2048 // columns, columns, P)

@@ -20,7 +20,6 @@ from fusepass.kernels.conv1d.runs import (
 )
 from fusepass.kernels.program import Buffer, Program, programmed
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
-from fusepass.strides import dense_strides
 
 
 @triton.jit(do_not_specialize=["length", "outputs", "shift", "stretches"])
@@ -53,10 +52,8 @@ def convolve(x, weight, bias, y, length, outputs, shift, stretches, X: tl.conste
 
 @programmed
 def forward(program: Program, buffers: list[Buffer], form: Form, left: int, outputs: int, gap: int) -> Buffer:
-    """`gap` unused elements follow each row of the result."""
-    batch, channels = buffers[0].shape[0], buffers[1].shape[0]
-    strides = dense_strides((batch, channels, outputs + gap), form.order)
-    y = program.empty((batch, channels, outputs), form.dtype, strides)
+    shape, strides = form.result(buffers[0].shape[0], buffers[1].shape[0], outputs, gap)
+    y = program.empty(shape, form.dtype, strides)
     _launch(program, buffers, y, form, left)
     return y
 
@@ -69,7 +66,8 @@ def forward_into(program: Program, buffers: list[Buffer], form: Form, left: int)
 
 
 def _launch(program: Program, operands: list[Buffer], y: Buffer, form: Form, left: int) -> None:
-    x, weight = operands[:2]
+    x, y = plan.time_last(operands[0], form), plan.time_last(y, form)
+    operands = [x, *operands[1:]]
     if not y.meta.numel():
         return
     task = plan.task(operands, y, form)
@@ -77,6 +75,6 @@ def _launch(program: Program, operands: list[Buffer], y: Buffer, form: Form, lef
     P = plan.plan(operands, form, task, tiles, y.shape[1], left)
     X, Y = plan.access(x, tiles, P, left), plan.access(y, tiles, P)
     stretches = P.stretches(y.shape[2])
-    tensors = plan.argument(x), weight, operands[-1], plan.argument(y)
+    tensors = plan.argument(x), operands[1], operands[-1], plan.argument(y)
     numbers = x.shape[2], y.shape[2], left - X.phase, stretches
     program.launch(convolve, [x.shape[0] * stretches * P.blocks], *tensors, *numbers, X, Y, P, num_warps=tiles.warps)

@@ -67,6 +67,10 @@ class Access:
     time_stride: int = 0  # if it is the same for every length and batch size
 
 
+def time_last(buffer: Buffer, form: Form) -> Buffer:
+    return Buffer(buffer.slot, buffer.meta.mT) if form.transposed else buffer
+
+
 def argument(buffer: Buffer) -> tuple[Any, ...]:
     """An axis of size 1 may have any stride, and each new one might compile the kernel again."""
     return buffer, *(stride * (size > 1) for size, stride in zip(buffer.shape, buffer.strides, strict=True))

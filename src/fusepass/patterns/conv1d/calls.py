@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from fusepass.graph.fusion import Context, Fusion, Operand, example
-from fusepass.graph.indices import Window, extent
+from fusepass.graph.indices import Axis, Window, atoms, extent
 from fusepass.graph.ir import Size
 from fusepass.graph.layout import later_uses, memory_order
 from fusepass.graph.terms import Term
@@ -21,38 +21,41 @@ from fusepass.precision import FLOATS
 
 
 def fusion(operands: Operands, result: Result, context: Context) -> Fusion:
-    root, bias = result.root, operands.bias or result.bias
+    root, bias, left = result.root, operands.bias or result.bias, operands.left - result.start
     order, gap, any_strides = _layout(result)
-    left = operands.left - result.start
     settings: dict[str, Any] = {"dilation": operands.dilation, "flipped": operands.flipped}
     settings |= {"silu": result.silu, "dtype": root.value.dtype}
+    x, axes = operands.x, result.axes
     if not context.force and not result.target and root.sizes.equal(gap, 0) and _is_one_step(operands, result, left):
         function, runner = partial(_one_step, **settings), "one step, as a sum for inductor"
     else:
-        function = partial(_call, form=ops.form(**settings, order=order), differentiable=root.value.requires_grad)
+        if transposed := [atoms(axis) for axis in root.axes[-1:]] == [atoms(axes[1])]:
+            x, axes = Operand(x.term, _time_before_channels(x.axes)), _time_before_channels(axes)
+        form = ops.form(**settings, order=order, transposed=transposed)
+        function = partial(_call, form=form, differentiable=root.value.requires_grad)
         runner = "into its target" if result.target else "time-contiguous" if order[-1] == 2 else "channels last"
-    words = [
-        f"{root.sizes.hint(extent(operands.weight.axes[2]))} taps",
-        *["bias"] * bool(bias),
-        *["SiLU"] * result.silu,
-    ]
     arguments = {
-        "tensors": [operands.x, operands.weight, *([Operand(bias, [result.axes[1]])] if bias else [])],
-        "target": result.target and Operand(result.target, result.axes, written=True),
+        "tensors": [x, operands.weight, *([Operand(bias, [result.axes[1]])] if bias else [])],
+        "target": result.target and Operand(result.target, axes, written=True),
         "numbers": (left, extent(result.axes[2]), gap),
     }
+    taps = root.sizes.hint(extent(operands.weight.axes[2]))
     return Fusion(
         root=root,
-        axes=result.axes,
+        axes=axes,
         function=function,
         operands=arguments,
         dtype=_coarsest_dtype(result),
         replaces=[result.convolved.op],
         deduced=operands.zeros,
-        detail=", ".join([*words, runner]),
+        detail=", ".join([f"{taps} taps", *["bias"] * bool(bias), *["SiLU"] * result.silu, runner]),
         differentiable=True,
         any_strides=any_strides,
     )
+
+
+def _time_before_channels(axes: Sequence[Axis]) -> tuple[Axis, Axis, Axis]:
+    return axes[0], axes[2], axes[1]
 
 
 def _layout(result: Result) -> tuple[Sequence[int], Size, bool]:
