@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, check, check_training, forms, rewritten
+from support import DEVICE, check, check_training, forms, rewritten, through_inductor
 from torch._dynamo.utils import counters
 
 import fusepass
@@ -185,3 +185,26 @@ def test_inductor_rewrites_only_the_usual_spelling_of_what_is_declined():
     args = [x.cpu() / 4 for x in qkv()]
     report = check(model, *args, compiler=lambda model: torch.compile(model, backend="fusepass", options=options))
     assert len(report.declined) == 5 and counters["inductor"]["fuse_attention"] == 1
+
+
+def test_a_bias_that_is_overwritten_before_the_backward():
+    def model(q, bias):
+        bias = bias * 2
+        result = (q @ q.mT + bias).softmax(-1) @ q
+        return result, bias.add_(1)
+
+    report = check_training(model, *(torch.randn(2, 5, size, device=DEVICE, requires_grad=True) for size in (8, 5)))
+    assert "before the backward reads it" in report.declined[0].reason
+
+
+def test_an_input_overwritten_before_the_backward_raises():
+    def model(q, k):
+        k = k.transpose(0, 1).contiguous()
+        return (q @ k.mT).softmax(-1) @ k * 2
+
+    q, k = torch.randn(2, 5, 8, device=DEVICE, requires_grad=True), torch.randn(5, 2, 8, device=DEVICE)
+    with torch.enable_grad():
+        result = through_inductor(model)(q, k)
+        k.zero_()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()

@@ -187,7 +187,7 @@ def test_opcheck(name):
     form = _conv1d.form(dilation=1, flipped=True, silu=True, dtype=FP32, order=(0, 2, 1))
     args = {
         "_INTO": (tensors, randn(2, 4, 7), form, 2),
-        "_BACKWARD": ([*tensors, randn(2, 4, 7)], form, 2, [0, 2, 1], True),
+        "_BACKWARD": ([*tensors, randn(2, 4, 7)], form, 2, [0, 2, 1], True, []),
     }
     with torch.enable_grad():
         outcome = torch.library.opcheck(getattr(_conv1d, name), args.get(name, (tensors, form, 2, 7, 3)))

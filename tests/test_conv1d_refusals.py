@@ -1,11 +1,15 @@
 """What the conv1d pattern must leave alone, and when it must keep eager's memory order."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import check, check_training, forms, rewritten, through_inductor
 from test_conv1d_op import randn
 from test_conv1d_spellings import CHANNELS, INTO, TIME, C, L, args, causal, depthwise
+
+import fusepass
 
 
 @pytest.mark.parametrize(
@@ -146,6 +150,61 @@ def test_a_target_that_shares_memory_only_in_a_later_call(compiler):
     fast, expected = compiler(copy_into), causal(x, w, b).mT
     assert forms(check(copy_into, x, w, b, x.clone(), compiler=lambda _: fast)) == [f"4 taps, bias, {INTO}"]
     torch.testing.assert_close(fast(x, w, b, x.view_as(x)), expected)
+
+
+def into_a_row(x, w, b, out):
+    out[1] = causal(x, w, b).mT
+    return out
+
+
+def into_later_steps(x, w, b, out):
+    out[:, 2:] = causal(x, w, b).mT
+    return out
+
+
+def test_a_target_at_a_symbolic_offset_is_copied_into():
+    report = check(into_a_row, *args(), randn(3, 2, L, C), compiler=partial(through_inductor, dynamic=True))
+    assert forms(report) == [f"4 taps, bias, {CHANNELS}"] and "offset" in report.fused[0].detail
+
+
+@pytest.mark.parametrize(("model", "steps", "form"), [(copy_into, L, INTO), (into_later_steps, L + 2, CHANNELS)])
+def test_an_output_argument_with_an_offset_of_its_own(model, steps, form):
+    tensors, ours, theirs = args(), *randn(4, steps, C).expand(2, -1, -1, -1).clone()
+    with fusepass.record() as report:
+        through_inductor(model)(*tensors, ours[2:])
+    model(*tensors, theirs[2:])
+    torch.testing.assert_close(ours, theirs)
+    assert forms(report) == [f"4 taps, bias, {form}"]
+
+
+@pytest.mark.parametrize("copied", [lambda h: F.pad(h, (3, 0)), lambda h: F.pad(h.contiguous(), (2, 1))])
+def test_an_in_place_residual_trains_on_the_models_own_copy(copied):
+    def model(x, w, b):
+        h = x * 2
+        h += depthwise(copied(h.mT), w, b).mT
+        return h
+
+    assert check_training(model, *(t.requires_grad_() for t in args())).fused
+
+
+def test_an_input_overwritten_before_the_backward_raises():
+    x, w, _ = args()
+    with torch.enable_grad():
+        result = through_inductor(lambda x, w: depthwise(F.pad(x.mT, (3, 0)), w) * 2)(x, w.requires_grad_())
+        x.zero_()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()
+
+
+def test_eagers_dropout_mask_needs_eagers_order():
+    def model(x, w, m):
+        torch.manual_seed(1)
+        return F.dropout(F.silu(causal(x, w)), 0.5).mT @ m
+
+    tensors = *args()[:2], randn(C, C)
+    with torch._inductor.config.patch(fallback_random=True), fusepass.record() as report:
+        torch.testing.assert_close(through_inductor(model)(*tensors), model(*tensors))
+    assert forms(report) == [f"4 taps, SiLU, {TIME}"]
 
 
 def test_a_copy_that_needs_gradients_stays():

@@ -26,6 +26,7 @@ class Storage:
     external: bool = False  # the caller can see it
     exposed: bool = False  # an opaque node gets it, and might write to it
     returned: bool = False
+    shifted: bool = False  # an input of the graph lies in it, and does not start at its start
     writes: list[Op] = field(default_factory=list)
 
 
@@ -100,7 +101,8 @@ class Trace:
         after = bisect.bisect_left(self.opaque, first.index, key=lambda op: op.index)
         return next((op for op in self.opaque[after : after + 1] if op.index < last.index), None)
 
-    def overwrite(self, value: Value, until: Op) -> Op | None:
-        """The first write that changes `value` before the node of `until` has ended."""
+    def overwrite(self, value: Value, result: Value) -> Op | None:
+        """The first write that changes `value` while `result` needs it: until its node ends, or until its backward."""
         later = value.storage.writes[value.writes_seen :]
-        return later[0] if later and self.position[later[0].node] <= self.position[until.node] else None
+        in_time = later and (result.requires_grad or self.position[later[0].node] <= self.position[result.op.node])
+        return later[0] if in_time else None

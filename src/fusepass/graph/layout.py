@@ -21,6 +21,7 @@ _REINTERPRETATIONS = frozenset({"as_strided", "as_strided_copy", "as_strided_sca
 # Calls in Dynamo's graph. The first kind copies where it cannot view, and the second leaves no read in the trace.
 _RESHAPING_CALLS = frozenset({"reshape", "reshape_as", "flatten", "rearrange", "linear", "matmul", "einsum"})
 _STRIDE_READING_CALLS = frozenset({"stride", "storage_offset", "is_contiguous", "data_ptr"})
+_RANDOM_CALLS = frozenset({"dropout", "alpha_dropout", "bernoulli", "normal", "poisson", "rrelu"})
 
 
 def memory_order(root: Term, axes: Sequence[Axis]) -> list[int]:
@@ -39,8 +40,12 @@ class Uses:
     transposed: bool = False  # one of them has a last axis that is not the contiguous one
 
 
-def later_uses(root: Term) -> Uses:
-    """An op that is not known to do otherwise is taken to hand its input's order on."""
+def later_uses(root: Term, eager_random: bool) -> Uses:
+    """An op that is not known to do otherwise is taken to hand its input's order on.
+
+    Eager draws random numbers in memory order, which matters only if the model must get the same.
+    """
+    readers = _STRIDE_READING_CALLS | _RANDOM_CALLS if eager_random else _STRIDE_READING_CALLS
     uses, sizes = Uses(), root.sizes
     pending, seen = [root.value], {root.value}
     copied_out: set[Storage] = set()
@@ -48,7 +53,8 @@ def later_uses(root: Term) -> Uses:
         value = pending.pop()
         wide = [stride for size, stride in zip(value.shape, value.strides, strict=False) if sizes.hint(size) > 1]
         uses.transposed |= any(sizes.hint(stride) == 1 for stride in wide[:-1])
-        if value.storage.writes[value.writes_seen :] or any(map(_reads_strides, _calls_on(value))):
+        is_read = any(call in readers or call.endswith("_like") for call in _calls_on(value))
+        if is_read or value.storage.writes[value.writes_seen :]:
             uses.observed.add(value.storage)
         for op in value.users:
             raw = op.name in _REINTERPRETATIONS
@@ -69,10 +75,6 @@ def later_uses(root: Term) -> Uses:
 
 def _calls_on(value: Value) -> Iterator[str]:
     return (call_name(user) for handle in value.handles for user in handle.users)
-
-
-def _reads_strides(call: str) -> bool:
-    return call in _STRIDE_READING_CALLS or call.endswith("_like")
 
 
 def _needs_strides(op: Op, sizes: Sizes) -> bool:

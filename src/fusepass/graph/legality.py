@@ -80,8 +80,9 @@ def _check_window(root: Value, replacement: Replacement, covered: list[Op], trac
     if op := trace.opaque_between(covered[0], root.op):
         raise Refusal(f"`{op.node.name}` at {op.source} runs in the middle, and its effects are unknown")
     for leaf in replacement.leaves:
-        if leaf is not replacement.target and (write := trace.overwrite(leaf.value, root.op)):
-            raise Refusal(f"an operand is overwritten at {write.source}, before the result is ready")
+        if leaf is not replacement.target and (write := trace.overwrite(leaf.value, root)):
+            until = "the backward reads it" if root.requires_grad else "the result is ready"
+            raise Refusal(f"an operand is overwritten at {write.source}, before {until}")
     named = root.handles and trace.position[root.handles[0]] <= trace.position[root.op.node]
     fresh = named and not root.storage.external
     require(fresh or replacement.target, "the result is written into a tensor that exists already")

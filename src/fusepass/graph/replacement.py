@@ -75,7 +75,7 @@ class Replacement:
         root, reader = self._fusion.root.op, term.via and term.via.op
         if reader and (reader.grad_enabled != root.grad_enabled or self._trace.opaque_between(reader, root)):
             return False
-        return not self._trace.overwrite(term.value, root)
+        return not self._trace.overwrite(term.value, self._fusion.root.value)
 
     def _argument(self, arg: Any) -> Any:
         if not isinstance(arg, Operand):
@@ -90,14 +90,22 @@ class Replacement:
         value = leaf.value
         require(value.plain, "a tensor is of a subclass or not strided")
         example = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=value.device)
-        tensor = self._input(value, value, example)
-        original = compat.example_value(tensor.node)
+        tensor = given = self._input(value, value, example)
         if value.is_host_scalar and self._fusion.root.value.device != value.device:  # a product passes it by value
             tensor = (tensor * torch.ones_like(tensor, device=self._fusion.root.value.device)).float()
         tensor = self._arranged(tensor, leaf.axes, arg.axes)
-        arranged = self.evaluate(tensor.node)
-        require(not arg.written or compat.share_storage(arranged, original), "the target has no view with those axes")
+        self.evaluate(tensor.node)
+        if arg.written:
+            self._check_target(value, given, tensor)
         return tensor
+
+    def _check_target(self, leaf: Value, given: Any, arranged: Any) -> None:
+        """Inductor puts an op's write in the wrong place if a view's offset is symbolic, or adds to an input's."""
+        views = compat.share_storage(self.evaluate(arranged.node), self.evaluate(given.node))
+        require(views, "the target has no view with those axes")
+        is_input = arranged is given and leaf.op.node.op == "placeholder"
+        known = isinstance(self._fusion.root.value.offset, int) and not leaf.storage.shifted
+        require(is_input or known, "the target is a view at an offset that inductor would lose")
 
     def _needing_no_view(self, leaf: Term, want: Sequence[Axis]) -> Term:
         """The tensor of which `leaf` is a view, if that has the wanted axes as it is. Otherwise `leaf`."""

@@ -81,7 +81,9 @@ class _Shadow(compat.TorchDispatchMode):
         if node.op in ("placeholder", "get_attr"):
             op = self._new_op([])
             for tensor in _tensors(example):
-                self._new_value(tensor, op).storage.external = True
+                value = self._new_value(tensor, op)
+                value.storage.external = True
+                value.storage.shifted |= compat.expression(value.offset) != 0
             return example
         if node.op == "output" or name in _READS_DATA:
             op = self._new_op(_tensors((args, kwargs)))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fusepass import compat
 from fusepass.attention_form import MASKED_OUT, Form, Step
-from fusepass.ops._library import register
+from fusepass.ops._library import register, viewed_inputs
 from fusepass.precision import torch_precision
 from fusepass.strides import dense_strides
 
@@ -100,7 +100,7 @@ def _run_forward(operands: list[Tensor], form: str, numbers: list[float], limits
 
 
 def _run_backward(
-    operands: list[Tensor], form: str, numbers: list[float], limits: list[int], wanted: list[int]
+    operands: list[Tensor], form: str, numbers: list[float], limits: list[int], wanted: list[int], unread: Any
 ) -> list[Tensor]:
     return _programs()[1](operands, *_settings(form, numbers, limits), tuple(wanted))
 
@@ -120,7 +120,7 @@ def _fake_forward(operands: list[Tensor], form: str, numbers: list[float], limit
 
 
 def _fake_backward(
-    operands: list[Tensor], form: str, numbers: list[float], limits: list[int], wanted: list[int]
+    operands: list[Tensor], form: str, numbers: list[float], limits: list[int], wanted: list[int], unread: Any
 ) -> list[Tensor]:
     q, sides = operands[0], [operands[3 + side] for side in wanted]
     deltas = q.new_empty((*q.shape[:-2], 1, q.shape[-2]), dtype=torch.float32)
@@ -151,7 +151,7 @@ class _Differentiable(torch.autograd.Function):
             return None, *gradients
         count = sum(step.tensor for step in form.steps)
         wanted = [side for side in range(count) if needed[3 + side]]
-        deltas, *results = _BACKWARD([*saved, d_out], *ctx.settings, wanted)
+        deltas, *results = _BACKWARD([*saved, d_out], *ctx.settings, wanted, viewed_inputs(saved))
         for position, gradient in zip([0, 1, 2, *(3 + side for side in wanted)], results, strict=True):
             gradients[position] = gradient if needed[position] else None
         if form.sinks and needed[3 + count]:
@@ -173,4 +173,6 @@ _INFERENCE = register(f"attention({_ARGUMENTS}) -> Tensor", _run_inference, _fak
 _FORWARD = register(
     f"attention_forward({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _run_forward, _fake_forward, _with_autograd
 )
-_BACKWARD = register(f"attention_backward({_ARGUMENTS}, int[] wanted) -> Tensor[]", _run_backward, _fake_backward)
+_BACKWARD = register(
+    f"attention_backward({_ARGUMENTS}, int[] wanted, Tensor[] unread) -> Tensor[]", _run_backward, _fake_backward
+)

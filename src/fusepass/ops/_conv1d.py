@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fusepass import compat
 from fusepass.conv1d_form import Form
-from fusepass.ops._library import needs_no_dispatch, register
+from fusepass.ops._library import needs_no_dispatch, register, viewed_inputs
 from fusepass.strides import dense_strides
 
 
@@ -70,7 +70,9 @@ def _run_into(operands: list[Tensor], out: Tensor, form: str, left: int) -> None
     torch.autograd.graph.increment_version(out)
 
 
-def _run_backward(operands: list[Tensor], form: str, left: int, order: list[int], parameters: bool) -> list[Tensor]:
+def _run_backward(
+    operands: list[Tensor], form: str, left: int, order: list[int], parameters: bool, *unread: Any
+) -> list[Tensor]:
     return _programs().backward(operands, _parse(form), left, tuple(order), parameters)
 
 
@@ -79,7 +81,9 @@ def _fake_forward(operands: list[Tensor], form: str, left: int, outputs: int, ga
     return operands[0].new_empty_strided(shape, strides, dtype=_parse(form).dtype)
 
 
-def _fake_backward(operands: list[Tensor], form: str, left: int, order: list[int], parameters: bool) -> list[Tensor]:
+def _fake_backward(
+    operands: list[Tensor], form: str, left: int, order: list[int], parameters: bool, *unread: Any
+) -> list[Tensor]:
     x = operands[0]
     gradients = [x.new_empty_strided(x.shape, dense_strides(x.shape, order))] if order else []
     return gradients + [tensor.new_empty(tensor.shape) for tensor in operands[1:-1] if parameters]
@@ -99,9 +103,8 @@ class _Differentiable(torch.autograd.Function):
         saved, (_, for_x, *for_others) = ctx.saved_tensors, ctx.needs_input_grad
         strides = saved[0].stride()
         order = sorted(range(3), key=lambda axis: -compat.hint(strides[axis])) if for_x else []
-        tensors = [*saved, dy]
-        run = _run_backward if needs_no_dispatch(tensors) else _BACKWARD
-        gradients = run(tensors, ctx.form, ctx.left, order, any(for_others))
+        args = [*saved, dy], ctx.form, ctx.left, order, any(for_others)
+        gradients = _run_backward(*args) if needs_no_dispatch(args[0]) else _BACKWARD(*args, viewed_inputs(saved))
         others = [gradients[for_x + at] if needed else None for at, needed in enumerate(for_others)]
         return None, gradients[0] if for_x else None, *others
 
@@ -117,7 +120,8 @@ _INTO = register(
     "conv1d_into(Tensor[] operands, Tensor(a!) out, str form, SymInt left) -> ()", _run_into, lambda *arguments: None
 )
 _BACKWARD = register(
-    "conv1d_backward(Tensor[] operands, str form, SymInt left, int[] order, bool parameters) -> Tensor[]",
+    "conv1d_backward(Tensor[] operands, str form, SymInt left, int[] order, bool parameters, Tensor[] unread)"
+    " -> Tensor[]",
     _run_backward,
     _fake_backward,
 )

@@ -17,6 +17,16 @@ def needs_no_dispatch(tensors: Sequence[torch.Tensor]) -> bool:
     return compat.go_straight_to_cuda(tensors) and tensors[0].get_device() == compat.current_gpu()
 
 
+def viewed_inputs(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """For a backward op to take, unread, beside these saved tensors.
+
+    A compiled graph checks the version of a saved input, but not of a saved view of one. If the caller overwrote
+    that before the backward, the gradients would be silently wrong.
+    """
+    bases = map(compat.base_of, tensors)
+    return [base for base in bases if base is not None and base.grad_fn is None]
+
+
 def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any], autograd: Any = None) -> Any:
     """The op's first argument is a list of tensors, and `run` is called with their GPU as the current one.
 

@@ -22,7 +22,7 @@ from fusepass.precision import FLOATS
 
 def fusion(operands: Operands, result: Result, context: Context) -> Fusion:
     root, bias, left = result.root, operands.bias or result.bias, operands.left - result.start
-    order, gap, any_strides = _layout(result)
+    order, gap, any_strides = _layout(result, context)
     settings: dict[str, Any] = {"dilation": operands.dilation, "flipped": operands.flipped}
     settings |= {"silu": result.silu, "dtype": root.value.dtype}
     x, axes = operands.x, result.axes
@@ -58,12 +58,12 @@ def _time_before_channels(axes: Sequence[Axis]) -> tuple[Axis, Axis, Axis]:
     return axes[0], axes[2], axes[1]
 
 
-def _layout(result: Result) -> tuple[Sequence[int], Size, bool]:
+def _layout(result: Result, context: Context) -> tuple[Sequence[int], Size, bool]:
     """The memory order, the steps that a slice leaves unused in memory, and whether these may differ from eager's."""
     root, order = result.root, memory_order(result.root, result.axes)
     if result.target:
         return order, 0, False
-    uses = later_uses(root)
+    uses = later_uses(root, context.fallback_random)
     if not uses.observed:
         return (0, 2, 1) if uses.transposed and order[-1] == 2 else order, 0, True
     if root.value.storage is result.convolved.value.storage and root.value.storage not in uses.observed:
