@@ -54,5 +54,5 @@ def test_mambas_generate_gives_eagers_tokens(force):
         result = model.generate(prompt, **settings)
     assert torch.equal(result.sequences, expected.sequences)
     torch.testing.assert_close(result.logits, expected.logits, rtol=1e-4, atol=1e-4)
-    summed = [form.endswith("for inductor") for form in forms(report)]
-    assert summed[:4] == [False, False, not force, not force] and not report.declined, report
+    assert forms(report)[:2] == [MAMBA] * 2 and not report.declined, report
+    assert [form.endswith("for inductor") for form in forms(report)[2:4]] == [not force] * 2

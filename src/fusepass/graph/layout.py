@@ -17,6 +17,7 @@ from fusepass.graph.terms import Term
 
 _ALWAYS_CONTIGUOUS = CONTRACTIONS | {"native_layer_norm", "_softmax", "_log_softmax", "sum", "mean"}
 _CONTIGUOUS_UP_TO_RANK_3 = frozenset({"convolution", "cat", "constant_pad_nd"})  # above, they keep channels-last
+_ELEMENTWISE = frozenset({"add", "sub", "mul", "div", "copy"})
 _REINTERPRETATIONS = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter", "resize", "resize_as", "set"})
 # Calls in Dynamo's graph. The first kind copies where it cannot view, and the second leaves no read in the trace.
 _RESHAPING_CALLS = frozenset({"reshape", "reshape_as", "flatten", "rearrange", "linear", "matmul", "einsum"})
@@ -37,7 +38,7 @@ class Uses:
     """What the rest of the graph does with a root, and with the tensors that inherit its memory order."""
 
     observed: set[Storage] = field(default_factory=set)  # whose strides could change a result, or reach the caller
-    transposed: bool = False  # one of them has a last axis that is not the contiguous one
+    transposed: bool = False  # one of them is read along another axis than its contiguous one
 
 
 def later_uses(root: Term, eager_random: bool) -> Uses:
@@ -51,8 +52,9 @@ def later_uses(root: Term, eager_random: bool) -> Uses:
     copied_out: set[Storage] = set()
     while pending:
         value = pending.pop()
-        wide = [stride for size, stride in zip(value.shape, value.strides, strict=False) if sizes.hint(size) > 1]
-        uses.transposed |= any(sizes.hint(stride) == 1 for stride in wide[:-1])
+        strides = _wide_strides(value, sizes)
+        inner = next((axis for axis, stride in strides.items() if stride == 1), None)
+        uses.transposed |= inner is not None and inner != max(strides)
         is_read = any(call in readers or call.endswith("_like") for call in _calls_on(value))
         if is_read or value.storage.writes[value.writes_seen :]:
             uses.observed.add(value.storage)
@@ -67,10 +69,18 @@ def later_uses(root: Term, eager_random: bool) -> Uses:
                 if copy.writes or copy.exposed or (copy.returned and value.storage in copied_out):
                     uses.observed.add(value.storage)
                 copied_out.update([value.storage] * copy.returned)
-            elif not _has_own_order(op, value):
+            elif _takes_anothers_order(op, value, sizes):
+                uses.transposed |= inner is not None and _wide_strides(op.outputs[0], sizes).get(inner) != 1
+            elif not _is_contiguous(op):
                 pending += (output for output in op.outputs if output not in seen)
                 seen.update(op.outputs)
     return uses
+
+
+def _wide_strides(value: Value, sizes: Sizes) -> dict[int, int]:
+    """Of the axes with more than one element, which count from the last, as in broadcasting."""
+    axes = enumerate(zip(value.shape, value.strides, strict=False), -len(value.shape))
+    return {axis: sizes.hint(stride) for axis, (size, stride) in axes if sizes.hint(size) > 1}
 
 
 def _calls_on(value: Value) -> Iterator[str]:
@@ -88,7 +98,14 @@ def _needs_strides(op: Op, sizes: Sizes) -> bool:
     return old.dtype != new.dtype or not all(any(sizes.equal(a, b) for b in after) for a in before)
 
 
-def _has_own_order(op: Op, source: Value) -> bool:
-    if op.name == "copy":
-        return op.args["self"] is not source
+def _takes_anothers_order(op: Op, source: Value, sizes: Sizes) -> bool:
+    """An elementwise result has the order of its first operand, unless that leaves it open."""
+    if op.name not in _ELEMENTWISE or (first := op.inputs[0]) is source:
+        return False
+    shape, strides = op.outputs[0].shape, list(_wide_strides(first, sizes).values())
+    whole = len(first.shape) == len(shape) and all(map(sizes.equal, first.shape, shape))
+    return whole and 0 not in strides and len(set(strides)) == len(strides)
+
+
+def _is_contiguous(op: Op) -> bool:
     return op.name in _ALWAYS_CONTIGUOUS or (op.name in _CONTIGUOUS_UP_TO_RANK_3 and len(op.outputs[0].shape) <= 3)
