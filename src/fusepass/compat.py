@@ -184,7 +184,8 @@ _PLAIN_CUDA = functools.reduce(
 
 def go_straight_to_cuda(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether no mode, subclass, transform or lazy negation stands between an op on them and its CUDA kernel."""
-    return not torch._C._len_torch_dispatch_stack() and all(torch._C._dispatch_keys(t) == _PLAIN_CUDA for t in tensors)
+    keys = map(torch._C._dispatch_keys, tensors)
+    return not torch._C._len_torch_dispatch_stack() and all(map(_PLAIN_CUDA.__eq__, keys))
 
 
 def current_gpu() -> int:

@@ -90,27 +90,34 @@ def _fake_backward(
 
 
 class _Differentiable(torch.autograd.Function):
+    """A short training step waits for the host, so plain tensors take every short cut here."""
+
     @staticmethod
-    def forward(ctx: Any, settings: tuple[Any, ...], *operands: Tensor) -> Tensor:
-        ctx.form, ctx.left = settings[:2]
+    def forward(ctx: Any, run: Callable[..., Tensor], settings: tuple[Any, ...], *operands: Tensor) -> Tensor:
+        ctx.settings = settings
         ctx.save_for_backward(*operands)
-        return (_run_forward if needs_no_dispatch(operands) else _INFERENCE)(list(operands), *settings)
+        return run(list(operands), *settings)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
         if torch.is_grad_enabled():
             raise RuntimeError("fusepass's conv1d has no second derivative, so it cannot take create_graph=True")
-        saved, (_, for_x, *for_others) = ctx.saved_tensors, ctx.needs_input_grad
-        strides = saved[0].stride()
-        order = sorted(range(3), key=lambda axis: -compat.hint(strides[axis])) if for_x else []
-        args = [*saved, dy], ctx.form, ctx.left, order, any(for_others)
-        gradients = _run_backward(*args) if needs_no_dispatch(args[0]) else _BACKWARD(*args, viewed_inputs(saved))
-        others = [gradients[for_x + at] if needed else None for at, needed in enumerate(for_others)]
-        return None, gradients[0] if for_x else None, *others
+        tensors, (for_x, *for_others) = [*ctx.saved_tensors, dy], ctx.needs_input_grad[2:]
+        is_plain, parameters = needs_no_dispatch(tensors), any(for_others)
+        strides = tensors[0].stride() if is_plain else [compat.hint(stride) for stride in tensors[0].stride()]
+        order = sorted(range(3), key=strides.__getitem__, reverse=True) if for_x else []
+        args = tensors, ctx.settings[0], ctx.settings[1], order, parameters
+        gradients = _run_backward(*args) if is_plain else _BACKWARD(*args, viewed_inputs(tensors[:-1]))
+        return None, None, *[None] * (not for_x), *gradients, *[None] * len(for_others) * (not parameters)
+
+
+_apply_to_plain = super(torch.autograd.Function, _Differentiable).apply  # without the checks for torch.func
 
 
 def _with_autograd(operands: list[Tensor], *settings: Any) -> Tensor:
-    return _Differentiable.apply(settings, *operands)
+    if needs_no_dispatch(operands):
+        return _apply_to_plain(_run_forward, settings, *operands)
+    return _Differentiable.apply(_INFERENCE, settings, *operands)
 
 
 _ARGUMENTS = "Tensor[] operands, str form, SymInt left, SymInt outputs, SymInt gap"

@@ -133,17 +133,9 @@ def read(
     run = ()
     for n in tl.static_range(_piece_count(FIRST, COUNT, A)):
         pointers, inside = _addresses(
-            tensor,
-            batch,
-            channel,
-            live,
-            start,
-            length,
-            _piece(FIRST, COUNT, A, n, 0),
-            _piece(FIRST, COUNT, A, n, 1),
-            A,
-            P,
-        )
+            tensor, batch, channel, live, start, length,
+            _piece(FIRST, COUNT, A, n, 0), _piece(FIRST, COUNT, A, n, 1), A, P,
+        )  # fmt: skip
         run += _columns(tl.load(pointers, inside, 0.0))
     return run[FIRST % A.unit : FIRST % A.unit + COUNT]
 
