@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, check_training, forms, rewritten, through_inductor
+from support import BF16, check, check_training, forms, rewritten, through_inductor
 from test_conv1d_op import randn
 from test_conv1d_spellings import CHANNELS, INTO, TIME, C, L, args, causal, depthwise
 
@@ -113,6 +113,8 @@ USES = {
     "added to a residual": (lambda y, m: m.new_ones(2, L, C) + y.mT, CHANNELS),
     "added to a vector": (lambda y, m: m[0] + y.mT, TIME),
     "added to an expanded vector": (lambda y, m: m[0].expand(2, L, C) + y.mT, TIME),
+    "a contiguous cast": (lambda y, m: (y * y).mT.to(BF16, memory_format=torch.contiguous_format), CHANNELS),
+    "another cast": (lambda y, m: (y * y).mT.to(BF16), TIME),
     "returned": (lambda y, m: (y.mT @ m, y), TIME),
     "a product is returned": (lambda y, m: y.mT * 2, TIME),
     "a view that merges": (lambda y, m: (y.mT @ m, (y * 2).view(2, -1).sum(1)), TIME),

@@ -15,7 +15,7 @@ from fusepass.graph.queries import CONTRACTIONS
 from fusepass.graph.refusal import require
 from fusepass.graph.terms import Term
 
-_ALWAYS_CONTIGUOUS = CONTRACTIONS | {"native_layer_norm", "_softmax", "_log_softmax", "sum", "mean"}
+_ONE_ORDER = CONTRACTIONS | {"native_layer_norm", "_softmax", "_log_softmax", "sum", "mean", "linalg_solve_triangular"}
 _CONTIGUOUS_UP_TO_RANK_3 = frozenset({"convolution", "cat", "constant_pad_nd"})  # above, they keep channels-last
 _ELEMENTWISE = frozenset({"add", "sub", "mul", "div", "copy"})
 _REINTERPRETATIONS = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter", "resize", "resize_as", "set"})
@@ -71,7 +71,7 @@ def later_uses(root: Term, eager_random: bool) -> Uses:
                 copied_out.update([value.storage] * copy.returned)
             elif _takes_anothers_order(op, value, sizes):
                 uses.transposed |= inner is not None and _wide_strides(op.outputs[0], sizes).get(inner) != 1
-            elif not _is_contiguous(op):
+            elif not _has_fixed_order(op):
                 pending += (output for output in op.outputs if output not in seen)
                 seen.update(op.outputs)
     return uses
@@ -107,5 +107,7 @@ def _takes_anothers_order(op: Op, source: Value, sizes: Sizes) -> bool:
     return whole and 0 not in strides and len(set(strides)) == len(strides)
 
 
-def _is_contiguous(op: Op) -> bool:
-    return op.name in _ALWAYS_CONTIGUOUS or (op.name in _CONTIGUOUS_UP_TO_RANK_3 and len(op.outputs[0].shape) <= 3)
+def _has_fixed_order(op: Op) -> bool:
+    if op.name == "_to_copy":  # without a new dtype, `to` may give its input back as it is
+        return op.args["memory_format"] is torch.contiguous_format and op.outputs[0].dtype != op.inputs[0].dtype
+    return op.name in _ONE_ORDER or (op.name in _CONTIGUOUS_UP_TO_RANK_3 and len(op.outputs[0].shape) <= 3)
