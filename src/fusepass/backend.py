@@ -21,7 +21,7 @@ from fusepass.report import Site, publish
 _VIEWS = {"getitem", "squeeze", "unsqueeze", "permute", "size"}
 _SDPA = "scaled_dot_product_attention"
 _BARE = _VIEWS | {"transpose", "expand", "view", "reshape", "getattr", _SDPA}
-_BARE_PATTERNS = ("attention", "conv1d")
+_BARE_PATTERNS = ("attention", "conv1d", "var_mean", "segments")
 
 
 class Backend:

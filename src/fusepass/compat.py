@@ -120,6 +120,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) is FakeTensor and tensor.layout == torch.strided and not is_transformed(tensor)
 
 
+def is_real(tensor: torch.Tensor) -> bool:
+    """Whether ops on it run, and are not being traced."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
+
+
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether it lives inside vmap, grad or another of torch.func's transforms."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
@@ -135,6 +140,10 @@ def storage_key(tensor: torch.Tensor) -> int:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
 
 
 def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:

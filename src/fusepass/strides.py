@@ -11,3 +11,8 @@ def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
     for axis in reversed(order):
         strides[axis], stride = stride, stride * shape[axis]
     return strides
+
+
+def order_of(strides: Sequence[int]) -> list[int]:
+    """A broadcast axis counts as the slowest."""
+    return sorted(range(len(strides)), key=lambda axis: (strides[axis] != 0, -strides[axis]))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from fusepass import compat
 from fusepass.graph.indices import Axis, indices
-from fusepass.graph.ir import Op
+from fusepass.graph.ir import Op, Value
 from fusepass.graph.terms import Term
 
 
@@ -21,7 +21,8 @@ class Operand:
     term: Term
     axes: Sequence[Axis]
     broadcasts: bool = False  # whether an axis along which it is constant may have size 1
-    written: bool = False  # the root is a copy into it, and the function writes it in that copy's place
+    written: bool = False  # the function writes it, in place of the fusion's `writes` or of a root that is a `copy_`
+    as_is: bool = False  # no cast or copy behind it is skipped
 
     def is_filled_by(self, term: Term) -> bool:
         """Whether `term` has all the indices of each axis, or, if the operand broadcasts, none of them."""
@@ -46,6 +47,17 @@ class Fusion:
     differentiable: bool = False
     any_strides: bool = False  # `layout.later_uses` has shown that the result need not have the root's
     too_small: str = ""  # the threshold that it misses, if it would not pay
+    beside: Sequence[Term] = ()  # further results, none computed before the root. `function` then gives a tuple
+    writes: Sequence[Op] = ()  # in-place ops that it takes the place of. The root is `Value.after` them
+
+    @property
+    def roots(self) -> tuple[Term, ...]:
+        return self.root, *self.beside
+
+    @property
+    def before(self) -> Value | None:
+        """The root's tensor before the `writes`."""
+        return self.root.op.inputs[0] if self.writes else None
 
 
 def example(tensor: Any) -> torch.Tensor:
@@ -58,6 +70,7 @@ class Context:
     precision: str  # of fp32 products
     force: bool
     fallback_random: bool  # random numbers must be eager's
+    memo: dict[Any, Any] = field(default_factory=dict)  # for what a pattern works out once in a trace
 
 
 @dataclass(frozen=True)

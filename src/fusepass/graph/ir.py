@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import bisect
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,19 @@ class Value:
         """Such as a numpy number. torch lets it mix with tensors on any device."""
         return not self.shape and self.device.type == "cpu" and self.dtype.is_floating_point
 
+    @property
+    def earlier(self) -> Value | None:
+        """The same tensor object, before a write to it or to another view of its storage."""
+        return next((value for value in self.op.inputs[:1] if value.handles is self.handles), None)
+
+    def after(self, writes: Sequence[Op]) -> Value:
+        """What this tensor holds after these writes into it. The trace has no such value until something reads it."""
+        last, written = writes[-1], [write.outputs[0] for write in writes]
+        op = Op(last.index, last.node, inputs=[self, *written], grad_enabled=last.grad_enabled, live=True)
+        requires_grad = last.grad_enabled and written[-1].requires_grad
+        op.outputs.append(replace(self, op=op, writes_seen=written[-1].writes_seen, requires_grad=requires_grad))
+        return op.outputs[0]
+
 
 @dataclass(eq=False, repr=False)
 class Op:
@@ -63,6 +77,7 @@ class Op:
     outputs: list[Value] = field(default_factory=list)
     grad_enabled: bool = False
     opaque: bool = False  # it may do anything
+    rereads: bool = False  # it stands for its first input as seen after the writes that made the others
     live: bool = False
 
     def bind(self, *names: str) -> tuple[Any, ...] | None:

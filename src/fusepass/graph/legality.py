@@ -36,20 +36,31 @@ def check(fusion: Fusion, trace: Trace) -> Legal:
     _check_gradients(fusion, trace)
     replacement = Replacement(fusion, trace)
     leaves = [leaf.value for leaf in replacement.leaves]
-    covered = _between([*replacement.leaves, *fusion.deduced], root)
+    covered = _between([*replacement.leaves, *fusion.deduced], fusion)
     _check_values(fusion, leaves, covered)
-    _check_window(root, replacement, covered, trace)
-    _check_escapes(fusion, leaves, covered)
-    result = replacement.evaluate(replacement.result)
-    same = replacement.target or (result.dtype == root.dtype and replacement.has_root_layout(result))
-    require(same, "the fused result would not have eager's shape, dtype and strides")
+    _check_window(fusion, replacement, covered, trace)
+    if not replacement.target:
+        _check_fresh(fusion, trace)
+    _check_escapes(fusion, replacement, covered)
+    for term, node in zip(fusion.roots, replacement.results, strict=True):
+        result = replacement.evaluate(node)
+        same = replacement.target or (
+            result.dtype == term.value.dtype and replacement.has_layout_of(term.value, result)
+        )
+        require(same, "the fused result would not have eager's shape, dtype and strides")
     return Legal(fusion, replacement, covered)
 
 
-def _between(leaves: list[Term], root: Value) -> list[Op]:
+def _between(leaves: list[Term], fusion: Fusion) -> list[Op]:
     """The walk back ends at a read of an operand, not at its value: a residual may also be an intermediate."""
     reads = {(leaf.via.op, leaf.value) for leaf in leaves if leaf.via}
-    covered = {root.op}
+    covered, before, writes = {root.op for root in fusion.roots}, fusion.before, set(fusion.writes)
+
+    def precedes_the_writes(value: Value) -> bool:
+        if before is None or value.storage is not before.storage or value.op in writes:
+            return False
+        return value.op.index <= before.op.index or not (value.op.rereads or value.op.name in MOVES)
+
     for leaf in leaves:
         term = leaf.via
         while term:
@@ -58,7 +69,9 @@ def _between(leaves: list[Term], root: Value) -> list[Op]:
     pending = list(covered)
     while pending:
         op = pending.pop()
-        fresh = {value.op for value in op.inputs if (op, value) not in reads} - covered
+        fresh = {
+            value.op for value in op.inputs if (op, value) not in reads and not precedes_the_writes(value)
+        } - covered
         covered |= fresh
         pending += fresh
     return sorted(covered, key=lambda op: op.index)
@@ -75,25 +88,42 @@ def _check_values(fusion: Fusion, leaves: list[Value], covered: list[Op]) -> Non
             raise Refusal(f"mixed dtypes: {dtype} at {op.source}, within {fusion.dtype}")
 
 
-def _check_window(root: Value, replacement: Replacement, covered: list[Op], trace: Trace) -> None:
+def _check_window(fusion: Fusion, replacement: Replacement, covered: list[Op], trace: Trace) -> None:
+    root = fusion.root.value
     require(len({op.grad_enabled for op in covered if op.inputs}) == 1, "the grad mode changes in the middle")
-    if op := trace.opaque_between(covered[0], root.op):
+    if op := trace.opaque_between(covered[0], covered[-1]):
         raise Refusal(f"`{op.node.name}` at {op.source} runs in the middle, and its effects are unknown")
     for leaf in replacement.leaves:
-        if leaf is not replacement.target and (write := trace.overwrite(leaf.value, root)):
+        is_rewritten = leaf is replacement.target or (leaf.value is fusion.before and not replacement.target)
+        if not is_rewritten and (write := trace.overwrite(leaf.value, root)):
             until = "the backward reads it" if root.requires_grad else "the result is ready"
             raise Refusal(f"an operand is overwritten at {write.source}, before {until}")
-    named = root.handles and trace.position[root.handles[0]] <= trace.position[root.op.node]
-    fresh = named and not root.storage.external
-    require(fresh or replacement.target, "the result is written into a tensor that exists already")
 
 
-def _check_escapes(fusion: Fusion, leaves: list[Value], covered: list[Op]) -> None:
+def _check_fresh(fusion: Fusion, trace: Trace) -> None:
+    """Whether a new tensor can stand for each result."""
+    reason = "the result is written into a tensor that exists already"
+    for root in (term.value for term in fusion.roots):
+        in_a_tuple = len(root.op.outputs) > 1 and root.op.name not in MOVES
+        named = root.handles and (in_a_tuple or trace.position[root.handles[0]] <= trace.position[root.op.node])
+        require(named and not root.storage.external, reason)
+    if before := fusion.before:
+        untouched = before.storage.writes[before.writes_seen] is fusion.writes[0] and not before.storage.exposed
+        require(untouched and before.requires_grad <= fusion.root.value.requires_grad, reason)
+
+
+def _check_escapes(fusion: Fusion, replacement: Replacement, covered: list[Op]) -> None:
     """Cheap ops may stay for their other users. An alias of the result may not: it would miss later writes."""
-    root, inside = fusion.root.value, set(covered)
-    kept_by = {leaf.op: root.op for leaf in leaves if leaf.op in inside}
+    root, inside, results = fusion.root.value, set(covered), {term.value for term in fusion.roots}
+
+    def gets_the_result(user: Op, value: Value) -> bool:
+        if not (fusion.writes and value.storage is root.storage and user.index > root.op.index):
+            return value in results
+        return bool(replacement.target) or (user.inputs[0] if user.rereads else value).handles is root.handles
+
+    kept_by = {leaf.op: root.op for leaf in replacement.leaves if leaf.op in inside}
     for op in reversed(covered):
-        for user in (user for value in op.outputs if value is not root for user in value.users):
+        for user in (user for value in op.outputs for user in value.users if not gets_the_result(user, value)):
             if user in kept_by or (user.live and user not in inside):
                 kept_by[op] = kept_by.get(user, user)
         if op in kept_by and (op in fusion.replaces or any(value.storage is root.storage for value in op.outputs)):

@@ -31,7 +31,8 @@ class Replacement:
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
         self._inputs: dict[Any, Any] = {}
         result = fusion.function(compat.tree_map(self._argument, fusion.operands))
-        self.result: fx.Node = (result if self.target else self._with_root_strides(self._in_root_shape(result))).node
+        results = zip(result if fusion.beside else [result], fusion.roots, strict=True)
+        self.results: list[fx.Node] = [(one if self.target else self._as_root(one, root)).node for one, root in results]
 
     def evaluate(self, node: fx.Node) -> Any:
         """The fake result of `node`. It is also left on each node, where inductor's passes expect one."""
@@ -80,8 +81,8 @@ class Replacement:
     def _argument(self, arg: Any) -> Any:
         if not isinstance(arg, Operand):
             return self._number(arg)
-        if arg.written:
-            leaf = self.target = arg.term.leaf(self._fusion.dtype, lambda term: False)  # not what it is a copy of
+        if arg.written or arg.as_is:
+            leaf = arg.term.leaf(self._fusion.dtype, lambda term: False)
         else:
             leaf = arg.term.leaf(self._fusion.dtype, lambda term: arg.is_filled_by(term) and self._is_at_hand(term))
         require(arg.is_filled_by(leaf), "an operand is broadcast where the kernels need every element")
@@ -96,6 +97,7 @@ class Replacement:
         tensor = self._arranged(tensor, leaf.axes, arg.axes)
         self.evaluate(tensor.node)
         if arg.written:
+            self.target = leaf
             self._check_target(value, given, tensor)
         return tensor
 
@@ -155,19 +157,16 @@ class Replacement:
                 tensor = torch.ops.aten.slice.Tensor(tensor, dim, start, end, step)
         return self._one_index_an_axis(tensor, [atoms(d.inner) if isinstance(d, Window) else (d,) for d in digits])
 
-    def _in_root_shape(self, result: Any) -> Any:
-        return self._arranged(result, self._fusion.axes, self._fusion.root.axes)
-
-    def _with_root_strides(self, result: Any) -> Any:
+    def _as_root(self, result: Any, term: Term) -> Any:
         """Later views, and the caller, may depend on eager's memory order."""
-        root = self._fusion.root.value
-        if self.has_root_layout(self.evaluate(result.node)):
+        root, result = term.value, self._arranged(result, self._fusion.axes, term.axes)
+        if self.has_layout_of(root, self.evaluate(result.node)):
             return result
         order = sorted(range(len(root.shape)), key=lambda dim: -self._sizes.hint(root.strides[dim]))
         return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
-    def has_root_layout(self, tensor: torch.Tensor) -> bool:
-        root, sizes = self._fusion.root.value, self._sizes
+    def has_layout_of(self, root: Value, tensor: torch.Tensor) -> bool:
+        sizes = self._sizes
         if tensor.ndim != len(root.shape) or not all(map(sizes.equal, tensor.shape, root.shape)):
             return False
         if self._fusion.any_strides:

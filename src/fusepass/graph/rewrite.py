@@ -20,17 +20,13 @@ def rewrite(trace: Trace, chosen: list[Legal], concealed: list[Op]) -> None:
     replaced: dict[fx.Node, fx.Node] = {}
     for match in chosen:
         match.fusion.root.sizes.guard()
-        root = match.fusion.root.value
-        end = trace.position[root.op.node]
-        result = _splice(match, graph, replaced)
-        if match.replacement.target:  # `copy_` gives its first argument, and an assignment gives nothing
-            root.op.node.replace_all_uses_with(root.op.node.args[0])  # type: ignore[arg-type]
-            graph.erase_node(root.op.node)
-            continue
-        for handle in root.handles:  # after `x.mul_(y)`, later nodes may name the result as `x`
-            if trace.position[handle] <= end:
-                replaced[handle] = result
-                handle.replace_all_uses_with(result, lambda user, end=end: trace.position.get(user, -1) > end)  # type: ignore[misc]
+        results, target = _splice(match, graph, replaced), match.replacement.target
+        for root, result in () if target else zip(match.fusion.roots, results, strict=True):
+            _redirect(root.value, result, trace, replaced)
+        for write in match.fusion.writes or [match.fusion.root.op] * bool(target):
+            # An in-place op gives its first argument, and an assignment gives nothing.
+            write.node.replace_all_uses_with(write.node.args[0])  # type: ignore[arg-type]
+            graph.erase_node(write.node)
     _drop_unused(trace, chosen)
     remaining = set(graph.nodes)
     for op in {op.node: op for op in concealed if op.node in remaining}.values():
@@ -39,7 +35,17 @@ def rewrite(trace: Trace, chosen: list[Legal], concealed: list[Op]) -> None:
     trace.module.recompile()
 
 
-def _splice(match: Legal, graph: fx.Graph, replaced: dict[fx.Node, fx.Node]) -> fx.Node:
+def _redirect(root: Value, result: fx.Node, trace: Trace, replaced: dict[fx.Node, fx.Node]) -> None:
+    """After `x.mul_(y)`, later nodes may name the result as `x`, or as what an earlier fusion put in x's place."""
+    end = max(trace.position[root.op.node], trace.position[root.handles[0]])
+    for handle in root.handles:
+        if trace.position[handle] <= end:
+            for name in {handle, replaced.get(handle, handle)} - {result}:
+                name.replace_all_uses_with(result, lambda user: trace.position.get(user, -1) > end)
+            replaced[handle] = result
+
+
+def _splice(match: Legal, graph: fx.Graph, replaced: dict[fx.Node, fx.Node]) -> list[fx.Node]:
     replacement, after = match.replacement, match.fusion.root.op.node
     provenance: dict[str, object] = {
         key: after.meta[key] for key in ("stack_trace", "nn_module_stack") if key in after.meta
@@ -57,7 +63,7 @@ def _splice(match: Legal, graph: fx.Graph, replaced: dict[fx.Node, fx.Node]) -> 
             if axis is not None:
                 copies[node] = graph.call_method("size", (copies[node], axis))
                 compat.set_example_value(copies[node], compat.example_value(node))
-    return copies[replacement.result]
+    return [copies[result] for result in replacement.results]
 
 
 def _conceal(op: Op) -> None:

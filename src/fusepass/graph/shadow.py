@@ -64,6 +64,7 @@ class _Shadow(compat.TorchDispatchMode):
         self.results: dict[Node, Any] = {}
         self.latest: dict[int, tuple[torch.Tensor, Value]] = {}  # by id; holding the tensor keeps its id taken
         self.storages: dict[int, Storage] = {}
+        self.written: list[torch.Tensor] = []  # by the present node
         self.node: Node
 
     def run(self) -> list[Trace]:
@@ -166,6 +167,7 @@ class _Shadow(compat.TorchDispatchMode):
             self._storage(tensor).writes.append(op)
         for tensor in {id(tensor): tensor for tensor in _tensors(result) + targets}.values():
             self._new_value(tensor, op)
+        self.written += targets
         return result
 
     def _new_op(self, reads: list[torch.Tensor]) -> Op:
@@ -199,10 +201,14 @@ class _Shadow(compat.TorchDispatchMode):
         if missed:
             written = [output for write in missed for output in write.outputs if output.storage is value.storage]
             value = self._new_value(tensor, self._append([value, *written]))
+            value.op.rereads = True
             value.visible, value.requires_grad = bool(value.handles), tensor.requires_grad
         return value
 
     def _name_result(self, node: Node) -> None:
+        while self.written:  # autograd has only now seen the write, and an assignment has no result
+            tensor = self.written.pop()
+            self.latest[id(tensor)][1].requires_grad = tensor.requires_grad
         result = self.results[node]
         if isinstance(result, torch.Tensor):
             value = self._read(result)

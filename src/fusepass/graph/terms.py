@@ -13,9 +13,9 @@ from fusepass.graph.refusal import found, require
 from fusepass.precision import FLOATS
 
 _RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"})
-_SPLITS = frozenset({"split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes"})
+SPLITS = frozenset({"split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes"})
 _COPIES = frozenset({"alias", "clone", "expand", "_to_copy"})
-MOVES = _RESHAPES | _SPLITS | _COPIES | {"permute", "transpose", "t", "slice", "select", "unbind"}
+MOVES = _RESHAPES | SPLITS | _COPIES | {"permute", "transpose", "t", "slice", "select", "unbind"}
 """Ops that compute nothing. `detach` is not one of them: fusing across it would change gradients."""
 
 

@@ -52,6 +52,16 @@ def _round_to_bfloat16(data: np.ndarray) -> TensorHandle:
     return TensorHandle(np.where(np.isnan(data), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16)
 
 
+def _fma(a: TensorHandle, b: TensorHandle, c: TensorHandle) -> TensorHandle:
+    """Rounds once. The fp64 sum is first made odd where it is inexact, so that no false tie arises."""
+    product, addend = a.data.astype(np.float64) * b.data, c.data.astype(np.float64)
+    total = product + addend
+    lost = (product - (total - (total - product))) + (addend - (total - product))
+    inexact_and_even = np.isfinite(total) & (lost != 0) & (total.view(np.int64) & 1 == 0)
+    odd = np.where(inexact_and_even, np.nextafter(total, np.copysign(np.inf, lost)), total)
+    return TensorHandle(odd.astype(np.float32), tl.float32)
+
+
 @contextmanager
 def _mended() -> Iterator[None]:
     cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
@@ -83,6 +93,7 @@ def _mended() -> Iterator[None]:
         "cast_impl": cast_impl,
         "binary_op": binary_op,
         "create_dot": lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest),
+        "create_fma": lambda self, a, b, c: _fma(a, b, c),
         "create_maxnumf": lambda self, a, b: self.binary_op(a, b, np.fmax),  # a GPU's maximum skips NaN
         "create_minnumf": lambda self, a, b: self.binary_op(a, b, np.fmin),
         "get_bf16": lambda self, value: _round_to_bfloat16(np.array([value])),

@@ -5,11 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from fusepass import compat
 from fusepass.hardware import obstacle
 from fusepass.precision import FLOATS
+
+
+def is_integer(number: Any) -> bool:
+    return isinstance(number, int | SymInt) and not isinstance(number, bool)
 
 
 def check_dense(name: str, tensor: Any, first_name: str, first: Tensor) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import SymInt, Tensor
+from torch import Tensor
 
 from fusepass.conv1d_form import MOST_TAPS, WIDEST_GROUP
 from fusepass.ops import _conv1d
-from fusepass.ops._checks import check_can_run, check_dense, check_float
+from fusepass.ops._checks import check_can_run, check_dense, check_float, is_integer
 
 
 def conv1d(
@@ -39,7 +39,7 @@ def conv1d(
     """
     _check_tensors(x, weight, bias)
     weight = weight.unsqueeze(1) if weight.ndim == 2 else weight
-    if not _is_integer(dilation) or dilation < 1:
+    if not is_integer(dilation) or dilation < 1:
         raise ValueError(f"dilation must be a positive integer, not {dilation!r}")
     if activation not in (None, "silu"):
         raise ValueError(f"activation must be None or 'silu', not {activation!r}")
@@ -61,16 +61,12 @@ def conv1d(
     return _conv1d.call(operands, form, left, outputs, differentiable=differentiable)
 
 
-def _is_integer(number: Any) -> bool:
-    return isinstance(number, int | SymInt) and not isinstance(number, bool)
-
-
 def _sides(padding: Any, reach: int) -> tuple[int, int]:
     if isinstance(padding, str):
         sides = {"causal": (reach, 0), "same": (reach // 2, reach - reach // 2), "valid": (0, 0)}.get(padding, ())
     else:
         sides = tuple(padding) if isinstance(padding, tuple | list) else (padding, padding)
-    if len(sides) != 2 or not all(_is_integer(side) and side >= 0 for side in sides):
+    if len(sides) != 2 or not all(is_integer(side) and side >= 0 for side in sides):
         wanted = "an integer that is not negative, a pair of them, 'causal', 'same' or 'valid'"
         raise ValueError(f"padding must be {wanted}, not {padding!r}")
     return sides[0], sides[1]

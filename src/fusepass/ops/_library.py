@@ -27,7 +27,7 @@ def viewed_inputs(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [base for base in bases if base is not None and base.grad_fn is None]
 
 
-def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any], autograd: Any = None) -> Any:
+def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any] | None = None, autograd: Any = None) -> Any:
     """The op's first argument is a list of tensors, and `run` is called with their GPU as the current one.
 
     `Library.impl` dispatches in a third of `custom_op`'s time.
@@ -44,5 +44,6 @@ def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any], aut
     _LIBRARY.impl(name, run, "CPU")
     if autograd:
         _LIBRARY.impl(name, autograd, "Autograd")
-    torch.library.register_fake(f"fusepass::{name}", fake, lib=_LIBRARY)
+    if fake:
+        torch.library.register_fake(f"fusepass::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.fusepass, name).default

@@ -1,0 +1,13 @@
+"""A scale, a shift and a gate that differ from one segment of rows to the next.
+
+    y[b, s, h] = (norm(x)[b, s, h] · scale[b, i, h] + addend[b, s, h]) + shift[b, i, h],    i = the table row of (b, s)
+
+    x, addend, y [B, S, H]    scale, shift [B, T, H]
+
+`segments_form.py` has the roundings between these operations. The forward is launched without fp fusion: the compiler
+would otherwise fold a product, its rounding and the sum into one fma.
+
+A program holds a tile of rows as a tuple of chunks of columns, since H is seldom a power of two. `rows` reads and
+normalises them, `plan` turns tensors into arguments and chooses the tiles, and `forward` and `backward` hold the
+kernels and their launches.
+"""

@@ -1,0 +1,138 @@
+"""Flat indices over strided axes, and the tiles that walk them. The constants were measured on an H100."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import triton
+
+from fusepass.kernels.program import Buffer
+
+_LOAD_BYTES = 16
+_MOST_STEPS = 1024  # of a lane: far from zero, a running mean stops moving after a few thousand
+MOST_SPLITS = 2048
+
+Axis = tuple[int, ...]  # its size, then its stride in each tensor
+
+
+@dataclass(frozen=True)
+class Tiles:
+    kept: int  # vectors or elements
+    reduced: int
+    unroll: int  # loads in flight
+    warps: int
+    splits: int
+    stages: int = 1
+    evict: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A tile is [kept, reduced] along rows, and otherwise [reduced, kept]. Both count elements."""
+
+    rows: bool  # x's fastest axis is reduced
+    vector: int
+    kept: int
+    reduced: int
+    unroll: int
+    stages: int
+    evict: int
+    once: bool  # one tile spans the reduction
+    wide: bool  # offsets need 64 bits
+
+
+@dataclass(frozen=True)
+class Walk:
+    plan: Plan
+    kept: list[Axis]  # from the fastest, in vectors
+    reduced: list[Axis]
+    places: tuple[int, ...]  # from a flat kept element to its place in a contiguous result
+    warps: int
+    splits: int
+    span: int  # of a split
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        return _count(self.kept), _count(self.reduced)
+
+    @property
+    def programs(self) -> int:
+        return triton.cdiv(self.counts[0], self.plan.kept // (1 if self.plan.rows else self.plan.vector)) * self.splits
+
+    def indices(self, tensor: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """`offset`'s arguments for the kept and the reduced index into one of the tensors."""
+        return _flat(self.kept, tensor), _flat(self.reduced, tensor)
+
+
+def _count(axes: Sequence[Axis]) -> int:
+    return math.prod(axis[0] for axis in axes)
+
+
+def _flat(axes: Sequence[Axis], tensor: int) -> tuple[int, ...]:
+    """The slowest axis needs no size."""
+    return tuple(number for axis in axes for number in (axis[1 + tensor], axis[0]))[:-1] or (0,)
+
+
+def _merged(axes: Sequence[Axis]) -> list[Axis]:
+    merged: list[Axis] = []
+    for size, *strides in axes:
+        if merged and strides == [merged[-1][0] * stride for stride in merged[-1][1:]]:
+            merged[-1] = (merged[-1][0] * size, *merged[-1][1:])
+        else:
+            merged.append((size, *strides))
+    return merged
+
+
+def walk(tensors: Sequence[Buffer], dims: Sequence[int], processors: int, writes: bool = False) -> Walk:
+    """Over tensors of one shape, in the first one's memory order."""
+    x = tensors[0]
+    order = sorted((dim for dim, size in enumerate(x.shape) if size > 1), key=lambda dim: x.strides[dim] or math.inf)
+    axes = {dim: (x.shape[dim], *(tensor.strides[dim] for tensor in tensors)) for dim in order}
+    kept, reduced = (_merged([axes[dim] for dim in order if (dim in dims) == side]) for side in (False, True))
+    later = {dim: math.prod(size for at, size in enumerate(x.shape) if at > dim and at not in dims) for dim in order}
+    places = _flat(_merged([(x.shape[dim], later[dim]) for dim in order if dim not in dims]), 0)
+    rows = not order or order[0] in dims
+    fast = reduced if rows else kept
+    vector = 1
+    if fast and set(fast[0][1:]) == {1}:
+        others = (stride for axis in kept + reduced if axis is not fast[0] for stride in axis[1:])
+        vector = math.gcd(_LOAD_BYTES // x.meta.element_size(), fast[0][0], *others)
+        fast[0] = (fast[0][0] // vector, *[vector] * len(tensors))
+    kept, reduced = (
+        [(axis[0], *(stride // vector for stride in axis[1:])) for axis in side] for side in (kept, reduced)
+    )
+    choose = backward_tiles if writes else forward_tiles
+    tiles = choose(_count(kept), _count(reduced), vector, rows, max(processors, 1))
+    stride = tiles.reduced * tiles.unroll
+    span = triton.cdiv(_count(reduced), tiles.splits * stride) * stride
+    reach = max(x.meta.numel(), *(sum((axis[0] - 1) * axis[at] for axis in axes.values()) for at in (1, -1)))
+    once, wide = _count(reduced) <= tiles.reduced, reach >= 2**31 - 2**20
+    shape = (tiles.kept, tiles.reduced * vector) if rows else (tiles.kept * vector, tiles.reduced)
+    plan = Plan(rows, vector, *shape, tiles.unroll, tiles.stages, tiles.evict, once, wide)
+    return Walk(plan, kept, reduced, places, tiles.warps, triton.cdiv(_count(reduced), span), span)
+
+
+def _shaped(kept: int, reduced: int, vectors: int, widest: int, rows: bool) -> tuple[int, int]:
+    """A tile of about so many vectors, and at most `widest` along the fast index unless the other is short."""
+    fast, slow = map(triton.next_power_of_2, (reduced, kept) if rows else (kept, reduced))
+    fast = min(fast, max(widest, vectors // slow))
+    slow = min(slow, vectors // fast)
+    return (slow, fast) if rows else (fast, slow)
+
+
+def forward_tiles(kept: int, reduced: int, vector: int, rows: bool, processors: int) -> Tiles:
+    if rows and reduced * vector <= 4096:
+        vectors = max(2048 // vector, triton.next_power_of_2(reduced))
+        return Tiles(*_shaped(kept, reduced, vectors, vectors, rows), 1, 4, 1)
+    across, along = _shaped(kept, reduced, max(256, 512 // vector), 256 if rows else 32, rows)
+    steps = triton.cdiv(reduced, along)
+    splits = max(min(4 * processors // triton.cdiv(kept, across), steps // 16), triton.cdiv(steps, _MOST_STEPS), 1)
+    return Tiles(across, along, 2, 8, min(splits, MOST_SPLITS), 4)
+
+
+def backward_tiles(kept: int, reduced: int, vector: int, rows: bool, processors: int) -> Tiles:
+    vectors = 4096 // vector
+    across, along = _shaped(kept, reduced, vectors, vectors if rows else 64, rows)
+    return Tiles(across, along, 1, 4, triton.cdiv(reduced, along))

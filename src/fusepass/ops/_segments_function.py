@@ -1,0 +1,201 @@
+"""`segment_index`, `fused_modulate_` and `fused_gate_add_`: the checks in front of the op."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fusepass import compat
+from fusepass.ops import _segments
+from fusepass.ops._checks import check_can_run, check_dense, check_float, is_integer
+from fusepass.ops._forms import spelled
+from fusepass.segments_form import ROUNDINGS, Operands, Segment
+
+_MOST_INDICES = 64
+_made: WeakIdKeyDictionary = WeakIdKeyDictionary()  # an index from segment_index: its version and its highest row
+
+
+def segment_index(rows: int, segments: Iterable[Iterable[int]], device: torch.device | str | int) -> Tensor:
+    """Each row's table row, as int32 [rows].
+
+    Args:
+        rows: how many rows there are.
+        segments: (start, stop, table row) for each. They must be in order and cover every row once; some may be empty.
+        device: where the result is to be.
+
+    Returns:
+        The same tensor object for the same arguments, among the 64 last used. Do not write to it.
+    """
+    if not _is_count(rows):
+        raise ValueError(f"rows must be an integer that is not negative, not {rows!r}")
+    checked = _checked_segments(rows, segments)
+    if torch.compiler.is_compiling():
+        return _filled(rows, checked, device)
+    key = int(rows), tuple((int(start), int(stop), int(row)) for start, stop, row in checked), _numbered(device)
+    if key[2].type == "cuda" and torch.cuda.is_current_stream_capturing():  # it would only be filled by a replay
+        return _filled(*key)
+    if _highest_row(_cached(*key)) is None:  # the caller has written to it
+        _cached.cache_clear()
+    return _cached(*key)
+
+
+def _is_count(number: Any) -> bool:
+    return (
+        is_integer(number) or (isinstance(number, numbers.Integral) and not isinstance(number, bool))
+    ) and number >= 0
+
+
+def _checked_segments(rows: int, segments: Any) -> list[Segment]:
+    if not isinstance(segments, Iterable):
+        raise TypeError(f"segments must be a sequence of (start, stop, table row), not {type(segments).__name__}")
+    checked, end = [], 0
+    for at, segment in enumerate(segments):
+        parts = tuple(segment) if isinstance(segment, Iterable) else ()
+        if len(parts) != 3 or not all(_is_count(abs(part) if is_integer(part) else part) for part in parts):
+            raise ValueError(f"segment {at} must be three integers (start, stop, table row), not {segment!r}")
+        start, stop, row = parts
+        if start != end or stop < start:
+            raise ValueError(f"segments must be ordered, contiguous: segment {at} is {parts}, after {end} rows")
+        if not 0 <= row < 2**31:
+            raise ValueError(f"segment {at} has table row {row}, which must be from 0 to 2³¹ − 1")
+        checked.append((start, stop, row))
+        end = stop
+    if end != rows:
+        raise ValueError(f"segments must be ordered, contiguous and cover all {rows} rows, and they end at {end}")
+    return checked
+
+
+def _numbered(device: Any) -> torch.device:
+    named = torch.device(device)
+    return torch.device("cuda", torch.cuda.current_device()) if named.type == "cuda" and named.index is None else named
+
+
+def _filled(rows: int, segments: Iterable[Segment], device: Any) -> Tensor:
+    index = torch.empty(rows, dtype=torch.int32, device=device)
+    for start, stop, row in segments:
+        index[start:stop].fill_(row)
+    return index
+
+
+@functools.lru_cache(maxsize=_MOST_INDICES)
+def _cached(rows: int, segments: tuple[Segment, ...], device: torch.device) -> Tensor:
+    """The copy is synchronous, so any stream may read the result. Autograd could not save an inference tensor."""
+    with torch.inference_mode(False):
+        index = _filled(rows, segments, "cpu").to(device)
+    _made[index] = compat.version(index), max((row for start, stop, row in segments if start < stop), default=0)
+    return index
+
+
+def _highest_row(index: Tensor) -> int | None:
+    """If it is known without waiting for the GPU."""
+    version, highest = _made.get(index, (None, None))
+    return highest if version is not None and version == compat.version(index) else None
+
+
+def fused_modulate_(x: Tensor, shift: Tensor, scale: Tensor, row_index: Tensor) -> Tensor:
+    """`x.mul_(1 + scale[row_index].to(x.dtype)).add_(shift[row_index].to(x.dtype))`, bit for bit, in one launch.
+
+    Args:
+        x: [S, H] or [B, S, H], with any strides. It is written in place, and autograd sees that.
+        shift, scale: [T, H], or [B, T, H] for a table for each batch item. Their dtypes need not be x's.
+        row_index: each row's table row, as int32 or int64 [S] or [B, S]. `segment_index` makes one.
+
+    Returns:
+        x.
+    """
+    _check("fused_modulate_", {"x": x}, {"scale": scale, "shift": shift}, row_index)
+    r = ROUNDINGS[x.dtype]
+    steps = {"shifts": 1, "scale_steps": f"{r}1{r}", "product_steps": r, "shift_steps": r}
+    return _update(x, "x", Operands(x, None, [scale], [shift], index=row_index), steps)
+
+
+def fused_gate_add_(residual: Tensor, update: Tensor, gate: Tensor, row_index: Tensor) -> Tensor:
+    """`residual.addcmul_(update, gate[row_index].to(residual.dtype))`, bit for bit, in one launch.
+
+    Args:
+        residual: [S, H] or [B, S, H], with any strides. It is written in place, and autograd sees that.
+        update: of the same shape and dtype.
+        gate: [T, H], or [B, T, H] for a table for each batch item. Its dtype need not be the residual's.
+        row_index: each row's table row, as int32 or int64 [S] or [B, S]. `segment_index` makes one.
+
+    Returns:
+        residual.
+    """
+    _check("fused_gate_add_", {"residual": residual, "update": update}, {"gate": gate}, row_index)
+    steps = {"addend": True, "fused": True, "scale_steps": ROUNDINGS[residual.dtype]}
+    return _update(residual, "addend", Operands(update, residual, [gate], [], index=row_index), steps)
+
+
+def _update(target: Tensor, name: str, operands: Operands, steps: dict[str, Any]) -> Tensor:
+    """`target` is the operand called `name`."""
+    settings = {"order": tuple(range(target.ndim)), "choice": "index", **steps}
+    differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands.flat())
+    if differentiable or (torch.compiler.is_compiling() and compat.base_of(target) is not None):
+        # Inductor may misplace an op's write into a view, and autograd must keep the x that it saves.
+        form = spelled(target.dtype, **settings, gaps="addend" if name == "addend" else "zeros")
+        operands = operands._replace(x=operands.x.clone()) if operands.x is target else operands
+        return target.copy_(_segments.call(operands, form, [], differentiable=differentiable))
+    form = spelled(target.dtype, **settings, gaps="target", updated=(name,))
+    _segments.call_into(operands._replace(**{name: None}), target, form, [])  # type: ignore[arg-type]
+    return target
+
+
+def _check(function: str, rows: dict[str, Any], tables: dict[str, Any], index: Any) -> None:
+    """The first of `rows` is the target."""
+    first, x = next(iter(rows.items()))
+    for name, tensor in (rows | tables).items():
+        check_dense(name, tensor, first, x)
+        check_float(name, tensor)
+    check_dense("row_index", index, first, x)
+    if x.ndim not in (2, 3):
+        raise ValueError(f"{first} must be [rows, channels] or [batch, rows, channels], not {list(x.shape)}")
+    for name, tensor in rows.items():
+        if tensor.shape != x.shape:
+            raise ValueError(f"{name} must have {first}'s shape {list(x.shape)}, not {list(tensor.shape)}")
+        if tensor.dtype != x.dtype:
+            raise TypeError(f"{name} must have {first}'s dtype {x.dtype}, not {tensor.dtype}")
+    batches = [(), (1,), x.shape[:1]] if x.ndim == 3 else [()]
+    table = next(iter(tables.values()))
+    for name, tensor in tables.items():
+        if tensor.ndim < 2 or tensor.shape[:-2] not in batches or tensor.shape[-1] != x.shape[-1]:
+            wanted = f"[table rows, {x.shape[-1]}]" + (", with or without the batch" if x.ndim == 3 else "")
+            raise ValueError(f"{name} must be {wanted}, not {list(tensor.shape)}")
+        if tensor.shape[-2] != table.shape[-2]:
+            raise ValueError(f"{name} has {tensor.shape[-2]} table rows, and {next(iter(tables))} {table.shape[-2]}")
+        if not tensor.shape[-2] and x.numel():
+            raise ValueError(f"{name} has no table rows")
+    if index.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"row_index must be int32 or int64, not {index.dtype}")
+    if not index.ndim or index.shape[:-1] not in batches or index.shape[-1] != x.shape[-2]:
+        raise ValueError(f"row_index must have an entry for each of {x.shape[-2]} rows, not shape {list(index.shape)}")
+    check_can_run(function, x.device)
+    if not torch.compiler.is_compiling():
+        _check_values(first, x, index, next(iter(tables)), table.shape[-2])
+
+
+def _check_values(name: str, x: Tensor, index: Tensor, table: str, count: int) -> None:
+    if not x.numel():
+        return
+    if _may_overlap(x):
+        raise ValueError(f"{name} cannot be written in place, since its elements share memory: clone it first")
+    if x.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"{name} is an inference tensor, and cannot be written outside inference mode")
+    highest = _highest_row(index)
+    for row in [highest] if highest is not None else map(int, index.aminmax()) if index.is_cpu else []:
+        if not 0 <= row < count:
+            raise ValueError(f"row_index holds table row {row}, and {table} has rows 0 to {count - 1}")
+
+
+def _may_overlap(x: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False

@@ -1,0 +1,241 @@
+"""Reads the arithmetic of all of a site's pieces in step, with every rounding that eager does."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from fusepass.graph.indices import Axis
+from fusepass.graph.ir import Op, Size, Value
+from fusepass.graph.refusal import Refusal, found, require
+from fusepass.graph.sameness import same
+from fusepass.graph.terms import Term
+from fusepass.patterns.segments.cuts import Cut, Group, cut
+from fusepass.patterns.segments.norm import Norm, read_norm
+from fusepass.patterns.segments.places import Place
+from fusepass.patterns.segments.vectors import Lookup, lookup, rounding
+from fusepass.precision import FLOATS
+from fusepass.segments_form import MOST_SEGMENTS
+
+Pieces = list[Term]  # the same step in each piece
+_ARGUMENTS = {"mul": ("self", "other"), "add": ("self", "other"), "addcmul": ("self", "tensor1", "tensor2")}
+
+
+class Reach(enum.IntEnum):
+    """How much of what lies before the arithmetic a match takes in."""
+
+    NEAREST = 0
+    CASTS = 1  # and copies, and the additions of one
+    NORM = 2
+
+
+@dataclass(frozen=True)
+class Rows:
+    """x or the addend."""
+
+    term: Term  # the whole tensor
+    steps: str = ""
+    updated: bool = False  # it is the tensor that is being written
+    norm: Norm | None = None  # of each slice by itself
+
+
+@dataclass
+class Formula:
+    root: Term
+    x: Rows = field(init=False)
+    scale: Pieces = field(init=False)
+    addend: Rows | None = None
+    shift: Pieces | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # of the `Form`
+    ops: list[Op] = field(default_factory=list)
+    also_read: list[Term] = field(default_factory=list)
+    chooser: Lookup | None = None  # the scale's, if no bounds choose
+    bounds: list[tuple[Size, Size]] = field(default_factory=list)
+    rows: Axis = ()  # of x, if bounds choose
+
+
+def read_formula(place: Place, reach: Reach) -> Formula:
+    require(len(place.pieces) <= MOST_SEGMENTS, f"it has over {MOST_SEGMENTS} segments")
+    return _Reader(place, reach).read()
+
+
+class _Reader:
+    def __init__(self, place: Place, reach: Reach) -> None:
+        self.place, self.reach = place, reach
+        self.root = root = Term.of(place.root)
+        self.formula, self.channels = Formula(root), root.axes[-1]
+        self.groups: Sequence[Group | None] = place.groups or [None] * len(place.pieces)
+        self.pieces, self.own_rows = [], []
+        for value in place.pieces:
+            axes = list(root.axes)
+            if place.dim:
+                axes[place.dim] = root.sizes.new_axis(value.shape[place.dim])
+                self.own_rows.append(set(axes[place.dim]))
+            self.pieces.append(root if value is root.value else root.labelled(value, axes))
+        if place.dim and place.groups:
+            self.formula.bounds = [group.cut.bounds(place.dim) for group in place.groups]
+            self.formula.rows = root.axes[place.dim]
+
+    def read(self) -> Formula:
+        """The scale comes first, since a shift is only one if its row is chosen in the same way."""
+        formula, sums = self.formula, []
+        name, steps, arguments = self._operation(self.pieces)
+        while name == "add":
+            products = [side for side in arguments if self._holds_product(side, 1 - len(sums))]
+            require(products and len(sums) < 2, "the sum is not of a scaled tensor and a shift or a residual")
+            require(len(products) == 1 or not self._is_product(products[0]) or not self._is_product(products[1]),
+                    "both sides of the sum are scaled, as in a rotary embedding")  # fmt: skip
+            inner = next(filter(self._is_product, products), products[0])
+            sums.insert(0, (steps, next(side for side in arguments if side is not inner)))
+            name, steps, arguments = self._operation(inner)
+        if name == "addcmul":
+            formula.settings["fused"] = True
+            sums.insert(0, (steps, arguments[0]))
+        else:
+            formula.settings["product_steps"] = steps
+        x, formula.scale = found(self._factors(arguments), "the product is not of rows and a vector for each segment")
+        formula.chooser = None if self.place.dim else lookup(formula.scale[0], self.channels)
+        formula.x = self._rows(x, may_be_normed=True)
+        for at, (steps, other) in enumerate(sums):
+            if at == len(sums) - 1 and self._is_vector(other):
+                formula.shift, formula.settings["last_steps"] = other, steps
+            else:
+                require(at == 0, "more is added to the product than a residual and then a shift")
+                formula.addend, formula.settings["sum_steps"] = self._rows(other, may_be_normed=False), steps
+        return formula
+
+    def _settled(self, term: Term, group: Group | None) -> tuple[str, Term]:
+        """Back through casts, copies and this segment's earlier writes."""
+        steps = ""
+        while True:
+            value, op = term.value, term.op
+            if group and value.storage is self.root.value.storage and value.writes_seen > group.first:
+                written = value.storage.writes[value.writes_seen - 1].outputs[0]
+                if value is not written:
+                    require(cut(value).is_at(group.cut), "a segment reads other rows of the tensor that it writes")
+                    term = term.labelled(written, term.axes)
+                    continue
+            if op.name not in ("copy", "_to_copy", "clone"):
+                return steps, term
+            source: Value = op.args.get("src", op.inputs[0])
+            if source.dtype not in FLOATS or source.device != value.device:
+                return steps, term
+            steps, term = rounding(source.dtype, value.dtype) + steps, term.operand(source)
+
+    def _settle(self, pieces: Pieces) -> tuple[str, Pieces]:
+        steps, terms = zip(*map(self._settled, pieces, self.groups), strict=True)
+        require(len(set(steps)) == 1, "the segments are not all computed alike")
+        return steps[0], list(terms)
+
+    def _arguments(self, pieces: Pieces) -> list[Pieces] | None:
+        """Of a product or a sum of tensors."""
+        name = pieces[0].op.name
+        bound = [term.op.bind(*_ARGUMENTS.get(name, ())) if term.op.name == name else None for term in pieces]
+        if name not in _ARGUMENTS or not all(values and all(isinstance(v, Value) for v in values) for values in bound):
+            return None
+        operands = (map(term.operand, values or ()) for term, values in zip(pieces, bound, strict=True))
+        return list(map(list, zip(*operands, strict=True)))
+
+    def _operation(self, pieces: Pieces) -> tuple[str, str, list[Pieces]]:
+        """Its name, the steps after it, and its arguments."""
+        steps, pieces = self._settle(pieces)
+        op = pieces[0].op
+        require(
+            len({(term.op.name, term.value.dtype) for term in pieces}) == 1, "the segments are not all computed alike"
+        )
+        arguments = found(self._arguments(pieces), f"`{op.name}` at {op.source} is no plain product or sum of tensors")
+        for term in (term for argument in arguments for term in argument):
+            require(
+                term.value.dtype in FLOATS,
+                f"{term.value.dtype} is not supported: only float32, bfloat16 and float16 are",
+            )
+        self.formula.ops += [term.op for term in pieces]
+        return op.name, rounding(torch.float32, pieces[0].value.dtype) + steps, arguments
+
+    def _is_vector(self, pieces: Pieces) -> bool:
+        if not self.place.dim:
+            chosen = lookup(pieces[0], self.channels)
+            return bool(chosen and (not self.formula.chooser or chosen.chooses_like(self.formula.chooser)))
+        for term, rows in zip(pieces, self.own_rows, strict=True):
+            while term.op.name in ("expand", "_to_copy"):
+                term = term.operand(term.op.inputs[0])
+            if rows & set(term.indices) or not set(self.channels) <= {digit for axis in term.axes for digit in axis}:
+                return False
+        return True
+
+    def _factors(self, arguments: list[Pieces]) -> tuple[Pieces, Pieces] | None:
+        """x and the scale."""
+        a, b = arguments[-2:]
+        return (a, b) if self._is_vector(b) else (b, a) if self._is_vector(a) else None
+
+    def _is_product(self, pieces: Pieces) -> bool:
+        return self._holds_product(pieces, 0)
+
+    def _holds_product(self, pieces: Pieces, sums: int) -> bool:
+        """Behind at most so many sums."""
+        if self._is_target(pieces):
+            return False
+        pieces = list(map(lambda pair: self._settled(*pair)[1], zip(pieces, self.groups, strict=True)))
+        arguments, name = self._arguments(pieces), pieces[0].op.name
+        if arguments is None or (name != "mul" and sums < 1):
+            return False
+        if name == "add":
+            return any(self._holds_product(side, sums - 1) for side in arguments)
+        return self._factors(arguments) is not None
+
+    def _is_target(self, pieces: Pieces) -> bool:
+        """Whether each piece is its segment as it was before its first write."""
+        return all(
+            group and term.value.writes_seen == group.first and term.value.storage is group.cut.base.storage
+            and (cut(term.value) if self.place.dim else Cut([term.value])).is_at(group.cut)
+            for term, group in zip(pieces, self.groups, strict=True)
+        )  # fmt: skip
+
+    def _rows(self, pieces: Pieces, may_be_normed: bool) -> Rows:
+        steps, norm = "", None
+        if self.place.dim and not self._is_target(pieces):
+            steps, pieces = self._settle(pieces)
+        if self._is_target(pieces):
+            require(not steps, "the rows are rounded before they are updated")
+            return Rows(self.root.labelled(self.place.before, self.root.axes), updated=True)
+        if not self.place.dim:
+            return Rows(pieces[0])
+        if may_be_normed and self.reach >= Reach.NORM and (norm := self._norm_of_slices(pieces)):
+            steps, pieces = rounding(torch.float32, pieces[0].value.dtype) + steps, norm[1]
+        return Rows(self._base(pieces, self.place.dim), steps, norm=norm[0] if norm else None)
+
+    def _norm_of_slices(self, pieces: Pieces) -> tuple[Norm, Pieces] | None:
+        norms = [norm for term in pieces if len(cut(term.value).path) == 1 and (norm := read_norm(term, self.channels))]
+        if len(norms) < len(pieces) or not all(map(norms[0].is_like, norms)):
+            return None
+        reads = [term for norm in norms for term in (*norm.also_read, norm.weight, norm.bias) if term]
+        whole = replace(norms[0], ops=[op for norm in norms for op in norm.ops], also_read=reads)
+        return whole, [norm.input for norm in norms]
+
+    def _base(self, pieces: Pieces, dim: int) -> Term:
+        """The tensor of which each piece is its segment's rows."""
+        formula, sizes, cuts = self.formula, self.root.sizes, [cut(term.value) for term in pieces]
+        base = cuts[0].base
+        for term, one in zip(pieces, cuts, strict=True):
+            if one.dim not in (dim, None) or len(one.base.shape) < -dim or not same(one.base, base):
+                raise Refusal("the segments do not read slices of one tensor")
+            require(term.axes[-1] == self.channels or not term.axes[-1], "a segment's rows are transposed")
+        if not formula.bounds:
+            formula.bounds, formula.rows = [one.bounds(dim) for one in cuts], sizes.new_axis(base.shape[dim])
+        theirs = (number for one in cuts for number in one.bounds(dim))
+        aligned = all(map(sizes.equal, theirs, (number for pair in formula.bounds for number in pair)))
+        length = formula.rows[0].size if formula.rows else 1
+        require(aligned and sizes.equal(base.shape[dim], length), "a segment reads other rows than it writes")
+        terms = []
+        for term, one in zip(pieces, cuts, strict=True):
+            axes = list(term.axes)
+            axes[dim] = formula.rows
+            for value in one.path[1:]:
+                term = term.labelled(value, axes)
+            terms.append(replace(term, axes=tuple(axes)))
+        formula.also_read += terms[1:]
+        return terms[0]

@@ -1,0 +1,119 @@
+"""The variance, or the standard deviation, and the mean of one tensor over the same axes: one call, or two."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from fusepass.graph.fusion import Context, Fusion, Operand, Pattern, example
+from fusepass.graph.indices import Axis, Sizes, atoms
+from fusepass.graph.ir import Op, Value
+from fusepass.graph.refusal import found, require
+from fusepass.graph.sameness import same
+from fusepass.graph.terms import MOVES, Term
+from fusepass.ops import _var_mean as ops
+from fusepass.precision import FLOATS
+
+_SPREADS = frozenset({"var_mean", "std_mean", "var", "std"})
+_ELEMENTWISE = frozenset({
+    "add", "sub", "rsub", "mul", "div", "neg", "abs", "pow", "sqrt", "rsqrt", "reciprocal", "exp", "log", "tanh",
+    "sigmoid", "relu", "gelu", "silu", "clamp", "clamp_min", "where", "masked_fill", "addcmul", "maximum", "minimum",
+})  # fmt: skip
+_LEAST_BYTES = 32 << 20
+
+
+def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
+    if len(anchor.outputs) == 2:
+        yield partial(_match, anchor, anchor.outputs[1], context)
+        return
+    means = _means_of(anchor.args["self"])
+    fitting = [mean for mean in means if _dims(mean) == _dims(anchor)]
+    for mean in fitting or means[:1]:
+        yield partial(_match, anchor, mean.outputs[0], context)
+
+
+def _dims(op: Op) -> list[int]:
+    rank = len(op.args["self"].shape)
+    return sorted({dim % rank for dim in op.args.get("dim") or range(rank)}) if rank else []
+
+
+def _source(x: Value) -> Value:
+    while x.op.name in MOVES:
+        x = x.op.inputs[0]
+    return x
+
+
+def _readers(value: Value, through: frozenset[str] = MOVES) -> list[Op]:
+    """The live ops that read it, directly or behind ops of the named kinds, in order."""
+    seen: set[Op] = set()
+    pending = [value]
+    while pending:
+        users = [user for user in pending.pop().users if user.live and user not in seen]
+        seen.update(users)
+        pending += (output for user in users if user.name in through for output in user.outputs)
+    return sorted(seen, key=lambda op: op.index)
+
+
+def _means_of(x: Value) -> list[Op]:
+    return [op for op in _readers(_source(x)) if op.name == "mean" and same(op.args["self"], x)]
+
+
+def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
+    spread, source, dims, sizes = anchor.outputs[0], anchor.args["self"], _dims(anchor), Sizes()
+    require(_dims(mean.op) == dims, "the mean is over other axes")
+    require(mean.dtype == spread.dtype == source.dtype, "the two results and the tensor differ in dtype")
+    require(all(sizes.hint(size) > 0 for size in spread.shape), "the results are empty")
+    correction = 1 if anchor.args["correction"] is None else sizes.fixed(anchor.args["correction"])
+    require(math.isfinite(correction), "the correction is not finite")
+    axes = [sizes.new_axis(size) for size in source.shape]
+    results = [Term(value, tuple(_kept(axes, dims, value.op.args.get("keepdim"))), sizes) for value in (spread, mean)]
+    x, again = (result.labelled(result.op.args["self"], axes) for result in results)
+    x.core()  # splits the axes that a reshape has merged, perhaps by a copy
+    flat = [(part, dim in dims) for dim, axis in enumerate(axes) for part in [(i,) for i in atoms(axis)] or [()]]
+    axes, reduced = [part for part, _ in flat], [dim for dim, (_, is_reduced) in enumerate(flat) if is_reduced]
+    if not context.force:
+        _require_a_gain(x, [spread, mean])
+    named = sorted((at for at in range(2) if results[at].value.handles), key=lambda at: results[at].op.index)
+    keepdim, root = anchor.args["keepdim"], anchor.name.startswith("std")
+    settings = {"keepdim": keepdim, "correction": correction, "root": root, "dtype": spread.dtype}
+    differentiable = any(result.value.requires_grad for result in results)
+    large = context.force or not sizes.at_most(math.prod(source.shape) * source.dtype.itemsize, _LEAST_BYTES - 1)
+    return Fusion(
+        root=results[found(next(iter(named), None), "its results exist only inside another call")],
+        beside=[results[at] for at in named[1:]],
+        axes=_kept(axes, reduced, keepdim),
+        function=partial(_call, dims=reduced, named=named, differentiable=differentiable, **settings),
+        operands=Operand(x, axes),
+        dtype=spread.dtype,
+        replaces=[anchor, mean.op],
+        deduced=[again],
+        detail=f"{'std' if root else 'var'} and mean over axes {dims}" + ", from two calls" * (mean.op is not anchor),
+        differentiable=True,
+        too_small="" if large else f"x has under {_LEAST_BYTES >> 20} MiB",
+    )
+
+
+def _kept(axes: list[Axis], dims: list[int], keepdim: bool | None) -> list[Axis]:
+    return [() if dim in dims else axis for dim, axis in enumerate(axes) if keepdim or dim not in dims]
+
+
+def _require_a_gain(x: Term, results: list[Value]) -> None:
+    """Inductor can share one pass over x between the reduction and its neighbours, and an opaque op cannot."""
+    source = _source(x.value)
+    require(source.op.name not in _ELEMENTWISE, f"inductor fuses it with the `{source.op.name}` that computes x")
+    after_x = set(_readers(source, MOVES | _ELEMENTWISE))
+    meeting = (op for result in results for op in _readers(result, MOVES | _ELEMENTWISE) if op in after_x)
+    if op := next((op for op in meeting if op.name in _ELEMENTWISE), None):
+        require(False, f"inductor fuses it with the normalisation at {op.source}")
+
+
+def _call(x: Any, named: list[int], **settings: Any) -> Any:
+    results = ops.call(x if example(x).dtype in FLOATS else x.to(torch.float32), **settings)
+    return tuple(results[at] for at in named) if len(named) > 1 else results[named[0]]
+
+
+PATTERN = Pattern(name="var_mean", needs=(_SPREADS,), anchors=_SPREADS, attempts=_attempts)

@@ -1,0 +1,91 @@
+"""What one segments call computes, apart from its tensors and its bounds. The op and the kernels share it.
+
+    y = (norm(x) · scale[i] + addend) + shift[i],    where i is the table row that the row of x chooses
+
+A string of steps says what happens to a value on its way: "b" rounds it to bfloat16, "h" rounds it to float16, and
+"1" adds one. Everything between steps is in fp32, as it is inside one of eager's ops.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+ROUNDINGS = {torch.bfloat16: "b", torch.float16: "h", torch.float32: ""}
+MOST_SEGMENTS = 512  # their bounds are kernel arguments
+WIDEST_NORM = 16384  # a row stays in registers
+
+Segment = tuple[int, int, int]  # start, stop, table row
+
+
+class Operands(NamedTuple):
+    """The ops take these as one flat list. A batch axis may be missing, or, but for x and the addend, of size 1."""
+
+    x: Any  # [B, S, H]
+    addend: Any  # [B, S, H] or None
+    scales: Sequence[Any]  # one table [B, T, H], or one vector [B, 1, H] for each table row. T = 1 serves all rows
+    shifts: Sequence[Any]  # likewise, or none
+    weight: Any = None  # the norm's, [H]
+    bias: Any = None
+    index: Any = None  # [B, S], integer or boolean
+
+    def flat(self) -> list[Any]:
+        tensors = self.x, self.addend, *self.scales, *self.shifts, self.weight, self.bias, self.index
+        return [tensor for tensor in tensors if tensor is not None]
+
+
+@dataclass(frozen=True, eq=False)  # there is one for each form string, and hashing it is on every call's path
+class Form:
+    dtype: torch.dtype  # of the result
+    order: tuple[int, ...]  # the result's axes, from the slowest in memory
+    choice: str  # of the table row: by "bounds", by an "index", or by a "wrapping" one that may be negative
+    scales: int = 1  # how many tensors
+    shifts: int = 0
+    addend: bool = False
+    norm: str = ""  # "rms" or "layer"
+    weight: bool = False
+    bias: bool = False
+    eps: float = 0.0
+    x_steps: str = ""  # after the norm
+    scale_steps: str = ""
+    product_steps: str = ""
+    addend_steps: str = ""
+    sum_steps: str = ""  # after the addend
+    shift_steps: str = ""
+    last_steps: str = ""  # after the shift
+    fused: bool = False  # the product and the first sum are one fma, as in `addcmul`
+    # The rest is about bounds that do not tile the rows.
+    joined: bool = False  # each segment's result follows the one before, as in `cat`
+    gaps: str = "zeros"  # rows in no segment hold "zeros", "x" after its steps, the "addend", or the "target" as it was
+    updated: tuple[str, ...] = ()  # of "x" and "addend", those that are read from the result so far
+
+    def operands(self, tensors: Sequence[Any]) -> Operands:
+        rest = iter(tensors)
+
+        def one(present: bool) -> Any:
+            return next(rest) if present else None
+
+        x, addend = one(True), one(self.addend)
+        scales, shifts = list(itertools.islice(rest, self.scales)), list(itertools.islice(rest, self.shifts))
+        return Operands(x, addend, scales, shifts, one(self.weight), one(self.bias), one(self.choice != "bounds"))
+
+    @property
+    def sums(self) -> int:
+        """How many gradients are summed over rows: the scale's, then the shift's, the weight's and the bias's."""
+        return 1 + bool(self.shifts) + self.weight + self.bias
+
+    @property
+    def passes_gradient(self) -> bool:
+        """Whether the addend's gradient is the result's, whatever the bounds."""
+        return self.gaps == "addend" and "x" not in self.updated
+
+
+def table_rows(operands: Operands) -> Any:
+    """T."""
+    groups = filter(None, (operands.scales, operands.shifts))
+    first, *others = (len(tables) if len(tables) > 1 else tables[0].shape[-2] for tables in groups)
+    return others[0] if others and first == 1 else first
