@@ -10,7 +10,9 @@ import torch
 
 from fusepass.demo.attention import attention
 from fusepass.demo.conv1d import conv1d, into_output
+from fusepass.demo.segments import segments
 from fusepass.demo.trimul import esmfold_trimul, trimul
+from fusepass.demo.var_mean import Normalisation, TwoCalls, var_mean
 from fusepass.demo.workload import Workload
 
 
@@ -85,6 +87,41 @@ _CONV1D = {
     },
 }
 
+_video = partial(segments, rows=37888, width=5376)
+_SEGMENTS = {
+    "Segments in inference": {
+        "modulate-in-place": partial(_video, "modulate"),
+        "gate-in-place": partial(_video, "gate"),
+        "norm-modulate": partial(_video, "norm"),
+        "norm-modulate-24": partial(_video, "norm", count=24),
+        "norm-modulate-gathered": partial(_video, "gathered"),
+    },
+    "Segments in training": {
+        "train-norm-modulate": partial(_video, "norm", train=True),
+        "train-norm-modulate-gathered": partial(_video, "gathered", train=True),
+    },
+}
+
+_rows, _images = partial(var_mean, (65536, 4096), -1, torch.bfloat16), partial(var_mean, dtype=torch.bfloat16)
+_VAR_MEAN = {
+    "Variance and mean in inference": {
+        "all-fp32": partial(var_mean, (2**28,), None),
+        "rows": _rows,
+        "rows-two-calls": partial(_rows, TwoCalls),
+        "short-rows-fp32": partial(var_mean, (2**22, 48), -1),
+        "few-rows-fp32": partial(var_mean, (8, 2**24), -1),
+        "columns-fp32": partial(var_mean, (65536, 2048), 0),
+        "nchw-batch": partial(_images, (128, 256, 56, 56), (0, 2, 3)),
+        "nchw-channel": partial(_images, (128, 256, 56, 56), 1),
+        "instance-norm": partial(_images, (4, 128, 512, 512), (2, 3), kind=Normalisation),
+    },
+    "Variance and mean in training": {
+        "train-rows": partial(_rows, train=True),
+        "train-few-rows-fp32": partial(var_mean, (16, 2**24), -1, train=True),
+    },
+}
+_GROUPS = {"attention": _ATTENTION, "conv1d": _CONV1D, "segments": _SEGMENTS, "var_mean": _VAR_MEAN}
+
 CASES = [
     *(
         Case(
@@ -108,7 +145,7 @@ CASES = [
     ),
     *(
         Case(f"{pattern}/{name}", group, "highest", build)
-        for pattern, groups in (("attention", _ATTENTION), ("conv1d", _CONV1D))
+        for pattern, groups in _GROUPS.items()
         for group, builders in groups.items()
         for name, build in builders.items()
     ),

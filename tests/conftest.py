@@ -4,11 +4,11 @@ import torch
 from fusepass.kernels.attention import backward as attention_backward
 from fusepass.kernels.attention import forward as attention_forward
 from fusepass.kernels.attention import tuning
-from fusepass.kernels.conv1d import backward as conv1d_backward
-from fusepass.kernels.conv1d import forward as conv1d_forward
-from fusepass.kernels.program import programmed
+from fusepass.kernels.program import Program, programmed
 from fusepass.kernels.trimul import forward, plan
-from fusepass.ops import _attention, _conv1d, _trimul
+from fusepass.ops import _attention, _conv1d, _segments_bounds, _trimul, _var_mean
+
+BUILDERS = {module: module._programs() for module in (_conv1d, _segments_bounds, _var_mean)}
 
 
 def pytest_collection_modifyitems(items):
@@ -26,9 +26,9 @@ def fresh_state(monkeypatch):
     monkeypatch.setattr(_trimul, "_forward", lambda: unused)
     programs = programmed(attention_forward.forward.__wrapped__), programmed(attention_backward.backward.__wrapped__)
     monkeypatch.setattr(_attention, "_programs", lambda: programs)
-    builders = conv1d_forward.forward, conv1d_forward.forward_into, conv1d_backward.backward
-    convolutions = _conv1d._Programs(*(programmed(builder.__wrapped__) for builder in builders))
-    monkeypatch.setattr(_conv1d, "_programs", lambda: convolutions)
+    for module, builders in BUILDERS.items():
+        fresh = type(builders)(*(programmed(builder.__wrapped__) for builder in builders))
+        monkeypatch.setattr(module, "_programs", lambda fresh=fresh: fresh)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # eager's convolutions are the yardstick
     torch.compiler.reset()
     torch.manual_seed(0)
@@ -52,3 +52,16 @@ def as_if_large(monkeypatch):
         monkeypatch.setattr(tuning, name, 0)
     monkeypatch.setattr(tuning, "unshifted_pays", lambda *sizes: True)
     monkeypatch.setattr(tuning, "KEYS_IN_A_PIECE", 1 << 20)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of our kernels, as they are launched."""
+    names, launch = [], Program.launch
+
+    def noting(program, kernel, *args, **options):
+        program.call(lambda: names.append(kernel.__name__))
+        launch(program, kernel, *args, **options)
+
+    monkeypatch.setattr(Program, "launch", noting)
+    return names

@@ -79,13 +79,38 @@ def check(model, *args, compiler=rewritten, mode=nullcontext, floor=None):
     return report
 
 
+def assert_same_bits(result, eager):
+    """Zeros keep their signs. NaNs need not keep their payloads."""
+    assert (result.shape, result.dtype, memory_order(result)) == (eager.shape, eager.dtype, memory_order(eager))
+    assert torch.equal(result.isnan(), eager.isnan())
+    result, eager = (tensor[~eager.isnan()] for tensor in (result, eager))
+    assert torch.equal(result, eager) and torch.equal(result.signbit(), eager.signbit())
+
+
+def check_bits(model, *args, compiler=rewritten, mode=nullcontext):
+    """The outputs, the inputs afterwards, and which of them share memory, are eager's. Gives the report."""
+    ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
+    with fusepass.record() as report, mode():
+        runs = [tree_leaves((compiler(model)(*ours), ours)), tree_leaves((model(*theirs), theirs))]
+    runs = [[leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] for leaves in runs]
+    for result, eager in zip(*runs, strict=True):
+        assert_same_bits(result, eager)
+    memories = [[tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()] for tensors in runs]
+    assert list(map(memories[0].index, memories[0])) == list(map(memories[1].index, memories[1]))
+    return report
+
+
+def _widened(tensor):
+    return tensor.detach().double().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
+
+
 def _outputs_and_gradients(model, args, mode, compiler=lambda model: model, wide=False):
     model, args = copy.deepcopy((model, args))
     module = isinstance(model, torch.nn.Module)
     if wide:
         model = model.double() if module else model
-        args = [a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a for a in args]
-    leaves = [t for t in (*args, *(model.parameters() if module else ())) if t.requires_grad]
+        args = tree_map_only(torch.Tensor, _widened, args)
+    leaves = [t for t in (*args, *(model.parameters() if module else ())) if getattr(t, "requires_grad", False)]
     with torch.enable_grad():
         with _CastsToFloat64() if wide else mode():
             outputs = tree_leaves(compiler(model)(*args))

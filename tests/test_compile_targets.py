@@ -6,16 +6,20 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 import triton
-from support import BF16, FP16, FP32
+from support import BF16, FP16, FP32, rewritten
 from test_trimul_op import operands
 from triton.backends.compiler import GPUTarget
 
 from fusepass.kernels import program
-from fusepass.ops import _trimul, attention, conv1d
+from fusepass.ops import _trimul, attention, conv1d, fused_gate_add_, fused_modulate_, segment_index, var_mean
 
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 take sm_80's tiles, and have less than it
-WITHOUT_PRODUCTS = {"pack", "prepare", "survey", "schedule", "merge", "convolve", "differentiate", "add_parts"}
+WITHOUT_PRODUCTS = {
+    "pack", "prepare", "survey", "schedule", "merge", "convolve", "differentiate", "add_parts",
+    "modulate", "unmodulate", "add_written", "moments", "merge_splits", "spread_back",
+}  # fmt: skip
 
 
 class Offline:
@@ -142,3 +146,53 @@ def test_conv1d_launches_every_kernel_and_loads_vectors(built, channels_last, ve
 def test_conv1d_with_ragged_groups_a_dilation_and_a_change_of_order(built):
     convolve(torch.empty(2, 15, 37), group=3, taps=1, dilation=3, channels_last=True)
     assert set(built) == launched_kernels("conv1d")
+
+
+def arithmetic(kernel):
+    """The floating-point instructions, and the casts that round, without their modifiers and types."""
+    names = re.findall(r"^\s*((?:fma|mad|mul|add|cvt\.rn)\S*\.b?f(?:16|32)\S*)", kernel.asm["ptx"], re.MULTILINE)
+    assert all(".rn" in name for name in names), "without a rounding mode, ptxas may still fuse it"
+    return {name.partition(".")[0] for name in names}
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+def test_no_fma_swallows_a_rounding_of_segments(built, dtype):
+    x, table = torch.empty(259, 1024, dtype=dtype), torch.empty(9, 1024)
+    fused_modulate_(x, table, table, segment_index(259, [(0, 19, 1), (19, 259, 4)], "cpu"))
+    assert arithmetic(built.pop("modulate")) - {"cvt"} == {"mul", "add"}
+
+    def gate(x, update, table):
+        return torch.cat([x[a:b] + table[row] * update[a:b] for a, b, row in [(0, 19, 1), (19, 259, 4)]])
+
+    rewritten(gate)(x, x.clone(), table.to(dtype))
+    assert arithmetic(built.pop("modulate")) - {"cvt"} == {"mul", "add"}
+
+
+def test_addcmul_is_one_fma(built):
+    x = torch.empty(259, 1024)
+    fused_gate_add_(x, x.clone(), torch.empty(9, 1024), segment_index(259, [(0, 259, 4)], "cpu"))
+    assert arithmetic(built["modulate"]) == {"fma"}
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(5376, BF16), (16384, FP32)])
+def test_segments_launch_every_kernel_and_load_vectors(built, width, dtype):
+    def block(x, weight, scale, shift):
+        y = F.layer_norm(x, x.shape[-1:], weight, weight)
+        return torch.cat([y[a:b] * (1 + scale[row]) + shift[row] for a, b, row in [(0, 19, 1), (19, 64, 4)]])
+
+    with torch.enable_grad():
+        x, table = (torch.empty(rows, width, dtype=dtype, requires_grad=True) for rows in (64, 9))
+        rewritten(block)(x, table[0], table, table).backward(torch.empty_like(x))
+    assert set(built) == launched_kernels("segments")
+    assert re.search(r"ld\.global\S*\.v4\.b32", built["modulate"].asm["ptx"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "dtype"), [((2**20,), 0, FP32), ((2**14, 64), 0, BF16), ((64, 3, 33, 33), (0, 2, 3), FP16)]
+)
+def test_var_mean_launches_every_kernel(built, monkeypatch, shape, dim, dtype):
+    monkeypatch.setattr(program, "processors", lambda device: 132)
+    with torch.enable_grad():
+        var_mean(torch.empty(shape, dtype=dtype, requires_grad=True), dim)[0].sum().backward()
+    assert set(built) == launched_kernels("var_mean")
+    assert not any(re.search(r"\b(atom|red)\.", kernel.asm["ptx"]) for kernel in built.values())

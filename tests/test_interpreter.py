@@ -33,6 +33,19 @@ def test_bf16_is_torchs():
     torch.testing.assert_close(product, x.float() @ b.float(), equal_nan=True)
 
 
+@triton.jit
+def _fma(a, b, c, result):
+    index = tl.arange(0, 256)
+    tl.store(result + index, tl.fma(tl.load(a + index), tl.load(b + index), tl.load(c + index)))
+
+
+def test_fma_rounds_once():
+    a, b, result = torch.randn(3, 256)
+    c = -(a * b)
+    interpret(_fma, (1,), (a, b, c, result))
+    assert result.any() and torch.equal(result, (a.double() * b + c).float())
+
+
 def test_no_patch_outlives_a_launch():
     def state():
         return [dict(vars(owner)) for owner in (tl, tl.math, tl.tensor, tl.constexpr, triton.JITFunction)], tl.core.load

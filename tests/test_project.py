@@ -45,7 +45,8 @@ def test_the_manuals_examples_run(monkeypatch):
 
 def test_the_public_names():
     assert fusepass.__all__ == ["Report", "Site", "explain", "make_backend", "ops", "record"]
-    assert fusepass.ops.__all__ == ["attention", "conv1d", "trimul"]
+    segments = {"fused_gate_add_", "fused_modulate_", "segment_index"}
+    assert set(fusepass.ops.__all__) == {"attention", "conv1d", "trimul", "var_mean", *segments}
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,9 @@ from fusepass.backend import make_backend
 from fusepass.demo.attention import attention
 from fusepass.demo.conv1d import conv1d
 from fusepass.demo.measure import allowed_error, matmul_precision, median_ms, relative_error
+from fusepass.demo.segments import segments
 from fusepass.demo.trimul import esmfold_trimul, trimul
+from fusepass.demo.var_mean import TwoCalls, var_mean
 from fusepass.demo.workload import Workload
 from fusepass.hardware import obstacle
 from fusepass.report import record
@@ -30,6 +32,7 @@ def run() -> bool:
     half = torch.bfloat16
     size = f"N = {n}, C = {dim}"
     batch, heads, length = (1, 2, 40) if no_gpu else (4, 16, 2048)
+    rows, width = (20, 32) if no_gpu else (37888, 5376)
     triangle = partial(attention, 3 if no_gpu else n, 4, n, 32, mask="keys", pair_bias=True)
     cases = [
         (f"GPU MODE's TriMul, TF32, {size}", "high", partial(trimul, 1, n, dim, dim, masked=True)),
@@ -41,6 +44,8 @@ def run() -> bool:
             "highest",
             partial(conv1d, batch, length, 32 if no_gpu else 4096, 4),
         ),
+        (f"RMSNorm and 4 modulated segments, bf16, {rows} rows", "highest", partial(segments, "norm", rows, width)),
+        (f"std and mean, bf16, {rows} rows", "highest", partial(var_mean, (rows, width), -1, half, TwoCalls)),
         (f"Hugging Face's ESMFold TriMul, bf16, {size}", "highest", partial(esmfold_trimul, n, dim, half)),
     ]
     if importlib.util.find_spec("transformers") is None:
@@ -59,11 +64,11 @@ def _show(title: str, precision: str, build: Callable[[], Workload], on_gpu: boo
     model, args = workload.model, workload.args
     fast = torch.compile(model, backend=make_backend(interpret=not on_gpu, force=not on_gpu))
     with matmul_precision("highest"):
-        expected = model(*args)
+        expected = workload.step(model)()
     with matmul_precision(precision):
         with record() as report:
-            error = relative_error(fast(*args), expected)
-        right = error <= allowed_error(expected.dtype, precision)
+            error = max(map(relative_error, workload.step(fast)(), expected))
+        right = error <= allowed_error(expected[0].dtype, precision)
         print(f"{report}\nerror against eager: {error:.1e}{'' if right else ', which is too large'}", flush=True)
         if on_gpu and right:
             contenders: dict[str, Any] = {"eager": model, "inductor": torch.compile(model), "fusepass": fast}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,20 +17,23 @@ class Workload:
     least_bytes: int  # each input read once and each output written once
     flops: int  # in matrix products
     peers: dict[str, Callable[..., Tensor]] = field(default_factory=dict)  # hand-called kernels that do the same
+    in_place: bool = False  # the model writes its first argument
 
-    def step(self, function: Callable[..., Tensor]) -> Callable[[], list[Tensor]]:
-        """One call of `function` in the model's place. It gives the result, and the gradients that the inputs need."""
-        leaves = [arg for arg in self.args if arg.requires_grad]
+    def step(self, function: Callable[..., Any]) -> Callable[[], list[Tensor]]:
+        """One call of `function` in the model's place. It gives the results, and the gradients that the inputs need."""
+        args = (self.args[0].clone(), *self.args[1:]) if self.in_place else self.args
+        leaves = [arg for arg in args if arg.requires_grad]
         seeds: list[Tensor] = []
 
         def run() -> list[Tensor]:
             with torch.set_grad_enabled(bool(leaves)):
-                result = function(*self.args)
+                given = function(*args)
+            results = [given] if isinstance(given, Tensor) else list(given)
             if not leaves:
-                return [result]
+                return results
             if not seeds:
-                draw = torch.Generator(result.device).manual_seed(1)
-                seeds.append(torch.randn(result.shape, generator=draw, device=result.device).to(result.dtype))
-            return [result, *torch.autograd.grad(result, leaves, seeds)]
+                draw = torch.Generator(results[0].device).manual_seed(1)
+                seeds.extend(torch.randn(t.shape, generator=draw, device=t.device).to(t.dtype) for t in results)
+            return [*results, *torch.autograd.grad(results, leaves, seeds)]
 
         return run

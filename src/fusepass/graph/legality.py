@@ -11,10 +11,9 @@ import torch
 
 from fusepass.graph.fusion import Fusion
 from fusepass.graph.ir import Op, Trace, Value
-from fusepass.graph.refusal import Refusal, require
+from fusepass.graph.refusal import Refusal, require, require_float
 from fusepass.graph.replacement import Replacement
 from fusepass.graph.terms import MOVES, Term
-from fusepass.precision import FLOATS
 
 
 @dataclass(eq=False)
@@ -31,7 +30,7 @@ class Legal:
 
 def check(fusion: Fusion, trace: Trace) -> Legal:
     root = fusion.root.value
-    require(fusion.dtype in FLOATS, f"{fusion.dtype} is not supported: only float32, bfloat16 and float16 are")
+    require_float(fusion.dtype)
     require(root.plain, "a tensor is of a subclass or not strided")
     _check_gradients(fusion, trace)
     replacement = Replacement(fusion, trace)

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+import torch
+
+from fusepass.precision import FLOATS
+
 T = TypeVar("T")
 
 
@@ -21,3 +25,7 @@ def found(answer: T | None, reason: str) -> T:
     if answer is None:
         raise Refusal(reason)
     return answer
+
+
+def require_float(dtype: torch.dtype) -> None:
+    require(dtype in FLOATS, f"{dtype} is not supported: only float32, bfloat16 and float16 are")

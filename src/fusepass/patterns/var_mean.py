@@ -23,7 +23,8 @@ _ELEMENTWISE = frozenset({
     "add", "sub", "rsub", "mul", "div", "neg", "abs", "pow", "sqrt", "rsqrt", "reciprocal", "exp", "log", "tanh",
     "sigmoid", "relu", "gelu", "silu", "clamp", "clamp_min", "where", "masked_fill", "addcmul", "maximum", "minimum",
 })  # fmt: skip
-_LEAST_BYTES = 32 << 20
+_LEAST_BYTES = 160 << 20  # below it, the host takes longer to call the op than the GPU to run it
+_LONG_ROW = 1 << 17  # no cache keeps it for a normalisation, so inductor reads it twice as well
 
 
 def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
@@ -67,6 +68,8 @@ def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
     require(_dims(mean.op) == dims, "the mean is over other axes")
     require(mean.dtype == spread.dtype == source.dtype, "the two results and the tensor differ in dtype")
     require(all(sizes.hint(size) > 0 for size in spread.shape), "the results are empty")
+    listed = anchor.args["dim"] is None or anchor.args["dim"]
+    require(listed or not spread.requires_grad, "torch's gradient for `dim=()` is not that of `dim=None`")
     correction = 1 if anchor.args["correction"] is None else sizes.fixed(anchor.args["correction"])
     require(math.isfinite(correction), "the correction is not finite")
     axes = [sizes.new_axis(size) for size in source.shape]
@@ -75,13 +78,14 @@ def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
     x.core()  # splits the axes that a reshape has merged, perhaps by a copy
     flat = [(part, dim in dims) for dim, axis in enumerate(axes) for part in [(i,) for i in atoms(axis)] or [()]]
     axes, reduced = [part for part, _ in flat], [dim for dim, (_, is_reduced) in enumerate(flat) if is_reduced]
-    if not context.force:
-        _require_a_gain(x, [spread, mean])
+    free_to_decline = not context.force and all(map(sizes.hint, source.shape))  # inductor's mean of nothing is 0
+    if free_to_decline:
+        _require_a_gain(x, dims, [spread, mean])
     named = sorted((at for at in range(2) if results[at].value.handles), key=lambda at: results[at].op.index)
     keepdim, root = anchor.args["keepdim"], anchor.name.startswith("std")
     settings = {"keepdim": keepdim, "correction": correction, "root": root, "dtype": spread.dtype}
     differentiable = any(result.value.requires_grad for result in results)
-    large = context.force or not sizes.at_most(math.prod(source.shape) * source.dtype.itemsize, _LEAST_BYTES - 1)
+    small = free_to_decline and sizes.at_most(math.prod(source.shape) * source.dtype.itemsize, _LEAST_BYTES - 1)
     return Fusion(
         root=results[found(next(iter(named), None), "its results exist only inside another call")],
         beside=[results[at] for at in named[1:]],
@@ -93,7 +97,7 @@ def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
         deduced=[again],
         detail=f"{'std' if root else 'var'} and mean over axes {dims}" + ", from two calls" * (mean.op is not anchor),
         differentiable=True,
-        too_small="" if large else f"x has under {_LEAST_BYTES >> 20} MiB",
+        too_small=f"x has under {_LEAST_BYTES >> 20} MiB" if small else "",
     )
 
 
@@ -101,14 +105,21 @@ def _kept(axes: list[Axis], dims: list[int], keepdim: bool | None) -> list[Axis]
     return [() if dim in dims else axis for dim, axis in enumerate(axes) if keepdim or dim not in dims]
 
 
-def _require_a_gain(x: Term, results: list[Value]) -> None:
+def _require_a_gain(x: Term, dims: list[int], results: list[Value]) -> None:
     """Inductor can share one pass over x between the reduction and its neighbours, and an opaque op cannot."""
     source = _source(x.value)
     require(source.op.name not in _ELEMENTWISE, f"inductor fuses it with the `{source.op.name}` that computes x")
     after_x = set(_readers(source, MOVES | _ELEMENTWISE))
     meeting = (op for result in results for op in _readers(result, MOVES | _ELEMENTWISE) if op in after_x)
     if op := next((op for op in meeting if op.name in _ELEMENTWISE), None):
-        require(False, f"inductor fuses it with the normalisation at {op.source}")
+        wins = not results[0].requires_grad and _has_long_rows(x, dims)
+        require(wins, f"inductor fuses it with the normalisation at {op.source}")
+
+
+def _has_long_rows(x: Term, dims: list[int]) -> bool:
+    shape, strides, sizes = x.value.shape, x.value.strides, x.sizes
+    contiguous = any(sizes.hint(strides[dim]) == 1 < sizes.hint(shape[dim]) for dim in dims)
+    return contiguous and not sizes.at_most(math.prod(shape[dim] for dim in dims), _LONG_ROW - 1)
 
 
 def _call(x: Any, named: list[int], **settings: Any) -> Any:

@@ -31,11 +31,11 @@ class Tiles:
 
 
 def forward_tiles(x: Buffer, form: Form) -> Tiles:
-    return _whole_rows(x, warps=4, most=48) if form.norm else _blocks(x, elements=2048)
+    return _whole_rows(x, most=48) if form.norm else _blocks(x, elements=2048)
 
 
 def backward_tiles(x: Buffer, form: Form) -> Tiles:
-    return _whole_rows(x, warps=4, most=24, stages=3) if form.norm else _blocks(x, elements=2048, stages=3)
+    return _whole_rows(x, most=24, stages=3) if form.norm else _blocks(x, elements=2048, stages=3)
 
 
 def backward_programs(processors: int, form: Form, tiles: Tiles) -> int:
@@ -53,9 +53,9 @@ def _blocks(x: Buffer, elements: int, stages: int = 1) -> Tiles:
     return Tiles(width, elements // columns, columns, 1, 4, stages)
 
 
-def _whole_rows(x: Buffer, warps: int, most: int, stages: int = 1) -> Tiles:
-    """A thread holds `most` elements, or fewer."""
-    width, vector = x.shape[-1], _LOAD_BYTES // x.meta.element_size()
+def _whole_rows(x: Buffer, most: int, stages: int = 1) -> Tiles:
+    """A thread holds `most` elements, or fewer. Few warps waste little of the last chunk, and seldom wait."""
+    width, vector, warps = x.shape[-1], _LOAD_BYTES // x.meta.element_size(), 1
     while warps < 32 and width > 32 * warps * most:
         warps *= 2
     columns = min(triton.next_power_of_2(width), 32 * warps * vector)

@@ -31,26 +31,8 @@ def moments(
     else:
         means = tl.zeros((start + first).shape, tl.float32)
         squares = tl.zeros_like(means)
-        if P.stages == 0:
-            coming = _read(x, start, live, first, end, reduced_axes, along, tl.constexpr(P.unroll), P)
-        for step in tl.range(0, tl.cdiv(end - split * span, along).to(tl.int32), P.unroll, num_stages=max(P.stages, 1)):
-            if P.stages == 0:
-                values = coming
-                coming = _read(
-                    x,
-                    start,
-                    live,
-                    first + (step + P.unroll) * along,
-                    end,
-                    reduced_axes,
-                    along,
-                    tl.constexpr(P.unroll),
-                    P,
-                )
-            else:
-                values = _read(
-                    x, start, live, first + step * along, end, reduced_axes, along, tl.constexpr(P.unroll), P
-                )
+        for step in tl.range(0, tl.cdiv(end - split * span, along).to(tl.int32), P.unroll, num_stages=P.stages):
+            values = _read(x, start, live, first + step * along, end, reduced_axes, along, tl.constexpr(P.unroll), P)
             for ahead in tl.static_range(len(values)):
                 value, inside = values[ahead].to(dtype).to(tl.float32), first + (step + ahead) * along < end
                 # The clamp keeps an infinite mean from turning into NaN at the next finite element.
@@ -74,7 +56,7 @@ def _read(x, start, live, first, end, axes, ALONG: tl.constexpr, TILES: tl.const
     tiles = ()
     for ahead in tl.static_range(TILES):
         reduced = first + ahead * ALONG
-        tiles += (tl.load(addresses(x, start + offset(reduced, axes), P), live & (reduced < end), 0.0, eviction_policy="evict_first" if P.evict else ""),)
+        tiles += (tl.load(addresses(x, start + offset(reduced, axes), P), live & (reduced < end), 0.0),)
     return tiles
 
 

@@ -12,7 +12,7 @@ from fusepass.kernels.program import Buffer
 
 _LOAD_BYTES = 16
 _MOST_STEPS = 1024  # of a lane: far from zero, a running mean stops moving after a few thousand
-MOST_SPLITS = 2048
+_MOST_SPLITS = 2048
 
 Axis = tuple[int, ...]  # its size, then its stride in each tensor
 
@@ -25,7 +25,6 @@ class Tiles:
     warps: int
     splits: int
     stages: int = 1
-    evict: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,6 @@ class Plan:
     reduced: int
     unroll: int
     stages: int
-    evict: int
     once: bool  # one tile spans the reduction
     wide: bool  # offsets need 64 bits
 
@@ -110,7 +108,7 @@ def walk(tensors: Sequence[Buffer], dims: Sequence[int], processors: int, writes
     reach = max(x.meta.numel(), *(sum((axis[0] - 1) * axis[at] for axis in axes.values()) for at in (1, -1)))
     once, wide = _count(reduced) <= tiles.reduced, reach >= 2**31 - 2**20
     shape = (tiles.kept, tiles.reduced * vector) if rows else (tiles.kept * vector, tiles.reduced)
-    plan = Plan(rows, vector, *shape, tiles.unroll, tiles.stages, tiles.evict, once, wide)
+    plan = Plan(rows, vector, *shape, tiles.unroll, tiles.stages, once, wide)
     return Walk(plan, kept, reduced, places, tiles.warps, triton.cdiv(_count(reduced), span), span)
 
 
@@ -123,13 +121,31 @@ def _shaped(kept: int, reduced: int, vectors: int, widest: int, rows: bool) -> t
 
 
 def forward_tiles(kept: int, reduced: int, vector: int, rows: bool, processors: int) -> Tiles:
-    if rows and reduced * vector <= 4096:
-        vectors = max(2048 // vector, triton.next_power_of_2(reduced))
-        return Tiles(*_shaped(kept, reduced, vectors, vectors, rows), 1, 4, 1)
-    across, along = _shaped(kept, reduced, max(256, 512 // vector), 256 if rows else 32, rows)
+    """Merging across warps is slow, so a result is left to one warp, or to one lane, where there are enough."""
+    lanes = 32 * max(1, 4 // vector)  # the vectors that a warp takes at once
+    if rows and reduced <= 16 * lanes:
+        one_warp = lanes // 2 < reduced <= 8 * lanes
+        vectors = (8 if one_warp else 16) * lanes
+        return Tiles(*_shaped(kept, reduced, vectors, vectors, rows), 1, 1 if one_warp else 4, 1)
+    if rows and reduced <= 64 * lanes and kept >= 32 * processors:
+        return Tiles(1, lanes, 8, 1, 1)
+    if rows:
+        across, along = _shaped(kept, reduced, max(256, 512 // vector), 256, rows)
+        programs = 4 * processors if 2 * kept < 3 * processors * across else 0
+        return Tiles(across, along, 2, 8, _splits(kept, reduced, across, along, programs), 4)
+    if kept >= 8 * lanes * processors or reduced <= 64:
+        across, along = _shaped(kept, reduced, 4 * lanes, 4 * lanes, rows)
+        unroll, stages = (min(reduced, 8), 1) if reduced <= 64 else (2, 4)
+        return Tiles(across, along, unroll, 4, _splits(kept, reduced, across, along, 0), stages)
+    across, along = _shaped(kept, reduced, 4 * lanes, lanes, rows)
+    return Tiles(across, along, 8, 4, _splits(kept, reduced, across, along, processors * min(8, 32 // vector)))
+
+
+def _splits(kept: int, reduced: int, across: int, along: int, programs: int) -> int:
+    """Enough for about so many programs, if each still has some steps to take."""
     steps = triton.cdiv(reduced, along)
-    splits = max(min(4 * processors // triton.cdiv(kept, across), steps // 16), triton.cdiv(steps, _MOST_STEPS), 1)
-    return Tiles(across, along, 2, 8, min(splits, MOST_SPLITS), 4)
+    wanted = min(programs // triton.cdiv(kept, across), steps // 16)
+    return min(max(wanted, triton.cdiv(steps, _MOST_STEPS)), _MOST_SPLITS)
 
 
 def backward_tiles(kept: int, reduced: int, vector: int, rows: bool, processors: int) -> Tiles:

@@ -11,7 +11,7 @@ import torch
 
 from fusepass.graph.indices import Axis
 from fusepass.graph.ir import Op, Size, Value
-from fusepass.graph.refusal import Refusal, found, require
+from fusepass.graph.refusal import Refusal, found, require, require_float
 from fusepass.graph.sameness import same
 from fusepass.graph.terms import Term
 from fusepass.patterns.segments.cuts import Cut, Group, cut
@@ -22,6 +22,7 @@ from fusepass.precision import FLOATS
 from fusepass.segments_form import MOST_SEGMENTS
 
 Pieces = list[Term]  # the same step in each piece
+_UNLIKE = "the segments are not all computed alike"
 _ARGUMENTS = {"mul": ("self", "other"), "add": ("self", "other"), "addcmul": ("self", "tensor1", "tensor2")}
 
 
@@ -56,6 +57,14 @@ class Formula:
     chooser: Lookup | None = None  # the scale's, if no bounds choose
     bounds: list[tuple[Size, Size]] = field(default_factory=list)
     rows: Axis = ()  # of x, if bounds choose
+
+    @property
+    def sides(self) -> dict[str, Rows]:
+        return {name: rows for name, rows in (("x", self.x), ("addend", self.addend)) if rows}
+
+    @property
+    def updated(self) -> tuple[str, ...]:
+        return tuple(name for name, rows in self.sides.items() if rows.updated)
 
 
 def read_formula(place: Place, reach: Reach) -> Formula:
@@ -128,7 +137,7 @@ class _Reader:
 
     def _settle(self, pieces: Pieces) -> tuple[str, Pieces]:
         steps, terms = zip(*map(self._settled, pieces, self.groups), strict=True)
-        require(len(set(steps)) == 1, "the segments are not all computed alike")
+        require(len(set(steps)) == 1, _UNLIKE)
         return steps[0], list(terms)
 
     def _arguments(self, pieces: Pieces) -> list[Pieces] | None:
@@ -144,15 +153,10 @@ class _Reader:
         """Its name, the steps after it, and its arguments."""
         steps, pieces = self._settle(pieces)
         op = pieces[0].op
-        require(
-            len({(term.op.name, term.value.dtype) for term in pieces}) == 1, "the segments are not all computed alike"
-        )
+        require(len({(term.op.name, term.value.dtype) for term in pieces}) == 1, _UNLIKE)
         arguments = found(self._arguments(pieces), f"`{op.name}` at {op.source} is no plain product or sum of tensors")
         for term in (term for argument in arguments for term in argument):
-            require(
-                term.value.dtype in FLOATS,
-                f"{term.value.dtype} is not supported: only float32, bfloat16 and float16 are",
-            )
+            require_float(term.value.dtype)
         self.formula.ops += [term.op for term in pieces]
         return op.name, rounding(torch.float32, pieces[0].value.dtype) + steps, arguments
 
@@ -179,7 +183,7 @@ class _Reader:
         """Behind at most so many sums."""
         if self._is_target(pieces):
             return False
-        pieces = list(map(lambda pair: self._settled(*pair)[1], zip(pieces, self.groups, strict=True)))
+        pieces = [term for _, term in map(self._settled, pieces, self.groups)]
         arguments, name = self._arguments(pieces), pieces[0].op.name
         if arguments is None or (name != "mul" and sums < 1):
             return False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -93,8 +95,11 @@ def _comes_from(value: Value, names: Sequence[str]) -> bool:
 
 
 def _gathers(product: Op) -> bool:
-    factors = [factor for factor in product.inputs[-2:] if _comes_from(factor, LOOKUPS)]
-    if not factors or len(product.inputs) < 2:
+    """Whether it multiplies whole rows by gathered ones. An embedding times a number for each row does not."""
+    count = compat.hint(math.prod(product.outputs[0].shape))
+    pairs = itertools.permutations(product.inputs[-2:], 2)
+    factors = [a for a, b in pairs if _comes_from(a, LOOKUPS) and compat.hint(math.prod(b.shape)) == count]
+    if not factors:
         return False
     try:
         result = Term.of(product.outputs[0])

@@ -9,7 +9,7 @@ import torch
 
 from fusepass.graph.indices import Axis, Window, atoms, indices
 from fusepass.graph.ir import Size, Value
-from fusepass.graph.refusal import Refusal, found, require
+from fusepass.graph.refusal import Refusal, found, require_float
 from fusepass.graph.sameness import same, same_digit, same_elements
 from fusepass.graph.terms import Term
 from fusepass.precision import FLOATS
@@ -47,7 +47,7 @@ class Lookup:
 
 
 def rounding(source: torch.dtype, target: torch.dtype) -> str:
-    require(target in FLOATS, f"{target} is not supported: only float32, bfloat16 and float16 are")
+    require_float(target)
     return "" if source == target else ROUNDINGS[target]
 
 

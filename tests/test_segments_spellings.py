@@ -1,0 +1,267 @@
+"""Every way to write a modulation or a gate is one launch, with eager's bits and right gradients."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import BF16, DEVICE, FP16, FP32, check, check_bits, check_training, forms, rewritten, through_inductor
+from test_segments_op import randn
+
+S, H = 23, 24
+SPANS = [(0, 4, 1), (4, 5, 4), (5, 16, 3), (16, S, 1)]
+
+
+def args(dtype=BF16, tables=FP32, batch=(), rows=S, width=H, train=False):
+    """x, an update, a shift and a scale."""
+    tensors = [randn(*batch, rows, width, dtype=dtype) for _ in range(2)]
+    return [t.requires_grad_(train) for t in (*tensors, *(randn(5, width, dtype=tables) for _ in range(2)))]
+
+
+def index_of(spans=SPANS):
+    return torch.tensor([row for a, b, row in spans for _ in range(a, b)], device=DEVICE)
+
+
+def modulate_(x, u, shift, scale, spans=SPANS):
+    for a, b, row in spans:
+        x[..., a:b, :].mul_(1 + scale[row].to(x.dtype)).add_(shift[row].to(x.dtype))
+    return x
+
+
+def gate_(x, u, shift, gate, spans=SPANS):
+    for a, b, row in spans:
+        x[..., a:b, :].addcmul_(u[..., a:b, :], gate[row].to(x.dtype))
+    return x
+
+
+def augmented(x, u, shift, scale, spans=SPANS):
+    for a, b, row in spans:
+        x[..., a:b, :] *= 1 + scale[row]
+        x[..., a:b, :] += shift[row]
+    return x
+
+
+def augmented_gate(x, u, shift, gate, spans=SPANS):
+    for a, b, row in spans:
+        x[..., a:b, :] += gate[row].to(x.dtype) * u[..., a:b, :]
+    return x
+
+
+def reassigned(x, u, shift, scale, spans=SPANS):
+    for a, b, row in spans:
+        x[..., a:b, :] = x[..., a:b, :] * (scale[row] + 1) + shift[row]
+    return x
+
+
+def narrowed(x, u, shift, scale, spans=SPANS):
+    for a, b, row in spans:
+        part = x.narrow(-2, a, b - a)
+        part.mul_(scale[row : row + 1])
+        part.add_(shift.select(0, row))
+    return x
+
+
+def assigned(x, u, shift, scale, spans=SPANS):
+    out = torch.zeros_like(x)
+    for a, b, row in spans:
+        out[..., a:b, :] = x[..., a:b, :] * (1 + scale[row].to(x.dtype)) + shift[row].to(x.dtype)
+    return out
+
+
+def assigned_gate(x, u, shift, gate, spans=SPANS):
+    out = x.clone()
+    for a, b, row in spans:
+        out[..., a:b, :] = x[..., a:b, :] + u[..., a:b, :] * gate[row]
+    return out
+
+
+def joined(x, u, shift, scale, spans=SPANS):
+    return torch.cat([x[..., a:b, :] * (1 + scale[r]).to(x.dtype) + shift[r].to(x.dtype) for a, b, r in spans], -2)
+
+
+def joined_gate(x, u, shift, gate, spans=SPANS):
+    return torch.cat([torch.addcmul(x[..., a:b, :], gate[r].to(x.dtype), u[..., a:b, :]) for a, b, r in spans], -2)
+
+
+def split(x, u, shift, scale):
+    parts = x.split([b - a for a, b, _ in SPANS], -2)
+    return torch.cat([shift[i] + (1 + scale[i]) * part for i, part in enumerate(parts)], -2)
+
+
+def own_vectors(x, u, shift, scale):
+    text, video = x[..., :6, :] * (1 + scale[0].tanh()), x[..., 6:, :] * (1 + scale[1].sin())
+    return torch.cat([text + shift[0], video + shift[1]], -2)
+
+
+def chunks(x, u, shift, scale):
+    shift, scale = torch.cat([shift, scale], -1).chunk(2, -1)
+    return joined(x, u, shift, scale)
+
+
+IN_PLACE = {
+    modulate_: "modulate",
+    gate_: "gate",
+    augmented: "modulate",
+    augmented_gate: "gate",
+    reassigned: "modulate",
+    narrowed: "modulate",
+}
+NEW = {assigned: "modulate", assigned_gate: "gate", joined: "modulate", joined_gate: "gate", split: "modulate"}
+
+
+def on_a_copy(loop):
+    return lambda x, *others: loop(x.clone(), *others)
+
+
+@pytest.mark.parametrize("loop", IN_PLACE, ids=lambda f: f.__name__)
+def test_loops_stay_in_place(loop, launches):
+    assert forms(check_bits(loop, *args())) == [f"{IN_PLACE[loop]}, 4 segments, in place, bit-exact"]
+    assert launches == ["modulate"]
+    assert len(check_training(on_a_copy(loop), *args(FP32, batch=[2], train=True)).fused) == 1
+
+
+@pytest.mark.parametrize("model", NEW, ids=lambda f: f.__name__)
+def test_new_tensors(model, launches):
+    assert forms(check_bits(model, *args(batch=[2]))) == [f"{NEW[model]}, 4 segments, bit-exact"]
+    assert launches == ["modulate"]
+    assert len(check_training(model, *args(train=True)).fused) == 1
+
+
+@pytest.mark.parametrize("model", [own_vectors, chunks])
+def test_vectors_from_anywhere(model):
+    assert len(check_bits(model, *args()).fused) == len(check_training(model, *args(train=True)).fused) == 1
+
+
+@pytest.mark.parametrize(("dtype", "tables"), [(FP32, FP32), (FP16, FP32), (BF16, BF16), (FP32, BF16), (FP16, BF16)])
+@pytest.mark.parametrize("model", [augmented, gate_, joined], ids=lambda f: f.__name__)
+def test_every_rounding_is_the_graphs(model, dtype, tables):
+    assert check_bits(model, *args(dtype, tables)).fused
+
+
+LOOKUPS = {
+    "brackets": lambda table, index: table[index],
+    "negative": lambda table, index: table[index - 5],
+    "index_select": lambda table, index: table.index_select(0, index.int()),
+    "embedding": lambda table, index: F.embedding(index, table),
+    "gather": lambda table, index: table.gather(0, index[:, None].expand(-1, H)),
+    "where": lambda table, index: torch.where(index[:, None] == 1, table[0], table[3]),
+    "cast first": lambda table, index: table.to(BF16)[index],
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.parametrize("kind", ["modulate", "gate"])
+def test_gathers(name, kind, launches):
+    def model(x, u, shift, scale, index):
+        shift, scale = (LOOKUPS[name](table, index).to(x.dtype) for table in (shift, scale))
+        return x * (1 + scale) + shift if kind == "modulate" else x + scale * u
+
+    assert forms(check_bits(model, *args(batch=[2]), index_of())) == [f"{kind}, gathered, bit-exact"]
+    assert launches == ["modulate"]
+    assert len(check_training(model, *args(train=True), index_of()).fused) == 1
+
+
+def test_a_gather_in_place():
+    def model(x, u, shift, scale, index):
+        return x.mul_(1 + scale[index]).add_(shift[index])
+
+    report = check_bits(model, *args(), index_of(), compiler=through_inductor)
+    assert forms(report) == ["modulate, gathered, in place, bit-exact"]
+
+
+def test_a_table_for_each_batch_item():
+    def model(x, table, first):
+        shift, scale, later_shift, later_scale = table[:, :, None].unbind(1)
+        gathered = x * (1 + torch.where(first, scale, later_scale)) + torch.where(first, shift, later_shift)
+        return gathered, torch.cat([x[:, :5] * (1 + scale) + shift, x[:, 5:] * (1 + later_scale) + later_shift], 1)
+
+    x, table, first = randn(3, S, H, dtype=BF16), randn(3, 4, H, dtype=BF16), randn(3, S, 1) > 0
+    assert len(check_bits(model, x, table, first).fused) == 2
+    assert len(check_training(model, x.requires_grad_(), table.requires_grad_(), first).fused) == 2
+
+
+@pytest.mark.parametrize("count", [1, 24, 130])
+def test_any_number_of_segments_is_one_launch(count, launches):
+    spans = [(2 * at, 2 * at + 2, at % 5) for at in range(count)]
+    assert len(check_bits(partial(modulate_, spans=spans), *args(rows=2 * count)).fused) == 1
+    assert launches == ["modulate"]
+
+
+def test_the_memory_order_is_eagers():
+    x, *others = args(batch=[2])
+    for model in (modulate_, assigned, lambda x, u, shift, scale: x * scale[index_of()] + shift[0] + 1):
+        check_bits(model, x.mT.contiguous().mT, *others)
+
+
+def llama_norm(x, weight):
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+NORMS = {
+    "rms_norm": ("RMS", lambda x, weight: F.rms_norm(x, x.shape[-1:], weight, 1e-5)),
+    "bare rms_norm": ("RMS", lambda x, weight: F.rms_norm(x, x.shape[-1:])),
+    "written out": ("RMS", llama_norm),
+    "layer_norm": ("Layer", lambda x, weight: F.layer_norm(x, x.shape[-1:], weight, weight.flip(0))),
+    "layer_norm in fp32": ("Layer", lambda x, weight: F.layer_norm(x.float(), x.shape[-1:], eps=1e-6).type_as(x)),
+}
+
+
+def gathered(x, u, shift, scale):
+    index = index_of()
+    return x * (1 + scale[index].to(x.dtype)) + shift[index].to(x.dtype)
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("modulation", [modulate_, joined, gathered], ids=lambda f: f.__name__)
+def test_a_norm_is_fused_in(name, modulation, launches):
+    def model(x, u, shift, scale):
+        return modulation(NORMS[name][1](x + 0.5, u[0]), u, shift, scale)
+
+    (form,) = forms(check(model, *args()))
+    assert form.endswith(f"with {NORMS[name][0]}Norm, so within tolerance") and launches == ["modulate"]
+    assert forms(check_training(model, *args(FP32, train=True))) == [form]
+
+
+@pytest.mark.parametrize("width", [1100, 5376])
+def test_a_norm_over_several_chunks(width):
+    def model(x, u, shift, scale):
+        return joined(NORMS["layer_norm"][1](x, u[0]), u, shift, scale)
+
+    assert "LayerNorm" in forms(check_training(model, *args(width=width, train=True)))[0]
+
+
+def test_a_norm_of_each_slice():
+    def model(x, u, shift, scale):
+        return torch.cat([F.layer_norm(x[a:b], [H]) * (1 + scale[r]) + shift[r] for a, b, r in SPANS])
+
+    assert "LayerNorm" in forms(check_training(model, *args(FP32, train=True)))[0]
+
+
+def block(x, u, shift, scale):
+    h = modulate_(F.rms_norm(x, [H]), u, shift, scale)
+    x = gate_(x.clone(), h @ u.T @ u / H, shift, scale)
+    return gate_(x, modulate_(F.rms_norm(x, [H]), u, scale, shift).tanh(), scale, shift)
+
+
+def test_a_whole_block_through_inductor():
+    assert len(check(block, *args(FP32), compiler=through_inductor).fused) == 4
+    assert len(check_training(block, *args(FP32, train=True), compiler=through_inductor).fused) == 4
+
+
+def test_two_loops_over_one_tensor():
+    def model(x, u, shift, scale):
+        return modulate_(modulate_(gate_(x, u, shift, scale), u, shift, scale), u, scale, shift)
+
+    assert len(check_bits(model, *args(), compiler=through_inductor).fused) == 3
+
+
+def test_autocast():
+    def model(x, u, shift, scale):
+        return joined(x @ u.T @ u, u, shift, scale)
+
+    assert check_bits(model, *args(FP32), mode=partial(torch.autocast, DEVICE, BF16)).fused
+
+
+def test_small_sites_fuse_without_force():
+    assert check_bits(modulate_, *args(), compiler=partial(rewritten, force=False)).fused
