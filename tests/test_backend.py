@@ -213,7 +213,7 @@ def declined_for(**options):
     with fusepass.record() as report:
         assert torch.equal(torch.compile(block, backend=fusepass.make_backend(**options))(*args), block(*args))
     assert not report.fused
-    (site,) = report.declined
+    (site,) = (site for site in report.declined if site.pattern == "trimul")
     return site.reason
 
 

@@ -155,6 +155,7 @@ def arithmetic(kernel):
     return {name.partition(".")[0] for name in names}
 
 
+@pytest.mark.parametrize("built", [90], indirect=True)  # sm_80 spells every bf16 product and sum as an fma
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
 def test_no_fma_swallows_a_rounding_of_segments(built, dtype):
     x, table = torch.empty(259, 1024, dtype=dtype), torch.empty(9, 1024)

@@ -116,7 +116,7 @@ def partly_assigned(x, u, shift, scale):
 
 
 EDITS = [
-    *(with_alpha, with_value, other_rows, reads_the_rows_before, table_inside_x, read_in_the_loop, stepped, unlike),
+    *(with_alpha, other_rows, reads_the_rows_before, table_inside_x, read_in_the_loop, stepped, unlike),
     *(table_written_in_the_loop, update_written_in_the_loop, piece_returned, two_tensors, two_indices),
     *(other_shift_rows, view_from_before, copy_from_before, into_a_view, gated_by_itself, partly_assigned),
 ]
@@ -124,8 +124,11 @@ EDITS = [
 
 @pytest.mark.parametrize("model", EDITS, ids=lambda f: f.__name__)
 def test_eagers_bits_whatever_fuses(model):
-    x, u, shift, scale = args(FP32)
-    check_bits(model, x, u, shift, scale)
+    check_bits(model, *args(FP32))
+
+
+def test_a_value_in_addcmul():
+    assert not check(with_value, *args(FP32)).fused
 
 
 @pytest.mark.parametrize("model", [view_from_before, copy_from_before, into_a_view, gated_by_itself, partly_assigned])

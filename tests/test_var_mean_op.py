@@ -94,7 +94,9 @@ def test_any_correction(correction):
     assert_same(var_mean(x, 1, correction=correction), torch.var_mean(x, 1, correction=correction))
 
 
-@pytest.mark.parametrize(("shape", "dim"), [((0,), None), ((3, 0), 1), ((3, 0), 0), ((0, 0), 0), ((), None), ((0,), ())])
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((0,), None), ((3, 0), 1), ((3, 0), 0), ((0, 0), 0), ((), None), ((0,), ())]
+)
 def test_empty_input_and_scalars(shape, dim):
     x = randn(shape)
     assert_same(var_mean(x, dim), torch.var_mean(x, dim))

@@ -58,6 +58,7 @@ class Form:
     shift_steps: str = ""
     last_steps: str = ""  # after the shift
     fused: bool = False  # the product and the first sum are one fma, as in `addcmul`
+    overwritten: bool = False  # the caller writes x before the backward, which therefore keeps a copy
     # The rest is about bounds that do not tile the rows.
     joined: bool = False  # each segment's result follows the one before, as in `cat`
     gaps: str = "zeros"  # rows in no segment hold "zeros", "x" after its steps, the "addend", or the "target" as it was

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -29,6 +30,7 @@ class Storage:
     returned: bool = False
     shifted: bool = False  # an input of the graph lies in it, and does not start at its start
     writes: list[Op] = field(default_factory=list)
+    states: dict[int, list[Value]] = field(default_factory=lambda: defaultdict(list))  # its values, by writes seen
 
 
 @dataclass(eq=False, repr=False)

@@ -11,6 +11,7 @@ import torch
 
 from fusepass.graph.fusion import Fusion
 from fusepass.graph.ir import Op, Trace, Value
+from fusepass.graph.overwriting import check_overwrite
 from fusepass.graph.refusal import Refusal, require, require_float
 from fusepass.graph.replacement import Replacement
 from fusepass.graph.terms import MOVES, Term
@@ -40,6 +41,8 @@ def check(fusion: Fusion, trace: Trace) -> Legal:
     _check_window(fusion, replacement, covered, trace)
     if not replacement.target:
         _check_fresh(fusion, trace)
+    elif replacement.results[0].target != "copy_":
+        check_overwrite(fusion, replacement.target.value, replacement.writes_an_input, covered)
     _check_escapes(fusion, replacement, covered)
     for term, node in zip(fusion.roots, replacement.results, strict=True):
         result = replacement.evaluate(node)
@@ -113,7 +116,11 @@ def _check_fresh(fusion: Fusion, trace: Trace) -> None:
 
 def _check_escapes(fusion: Fusion, replacement: Replacement, covered: list[Op]) -> None:
     """Cheap ops may stay for their other users. An alias of the result may not: it would miss later writes."""
-    root, inside, results = fusion.root.value, set(covered), {term.value for term in fusion.roots}
+    root, results = fusion.root.value, {term.value for term in fusion.roots}
+    # Autograd looks at a view's base after each write. That is only a use if something reads what it saw.
+    looks = (user for write in fusion.writes for user in write.outputs[0].users if user.rereads)
+    inside = {*covered, *(look for look in looks if look.index < root.op.index)}
+    covered = sorted(inside, key=lambda op: (op.index, op is root.op))
 
     def gets_the_result(user: Op, value: Value) -> bool:
         if not (fusion.writes and value.storage is root.storage and user.index > root.op.index):

@@ -27,6 +27,7 @@ class Replacement:
         self.sources: dict[fx.Node, Source] = {}
         self.leaves: list[Term] = []
         self.target: Term | None = None  # the leaf that it writes
+        self.writes_an_input = False  # as it is, and not through a view
         self._fusion, self._trace, self._sizes = fusion, trace, fusion.root.sizes
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
         self._inputs: dict[Any, Any] = {}
@@ -98,16 +99,10 @@ class Replacement:
         self.evaluate(tensor.node)
         if arg.written:
             self.target = leaf
-            self._check_target(value, given, tensor)
+            self.writes_an_input = tensor is given and value.op.node.op == "placeholder"
+            views = compat.share_storage(self.evaluate(tensor.node), self.evaluate(given.node))
+            require(views, "the target has no view with those axes")
         return tensor
-
-    def _check_target(self, leaf: Value, given: Any, arranged: Any) -> None:
-        """Inductor puts an op's write in the wrong place if a view's offset is symbolic, or adds to an input's."""
-        views = compat.share_storage(self.evaluate(arranged.node), self.evaluate(given.node))
-        require(views, "the target has no view with those axes")
-        is_input = arranged is given and leaf.op.node.op == "placeholder"
-        known = isinstance(self._fusion.root.value.offset, int) and not leaf.storage.shifted
-        require(is_input or known, "the target is a view at an offset that inductor would lose")
 
     def _needing_no_view(self, leaf: Term, want: Sequence[Axis]) -> Term:
         """The tensor of which `leaf` is a view, if that has the wanted axes as it is. Otherwise `leaf`."""

@@ -191,6 +191,7 @@ class _Shadow(compat.TorchDispatchMode):
         value = Value(*layout, tensor.dtype, tensor.device, plain, storage, op, len(storage.writes), handles)
         self.latest[id(tensor)] = tensor, value
         op.outputs.append(value)
+        storage.states[value.writes_seen].append(value)
         return value
 
     def _read(self, tensor: torch.Tensor) -> Value:

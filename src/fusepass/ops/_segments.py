@@ -67,6 +67,10 @@ def _run_backward(
     return bounded.backward(form.operands(tensors[:-1]), tensors[-1], form, bounds, dx_dtype, summing)
 
 
+def _copy(tensors: list[Tensor]) -> Tensor:
+    return tensors[0].clone()
+
+
 def _like_rows(x: Tensor, shape: Sequence[Any], form: Form, dtype: torch.dtype) -> Tensor:
     return x.new_empty_strided(shape, dense_strides(shape, form.order), dtype=dtype)
 
@@ -105,7 +109,11 @@ class _Differentiable(torch.autograd.Function):
         reads = form.operands([True] * len(tensors))
         reads = reads._replace(x=ctx.summing or bool(form.norm) or form.joined)
         reads = reads._replace(addend="x" in form.updated and ctx.summing if form.addend else None)
-        ctx.save_for_backward(*(tensor if read else None for tensor, read in zip(tensors, reads.flat(), strict=True)))
+        saved = [tensor if read else None for tensor, read in zip(tensors, reads.flat(), strict=True)]
+        if form.overwritten and reads.x:
+            copy = _COPY([operands.x])
+            saved = [copy if tensor is operands.x else tensor for tensor in saved]
+        ctx.save_for_backward(*saved)
         return _INFERENCE(list(tensors), spelling, bounds)
 
     @staticmethod
@@ -122,11 +130,8 @@ class _Differentiable(torch.autograd.Function):
         vectors = [None if total is None else total.sum((0, 1)) for total in sums]
         gradients = [dx, *[next(results, dy)] * form.addend, *functools.reduce(list.__add__, tables), *vectors]
         gradients += [None] * (len(saved) - len(gradients))
-        return (
-            None,
-            None,
-            *(g if needed else None for g, needed in zip(gradients, ctx.needs_input_grad[2:], strict=True)),
-        )
+        pairs = zip(gradients, ctx.needs_input_grad[2:], strict=True)
+        return None, None, *(gradient if needed else None for gradient, needed in pairs)
 
 
 def _for_tables(sums: Tensor | None, shapes: Sequence[Any]) -> list[Any]:
@@ -149,6 +154,8 @@ _INTO = register(
     _run_into,
     lambda *arguments: None,
 )
+# Inductor would drop a `clone`, and save the graph input that is about to be written.
+_COPY = register("segments_copy(Tensor[] operands) -> Tensor", _copy, _copy)
 _BACKWARD = register(
     f"segments_backward({_ARGUMENTS}, ScalarType? dx_dtype, bool summing, Tensor[] unread) -> Tensor[]",
     _run_backward,

@@ -48,7 +48,10 @@ class _Bounds(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _bounds(numbers: tuple[int, ...], length: int) -> _Bounds:
+def _bounds(numbers: tuple[int, ...], length: int, count: int) -> _Bounds:
+    for row in numbers[2::3]:
+        if count > 1 and not 0 <= row < count:  # Dynamo does not guard a symbolic table row
+            raise IndexError(f"table row {row if row >= 0 else row - count} is out of range for {count} rows")
     slices = (slice(start, stop).indices(length) for start, stop in zip(numbers[::3], numbers[1::3], strict=True))
     segments = tuple(
         (start, max(start, stop), row) for (start, stop, _), row in zip(slices, numbers[2::3], strict=True)
@@ -68,8 +71,8 @@ def _steps(bounds: _Bounds, form: Form) -> Iterator[tuple[slice, slice, tuple[Se
 
 
 def _cut(operands: Operands, rows: slice, y: Tensor, form: Form) -> Operands:
-    tensors = {name: y if name in form.updated else getattr(operands, name) for name in ("x", "addend")}
-    return operands._replace(**{name: tensor[..., rows, :] for name, tensor in tensors.items() if tensor is not None})
+    x, addend = (y if name in form.updated else getattr(operands, name) for name in ("x", "addend"))
+    return operands._replace(x=x[..., rows, :], addend=None if addend is None else addend[..., rows, :])
 
 
 def _after_norm(operands: Operands, form: Form) -> tuple[Operands, Form]:
@@ -91,7 +94,7 @@ def _new_rows(x: Tensor, length: int, form: Form, dtype: torch.dtype) -> Tensor:
 
 
 def forward(operands: Operands, form: Form, numbers: Sequence[int]) -> Tensor:
-    bounds = _bounds(tuple(numbers), operands.x.shape[-2])
+    bounds = _bounds(tuple(numbers), operands.x.shape[-2], table_rows(operands))
     if not bounds.needs_steps(form):
         return _programs().forward(operands.flat(), form, bounds.segments)
     if form.joined:
@@ -103,7 +106,7 @@ def forward(operands: Operands, form: Form, numbers: Sequence[int]) -> Tensor:
 
 
 def forward_into(operands: Operands, target: Tensor, form: Form, numbers: Sequence[int]) -> None:
-    bounds = _bounds(tuple(numbers), target.shape[-2])
+    bounds = _bounds(tuple(numbers), target.shape[-2], table_rows(operands))
     if bounds.needs_steps(form):
         _write_steps(operands, target, form, bounds)
     else:
@@ -115,7 +118,7 @@ def backward(
 ) -> list[Tensor]:
     """x's gradient if it has a dtype, the sums if asked, and the addend's gradient unless that is always dy."""
     length = operands.x.shape[-2]
-    bounds, for_addend = _bounds(tuple(numbers), length), form.addend and not form.passes_gradient
+    bounds, for_addend = _bounds(tuple(numbers), length, table_rows(operands)), form.addend and not form.passes_gradient
     if bounds.needs_steps(form) or (for_addend and not bounds.tile) or not dy.numel():
         dx, sums, daddend = _backward_steps(operands, dy, form, bounds)
         return [*([dx.to(dx_dtype)] if dx_dtype else []), *[sums] * summing, *[daddend] * for_addend]

@@ -136,10 +136,8 @@ def _update(target: Tensor, name: str, operands: Operands, steps: dict[str, Any]
     """`target` is the operand called `name`."""
     settings = {"order": tuple(range(target.ndim)), "choice": "index", **steps}
     differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands.flat())
-    if differentiable or (torch.compiler.is_compiling() and compat.base_of(target) is not None):
-        # Inductor may misplace an op's write into a view, and autograd must keep the x that it saves.
-        form = spelled(target.dtype, **settings, gaps="addend" if name == "addend" else "zeros")
-        operands = operands._replace(x=operands.x.clone()) if operands.x is target else operands
+    if differentiable or torch.compiler.is_compiling():  # graph/overwriting.py has inductor's faults with a write
+        form = spelled(target.dtype, **settings, gaps=name, overwritten=operands.x is target)
         return target.copy_(_segments.call(operands, form, [], differentiable=differentiable))
     form = spelled(target.dtype, **settings, gaps="target", updated=(name,))
     _segments.call_into(operands._replace(**{name: None}), target, form, [])  # type: ignore[arg-type]

@@ -76,7 +76,7 @@ def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
     results = [Term(value, tuple(_kept(axes, dims, value.op.args.get("keepdim"))), sizes) for value in (spread, mean)]
     x, again = (result.labelled(result.op.args["self"], axes) for result in results)
     x.core()  # splits the axes that a reshape has merged, perhaps by a copy
-    flat = [(part, dim in dims) for dim, axis in enumerate(axes) for part in [(i,) for i in atoms(axis)] or [()]]
+    flat = [(part, dim in dims) for dim, axis in enumerate(axes) for part in _parts(axis)]
     axes, reduced = [part for part, _ in flat], [dim for dim, (_, is_reduced) in enumerate(flat) if is_reduced]
     free_to_decline = not context.force and all(map(sizes.hint, source.shape))  # inductor's mean of nothing is 0
     if free_to_decline:
@@ -99,6 +99,10 @@ def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
         differentiable=True,
         too_small=f"x has under {_LEAST_BYTES >> 20} MiB" if small else "",
     )
+
+
+def _parts(axis: Axis) -> list[Axis]:
+    return [(digit,) for digit in atoms(axis)] if axis else [axis]
 
 
 def _kept(axes: list[Axis], dims: list[int], keepdim: bool | None) -> list[Axis]:

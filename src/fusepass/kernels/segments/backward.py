@@ -80,11 +80,8 @@ def _first(flags):
 
 @triton.jit
 def _scale(scale, batch, slot, count, columns, F: tl.constexpr, P: tl.constexpr):
-    return tl.where(
-        slot < count,
-        read_table(scale, batch, tl.minimum(slot, count - 1), columns, tl.constexpr(F.scale_steps), P),
-        1.0,
-    )
+    values = read_table(scale, batch, tl.minimum(slot, count - 1), columns, tl.constexpr(F.scale_steps), P)
+    return tl.where(slot < count, values, 1.0)
 
 
 @triton.jit

@@ -72,7 +72,7 @@ def _strides(buffer: Buffer, rank: int) -> tuple[int, ...]:
 
 
 def strided(buffer: Buffer | None, rank: int = 3) -> tuple[Any, ...] | None:
-    return buffer and (buffer, *_strides(buffer, rank))
+    return (buffer, *_strides(buffer, rank)) if buffer else None
 
 
 def tables(program: Program, buffers: Sequence[Buffer]) -> tuple[Any, ...] | None:

@@ -10,7 +10,7 @@ from functools import partial
 
 from fusepass.graph.fusion import Context, Fusion, Pattern
 from fusepass.graph.ir import Op
-from fusepass.patterns.segments import calls
+from fusepass.patterns.segments.calls import Delivery, fusion
 from fusepass.patterns.segments.formula import Reach, read_formula
 from fusepass.patterns.segments.places import Place, places_at
 
@@ -18,15 +18,17 @@ from fusepass.patterns.segments.places import Place, places_at
 def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
     """Each later attempt takes in less, so that less can stand in its way."""
     for place in places_at(anchor, context):
-        yield partial(_match, place, Reach.NORM, False)
-        yield partial(_match, place, Reach.CASTS, False)
+        yield partial(_match, place, Reach.NORM, Delivery.CHEAPEST)
+        yield partial(_match, place, Reach.CASTS, Delivery.CHEAPEST)
         if place.groups:
-            yield partial(_match, place, Reach.CASTS, True)
-        yield partial(_match, place, Reach.NEAREST, bool(place.groups))
+            yield partial(_match, place, Reach.CASTS, Delivery.IN_PLACE)
+            yield partial(_match, place, Reach.NEAREST, Delivery.IN_PLACE)
+            yield partial(_match, place, Reach.CASTS, Delivery.COPIED)
+        yield partial(_match, place, Reach.NEAREST, Delivery.COPIED if place.groups else Delivery.CHEAPEST)
 
 
-def _match(place: Place, reach: Reach, in_place: bool) -> Fusion:
-    return calls.fusion(place, read_formula(place, reach), reach, in_place)
+def _match(place: Place, reach: Reach, delivery: Delivery) -> Fusion:
+    return fusion(place, read_formula(place, reach), reach, delivery)
 
 
 PATTERN = Pattern(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -25,9 +26,17 @@ from fusepass.patterns.segments.vectors import Vectors
 from fusepass.segments_form import ROUNDINGS, Operands
 
 
-def fusion(place: Place, formula: Formula, reach: Reach, in_place: bool) -> Fusion:
+class Delivery(enum.Enum):
+    """How the result gets into the tensor that a loop writes."""
+
+    CHEAPEST = enum.auto()  # a new tensor may take that one's place
+    IN_PLACE = enum.auto()  # as COPIED, if it needs gradients
+    COPIED = enum.auto()  # by `copy_`, which inductor drops unless the tensor is a view or an input
+
+
+def fusion(place: Place, formula: Formula, reach: Reach, delivery: Delivery) -> Fusion:
     root, updated, training = formula.root, formula.updated, formula.root.value.requires_grad
-    sources = read_sources(formula, reach)
+    sources, in_place = read_sources(formula, reach), delivery != Delivery.CHEAPEST
     if place.groups:
         saves_a_pass = any(sources[name].skipped for name in updated) or initial_content(place, formula)
         in_place |= root.value.storage.external or not (training or saves_a_pass)
@@ -38,12 +47,14 @@ def fusion(place: Place, formula: Formula, reach: Reach, in_place: bool) -> Fusi
     require(rounds_twice, "no shift or residual follows the product, so inductor rounds it as eager does")
     axes, norm = result_axes(place, formula, vectors), sources["x"].norm
     settings = _settings(formula, sources, vectors) | {"order": tuple(memory_order(root, axes))}
-    settings |= {"gaps": "target", "updated": updated} if in_place and not training else gap_settings(place, formula)
+    into = in_place and not training and delivery != Delivery.COPIED
+    settings |= {"gaps": "target", "updated": updated} if into else gap_settings(place, formula)
     read = {name: source for name, source in sources.items() if not (in_place and name in updated)}
+    form = spelled(root.value.dtype, **settings, overwritten=in_place and "x" in updated)
     return Fusion(
         root=root,
         axes=axes,
-        function=partial(_call, form=spelled(root.value.dtype, **settings), updated=updated, training=training),
+        function=partial(_call, form=form, updated=updated, into=into, training=training),
         operands={
             "tensors": list(_operands(formula, read, vectors, axes)),
             "target": Operand(root.labelled(place.before, root.axes), axes, written=True) if in_place else None,
@@ -53,7 +64,7 @@ def fusion(place: Place, formula: Formula, reach: Reach, in_place: bool) -> Fusi
         replaces=[*formula.ops, *place.writes, *(op for source in sources.values() for op in source.skipped)],
         deduced=[*formula.also_read, *(t for one in vectors for t in one.also_read), *(norm.also_read if norm else ())],
         writes=place.writes,
-        detail=_detail(formula, norm, in_place),
+        detail=_detail(formula, norm, "in place" if into else "copied back" if in_place else ""),
         differentiable=True,
     )
 
@@ -93,26 +104,25 @@ def _working_dtype(formula: Formula, norm: Norm | None, settings: dict[str, Any]
     return next((dtype for dtype in dtypes if dtype != torch.float32), torch.float32)
 
 
-def _detail(formula: Formula, norm: Norm | None, in_place: bool) -> str:
+def _detail(formula: Formula, norm: Norm | None, delivery: str) -> str:
     count = len(formula.bounds)
     parts = [
         "gate" if formula.addend else "modulate",
         f"{count} segment{'s' * (count > 1)}" if count else "gathered",
-        *["in place"] * in_place,
+        delivery,
         f"with {'RMS' if norm.kind == 'rms' else 'Layer'}Norm, so within tolerance" if norm else "bit-exact",
     ]
-    return ", ".join(parts)
+    return ", ".join(filter(None, parts))
 
 
-def _call(arguments: dict[str, Any], form: str, updated: tuple[str, ...], training: bool) -> Any:
+def _call(arguments: dict[str, Any], form: str, updated: tuple[str, ...], into: bool, training: bool) -> Any:
     operands, target, bounds = Operands(*arguments["tensors"]), arguments["target"], arguments["bounds"]
     full = target if operands.x is None else operands.x
     if operands.addend is not None and not same(example(operands.addend).shape, example(full).shape):
         operands = operands._replace(addend=operands.addend.expand_as(full))
     if target is None:
         return ops.call(operands, form, bounds, differentiable=training)
-    if not training:
+    if into:
         return ops.call_into(operands, target, form, bounds)
-    source = target.clone() if "x" in updated else target  # the backward reads x
-    operands = operands._replace(**dict.fromkeys(updated, source))
-    return target.copy_(ops.call(operands, form, bounds, differentiable=True))
+    operands = operands._replace(**dict.fromkeys(updated, target))
+    return target.copy_(ops.call(operands, form, bounds, differentiable=training))

@@ -91,7 +91,8 @@ class _Reader:
 
     def read(self) -> Formula:
         """The scale comes first, since a shift is only one if its row is chosen in the same way."""
-        formula, sums = self.formula, []
+        formula = self.formula
+        sums: list[tuple[str, Pieces]] = []  # what is added, and the steps after that
         name, steps, arguments = self._operation(self.pieces)
         while name == "add":
             products = [side for side in arguments if self._holds_product(side, 1 - len(sums))]

@@ -27,7 +27,7 @@ def gap_settings(place: Place, formula: Formula) -> dict[str, Any]:
     if content := initial_content(place, formula):
         return {"gaps": content}
     covers = _tiles(formula, sizes.equal, lambda start, stop: sizes.at_most(start - stop, 0))
-    require(covers, "it needs gradients, and the segments leave a part of the output as it was")
+    require(covers, "the segments leave a part of the output as it was, and the op cannot write it in place")
     return tiled
 
 
@@ -46,4 +46,5 @@ def initial_content(place: Place, formula: Formula) -> str | None:
     for name, rows in formula.sides.items() if op.name == "clone" else ():
         if not (rows.steps or rows.norm) and same(rows.term.value, op.inputs[0]):
             return name
-    return "zeros" if op.name in _BLANKS else None
+    made = op.inputs[0].op if op.name == "detach" else op  # a trace has this after a factory
+    return "zeros" if made.name in _BLANKS else None

@@ -110,7 +110,7 @@ def _gathers(product: Op) -> bool:
 
 def _ends(product: Op) -> Iterator[Place]:
     """The product, and each sum, narrowing cast or assignment that alone reads the step before it."""
-    steps, sums = [product], product.name == "addcmul"
+    steps, sums = [product], int(product.name == "addcmul")
     while True:
         value = steps[-1].outputs[0]
         first = next(op.outputs[0] for op in steps if op.outputs[0].storage is value.storage)

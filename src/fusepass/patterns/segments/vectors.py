@@ -38,8 +38,8 @@ class Lookup:
     axis: Axis = ()
 
     def chooses_like(self, other: Lookup) -> bool:
-        kinds = [(one.choice, len(one.tables), [digit.size for digit in one.axis]) for one in (self, other)]
-        return same(*kinds) and same_elements(self.index, other.index)
+        ours, theirs = ((one.choice, len(one.tables), [digit.size for digit in one.axis]) for one in (self, other))
+        return same(ours, theirs) and same_elements(self.index, other.index)
 
     def vectors(self, deep: bool) -> Vectors:
         before = separately(self.tables, deep)
