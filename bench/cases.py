@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from table import DECLINED
 
 from fusepass.demo.attention import attention
 from fusepass.demo.conv1d import conv1d, into_output
@@ -102,7 +103,7 @@ _SEGMENTS = {
     },
 }
 
-_rows, _images = partial(var_mean, (65536, 4096), -1, torch.bfloat16), partial(var_mean, dtype=torch.bfloat16)
+_rows, _bf16 = partial(var_mean, (65536, 4096), -1, torch.bfloat16), partial(var_mean, dtype=torch.bfloat16)
 _VAR_MEAN = {
     "Variance and mean in inference": {
         "all-fp32": partial(var_mean, (2**28,), None),
@@ -111,13 +112,18 @@ _VAR_MEAN = {
         "short-rows-fp32": partial(var_mean, (2**22, 48), -1),
         "few-rows-fp32": partial(var_mean, (8, 2**24), -1),
         "columns-fp32": partial(var_mean, (65536, 2048), 0),
-        "nchw-batch": partial(_images, (128, 256, 56, 56), (0, 2, 3)),
-        "nchw-channel": partial(_images, (128, 256, 56, 56), 1),
-        "instance-norm": partial(_images, (4, 128, 512, 512), (2, 3), kind=Normalisation),
+        "nchw-batch": partial(_bf16, (128, 256, 56, 56), (0, 2, 3)),
+        "nchw-channel": partial(_bf16, (128, 256, 56, 56), 1),
+        "instance-norm": partial(_bf16, (4, 128, 512, 512), (2, 3), kind=Normalisation),
     },
     "Variance and mean in training": {
         "train-rows": partial(_rows, train=True),
         "train-few-rows-fp32": partial(var_mean, (16, 2**24), -1, train=True),
+    },
+    DECLINED: {
+        "weight-standardisation-fp32": partial(var_mean, (2048, 2048, 3, 3), (1, 2, 3), kind=Normalisation),
+        "layer-norm": partial(_bf16, (32768, 4096), -1, kind=Normalisation),
+        "channel-norm": partial(_bf16, (128, 256, 56, 56), 1, kind=Normalisation),
     },
 }
 _GROUPS = {"attention": _ATTENTION, "conv1d": _CONV1D, "segments": _SEGMENTS, "var_mean": _VAR_MEAN}

@@ -46,16 +46,15 @@ def contenders(case: Case) -> tuple[Workload, dict[str, Callable[..., torch.Tens
     return workload, {"eager": workload.model, **workload.peers, **compiled}
 
 
-def is_lowered(report: fusepass.Report) -> bool:
-    """Only then does `force` run anything else."""
-    return any(site.detail.startswith("SDPA") for site in report.fused)
+def force_matters(report: fusepass.Report) -> bool:
+    return not report.fused or any(site.detail.startswith("SDPA") for site in report.fused)
 
 
 def fill_caches(case: Case) -> str:
     workload, functions = contenders(case)
     with matmul_precision(case.precision), fusepass.record() as report:
         for name, function in functions.items():
-            if name != "eager" and (name != "forced" or is_lowered(report)):
+            if name != "eager" and (name != "forced" or force_matters(report)):
                 workload.step(function)()
     del workload, functions, function
     torch.cuda.empty_cache()
@@ -101,14 +100,14 @@ def measure(case: Case, limits: dict[str, float]) -> dict[str, Any]:
         expected = [tensor.detach().clone() for tensor in workload.step(workload.model)()]
     with matmul_precision(case.precision), fusepass.record() as report:
         for name, function in functions.items():
-            if name == "forced" and not is_lowered(report):
+            if name == "forced" and not force_matters(report):
                 continue
             call = workload.step(function)
             errors = [relative_error(ours.detach(), theirs) for ours, theirs in zip(call(), expected, strict=True)]
             if not all(error <= allowed_error(expected[0].dtype, case.precision) for error in errors):
                 raise WrongResult(f"{case.name}: {name} is {errors} away from eager")
-            if name == "fusepass" and not report.fused:
-                raise WrongResult(f"{case.name}: nothing fused\n{report}")
+            if name == "fusepass" and bool(report.fused) == (case.group == table.DECLINED):
+                raise WrongResult(f"{case.name}: the decision is not the expected one\n{report}")
             row[name] = {"ms": round(median_ms(call), 4), "gpu_ms": round(gpu_ms(call), 4), "peak_mib": peak_mib(call)}
             row[name]["error"] = float(f"{max(errors):.2g}")
     return row

@@ -11,6 +11,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "bench" / "results.json"
 CONTENDERS = ("eager", "inductor", "fusepass")
+DECLINED = "Variance and mean that are left to inductor"  # the group that shows why
 _COLUMNS = [  # each is shown where a case has it
     ("forced ms", "forced", "ms"),
     ("SDPA ms", "sdpa", "ms"),
@@ -64,7 +65,8 @@ def _cell(row: dict[str, Any], contender: str, key: str) -> str:
 def headline(results: dict[str, Any]) -> str:
     lines = [_line(f"{results['gpu']}, geometric means", "eager ms", "inductor ms", "fusepass ms", "speed-up")]
     lines.append(_line("---", *["--:"] * 4))
-    lines += [_line(group, *_times(list(rows.values()))) for group, rows in _groups(results).items()]
+    fused = {group: rows for group, rows in _groups(results).items() if group != DECLINED}
+    lines += [_line(group, *_times(list(rows.values()))) for group, rows in fused.items()]
     return "\n".join(lines) + "\n"
 
 

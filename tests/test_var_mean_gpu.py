@@ -35,7 +35,7 @@ def test_far_from_zero_and_the_same_bits_on_every_run(shape, dim):
     x = randn(shape) + 1e4
     first, *others = (torch.stack(var_mean(x, dim)) for _ in range(10))
     assert all(torch.equal(first, other) for other in others)
-    assert (first[0] - x.double().var(dim)).abs().max() < (1e-3 if x.numel() > 20 * first[0].numel() else 3e-3)
+    assert (first[0] - x.double().var(dim)).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("dim", [0, 1, None])

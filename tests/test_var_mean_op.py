@@ -72,11 +72,19 @@ def test_every_kind_of_tile(shape, dim, dtype, splits, monkeypatch):
     assert (walks[0].splits > 1) == splits
 
 
-@pytest.mark.parametrize(("shape", "dim"), [((50000,), 0), ((5, 3000), 1), ((30, 48), 1), ((3000, 8), 0)])
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((50000,), 0), ((5, 3000), 1), ((30, 48), 1), ((3000, 8), 0), ((9, 2048), 0)]
+)
 def test_far_from_zero(shape, dim):
     x = randn(shape) + 1e4
     (var, mean), (true_var, true_mean) = var_mean(x, dim), torch.var_mean(x.double(), dim)
-    assert (var / true_var - 1).abs().max() < 1e-3 and (mean - true_mean).abs().max() < 2e-3
+    assert (var / true_var - 1).abs().max() < 1e-4 and (mean - true_mean).abs().max() < 1e-3
+
+
+def test_an_outlier_in_the_first_place():
+    x = randn(60, 512)
+    x[:2] = 1e6
+    compare(x, 0)
 
 
 @pytest.mark.parametrize("value", [0.1, 1e4 + 0.1, 1e30])

@@ -27,21 +27,28 @@ def moments(
     along: tl.constexpr = P.reduced // P.vector if P.rows else P.reduced
     if P.once:
         means = _read(x, start, live, first, end, reduced_axes, along, 1, P)[0].to(dtype).to(tl.float32)
-        squares, counts = tl.zeros_like(means), (first < end).to(tl.float32)
+        squares, counts, centres = tl.zeros_like(means), (first < end).to(tl.float32), None
     else:
         means = tl.zeros((start + first).shape, tl.float32)
         squares = tl.zeros_like(means)
+        centres = tl.zeros_like(means) if x.dtype.element_ty == tl.float32 else None
         for step in tl.range(0, tl.cdiv(end - split * span, along).to(tl.int32), P.unroll, num_stages=P.stages):
             values = _read(x, start, live, first + step * along, end, reduced_axes, along, tl.constexpr(P.unroll), P)
+            if centres is not None:  # a mean far from zero is too coarse in fp32, so it is held as centre + mean
+                moved = tl.where(step == 0, values[0], centres + means)
+                moved = tl.where(tl.abs(moved) < LARGEST / 4, moved, centres)
+                centres, means = moved, means - (moved - centres)
             for ahead in tl.static_range(len(values)):
                 value, inside = values[ahead].to(dtype).to(tl.float32), first + (step + ahead) * along < end
+                if centres is not None:
+                    value -= centres
                 # The clamp keeps an infinite mean from turning into NaN at the next finite element.
                 distance = tl.where(inside, value - tl.clamp(means, -LARGEST, LARGEST), 0.0)
                 means += distance * (1.0 / (step + ahead + 1))
                 squares += distance * (value - means)
         counts = tl.cdiv(tl.maximum(end - first, 0), along).to(tl.float32)
     count = (end - split * span).to(tl.float32) * (P.vector if P.rows else 1)
-    mean, total = _merged(means, squares, counts, count, 1 if P.rows else 0)
+    mean, total = _merged(centres, means, squares, counts, count, 1 if P.rows else 0)
     index = result_of(kept, P)
     size = kept_count * (1 if P.rows else P.vector)
     if parts is None:
@@ -61,12 +68,19 @@ def _read(x, start, live, first, end, axes, ALONG: tl.constexpr, TILES: tl.const
 
 
 @triton.jit
-def _merged(means, squares, counts, count, AXIS: tl.constexpr):
+def _merged(centres, means, squares, counts, count, AXIS: tl.constexpr):
     """The second look at the mean removes the first one's rounding, so that equal elements have no variance."""
     shares = counts * (1.0 / count)
-    mean = tl.sum(shares * means, AXIS, keep_dims=True)
-    mean = tl.where(tl.abs(mean) < LARGEST / 2, mean + tl.sum(shares * (means - mean), AXIS, keep_dims=True), mean)
-    return mean, tl.sum(squares + counts * (means - mean) * (means - mean), AXIS, keep_dims=True)
+    mean = tl.sum(shares * (means if centres is None else centres + means), AXIS, keep_dims=True)
+    error = tl.sum(shares * _distances(centres, means, mean), AXIS, keep_dims=True)
+    mean = tl.where(tl.abs(mean) < LARGEST / 2, mean + error, mean)
+    distances = _distances(centres, means, mean)
+    return mean, tl.sum(squares + counts * distances * distances, AXIS, keep_dims=True)
+
+
+@triton.jit
+def _distances(centres, means, mean):
+    return means - mean if centres is None else centres - mean + means
 
 
 @triton.jit
@@ -91,7 +105,7 @@ def merge_splits(
     counts = tl.minimum(tl.maximum(count - split * span, 0), span).to(tl.float32)
     live, means = index < size, parts + split * 2 * size + index
     inside = live & (counts > 0)
-    mean, total = _merged(tl.load(means, inside, 0.0), tl.load(means + size, inside, 0.0), counts, count, 0)
+    mean, total = _merged(None, tl.load(means, inside, 0.0), tl.load(means + size, inside, 0.0), counts, count, 0)
     _finish(results, index, live, places, size, mean, total, divisor, ROOT)
 
 

@@ -11,7 +11,7 @@ import triton
 from fusepass.kernels.program import Buffer
 
 _LOAD_BYTES = 16
-_MOST_STEPS = 1024  # of a lane: far from zero, a running mean stops moving after a few thousand
+_MOST_STEPS = 1024  # of a lane, whose sums lose accuracy as they grow
 _MOST_SPLITS = 2048
 
 Axis = tuple[int, ...]  # its size, then its stride in each tensor
@@ -133,12 +133,12 @@ def forward_tiles(kept: int, reduced: int, vector: int, rows: bool, processors: 
         across, along = _shaped(kept, reduced, max(256, 512 // vector), 256, rows)
         programs = 4 * processors if 2 * kept < 3 * processors * across else 0
         return Tiles(across, along, 2, 8, _splits(kept, reduced, across, along, programs), 4)
-    if kept >= 8 * lanes * processors or reduced <= 64:
-        across, along = _shaped(kept, reduced, 4 * lanes, 4 * lanes, rows)
-        unroll, stages = (min(reduced, 8), 1) if reduced <= 64 else (2, 4)
-        return Tiles(across, along, unroll, 4, _splits(kept, reduced, across, along, 0), stages)
-    across, along = _shaped(kept, reduced, 4 * lanes, lanes, rows)
-    return Tiles(across, along, 8, 4, _splits(kept, reduced, across, along, processors * min(8, 32 // vector)))
+    across, along = _shaped(kept, reduced, 4 * lanes, 4 * lanes, rows)
+    if reduced <= 64:
+        return Tiles(across, along, min(reduced, 8), 4, 1)
+    if vector == 1:  # too narrow for asynchronous copies to pay
+        return Tiles(across, along, 8, 4, _splits(kept, reduced, across, along, 8 * processors))
+    return Tiles(across, along, 4, 4, _splits(kept, reduced, across, along, 3 * processors), 4)
 
 
 def _splits(kept: int, reduced: int, across: int, along: int, programs: int) -> int:
