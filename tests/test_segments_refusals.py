@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FP32, check, check_bits, check_training, forms, rewritten, through_inductor
+from support import FP32, check, check_bits, check_training, forms, through_inductor
 from test_segments_op import randn
 from test_segments_spellings import SPANS, H, S, args, gate_, index_of, joined, modulate_
 
@@ -83,6 +83,15 @@ def two_indices(x, u, shift, scale):
     return x * scale[index] + shift[index.flip(0)]
 
 
+def cast_index(x, u, shift, scale):
+    index = index_of()
+    return x * scale[index] + shift[index.bool().long()]
+
+
+def cast_after_expanding(x, u, shift, scale):
+    return x + u * scale.gather(0, index_of()[:, None].expand(-1, H).bool().long())
+
+
 def other_shift_rows(x, u, shift, scale):
     return torch.cat([x[a:b] * scale[row] + shift[row - 1] for a, b, row in SPANS])
 
@@ -118,6 +127,7 @@ def partly_assigned(x, u, shift, scale):
 EDITS = [
     *(with_alpha, other_rows, reads_the_rows_before, table_inside_x, read_in_the_loop, stepped, unlike),
     *(table_written_in_the_loop, update_written_in_the_loop, piece_returned, two_tensors, two_indices),
+    *(cast_index, cast_after_expanding),
     *(other_shift_rows, view_from_before, copy_from_before, into_a_view, gated_by_itself, partly_assigned),
 ]
 
@@ -156,6 +166,14 @@ def detached_statistics(x, u, shift, scale):
     return joined(x * torch.rsqrt(x.detach().pow(2).mean(-1, keepdim=True) + 1e-5), u, shift, scale)
 
 
+def copy_without_gradients(x, u, shift, gate):
+    with torch.no_grad():
+        out = x.clone()
+    for a, b, row in SPANS[1:]:
+        out[a:b] = x[a:b] + u[a:b] * gate[row]
+    return out
+
+
 def loop_without_gradients(x, u, shift, scale):
     y = x * 2
     with torch.no_grad():
@@ -165,11 +183,17 @@ def loop_without_gradients(x, u, shift, scale):
 
 @pytest.mark.parametrize(
     "model",
-    [detached_scale, detached_slice, detached_row, padding_row, detached_statistics, loop_without_gradients],
+    [
+        *(detached_scale, detached_slice, detached_row, padding_row, detached_statistics),
+        *(copy_without_gradients, loop_without_gradients),
+    ],
 )
-@pytest.mark.parametrize("compiler", [rewritten, through_inductor])
-def test_gradients_stop_where_eagers_do(model, compiler):
-    check_training(model, *args(FP32, train=True), compiler=compiler)
+def test_gradients_stop_where_eagers_do(model):
+    check_training(model, *args(FP32, train=True))
+
+
+def test_a_sum_with_a_tensor_of_no_axes():
+    check_bits(lambda x, u, shift, scale: x * (1 + scale[index_of()].to(x.dtype)) + shift[0, 0], *args())
 
 
 def test_training_writes_into_an_input():

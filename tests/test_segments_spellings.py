@@ -145,6 +145,8 @@ LOOKUPS = {
     "index_select": lambda table, index: table.index_select(0, index.int()),
     "embedding": lambda table, index: F.embedding(index, table),
     "gather": lambda table, index: table.gather(0, index[:, None].expand(-1, H)),
+    "gather by a repeated index": lambda table, index: table.gather(0, index[:, None].repeat(1, H)),
+    "an index computed twice": lambda table, index: table[index.clamp(max=3)],
     "where": lambda table, index: torch.where(index[:, None] == 1, table[0], table[3]),
     "cast first": lambda table, index: table.to(BF16)[index],
 }
@@ -179,6 +181,42 @@ def test_a_table_for_each_batch_item():
     x, table, first = randn(3, S, H, dtype=BF16), randn(3, 4, H, dtype=BF16), randn(3, S, 1) > 0
     assert len(check_bits(model, x, table, first).fused) == 2
     assert len(check_training(model, x.requires_grad_(), table.requires_grad_(), first).fused) == 2
+
+
+def test_an_index_for_each_batch_item():
+    def model(x, table, index, items):
+        shift, scale = (part[items(x)[:, None], index] for part in table.chunk(2, -1))
+        return x * (1 + scale) + shift
+
+    x, table, index = randn(3, S, H), randn(3, 4, 2 * H), torch.randint(4, (3, S), device=DEVICE)
+    counted = partial(model, items=lambda x: torch.arange(len(x), device=x.device))
+    assert forms(check_bits(counted, x, table, index)) == ["modulate, gathered, bit-exact"]
+    assert not check_bits(partial(model, items=lambda x: torch.arange(-1, 2, device=x.device)), x, table, index).fused
+    assert check_training(counted, x.requires_grad_(), table.requires_grad_(), index).fused
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_segments_of_frames(dynamic):
+    def model(x, table, spans):
+        for a, b, row in spans:
+            x[:, a:b].mul_(1 + table[:, row, None, None])
+        return torch.cat([x[:, a:b] * table[:, row, None, None] + table[:, 0, None, None] for a, b, row in spans], 1)
+
+    x, table, spans = randn(2, 9, 3, H, dtype=BF16), randn(2, 5, H), [(0, 2, 1), (4, -1, 3)]
+    report = check_bits(model, x, table, spans, compiler=partial(rewritten, dynamic=dynamic))
+    assert forms(report) == ["modulate, 2 segments, in place, bit-exact", "modulate, 2 segments, bit-exact"]
+
+
+@pytest.mark.parametrize(
+    "spans", [[(0, 4, 3)], [(0, 0, 1), (0, 4, 3), (4, 4, 2)], [(at, at + 1, at) for at in range(4)]], ids=str
+)
+@pytest.mark.parametrize("model", [*IN_PLACE, assigned, assigned_gate, joined], ids=lambda f: f.__name__)
+def test_segments_of_all_rows_or_of_one(model, spans, launches):
+    assert len(check_bits(model, *args(rows=4), spans).fused) == 1 and launches == ["modulate"]
+
+
+def test_a_product_with_a_rounded_table():
+    assert check_bits(lambda x, u, shift, scale: x * scale[index_of()].to(x.dtype), *args()).fused
 
 
 @pytest.mark.parametrize("count", [1, 24, 130])

@@ -33,6 +33,8 @@ SPELLINGS = {
     "numpy's names": (lambda x: (x.var(axis=1), x.mean(axis=1, keepdims=True)), f"var and mean over axes [1]{TWO}"),
     "a view twice": (lambda x: (x.view(4, -1).var(1), x.view(4, -1).mean(1)), f"var and mean over axes [1]{TWO}"),
     "a cast twice": (lambda x: (x.float().std(0), x.float().mean(0)), f"std and mean over axes [0]{TWO}"),
+    "one call on a flat view": (lambda x: (x.flatten().std(), x.mean()), f"std and mean over axes [0]{TWO}"),
+    "other shapes": (lambda x: (x.var((1, 2)), x.view(2, 2, -1).mean(2)), f"var and mean over axes [1, 2]{TWO}"),
     "a slice": (lambda x: torch.var_mean(x[1:, ::2].mT, 1), "var and mean over axes [1]"),
     "a copying reshape": (lambda x: torch.var_mean(x.transpose(0, 1).reshape(6, -1), 1), "var and mean over axes [1]"),
     "groups": (lambda x: torch.var_mean(x.view(4, 3, -1), 2), "var and mean over axes [2]"),
@@ -97,6 +99,8 @@ def mean_without_gradient(x):
 
 MISSES = {
     "other axes": lambda x: (x.var(0), x.mean(1)),
+    "another shape": lambda x: (x.view(4, 9).var(1), x.view(9, 4).mean(1)),
+    "another split": lambda x: (x.view(3, 12).var(1), x.mean(1)),
     "another slice": lambda x: (x[1:].var(1), x[:-1].mean(1)),
     "a transpose": lambda x: (x.T.var(1), x.mean(1)),
     "another dtype": lambda x: (x.var(1), x.mean(1, dtype=torch.float64).float()),

@@ -55,6 +55,11 @@ class Value:
         return not self.shape and self.device.type == "cpu" and self.dtype.is_floating_point
 
     @property
+    def maker(self) -> Op:
+        """Its op, or the one before a `detach`, which a trace has after every factory."""
+        return self.op.inputs[0].op if self.op.name == "detach" else self.op
+
+    @property
     def earlier(self) -> Value | None:
         """The same tensor object, before a write to it or to another view of its storage."""
         return next((value for value in self.op.inputs[:1] if value.handles is self.handles), None)

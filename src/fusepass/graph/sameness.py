@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import torch
 
 from fusepass import compat
 from fusepass.graph.indices import Axis, Digit, Window, atoms
 from fusepass.graph.ir import Value
 from fusepass.graph.terms import MOVES, Term
 
-_REPEATABLE = MOVES | {"eq", "ne", "lt", "le", "gt", "ge", "logical_not", "bitwise_not", "arange", "add", "sub", "mul"}
+_REPEATABLE = MOVES | {
+    "eq", "ne", "lt", "le", "gt", "ge", "logical_not", "bitwise_not", "arange", "add", "sub", "mul", "div",
+    "floor_divide", "remainder", "clamp", "clamp_min", "clamp_max", "repeat", "detach",
+}  # fmt: skip
 _DEEPEST = 8
 
 
@@ -53,7 +58,18 @@ def same_axes(a: Sequence[Axis], b: Sequence[Axis]) -> bool:
     return len(a) == len(b) and all(len(x) == len(y) and all(map(same_digit, x, y)) for x, y in pairs)
 
 
+def faithful_history(term: Term) -> Iterator[Term]:
+    """As `Term.history`, but it ends at a cast that may change an integer, or make one of a float."""
+    for earlier in term.history():
+        yield earlier
+        if earlier.op.name == "_to_copy":
+            source, target = earlier.op.inputs[0].dtype, earlier.value.dtype
+            widens = not target.is_floating_point and torch.promote_types(source, target) == target
+            if not (widens or (source.is_floating_point and target.is_floating_point)):
+                return
+
+
 def same_elements(a: Term, b: Term) -> bool:
-    """Views and casts aside."""
-    a, b = a.core(), b.core()
+    """Views aside, and casts that lose nothing but a float's last bits."""
+    (*_, a), (*_, b) = faithful_history(a), faithful_history(b)
     return same(a.value, b.value) and same_axes(a.axes, b.axes)

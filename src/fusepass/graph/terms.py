@@ -12,10 +12,10 @@ from fusepass.graph.ir import Op, Value
 from fusepass.graph.refusal import found, require
 from fusepass.precision import FLOATS
 
-_RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"})
+RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"})
 SPLITS = frozenset({"split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes"})
 _COPIES = frozenset({"alias", "clone", "expand", "_to_copy"})
-MOVES = _RESHAPES | SPLITS | _COPIES | {"permute", "transpose", "t", "slice", "select", "unbind"}
+MOVES = RESHAPES | SPLITS | _COPIES | {"permute", "transpose", "t", "slice", "select", "unbind"}
 """Ops that compute nothing. `detach` is not one of them: fusing across it would change gradients."""
 
 
@@ -93,7 +93,7 @@ class Term:
             return None
         if op.name in _COPIES:
             return self.operand(source)
-        if op.name in _RESHAPES:
+        if op.name in RESHAPES:
             regrouped = sizes.regroup(axes, source.shape) if source.dtype == self.value.dtype else None
             return None if regrouped is None else self.labelled(source, regrouped)
         rank = len(source.shape)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from fusepass.graph.fusion import Context, Fusion, Operand, Pattern, example
-from fusepass.graph.indices import Axis, Sizes, atoms
+from fusepass.graph.indices import Axis, Sizes, atoms, extent
 from fusepass.graph.ir import Op, Value
 from fusepass.graph.refusal import found, require
 from fusepass.graph.sameness import same
-from fusepass.graph.terms import MOVES, Term
+from fusepass.graph.terms import MOVES, RESHAPES, Term
 from fusepass.ops import _var_mean as ops
 from fusepass.precision import FLOATS
 
@@ -31,9 +31,7 @@ def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
     if len(anchor.outputs) == 2:
         yield partial(_match, anchor, anchor.outputs[1], context)
         return
-    means = _means_of(anchor.args["self"])
-    fitting = [mean for mean in means if _dims(mean) == _dims(anchor)]
-    for mean in fitting or means[:1]:
+    for mean in sorted(_means_of(anchor.args["self"]), key=lambda mean: _dims(mean) != _dims(anchor)):
         yield partial(_match, anchor, mean.outputs[0], context)
 
 
@@ -42,8 +40,8 @@ def _dims(op: Op) -> list[int]:
     return sorted({dim % rank for dim in op.args.get("dim") or range(rank)}) if rank else []
 
 
-def _source(x: Value) -> Value:
-    while x.op.name in MOVES:
+def _source(x: Value, through: frozenset[str] = MOVES) -> Value:
+    while x.op.name in through and (x.op.name == "_to_copy" or x.dtype == x.op.inputs[0].dtype):
         x = x.op.inputs[0]
     return x
 
@@ -60,12 +58,13 @@ def _readers(value: Value, through: frozenset[str] = MOVES) -> list[Op]:
 
 
 def _means_of(x: Value) -> list[Op]:
-    return [op for op in _readers(_source(x)) if op.name == "mean" and same(op.args["self"], x)]
+    """In any shape."""
+    means = (op for op in _readers(_source(x)) if op.name == "mean")
+    return [op for op in means if same(_source(op.args["self"], RESHAPES), _source(x, RESHAPES))]
 
 
 def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
     spread, source, dims, sizes = anchor.outputs[0], anchor.args["self"], _dims(anchor), Sizes()
-    require(_dims(mean.op) == dims, "the mean is over other axes")
     require(mean.dtype == spread.dtype == source.dtype, "the two results and the tensor differ in dtype")
     require(all(sizes.hint(size) > 0 for size in spread.shape), "the results are empty")
     listed = anchor.args["dim"] is None or anchor.args["dim"]
@@ -73,8 +72,12 @@ def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
     correction = 1 if anchor.args["correction"] is None else sizes.fixed(anchor.args["correction"])
     require(math.isfinite(correction), "the correction is not finite")
     axes = [sizes.new_axis(size) for size in source.shape]
-    results = [Term(value, tuple(_kept(axes, dims, value.op.args.get("keepdim"))), sizes) for value in (spread, mean)]
-    x, again = (result.labelled(result.op.args["self"], axes) for result in results)
+    labels = [axes, _means_axes(mean.op, axes, dims, sizes)]
+    results = [
+        Term(value, tuple(_kept(own, _dims(value.op), value.op.args.get("keepdim"))), sizes)
+        for value, own in zip((spread, mean), labels, strict=True)
+    ]
+    x, again = (result.labelled(result.op.args["self"], own) for result, own in zip(results, labels, strict=True))
     x.core()  # splits the axes that a reshape has merged, perhaps by a copy
     flat = [(part, dim in dims) for dim, axis in enumerate(axes) for part in _parts(axis)]
     axes, reduced = [part for part, _ in flat], [dim for dim, (_, is_reduced) in enumerate(flat) if is_reduced]
@@ -99,6 +102,19 @@ def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
         differentiable=True,
         too_small=f"x has under {_LEAST_BYTES >> 20} MiB" if small else "",
     )
+
+
+def _means_axes(mean: Op, axes: list[Axis], dims: list[int], sizes: Sizes) -> list[Axis]:
+    """The labels of the mean's input, given the variance's."""
+    shape, reason = mean.args["self"].shape, "the mean is over other axes"
+    if len(shape) == len(axes) and all(map(same, shape, map(extent, axes))):
+        require(_dims(mean) == dims, reason)
+        return axes
+    require(all(map(sizes.hint, shape)), reason)
+    own = found(sizes.regroup(axes, shape), reason)
+    reduced = [atoms(digit for dim in at for digit in labels[dim]) for labels, at in ((axes, dims), (own, _dims(mean)))]
+    require(reduced[0] == reduced[1], reason)
+    return list(own)
 
 
 def _parts(axis: Axis) -> list[Axis]:

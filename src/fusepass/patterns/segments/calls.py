@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusepass.graph.fusion import Fusion, Operand, example
-from fusepass.graph.indices import Axis, indices
+from fusepass.graph.indices import Axis, extent, indices
 from fusepass.graph.layout import memory_order
 from fusepass.graph.refusal import require
 from fusepass.graph.sameness import same
@@ -43,9 +43,10 @@ def fusion(place: Place, formula: Formula, reach: Reach, delivery: Delivery) -> 
     if in_place:
         sources |= {name: Source(formula.sides[name].term) for name in updated}
     vectors, table_rows = read_vectors(formula, reach)
-    rounds_twice = formula.addend or formula.shift or place.groups or place.dim or "1" in vectors[0].steps
+    rounds_twice = formula.addend or formula.shift or place.groups or place.dim or vectors[0].steps
     require(rounds_twice, "no shift or residual follows the product, so inductor rounds it as eager does")
-    axes, norm = result_axes(place, formula, vectors), sources["x"].norm
+    (axes, inner), norm = result_axes(place, formula, vectors), sources["x"].norm
+    segments, frame = zip(formula.bounds, table_rows, strict=True), extent(inner)
     settings = _settings(formula, sources, vectors) | {"order": tuple(memory_order(root, axes))}
     into = in_place and not training and delivery != Delivery.COPIED
     settings |= {"gaps": "target", "updated": updated} if into else gap_settings(place, formula)
@@ -56,9 +57,9 @@ def fusion(place: Place, formula: Formula, reach: Reach, delivery: Delivery) -> 
         axes=axes,
         function=partial(_call, form=form, updated=updated, into=into, training=training),
         operands={
-            "tensors": list(_operands(formula, read, vectors, axes)),
+            "tensors": list(_operands(formula, read, vectors, axes, inner)),
             "target": Operand(root.labelled(place.before, root.axes), axes, written=True) if in_place else None,
-            "bounds": [number for pair, row in zip(formula.bounds, table_rows, strict=True) for number in (*pair, row)],
+            "bounds": [number for (a, b), row in segments for number in (a * frame, b * frame, row)],
         },
         dtype=_working_dtype(formula, norm, settings),
         replaces=[*formula.ops, *place.writes, *(op for source in sources.values() for op in source.skipped)],
@@ -80,14 +81,16 @@ def _settings(formula: Formula, sources: dict[str, Source], vectors: Sequence[Ve
     return settings
 
 
-def _operands(formula: Formula, read: dict[str, Source], vectors: Sequence[Vectors], axes: list[Axis]) -> Operands:
+def _operands(
+    formula: Formula, read: dict[str, Source], vectors: Sequence[Vectors], axes: list[Axis], inner: Axis
+) -> Operands:
     *batch, rows, channels = axes
 
     def without_needless_batch(term: Term, wanted: list[Axis]) -> Operand:
         batched = batch and set(indices(batch[0])) & set(term.indices)
         return Operand(term, [*batch, *wanted] if batched else wanted, broadcasts=True, as_is=True)
 
-    own_axes = [*batch, rows if formula.chooser else formula.rows, channels]
+    own_axes = [*batch, rows if formula.chooser else formula.rows + inner, channels]
     sides = {name: Operand(source.term, own_axes, name == "addend", as_is=True) for name, source in read.items()}
     scales, *shifts = ([without_needless_batch(t, [one.axis, channels]) for t in one.tables] for one in vectors)
     norm = read["x"].norm if "x" in read else None

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fusepass.graph.ir import Op, Size, Storage, Value
+from fusepass.graph.ir import Op, Size, Storage, Value, call_name
 from fusepass.graph.sameness import same, same_tensor
 from fusepass.graph.terms import SPLITS
 from fusepass.segments_form import MOST_SEGMENTS
@@ -95,7 +95,8 @@ def _groups(storage: Storage) -> Iterator[Group | None]:
     found: list[Group | None] = []
     for write in storage.writes:
         place = cut(write.args["self"]) if write.name else None
-        if place is None or len(place.path) == 1:
+        assigned = call_name(write.node) in ("setitem", "__setitem__")  # which drops a slice that takes everything
+        if place is None or (len(place.path) == 1 and not assigned):
             found.append(None)
         elif found and found[-1] and found[-1].cut.is_at(place):
             found[-1] = Group(found[-1].cut, [*found[-1].writes, write])

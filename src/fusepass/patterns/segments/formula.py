@@ -111,7 +111,7 @@ class _Reader:
         formula.chooser = None if self.place.dim else lookup(formula.scale[0], self.channels)
         formula.x = self._rows(x, may_be_normed=True)
         for at, (steps, other) in enumerate(sums):
-            if at == len(sums) - 1 and self._is_vector(other):
+            if at == len(sums) - 1 and self._is_vector(other) and not self._is_target(other):
                 formula.shift, formula.settings["last_steps"] = other, steps
             else:
                 require(at == 0, "more is added to the product than a residual and then a shift")
@@ -158,6 +158,7 @@ class _Reader:
         arguments = found(self._arguments(pieces), f"`{op.name}` at {op.source} is no plain product or sum of tensors")
         for term in (term for argument in arguments for term in argument):
             require_float(term.value.dtype)
+            require(term.value.shape, "an operand has no axes, and whether eager rounds it depends on its device")
         self.formula.ops += [term.op for term in pieces]
         return op.name, rounding(torch.float32, pieces[0].value.dtype) + steps, arguments
 
@@ -173,8 +174,10 @@ class _Reader:
         return True
 
     def _factors(self, arguments: list[Pieces]) -> tuple[Pieces, Pieces] | None:
-        """x and the scale."""
+        """x and the scale. Where every segment has one row, either could be a vector, and the slice is x."""
         a, b = arguments[-2:]
+        if self.place.dim and cut(a[0].value).dim != self.place.dim == cut(b[0].value).dim:
+            a, b = b, a
         return (a, b) if self._is_vector(b) else (b, a) if self._is_vector(a) else None
 
     def _is_product(self, pieces: Pieces) -> bool:

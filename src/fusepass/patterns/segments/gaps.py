@@ -43,8 +43,8 @@ def initial_content(place: Place, formula: Formula) -> str | None:
     op = place.before.op
     if place.groups[0].first:
         return None
-    for name, rows in formula.sides.items() if op.name == "clone" else ():
+    is_copy = op.name == "clone" and op.grad_enabled == formula.root.op.grad_enabled
+    for name, rows in formula.sides.items() if is_copy else ():
         if not (rows.steps or rows.norm) and same(rows.term.value, op.inputs[0]):
             return name
-    made = op.inputs[0].op if op.name == "detach" else op  # a trace has this after a factory
-    return "zeros" if made.name in _BLANKS else None
+    return "zeros" if place.before.maker.name in _BLANKS else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -67,17 +67,26 @@ def read_vectors(formula: Formula, reach: Reach) -> tuple[list[Vectors], Sequenc
     return [table if table and not table.rows else separately(pieces, deep) for table, pieces in pairs], range(count)
 
 
-def result_axes(place: Place, formula: Formula, vectors: list[Vectors]) -> list[Axis]:
-    """The root's batch, rows and channels. No table varies along the rows."""
+def result_axes(place: Place, formula: Formula, vectors: list[Vectors]) -> tuple[list[Axis], Axis]:
+    """The root's batch, rows and channels, and the part of the rows that lies within one step of the bounds.
+
+    No table varies along the rows. Segments of frames take in the frames' pixels, so that x needs no copy.
+    """
     *tokens, channels = formula.root.axes
+    tables = {i for one in vectors for table in one.tables for i in table.indices}
+    free = [at for at, axis in enumerate(tokens) if not tables & set(indices(axis))]
+    inner: list[int] = []
     if formula.chooser is None:
-        rows = [len(tokens) + 1 + found(place.dim, "it has no axis of rows")]
+        cut = len(tokens) + 1 + found(place.dim, "it has no axis of rows")
+        inner = list(range(cut + 1, len(tokens))) if cut and set(range(cut + 1, len(tokens))) <= set(free) else []
+        rows = [cut, *inner]
     else:
         index = set(formula.chooser.index.indices)
-        tables = {i for one in vectors for table in one.tables for i in table.indices}
-        free = [at for at, axis in enumerate(tokens) if not tables & set(indices(axis))]
         chosen = [at for at in free if index & set(indices(tokens[at]))]
         rows = (chosen or free)[-1:] if len(tokens) <= 2 or not chosen else chosen
-    batch = tuple(digit for at, axis in enumerate(tokens) if at not in rows for digit in axis)
-    axes = [batch, tuple(digit for at in rows for digit in tokens[at]), channels]
-    return axes if len(tokens) > len(rows) else axes[1:]
+
+    def merged(positions: Iterable[int]) -> Axis:
+        return tuple(digit for at in positions for digit in tokens[at])
+
+    batch = [at for at in range(len(tokens)) if at not in rows]
+    return [*[merged(batch)] * bool(batch), merged(rows), channels], merged(inner)

@@ -72,7 +72,7 @@ def _resemble(pieces: list[list[Value]], dim: int) -> bool:
 
     def is_vector(value: Value) -> bool:
         flat = len(value.shape) < -dim or compat.hint(value.shape[dim]) == 1 or value.op.name == "expand"
-        selected = len(pieces) > 1 or _comes_from(value, ("select", "unbind"))
+        selected = len(pieces) > 1 or _comes_from(value, ("select", "unbind", "slice"))
         return bool(value.shape) and compat.hint(value.shape[-1]) != 1 and flat and selected
 
     def is_sliced(value: Value, depth: int = 6) -> bool:

@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fusepass.graph.indices import Axis, Window, atoms, indices
+from fusepass.graph.indices import Axis, Index, Window, atoms, indices
 from fusepass.graph.ir import Size, Value
 from fusepass.graph.refusal import Refusal, found, require_float
-from fusepass.graph.sameness import same, same_digit, same_elements
+from fusepass.graph.sameness import faithful_history, same, same_axes, same_digit, same_elements
 from fusepass.graph.terms import Term
 from fusepass.precision import FLOATS
 from fusepass.segments_form import ROUNDINGS
 
 LOOKUPS = ("index_select", "index", "embedding", "gather", "where")
+_INTEGERS = (torch.int32, torch.int64)
 
 Stop = tuple[str, Term]  # a term, and the steps that lead from it to the vector
 
@@ -118,27 +119,52 @@ def lookup(term: Term, channels: Axis) -> Lookup | None:
     *_, (steps, term) = _chain(term)
     op, axes, along = term.op, list(term.axes), set(indices(channels))
 
-    def narrow(index: Term) -> Term | None:
-        return next(
-            (t for t in index.history() if t.value.dtype == index.value.dtype and not along & set(t.indices)), None
-        )
-
     if op.name == "where":
         condition, *tables = (term.operand(op.args[name]) for name in ("condition", "other", "self"))
-        index, tables = narrow(condition), [_unexpanded(table) for table in tables]
+        index, tables = _without(along, condition), [_unexpanded(table) for table in tables]
         fits = index and all(along <= set(t.indices) for t in tables) and along
         if index and fits and set(index.indices) - {i for table in tables for i in table.indices}:
             return Lookup("index", index, steps, tables)
         return None
+    if op.name == "index" and len(axes) == 3 and _counts_batch_items(term):
+        table, given = op.args["self"], op.args["indices"][1]
+        rows, chosen = term.sizes.new_axis(table.shape[1]), replace(term, axes=term.axes[:2]).operand(given)
+        source = term.labelled(table, [axes[0], rows, axes[2]])
+        return Lookup("wrapping", replace(chosen, via=term), steps, [source], rows) if axes[2] == channels else None
     if not (parts := _table_and_index(term)):
         return None
     table, dim, given, rank = parts
     rows = term.sizes.new_axis(table.shape[dim])
-    index = narrow(term.labelled(given, axes if op.name == "gather" else axes[dim : dim + rank]))
+    index = _without(along, term.labelled(given, axes if op.name == "gather" else axes[dim : dim + rank]))
     source = term.labelled(table, [*axes[:dim], rows, *axes[dim + rank :]])
     if index is None or not along or not along <= set(source.indices):
         return None
     return Lookup("wrapping" if op.name == "index" else "index", index, steps, [source], rows)
+
+
+def _without(along: set[Index], index: Term) -> Term | None:
+    """The index before it was expanded or repeated `along` the channels."""
+    for term in faithful_history(index):
+        if not along & set(term.indices):
+            return term
+    source = term.op.inputs[0] if term.op.name == "repeat" else None
+    if source is None or len(source.shape) != len(term.axes):
+        return None
+    pairs = zip(source.shape, term.value.shape, strict=True)
+    spread = all(term.sizes.equal(before, 1) or term.sizes.equal(before, after) for before, after in pairs)
+    return _without(along, term.operand(source)) if spread else None
+
+
+def _counts_batch_items(term: Term) -> bool:
+    """Whether it is `table[arange(B)[:, None], index]`."""
+    table, given = term.op.args["self"], term.op.args["indices"]
+    if len(table.shape) != 3 or len(given) != 2 or not all(one and one.dtype in _INTEGERS for one in given):
+        return False
+    *_, counter = faithful_history(replace(term, axes=term.axes[:2]).operand(given[0]))
+    op = counter.value.maker
+    steps = op.args.get("start", 0), op.args.get("step", 1)
+    counts = op.name == "arange" and same(steps, (0, 1)) and same_axes(counter.axes, term.axes[:1])
+    return counts and term.sizes.equal(table.shape[0], term.value.shape[0])
 
 
 def _unexpanded(term: Term) -> Term:
@@ -155,6 +181,6 @@ def _table_and_index(term: Term) -> tuple[Value, int, Value, int] | None:
         others = (term.sizes.equal(size, table.shape[at]) for at, size in enumerate(term.value.shape) if at != dim)
         return (table, dim, index, 1) if all(others) else None
     given = [pair for pair in enumerate(op.args["indices"]) if pair[1]] if op.name == "index" else []
-    if len(given) == 1 and given[0][1].dtype in (torch.int32, torch.int64):
+    if len(given) == 1 and given[0][1].dtype in _INTEGERS:
         return op.args["self"], *given[0], len(given[0][1].shape)
     return None
