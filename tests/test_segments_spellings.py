@@ -215,6 +215,15 @@ def test_segments_of_all_rows_or_of_one(model, spans, launches):
     assert len(check_bits(model, *args(rows=4), spans).fused) == 1 and launches == ["modulate"]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_one_segment_assigned_to_itself(dynamic):
+    def model(x, u, shift, scale, end):
+        x[0:end] = x[0:end] * (1 + scale[2]) + shift[2]
+        return x
+
+    assert check_bits(model, *args(), S, compiler=partial(rewritten, dynamic=dynamic)).fused
+
+
 def test_a_product_with_a_rounded_table():
     assert check_bits(lambda x, u, shift, scale: x * scale[index_of()].to(x.dtype), *args()).fused
 

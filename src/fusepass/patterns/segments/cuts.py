@@ -34,7 +34,11 @@ class Cut:
     def is_at(self, other: Cut) -> bool:
         """Whether a write to one is a write to the other."""
         here = self.dim == other.dim and same((self.start, self.end), (other.start, other.end))
-        return here and same_tensor(self.base, other.base)
+        return (here or (self._is_whole and other._is_whole)) and same_tensor(self.base, other.base)
+
+    @property
+    def _is_whole(self) -> bool:
+        return self.dim is None or same(self.bounds(self.dim), (0, self.base.shape[self.dim]))
 
 
 def _end(op: Op) -> Size | None:
