@@ -41,9 +41,8 @@ class Gathered(nn.Module):
     """As diffusers writes MiniMax H3."""
 
     def forward(self, x: Tensor, shift: Tensor, scale: Tensor, weight: Tensor, index: Tensor) -> Tensor:
-        return F.rms_norm(x, weight.shape, weight, 1e-5) * (1 + scale.index_select(0, index)) + shift.index_select(
-            0, index
-        )
+        shift, scale = (table.index_select(0, index).to(x.dtype) for table in (shift, scale))
+        return F.rms_norm(x, weight.shape, weight, 1e-5) * (1 + scale) + shift
 
 
 def segments(kind: str, rows: int, width: int, count: int = 4, train: bool = False) -> Workload:
@@ -55,7 +54,8 @@ def segments(kind: str, rows: int, width: int, count: int = 4, train: bool = Fal
     model, least_bytes = Modulate(rows, count), x.nbytes * (5 if train else 2)
     if kind == "modulate":
         return Workload(model, (x, shift, scale), least_bytes, 0, in_place=True)
-    tables = [table.to(x.dtype) if kind == "gathered" else table for table in (shift, scale)]
+    narrow = kind == "gathered" and not train  # eager sums a gathered table's gradient in the table's dtype
+    tables = [table.to(x.dtype) if narrow else table for table in (shift, scale)]
     args = tuple(tensor.requires_grad_(train) for tensor in (x, *tables, weight))
     if kind == "norm":
         return Workload(model, args, least_bytes, 0)
