@@ -16,6 +16,8 @@ from test_segments_spellings import IN_PLACE, args, gate_, joined, joined_gate, 
 import fusepass
 from fusepass.kernels import program
 from fusepass.ops import fused_gate_add_, fused_modulate_, segment_index
+from fusepass.ops._forms import spelled
+from fusepass.segments_form import MOST_SEGMENTS
 
 pytestmark = pytest.mark.gpu
 LONG = [(0, 7, 1), (7, 1300, 4), (1300, 1301, 0), (1301, 5003, 1)]
@@ -36,6 +38,14 @@ def test_the_reference_case_compiled(loop, dtype):
 @pytest.mark.parametrize("model", [normed, partial(joined_gate, spans=LONG)], ids=["norm", "gate"])
 def test_large_and_ragged(model, width, dtype):
     assert check_training(model, *args(dtype, rows=5003, width=width, train=True)).fused
+
+
+def test_the_most_segments():
+    spans = [(3 * at, 3 * at + 2, at % 5) for at in range(MOST_SEGMENTS)]
+    x, u, shift, gate = args(rows=3 * MOST_SEGMENTS)
+    form = spelled(BF16, order=(0, 1), choice="bounds", addend=True, fused=True, scale_steps="b", gaps="addend")
+    result = torch.ops.fusepass.segments([u, x, gate], form, [number for span in spans for number in span])
+    assert_same_bits(result, gate_(x, u, shift, gate, spans))
 
 
 def test_gradients_have_the_same_bits_on_every_run():

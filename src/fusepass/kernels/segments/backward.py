@@ -45,7 +45,7 @@ def unmodulate(
     batch, start = part // stretches, (part % stretches).to(length.dtype) * stretch
     place = tl.arange(0, LONGEST_STRETCH)
     live = (place < stretch) & (start + place < length)
-    chosen = choose(chooser, batch, start + place, live, count, F)
+    chosen = choose(chooser, batch, start, live, count, F)
     chosen = tl.where(live, tl.where(chosen < 0, count, chosen), -1)
     for slot in range(count + 1):
         first, cell = _first(chosen == slot), part.to(tl.int64) * (count + 1) + slot

@@ -26,14 +26,17 @@ from fusepass.strides import dense_strides
 @triton.jit(do_not_specialize=["length", "tiles", "count"])
 def modulate(y, x, addend, scale, shift, weight, bias, chooser, length, tiles, count, F: tl.constexpr, P: tl.constexpr):
     block, tile = tl.program_id(0) % P.blocks, tl.program_id(0) // P.blocks
-    batch, row = tile // tiles, (tile % tiles).to(length.dtype) * P.rows + tl.arange(0, P.rows)
+    batch, first = tile // tiles, (tile % tiles).to(length.dtype) * P.rows
+    row = first + tl.arange(0, P.rows)
     live = row < length
     if F.choice == "bounds" and F.gaps == "target":
-        live &= choose(chooser, batch, row, live, count, F) >= 0
+        chosen = choose(chooser, batch, first, live, count, F)
+        live &= chosen >= 0
     chunks = read_rows(x, batch, row, live, block, P)
     if F.addend:
         addends = read_rows(addend, batch, row, live, block, P)
-    chosen = choose(chooser, batch, row, live, count, F)  # while those loads are under way
+    if F.choice != "bounds" or F.gaps != "target":
+        chosen = choose(chooser, batch, first, live, count, F)  # while those loads are under way
     covered, safe = chosen[:, None] >= 0, tl.maximum(chosen, 0)[:, None]
     if F.norm != "":
         chunks, _ = normalised(chunks, F, P)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -88,8 +89,15 @@ def tables(program: Program, buffers: Sequence[Buffer]) -> tuple[Any, ...] | Non
 
 
 def chooser(operands: Operands, segments: Sequence[Segment]) -> Any:
-    """Triton compiles anew for a number in a tuple that is 1 or a multiple of 16, so n goes in as 2n + 3."""
+    """An index, or groups of four segments, each after the range of rows that it spans.
+
+    Triton compiles anew for a number in a tuple that is 1 or a multiple of 16, so n goes in as 2n + 3.
+    """
     if operands.index is not None:
         return strided(operands.index, 2)
     padded = [*segments, *[(0, 0, 0)] * (-len(segments) % 4 if segments else 4)]
-    return tuple(2 * number + 3 for segment in padded for number in segment)
+    numbers: list[int] = []
+    for group in (padded[at : at + 4] for at in range(0, len(padded), 4)):
+        ends = [end for start, stop, _ in group if start < stop for end in (start, stop)] or [0]
+        numbers += min(ends), max(ends), *itertools.chain(*group)
+    return tuple(2 * number + 3 for number in numbers)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+GROUP = tl.constexpr(2 + 4 * 3)  # numbers, as `plan.chooser` lays them out
+
 
 @triton.jit
 def stepped(value, STEPS: tl.constexpr):
@@ -56,12 +58,16 @@ def read_table(tables, batch, chosen, columns, STEPS: tl.constexpr, P: tl.conste
 
 
 @triton.jit
-def choose(chooser, batch, row, live, count, F: tl.constexpr):
-    """The table row of each row, or −1. Of two segments that hold a row, the later counts."""
+def choose(chooser, batch, first, live, count, F: tl.constexpr):
+    """The table row of each row from the `first` on, or −1. Of two segments that hold a row, the later counts."""
+    row = first + tl.arange(0, live.shape[0])
     if F.choice == "bounds":
         coded, chosen = 2 * row + 3, tl.full(row.shape, 1, tl.int32)
-        for at in tl.static_range(0, len(chooser), 3):
-            chosen = tl.where((chooser[at] <= coded) & (coded < chooser[at + 1]), chooser[at + 2], chosen)
+        start, stop = 2 * first + 3, 2 * (first + live.shape[0]) + 3
+        for group in tl.static_range(0, len(chooser), GROUP):
+            if len(chooser) == GROUP or (chooser[group] < stop) & (start < chooser[group + 1]):
+                for at in tl.static_range(group + 2, group + GROUP, 3):
+                    chosen = tl.where((chooser[at] <= coded) & (coded < chooser[at + 1]), chooser[at + 2], chosen)
         return (chosen - 3) >> 1
     else:
         where = chooser[0] + batch.to(tl.int64) * chooser[1] + row.to(tl.int64) * chooser[2]
