@@ -179,9 +179,7 @@ def test_addcmul_is_one_fma(built):
 def test_segments_launch_every_kernel_and_load_vectors(built, width, dtype):
     def block(x, weight, scale, shift):
         y = F.layer_norm(x, x.shape[-1:], weight, weight)
-        return torch.cat(
-            [y[a:b] * (1 + scale[row]) + shift[row] for a, b, row in [(a, a + 8, a // 8) for a in range(0, 64, 8)]]
-        )
+        return torch.cat([part * (1 + scale[row]) + shift[row] for row, part in enumerate(y.chunk(8))])
 
     with torch.enable_grad():
         x, table = (torch.empty(rows, width, dtype=dtype, requires_grad=True) for rows in (64, 9))
