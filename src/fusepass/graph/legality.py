@@ -96,6 +96,8 @@ def _check_window(fusion: Fusion, replacement: Replacement, covered: list[Op], t
     if op := trace.opaque_between(covered[0], covered[-1]):
         raise Refusal(f"`{op.node.name}` at {op.source} runs in the middle, and its effects are unknown")
     for leaf in replacement.leaves:
+        exists = trace.position[leaf.value.handles[0]] <= trace.position[root.op.node]
+        require(exists, "an operand is computed after the result")
         is_rewritten = leaf is replacement.target or (leaf.value is fusion.before and not replacement.target)
         if not is_rewritten and (write := trace.overwrite(leaf.value, root)):
             until = "the backward reads it" if root.requires_grad else "the result is ready"

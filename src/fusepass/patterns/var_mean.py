@@ -23,7 +23,7 @@ _ELEMENTWISE = frozenset({
     "add", "sub", "rsub", "mul", "div", "neg", "abs", "pow", "sqrt", "rsqrt", "reciprocal", "exp", "log", "tanh",
     "sigmoid", "relu", "gelu", "silu", "clamp", "clamp_min", "where", "masked_fill", "addcmul", "maximum", "minimum",
 })  # fmt: skip
-_LEAST_BYTES = 160 << 20  # below it, the host takes longer to call the op than the GPU to run it
+_LEAST_ELEMENTS = 1 << 26  # inductor does fewer in the time that the host takes to call the op
 _LONG_ROW = 1 << 17  # no cache keeps it for a normalisation, so inductor reads it twice as well
 
 
@@ -77,18 +77,19 @@ def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
         Term(value, tuple(_kept(own, _dims(value.op), value.op.args.get("keepdim"))), sizes)
         for value, own in zip((spread, mean), labels, strict=True)
     ]
-    x, again = (result.labelled(result.op.args["self"], own) for result, own in zip(results, labels, strict=True))
+    inputs = [result.labelled(result.op.args["self"], own) for result, own in zip(results, labels, strict=True)]
+    x, again = sorted(inputs, key=lambda term: term.op.index)  # the later may not exist at the first call
     x.core()  # splits the axes that a reshape has merged, perhaps by a copy
     flat = [(part, dim in dims) for dim, axis in enumerate(axes) for part in _parts(axis)]
     axes, reduced = [part for part, _ in flat], [dim for dim, (_, is_reduced) in enumerate(flat) if is_reduced]
     free_to_decline = not context.force and all(map(sizes.hint, source.shape))  # inductor's mean of nothing is 0
     if free_to_decline:
-        _require_a_gain(x, dims, [spread, mean])
+        _require_a_gain(inputs[0], dims, [spread, mean])
     named = sorted((at for at in range(2) if results[at].value.handles), key=lambda at: results[at].op.index)
     keepdim, root = anchor.args["keepdim"], anchor.name.startswith("std")
     settings = {"keepdim": keepdim, "correction": correction, "root": root, "dtype": spread.dtype}
     differentiable = any(result.value.requires_grad for result in results)
-    small = free_to_decline and sizes.at_most(math.prod(source.shape) * source.dtype.itemsize, _LEAST_BYTES - 1)
+    small = free_to_decline and sizes.at_most(math.prod(source.shape), _LEAST_ELEMENTS - 1)
     return Fusion(
         root=results[found(next(iter(named), None), "its results exist only inside another call")],
         beside=[results[at] for at in named[1:]],
@@ -100,7 +101,7 @@ def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
         deduced=[again],
         detail=f"{'std' if root else 'var'} and mean over axes {dims}" + ", from two calls" * (mean.op is not anchor),
         differentiable=True,
-        too_small=f"x has under {_LEAST_BYTES >> 20} MiB" if small else "",
+        too_small=f"x has under {_LEAST_ELEMENTS:,} elements" if small else "",
     )
 
 
