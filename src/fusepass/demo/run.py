@@ -67,7 +67,8 @@ def _show(title: str, precision: str, build: Callable[[], Workload], on_gpu: boo
         expected = workload.step(model)()
     with matmul_precision(precision):
         with record() as report:
-            error = max(map(relative_error, workload.step(fast)(), expected))
+            errors = list(map(relative_error, workload.step(fast)(), expected))
+        error = float(torch.tensor(errors).max())  # Python's max would pass over a NaN
         right = error <= allowed_error(expected[0].dtype, precision)
         print(f"{report}\nerror against eager: {error:.1e}{'' if right else ', which is too large'}", flush=True)
         if on_gpu and right:

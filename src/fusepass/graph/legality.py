@@ -16,6 +16,8 @@ from fusepass.graph.refusal import Refusal, require, require_float
 from fusepass.graph.replacement import Replacement
 from fusepass.graph.terms import MOVES, Term
 
+_KEEPING_VALUES = (MOVES - {"_to_copy"}) | {"repeat", "detach"}
+
 
 @dataclass(eq=False)
 class Legal:
@@ -83,7 +85,7 @@ def _check_values(fusion: Fusion, leaves: list[Value], covered: list[Op]) -> Non
     together = all(leaf.device == fusion.root.value.device or leaf.is_host_scalar for leaf in leaves)
     require(together, "the operands are on different devices")
     for op in covered:
-        if op.name in MOVES - {"_to_copy"} | {"repeat", "detach"} or not op.inputs:
+        if op.name in _KEEPING_VALUES or not op.inputs:
             continue
         dtype = op.outputs[0].dtype
         if dtype not in (fusion.dtype, torch.float32):

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusepass import compat
 from fusepass.conv1d_form import Form
-from fusepass.ops._library import needs_no_dispatch, register, viewed_inputs
+from fusepass.ops._library import Programs, needs_no_dispatch, register, viewed_inputs
 from fusepass.strides import dense_strides
 
 
@@ -43,19 +43,13 @@ def _parse(form: str) -> Form:
     )
 
 
-class _Programs(NamedTuple):
-    forward: Callable[..., Any]
-    forward_into: Callable[..., Any]
-    backward: Callable[..., Any]
-
-
 @functools.cache
-def _programs() -> _Programs:
+def _programs() -> Programs:
     """Imported on first use, so that fusepass loads, and declines, without Triton."""
     from fusepass.kernels.conv1d.backward import backward
     from fusepass.kernels.conv1d.forward import forward, forward_into
 
-    return _Programs(forward, forward_into, backward)
+    return Programs(forward, forward_into, backward)
 
 
 def _run_forward(operands: list[Tensor], form: str, left: int, outputs: int, gap: int) -> Tensor:

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fusepass import compat
 
 _LIBRARY = torch.library.Library("fusepass", "DEF")
+
+
+class Programs(NamedTuple):
+    """Of a pattern whose op can also write into a target."""
+
+    forward: Callable[..., Any]
+    forward_into: Callable[..., Any]
+    backward: Callable[..., Any]
 
 
 def needs_no_dispatch(tensors: Sequence[torch.Tensor]) -> bool:

@@ -19,7 +19,6 @@ from fusepass.ops import _segments_bounds as bounded
 from fusepass.ops._forms import parsed
 from fusepass.ops._library import register, viewed_inputs
 from fusepass.segments_form import Form, Operands, table_rows
-from fusepass.strides import dense_strides
 
 
 def call(operands: Operands, form: str, bounds: Sequence[Any], *, differentiable: bool) -> Any:
@@ -71,29 +70,25 @@ def _copy(tensors: list[Tensor]) -> Tensor:
     return tensors[0].clone()
 
 
-def _like_rows(x: Tensor, shape: Sequence[Any], form: Form, dtype: torch.dtype) -> Tensor:
-    return x.new_empty_strided(shape, dense_strides(shape, form.order), dtype=dtype)
-
-
 def _fake_forward(tensors: list[Tensor], spelling: str, bounds: list[Any]) -> Tensor:
     x, form = tensors[0], parsed(Form, spelling)
-    shape = list(x.shape)
+    length = x.shape[-2]
     if form.joined:  # by the model's own slices, so that a symbolic length is the same expression
         slices = zip(bounds[::3], bounds[1::3], strict=True)
-        shape[-2] = sum(torch.ops.aten.slice.Tensor(x, -2, start, stop).shape[-2] for start, stop in slices)
-    return _like_rows(x, shape, form, form.dtype)
+        length = sum(torch.ops.aten.slice.Tensor(x, -2, start, stop).shape[-2] for start, stop in slices)
+    return bounded.new_rows(x, length, form, form.dtype)
 
 
 def _fake_backward(
     tensors: list[Tensor], spelling: str, bounds: list[Any], dx_dtype: torch.dtype | None, summing: bool, *unread: Any
 ) -> list[Tensor]:
     x, form = tensors[0], parsed(Form, spelling)
-    results = [_like_rows(x, x.shape, form, dx_dtype)] if dx_dtype else []
+    results = [bounded.new_rows(x, x.shape[-2], form, dx_dtype)] if dx_dtype else []
     if summing:
         shape = x.shape[0] if x.ndim == 3 else 1, table_rows(form.operands(tensors)) + 1, form.sums, x.shape[-1]
         results.append(x.new_empty(shape, dtype=torch.float32))
     if form.addend and not form.passes_gradient:
-        results.append(_like_rows(x, x.shape, form, tensors[-1].dtype))
+        results.append(bounded.new_rows(x, x.shape[-2], form, tensors[-1].dtype))
     return results
 
 

@@ -9,30 +9,25 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusepass.ops._forms import changed
+from fusepass.ops._library import Programs
 from fusepass.segments_form import Form, Operands, Segment, table_rows
 from fusepass.strides import dense_strides
 
 
-class _Programs(NamedTuple):
-    forward: Callable[..., Any]
-    forward_into: Callable[..., Any]
-    backward: Callable[..., Any]
-
-
 @functools.cache
-def _programs() -> _Programs:
+def _programs() -> Programs:
     """Imported on first use, so that fusepass loads, and declines, without Triton."""
     from fusepass.kernels.segments.backward import backward
     from fusepass.kernels.segments.forward import forward, forward_into
 
-    return _Programs(forward, forward_into, backward)
+    return Programs(forward, forward_into, backward)
 
 
 class _Bounds(NamedTuple):
@@ -88,7 +83,8 @@ def _write_steps(operands: Operands, y: Tensor, form: Form, bounds: _Bounds) -> 
         _programs().forward_into([*_cut(operands, rows, y, form).flat(), y[..., place, :]], form, alone)
 
 
-def _new_rows(x: Tensor, length: int, form: Form, dtype: torch.dtype) -> Tensor:
+def new_rows(x: Tensor, length: Any, form: Form, dtype: torch.dtype) -> Tensor:
+    """Like x with so many rows, in the result's memory order."""
     shape = (*x.shape[:-2], length, x.shape[-1])
     return x.new_empty_strided(shape, dense_strides(shape, form.order), dtype=dtype)
 
@@ -98,7 +94,7 @@ def forward(operands: Operands, form: Form, numbers: Sequence[int]) -> Tensor:
     if not bounds.needs_steps(form):
         return _programs().forward(operands.flat(), form, bounds.segments)
     if form.joined:
-        y = _new_rows(operands.x, sum(stop - start for start, stop, _ in bounds.segments), form, form.dtype)
+        y = new_rows(operands.x, sum(stop - start for start, stop, _ in bounds.segments), form, form.dtype)
     else:
         y = _programs().forward(operands.flat(), form, bounds.alone(0, 0))
     _write_steps(operands, y, form, bounds)
@@ -123,12 +119,12 @@ def backward(
         dx, sums, daddend = _backward_steps(operands, dy, form, bounds)
         return [*([dx.to(dx_dtype)] if dx_dtype else []), *[sums] * summing, *[daddend] * for_addend]
     results = _programs().backward([*operands.flat(), dy], form, bounds.segments, dx_dtype, summing)
-    return [*results, _new_rows(dy, length, form, dy.dtype).copy_(dy)] if for_addend else results
+    return [*results, new_rows(dy, length, form, dy.dtype).copy_(dy)] if for_addend else results
 
 
 def _backward_steps(operands: Operands, dy: Tensor, form: Form, bounds: _Bounds) -> tuple[Tensor, Tensor, Tensor]:
     x, (plain, plain_form) = operands.x, _after_norm(operands, form)
-    totals = {name: _new_rows(x, x.shape[-2], form, torch.float32).zero_() for name in ("x", "addend")}
+    totals = {name: new_rows(x, x.shape[-2], form, torch.float32).zero_() for name in ("x", "addend")}
     sums = x.new_zeros((math.prod(x.shape[:-2]), table_rows(operands) + 1, form.sums, x.shape[-1]), dtype=torch.float32)
     if not dy.numel():
         return totals["x"], sums, totals["addend"].to(dy.dtype)
