@@ -5,10 +5,10 @@ from fusepass.kernels.attention import backward as attention_backward
 from fusepass.kernels.attention import forward as attention_forward
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.program import Program, programmed
-from fusepass.kernels.trimul import forward, plan
+from fusepass.kernels.trimul import plan
 from fusepass.ops import _attention, _conv1d, _segments_bounds, _trimul, _var_mean
 
-BUILDERS = {module: module._programs() for module in (_conv1d, _segments_bounds, _var_mean)}
+BUILDERS = {module: module._programs() for module in (_conv1d, _segments_bounds, _trimul, _var_mean)}
 
 
 def pytest_collection_modifyitems(items):
@@ -22,8 +22,7 @@ def pytest_collection_modifyitems(items):
 def fresh_state(monkeypatch):
     for name in ("DISABLE", "PRECISION", "FORCE", "INTERPRET"):
         monkeypatch.delenv(f"FUSEPASS_{name}", raising=False)
-    unused = programmed(forward.forward.__wrapped__)  # so that no test runs a program built under another's patches
-    monkeypatch.setattr(_trimul, "_forward", lambda: unused)
+    # So that no test runs a program built under another's patches.
     programs = programmed(attention_forward.forward.__wrapped__), programmed(attention_backward.backward.__wrapped__)
     monkeypatch.setattr(_attention, "_programs", lambda: programs)
     for module, builders in BUILDERS.items():

@@ -184,6 +184,11 @@ def below_autograd() -> AbstractContextManager[Any]:
     return torch._C._AutoDispatchBelowAutograd()
 
 
+def release_saved_tensors(ctx: Any) -> None:
+    """Lets a backward free each of them once it is done with it, unless the graph is retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
 _PLAIN_CUDA = functools.reduce(
     torch._C.DispatchKeySet.add,
     ("ADInplaceOrView", "AutogradCUDA", "AutocastCUDA"),

@@ -1,13 +1,7 @@
-"""The op behind `fusepass.ops.trimul` and the trimul pattern. It trusts its arguments.
+"""The ops behind `fusepass.ops.trimul` and the trimul pattern. They trust their arguments.
 
-Dispatch costs time for each argument, so the tensors go in as one list. A string, the form, names them in order
-and holds the settings. Which tensors are there decides what is computed:
-
-    x and out_weight    the whole update, [..., N, N, C] to the same
-    x alone             the front, up to t as [..., H, N, N]
-    t and out_weight    the back, from t and the gate's `logits`
-
-The other names are those of `fusepass.ops.trimul`, and `left_mask` and `right_mask` in place of one `mask`.
+Dispatch costs time for each argument, so the tensors go in as one list, which the form names: see `trimul_form.py`.
+`trimul` serves inference. Only `trimul_forward` pays for autograd's wrapper, inside which `trimul_saving` runs.
 """
 
 from __future__ import annotations
@@ -19,21 +13,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusepass.ops._library import register
+from fusepass import compat
+from fusepass.kernels.trimul.layout import Kind, Layout
+from fusepass.ops._forms import changed, parsed, spelled
+from fusepass.ops._library import needs_no_dispatch, register, viewed_inputs
 from fusepass.precision import torch_precision
+from fusepass.trimul_form import Form, Half, is_of_the_front
 
 WIDEST = 1024  # a normalised value is at most √width, and must fit fp16 once scaled
 LONGEST = 32768  # a position within a plane is a 32-bit number
 
+_PACKED = ("weights", "table", "plain")
 
-class _Form(NamedTuple):
-    names: tuple[str, ...]
-    incoming: bool
-    select: bool
-    gate: str
-    working: torch.dtype
-    precision: str | None
-    dtype: torch.dtype
+
+class _Programs(NamedTuple):
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
 
 
 def call(
@@ -47,55 +42,165 @@ def call(
     incoming: bool = False,
     select: bool = False,
     gate: str = "none",
+    differentiable: bool = False,
 ) -> Any:
-    """`operands` start with x or t, and may be None.
-
-    `working` is the dtype of the matrix products, and `dtype` the result's. `gate` is "first", "last" or "none".
-    With `select`, a zero in a mask gives zero even against NaN, as `masked_fill` does.
-    """
+    """`operands` start with x or t, and may be None. Masks and `keep` get no gradient."""
     present = {name: operand for name, operand in operands.items() if operand is not None}
-    form = f"{','.join(present)} {int(incoming)} {int(select)} {gate} {working} {precision} {dtype}"
-    return OP(list(present.values()), form, eps, out_eps)
+    settings = {"incoming": incoming, "select": select, "gate": gate, "working": f"{working}", "precision": precision}
+    form = spelled(dtype, names=tuple(present), **settings)
+    return (_FORWARD if differentiable else _INFERENCE)(list(present.values()), form, eps, out_eps)
 
 
 @functools.cache
-def _parse(form: str) -> _Form:
-    names, incoming, select, gate, working, precision, dtype = form.replace("torch.", "").split()
-    numerics = getattr(torch, working), None if precision == "None" else precision, getattr(torch, dtype)
-    return _Form(tuple(names.split(",")), incoming == "1", select == "1", gate, *numerics)
-
-
-@functools.cache
-def _forward() -> Callable[..., Tensor]:
+def _programs() -> _Programs:
     """Imported on first use, so that fusepass loads, and declines, without Triton."""
+    from fusepass.kernels.trimul.backward.halves import backward
     from fusepass.kernels.trimul.forward import forward
 
-    return forward
+    return _Programs(forward, backward)
 
 
-def _run(operands: list[Tensor], form: str, eps: float, out_eps: float) -> Tensor:
+def _run(operands: list[Tensor], spelling: str, eps: float, out_eps: float, training: bool = False) -> Any:
     if operands[0].numel() == 0:
-        return _fake(operands, form, eps, out_eps)
+        return (_fake_saving if training else _fake)(operands, spelling, eps, out_eps)
     if operands[0].shape[-2] > LONGEST:
         raise ValueError(f"trimul takes N up to {LONGEST}, not {operands[0].shape[-2]}")
-    names, incoming, select, gate, working, precision, dtype = _parse(form)
-    if working == torch.bfloat16:
-        arithmetic, cublas = "bf16", True
-    elif working == torch.float32 and (precision or torch_precision()) == "highest":
-        arithmetic, cublas = "fp32", False
-    else:  # with this switch cuBLAS adds in fp16, which neither an fp32 model nor an fp32 contraction asks for
-        arithmetic, cublas = "fp16", not torch.backends.cuda.matmul.allow_fp16_accumulation
-    return _forward()(operands, names, eps, out_eps, incoming, select, gate, arithmetic, cublas, dtype)
+    form = parsed(Form, spelling)
+    if form.precision is None and form.working == "torch.float32":
+        form = changed(form, precision=torch_precision())
+    # With this switch cuBLAS adds in fp16, which neither an fp32 model nor an fp32 contraction asks for.
+    cublas = form.working == "torch.bfloat16" or not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return _programs().forward(operands, form, eps, out_eps, cublas, training)
 
 
-def _fake(operands: list[Tensor], form: str, eps: float, out_eps: float) -> Tensor:
-    named = dict(zip(_parse(form).names, operands, strict=True))
-    shape: tuple[int, ...] = operands[0].shape
-    if "t" in named:
+def _run_saving(operands: list[Tensor], form: str, eps: float, out_eps: float) -> list[Tensor]:
+    return _run(operands, form, eps, out_eps, True)
+
+
+def _run_backward(tensors: list[Tensor], half: str, eps: float, out_eps: float, unread: Any) -> list[Tensor]:
+    if tensors[0].numel() == 0:
+        return [gradient.zero_() for gradient in _fake_backward(tensors, half, eps, out_eps, unread)]
+    return _programs().backward(tensors, parsed(Half, half), eps, out_eps)
+
+
+def _layout(operands: list[Tensor], spelling: str) -> Layout:
+    form = parsed(Form, spelling)
+    return Layout.of_forward(form, dict(zip(form.names, operands, strict=True)))
+
+
+def _allocated(like: Tensor, *kinds: Kind) -> list[Tensor]:
+    return [like.new_empty(shape, dtype=dtype) for shape, dtype in kinds]
+
+
+def _fake(operands: list[Tensor], spelling: str, eps: float, out_eps: float) -> Tensor:
+    """It needs no plan, so the widths may stay symbolic."""
+    form = parsed(Form, spelling)
+    named, shape = dict(zip(form.names, operands, strict=True)), tuple(operands[0].shape)
+    if not form.has_front:
         shape = (*shape[:-3], *shape[-2:], named["out_weight"].shape[0])
-    elif "out_weight" not in named:
+    elif not form.has_back:
         shape = (*shape[:-3], named["left_weight"].shape[0], *shape[-3:-1])
-    return operands[0].new_empty(shape, dtype=_parse(form).dtype)
+    return operands[0].new_empty(shape, dtype=form.dtype)
 
 
-OP = register("trimul(Tensor[] operands, str form, float eps, float out_eps) -> Tensor", _run, _fake)
+def _fake_saving(operands: list[Tensor], form: str, eps: float, out_eps: float) -> list[Tensor]:
+    layout = _layout(operands, form)
+    return _allocated(operands[0], layout.result(), *layout.saved().values())
+
+
+def _fake_backward(tensors: list[Tensor], spelling: str, eps: float, out_eps: float, unread: Any) -> list[Tensor]:
+    half = parsed(Half, spelling)
+    return _allocated(tensors[0], *Layout.of_backward(half, tensors[0]).gradients(half).values())
+
+
+class _Step(NamedTuple):
+    """One half of the backward, and the names of what it takes and gives."""
+
+    half: str
+    given: tuple[str, ...]
+    gives: tuple[str, ...]
+
+
+class _Schedule(NamedTuple):
+    form: str  # with the precision settled, since the backward must read what the forward saved
+    made: tuple[str, ...]  # by `trimul_saving`, after its result
+    saved: tuple[str, ...]
+    steps: tuple[_Step, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def _schedule(
+    spelling: str, precision: str, wanted: tuple[tuple[str, torch.dtype], ...], dim: int, hidden: int, to_itself: bool
+) -> _Schedule:
+    """`to_itself` says that the residual is x, whose gradient then includes dy."""
+    form = changed(parsed(Form, spelling), precision=precision)
+    layout = Layout(form, (), 1, dim, hidden, 0, 90)
+    made, goes_on = tuple(layout.saved()), any(is_of_the_front(name) for name, _ in wanted)
+    optional = [name for name in ("t", "logits", "keep") if name in (*made, *form.names)]
+    first = ("dy", *_PACKED, *optional, *["x"] * (layout.plan.gate_from == "recomputed"), *["a", "b"] * goes_on)
+    second = ("x", *_PACKED, "a", "b", *["logits"] * (form.gate != "none"), *["dy"] * to_itself)
+    steps, needs = [], tuple((name, str(dtype)) for name, dtype in wanted)
+    for given in (first, second):
+        half = spelled(**vars(form), given=given, wanted=needs, dim=dim, hidden=hidden)
+        if gives := tuple(layout.gradients(parsed(Half, half))):
+            steps.append(_Step(half, given, gives))
+    saved = tuple(dict.fromkeys([*first[1:], *["x"] * goes_on])) if steps else ()
+    return _Schedule(spelled(**vars(form)), made, saved, tuple(steps))
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., list[Tensor]], settings: tuple[Any, ...], *operands: Tensor) -> Tensor:
+        spelling, *ctx.eps = settings
+        form = parsed(Form, spelling)
+        named = dict(zip(form.names, operands, strict=True))
+        wanted = tuple(
+            (name, named[name].dtype) for name, need in zip(named, ctx.needs_input_grad[2:], strict=True) if need
+        )
+        hidden, dim = named["left_weight"].shape if form.has_front else named["out_weight"].shape[::-1]
+        ctx.to_itself = form.has_front and named.get("residual") is named["x"] and "x" in dict(wanted)
+        precision = form.precision or torch_precision()
+        ctx.names, ctx.schedule = (
+            form.names,
+            _schedule(spelling, precision, wanted, int(dim), int(hidden), ctx.to_itself),
+        )
+        result, *made = run(list(operands), ctx.schedule.form, *ctx.eps)
+        named.update(zip(ctx.schedule.made, made, strict=True))
+        ctx.save_for_backward(*map(named.__getitem__, ctx.schedule.saved))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        if torch.is_grad_enabled():
+            raise RuntimeError("fusepass's trimul has no second derivative, so it cannot take create_graph=True")
+        held = dict(zip(ctx.schedule.saved, ctx.saved_tensors, strict=True), dy=dy)
+        compat.release_saved_tensors(ctx)
+        gradients = {} if ctx.to_itself else {"residual": dy}  # autograd sums and casts it as the residual needs
+        for step in ctx.schedule.steps:
+            gradients.update(_take(step, held, ctx.eps))
+            held.pop("t", None)
+            held.update((name, gradients[name]) for name in ("a", "b", "logits") if name in gradients)
+        needed = zip(ctx.names, ctx.needs_input_grad[2:], strict=True)
+        return None, None, *(gradients.get(name) if need else None for name, need in needed)
+
+
+def _take(step: _Step, held: dict[str, Tensor], eps: list[float]) -> dict[str, Tensor]:
+    tensors = [held[name] for name in step.given]
+    if needs_no_dispatch(tensors):
+        results = _run_backward(tensors, step.half, eps[0], eps[1], ())
+    else:
+        results = _BACKWARD(
+            tensors, step.half, *eps, viewed_inputs([held[name] for name in step.given if name != "dy"])
+        )
+    return dict(zip(step.gives, results, strict=True))
+
+
+def _with_autograd(operands: list[Tensor], *settings: Any) -> Tensor:
+    return _Differentiable.apply(_run_saving if needs_no_dispatch(operands) else _SAVING, settings, *operands)
+
+
+_ARGUMENTS = "Tensor[] operands, str form, float eps, float out_eps"
+_INFERENCE = register(f"trimul({_ARGUMENTS}) -> Tensor", _run, _fake)
+_FORWARD = register(f"trimul_forward({_ARGUMENTS}) -> Tensor", _run, _fake, _with_autograd)
+_SAVING = register(f"trimul_saving({_ARGUMENTS}) -> Tensor[]", _run_saving, _fake_saving)
+_BACKWARD = register(f"trimul_backward({_ARGUMENTS}, Tensor[] unread) -> Tensor[]", _run_backward, _fake_backward)

@@ -37,7 +37,7 @@ def trimul(
     eps: float = 1e-5,
     precision: str | None = None,
 ) -> Tensor:
-    """The triangle multiplicative update of `x`, of shape [..., N, N, C]. It has no backward yet.
+    """The triangle multiplicative update of `x`, of shape [..., N, N, C]. The mask gets no gradient.
 
         z = LN(x);  a = mask · σ(left_gate(z)) · left(z);  b likewise from the right layers
         t_ij = Σk a_ik b_jk ("outgoing") or Σk a_ki b_kj ("incoming")
@@ -93,8 +93,14 @@ def trimul(
     kind = x.device.type
     working = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
     dtype = working if residual is None else torch.promote_types(working, residual.dtype)
+    operands = {
+        "x": x,
+        "mask": mask,
+        "residual": residual,
+        **{name: tensor for name, (tensor, _) in parameters.items()},
+    }
     return _trimul.call(
-        {"x": x, "mask": mask, "residual": residual, **{name: tensor for name, (tensor, _) in parameters.items()}},
+        operands,
         working=working,
         precision=precision,
         dtype=dtype,
@@ -103,6 +109,7 @@ def trimul(
         incoming=direction == "incoming",
         select=mask is not None and mask.dtype == torch.bool,
         gate=gate,
+        differentiable=torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands.values()),
     )
 
 
@@ -121,8 +128,8 @@ def _check_tensor(
         raise TypeError(f"{name} must be {wanted}, not {tensor.dtype}")
     if tensor.device != x.device:
         raise ValueError(f"{name} is on {tensor.device}, and x on {x.device}")
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError(f"{name} needs a gradient, and trimul has no backward yet: call it under torch.no_grad()")
+    if name == "mask" and tensor.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError("mask needs a gradient, which trimul does not give: pass mask.detach()")
     if not torch.compiler.is_compiling() and forward_ad.unpack_dual(tensor).tangent is not None:
         raise RuntimeError(f"{name} has a tangent, and trimul has no forward-mode derivative")
     if shape is None or tensor.shape == shape:

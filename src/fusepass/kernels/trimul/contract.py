@@ -9,12 +9,14 @@ import triton
 import triton.language as tl
 
 from fusepass.kernels.program import Buffer, Program
+from fusepass.kernels.trimul.layout import Layout
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "first_channel", "channels", "hidden"])
 def _contract(
-    left, right, t, count, pitch, INCOMING: tl.constexpr, PARTS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr
-):
+    left, right, t, count, pitch, first_channel, channels, hidden,
+    INCOMING: tl.constexpr, PARTS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
     tiles = tl.cdiv(pitch, TILE)
     area = (pitch * pitch).to(tl.int64)
     plane, tile = tl.program_id(0) // (tiles * tiles), tl.program_id(0) % (tiles * tiles)
@@ -39,7 +41,8 @@ def _contract(
             small = tl.dot(tl.load(a + part, in_a, 0.0), b_high, small)
         a += DEPTH * pitch if INCOMING else DEPTH
         b += DEPTH * pitch if INCOMING else DEPTH
-    tl.store(t + plane * area + i * pitch + j, (total + small).to(t.dtype.element_ty), (i < pitch) & (j < pitch))
+    t += (plane // channels * hidden + first_channel + plane % channels) * area
+    tl.store(t + i * pitch + j, (total + small).to(t.dtype.element_ty), (i < pitch) & (j < pitch))
 
 
 def _tiles(capability: int, parts: int) -> tuple[int, int, int, int]:
@@ -47,22 +50,21 @@ def _tiles(capability: int, parts: int) -> tuple[int, int, int, int]:
     return (128, 64, 4 * parts, 3) if capability == 90 else (64, 32, 4, 3)
 
 
-def allocate_planes(program: Program, count: int, pitch: int, dtype: torch.dtype, incoming: bool) -> list[Buffer]:
-    """a and b, both row-major in memory, but each transposed or not as `bmm` will want it."""
-    plain, transposed = (pitch * pitch, pitch, 1), (pitch * pitch, 1, pitch)
-    layouts = (transposed, plain) if incoming else (plain, transposed)
-    return [program.empty((count, pitch, pitch), dtype, strides) for strides in layouts]
+def contract(program: Program, a: Buffer, b: Buffer, t: Buffer, channels: range, layout: Layout, cublas: bool) -> None:
+    """Writes these `channels` of t, from a and b that hold them alone."""
+    parts, incoming, hidden, pitch = layout.plan.parts, layout.form.incoming, layout.hidden, layout.pitch
 
+    def multiply(a: torch.Tensor, b: torch.Tensor, t: torch.Tensor) -> None:
+        torch.bmm(a.mT if incoming else a, b if incoming else b.mT, out=t)
 
-def contract(program: Program, a: Buffer, b: Buffer, parts: int, incoming: bool, cublas: bool) -> Buffer:
-    """[parts · B · H, pitch, pitch] twice, to [B · H, pitch, pitch]: in fp32 where there are two parts."""
-    count, pitch = a.shape[0] // parts, a.shape[1]
-    t = program.empty((count, pitch, pitch), torch.float32 if parts == 2 else a.meta.dtype)
+    def multiply_some(a: torch.Tensor, b: torch.Tensor, t: torch.Tensor) -> None:
+        for left, right, whole in zip(a.split(len(channels)), b.split(len(channels)), t.split(hidden), strict=True):
+            multiply(left, right, whole[channels.start : channels.stop])
+
     if parts == 1 and cublas:
-        program.call(lambda a, b, t: torch.bmm(a, b, out=t), a, b, t)
-        return t
+        program.call(multiply if len(channels) == hidden else multiply_some, a, b, t)
+        return
     tile, depth, warps, stages = _tiles(program.capability, parts)
-    grid = (count * triton.cdiv(pitch, tile) ** 2,)
-    args = (a, b, t, count, pitch, incoming, parts, tile, depth)
-    program.launch(_contract, grid, *args, num_warps=warps, num_stages=stages)
-    return t
+    count = layout.batch * len(channels)
+    args = (a, b, t, count, pitch, channels.start, len(channels), hidden, incoming, parts, tile, depth)
+    program.launch(_contract, (count * triton.cdiv(pitch, tile) ** 2,), *args, num_warps=warps, num_stages=stages)

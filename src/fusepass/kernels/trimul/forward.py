@@ -1,139 +1,159 @@
-"""Allocates the workspace and launches the stages. Operands are named as in `fusepass.ops._trimul`."""
+"""Allocates the workspace and launches the stages. Operands are named as in `fusepass.trimul_form`."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 
 from fusepass.kernels.program import Buffer, Program, programmed
 from fusepass.kernels.stagger import plan_stagger
-from fusepass.kernels.trimul import pack
-from fusepass.kernels.trimul.contract import allocate_planes, contract
+from fusepass.kernels.trimul import pack, plan
+from fusepass.kernels.trimul.contract import contract
+from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.output import output
-from fusepass.kernels.trimul.plan import PITCH_STEP, make_plan, round_up
 from fusepass.kernels.trimul.project import project
-from fusepass.kernels.trimul.tokens import Pairs
-
-
-class _Settings(NamedTuple):
-    eps: float
-    out_eps: float
-    incoming: bool
-    select: bool
-    gate: str
-    arithmetic: str
-    cublas: bool  # whether it may take the contraction
-    dtype: torch.dtype
+from fusepass.kernels.trimul.stages import Stages, input_bytes, one_warpgroup
+from fusepass.kernels.trimul.tokens import Band, Pairs
+from fusepass.trimul_form import SIDES, Form
 
 
 @programmed
-def forward(program: Program, buffers: list[Buffer], names: tuple[str, ...], *settings: Any) -> Buffer:
-    stages = _Stages(program, dict(zip(names, buffers, strict=True)), _Settings(*settings))
-    stages.pack_parameters()
-    if "t" in names:
-        return stages.output(program.contiguous(buffers[0]), stages.pairs("logits", stages.plan.gate_width))
-    t, logits = stages.project_and_contract()
-    return stages.output(t, logits) if "out_weight" in names else stages.crop_and_unscale(t)
+def forward(
+    program: Program, buffers: list[Buffer], form: Form, eps: float, out_eps: float, cublas: bool, training: bool
+) -> Buffer | list[Buffer]:
+    """`cublas` says whether it may take the contraction. In `training`, what `Layout.saved` lists follows the result."""
+    given = dict(zip(form.names, buffers, strict=True))
+    layout = Layout.of_forward(form, given, input_bytes(given), program.capability)
+    stages = _Forward(program, given, layout, eps, out_eps)
+    result = stages.run(cublas, training)
+    return [result, *map(stages.held.__getitem__, layout.saved())] if training else result
 
 
-class _Stages:
-    def __init__(self, program: Program, operands: dict[str, Buffer], settings: _Settings) -> None:
-        self.program, self.operands, self.settings = program, operands, settings
-        self.from_x = "x" in operands
-        if self.from_x:
-            (*leading, _, n, dim), hidden = operands["x"].shape, operands["left_weight"].shape[0]
-        else:
-            (*leading, hidden, _, n), dim = operands["t"].shape, operands["out_weight"].shape[0]
-        self.leading, self.n, self.batch = leading, n, torch.Size(leading).numel()
-        self.pitch = round_up(n, PITCH_STEP) if self.from_x else n
-        self.places = self.batch * self.pitch**2
-        self.masks = ["left_mask", "right_mask"] if {"left_mask", "right_mask"} & set(operands) else ["mask"]
-        input_bytes = operands["x"].meta.element_size() if self.from_x else 0
-        form = settings.arithmetic, settings.gate, "logits" in operands
-        self.plan = plan = make_plan(dim, hidden, input_bytes, *form, program.capability)
-        self.operand_dtype = torch.float16 if plan.scaled else torch.bfloat16
-        self.weights, self.table, self.logits = program.vectors(
-            (plan.parts * plan.part_size, self.operand_dtype),
-            (plan.mask_at + self.from_x * len(self.masks) * self.places, torch.float32),
-            (
-                plan.gate_width * self.places * (plan.gate_from == "planes"),
-                torch.float32 if plan.parts == 2 else self.operand_dtype,
-            ),
+class _Forward(Stages):
+    held: dict[str, Buffer]
+    x: Pairs | None
+
+    def run(self, cublas: bool, training: bool) -> Buffer:
+        program, layout = self.program, self.layout
+        self.x, in_pieces = self.pairs("x", layout.dim), not training and layout.n > plan.LONG
+        self._allocate(training, in_pieces)
+        self._pack()
+        if not self.form.has_front:
+            t, logits = program.contiguous(self.given["t"]), self.pairs("logits", self.plan.gate_width)
+            return self._output(t, logits, program.empty(*layout.result()))
+        t = self._product_in_pieces(cublas) if in_pieces else self._product(cublas, training)
+        if not self.form.has_back:
+            return self._crop_and_unscale(t)
+        out = program.empty(*layout.result())
+        if in_pieces and self.plan.gate_from == "planes":
+            return self._output_in_bands(t, out)
+        return self._output(t, self.held.get("logits"), out)
+
+    def _allocate(self, training: bool, in_pieces: bool) -> None:
+        kinds = self.layout.saved()
+        if training:
+            self.held = {name: self.program.empty(*kind) for name, kind in kinds.items()}
+            return
+        names = ["weights", "table", *["logits"] * ("logits" in kinds and not in_pieces)]
+        vectors = [(torch.Size(shape).numel(), dtype) for shape, dtype in map(kinds.__getitem__, names)]
+        self.held = dict(zip(names, self.program.vectors(*vectors), strict=True))
+
+    def _pack(self) -> None:
+        layout, from_x = self.layout, self.form.has_front
+        layers = map(self._linear, (*SIDES, "gate", "out"))
+        masks = [self._mask(name) for name in layout.masks if from_x] + [None, None]
+        targets = map(self.held.get, ("weights", "plain", "table"))
+        args = (*layers, self._norm("norm"), self._norm("out_norm"), *masks[:2], *targets)
+        sizes = (layout.batch, layout.n, plan.round_up(layout.n, plan.PITCH_STEP))
+        self.program.launch(
+            pack.pack, pack.grid(from_x * layout.batch * layout.area, self.plan), *args, *sizes, self.plan
         )
-        self.x = self.pairs("x", dim)
 
-    def pack_parameters(self) -> None:
-        layers = map(self._linear, ("left", "left_gate", "right", "right_gate", "gate", "out"))
-        masks = [self._mask(name) for name in self.masks if self.from_x] + [None, None]
-        args = (*layers, self._norm("norm"), self._norm("out_norm"), *masks[:2], self.weights, self.table)
-        sizes = (self.batch, self.n, round_up(self.n, PITCH_STEP))
-        self.program.launch(pack.pack, pack.grid(self.from_x * self.places, self.plan), *args, *sizes, self.plan)
+    def _project(
+        self, a: Buffer | None, b: Buffer | None, channels: range, logits: Buffer | None, band: Band | None
+    ) -> None:
+        layout, registers = self.layout, self.plan.project_registers
+        grid = self.tiles(self.plan.project_tokens, band.places if band else None)
+        delays = plan_stagger(self.program, grid[0], registers, self.plan.stagger_ns)
+        args = (self.x, self.eps, self.held["weights"], self.held["table"], a, b, logits)
+        sizes = (layout.batch, layout.n, layout.pitch, band, delays)
+        constants = (channels.start, len(channels), len(layout.masks), self.form.select, self.plan)
+        self.program.launch(project, grid, *args, *sizes, *constants, **one_warpgroup(registers))
 
-    def project_and_contract(self) -> tuple[Buffer, Buffer | None]:
-        """Gives t, and the gate's logits where they are stored."""
-        program, plan, settings = self.program, self.plan, self.settings
-        count = plan.parts * self.batch * plan.hidden.size
-        a, b = allocate_planes(program, count, self.pitch, self.operand_dtype, settings.incoming)
-        logits = self.logits if plan.gate_from == "planes" else None
-        args = (self.x, settings.eps, self.weights, self.table, a, b, logits, self.batch, self.n, self.pitch)
-        grid, constants = [self.places // plan.project_tokens], (len(self.masks), settings.select, plan)
-        delays = plan_stagger(program, grid[0], plan.project_registers, plan.stagger_ns)
-        program.launch(project, grid, *args, delays, *constants, **_options(plan.project_registers))
-        t = contract(program, a, b, plan.parts, settings.incoming, settings.cublas)
-        program.free(a, b)
-        return t, logits
+    def _sides(self, channels: int) -> tuple[Buffer, Buffer]:
+        kind = self.layout.planes(self.plan.parts * channels), self.layout.operand_dtype
+        return self.program.empty(*kind), self.program.empty(*kind)
 
-    def output(self, t: Buffer, logits: Buffer | Pairs | None) -> Buffer:
-        plan, settings, area = self.plan, self.settings, self.pitch**2
-        x, residual = self.x if plan.gate_from == "recomputed" else None, self.pairs("residual", plan.dim.size)
-        out = self.program.empty([*self.leading, self.n, self.n, plan.dim.size], settings.dtype)
-        args = (t, settings.out_eps, x, settings.eps, logits, residual, self.weights, self.table, out)
-        grid, sizes = [self.batch * -(-area // plan.output_tokens)], (self.n, self.pitch, area)
-        self.program.launch(output, grid, *args, *sizes, self.from_x, plan, **_options(plan.output_registers))
+    def _new_product(self) -> Buffer:
+        return self.program.empty(self.layout.planes(self.layout.hidden), self.layout.product_dtype)
+
+    def _product(self, cublas: bool, training: bool) -> Buffer:
+        channels = range(self.layout.hidden)
+        a, b = (self.held["a"], self.held["b"]) if training else self._sides(len(channels))
+        self._project(a, b, channels, self.held.get("logits"), None)
+        t = self.held.get("t") or self._new_product()
+        contract(self.program, a, b, t, channels, self.layout, cublas)
+        if not training:
+            self.program.free(a, b)
+        return t
+
+    def _product_in_pieces(self, cublas: bool) -> Buffer:
+        """Half of the channels at a time, so that a and b together are no larger than t."""
+        t, hidden, block = self._new_product(), self.layout.hidden, plan.ROWS // 2
+        step = max(1, hidden // (2 * block)) * block
+        for first in range(0, hidden, step):
+            channels = range(first, min(first + step, hidden))
+            a, b = self._sides(len(channels))
+            self._project(a, b, channels, None, None)
+            contract(self.program, a, b, t, channels, self.layout, cublas)
+            self.program.free(a, b)
+        return t
+
+    def _output_in_bands(self, t: Buffer, out: Buffer) -> Buffer:
+        """The gate's logits, a quarter of the pairs at a time."""
+        area = self.layout.area
+        step = plan.round_up(area // 4, plan.PITCH_STEP**2)
+        logits = self.program.empty([self.layout.batch * self.plan.gate_width * step], self.layout.product_dtype)
+        for first in range(0, area, step):
+            band = Band(first, min(step, area - first))
+            self._project(None, None, range(0), logits, band)
+            self._output(t, logits, out, band)
         return out
 
-    def crop_and_unscale(self, t: Buffer) -> Buffer:
-        n, hidden, start = self.n, self.plan.hidden.size, self.plan.unscale_at
+    def _output(self, t: Buffer, logits: Buffer | Pairs | None, out: Buffer, band: Band | None = None) -> Buffer:
+        layout, (keep, by_channel) = self.layout, self.keep()
+        x, residual = self.x if self.plan.gate_from == "recomputed" else None, self.pairs("residual", layout.dim)
+        args = (t, self.out_eps, x, self.eps, logits, keep, residual, self.held["weights"], self.held["table"], out)
+        sizes, constants = (layout.n, layout.pitch, layout.area, band), (by_channel, self.form.has_front, self.plan)
+        grid = self.tiles(self.plan.output_tokens, band.places if band else None)
+        self.program.launch(output, grid, *args, *sizes, *constants, **one_warpgroup(self.plan.output_registers))
+        return out
+
+    def _crop_and_unscale(self, t: Buffer) -> Buffer:
+        n, hidden, start = self.layout.n, self.layout.hidden, self.plan.unscale_at
 
         def step(planes: torch.Tensor, table: torch.Tensor, out: torch.Tensor) -> None:
             cropped = planes.unflatten(0, out.shape[:-2])[..., :n, :n]
             torch.mul(cropped, table[start : start + hidden, None, None], out=out)
 
-        result = self.program.empty([*self.leading, hidden, n, n], self.settings.dtype)
-        self.program.call(step, t, self.table, result)
+        result = self.program.empty(*self.layout.result())
+        self.program.call(step, t, self.held["table"], result)
         return result
 
-    def pairs(self, name: str, width: int) -> Pairs | None:
-        if name not in self.operands:
-            return None
-        buffer = self._batched(name, [self.n, self.n, width])
-        return Pairs(buffer, *buffer.strides)
-
-    def _batched(self, name: str, trailing: Sequence[int]) -> Buffer:
-        return self.program.batched(self.operands[name], [*self.leading, *trailing], len(trailing))
-
     def _mask(self, name: str) -> pack.Mask:
-        if name not in self.operands:
-            return pack.Mask(self.table, 0, 0, 0, 0)
-        mask = self._batched(name, [self.n, self.n])
+        if name not in self.given:
+            return pack.Mask(self.held["table"], 0, 0, 0, 0)
+        mask = self.batched(name, [self.layout.n, self.layout.n])
         return pack.Mask(mask, mask.strides[0], mask.strides[1], mask.strides[2], 1)
 
     def _vector(self, name: str) -> tuple[Buffer, int, int]:
-        vector = self.operands.get(name)
-        return (self.table, 0, 0) if vector is None else (vector, vector.strides[0], vector.shape[0])
+        vector = self.given.get(name)
+        return (self.held["table"], 0, 0) if vector is None else (vector, vector.strides[0], vector.shape[0])
 
     def _linear(self, name: str) -> pack.Linear | None:
-        weight = self.operands.get(f"{name}_weight")
+        weight = self.given.get(f"{name}_weight")
         if weight is None:
             return None
         return pack.Linear(weight, weight.strides[0], weight.strides[1], *self._vector(f"{name}_bias"))
 
     def _norm(self, name: str) -> pack.Norm:
         return pack.Norm(*self._vector(f"{name}_weight"), *self._vector(f"{name}_bias"))
-
-
-def _options(registers: int | None) -> dict[str, int | None]:
-    """One warpgroup, as the weights are packed for. The kernels fetch ahead themselves, so Triton need not."""
-    return {"num_warps": 4, "num_stages": 1, "maxnreg": registers}

@@ -17,11 +17,10 @@ NORMED = tl.constexpr(1024.0)  # what a normalised value, at most √1024, is mu
 
 @triton.jit
 def split(value, DTYPE: tl.constexpr, PARTS: tl.constexpr):
-    high = value.to(DTYPE)
-    if PARTS == 1:
-        parts = (high,)
-    else:
-        parts = (high, (value - high.to(tl.float32)).to(DTYPE))
+    parts = (value.to(DTYPE),)
+    for part in tl.static_range(tl.constexpr(PARTS - 1)):
+        value -= parts[part].to(tl.float32)
+        parts += (value.to(DTYPE),)
     return parts
 
 

@@ -60,11 +60,23 @@ def _affine(norm, W: tl.constexpr):
 
 
 @triton.jit
-def _pack_rows(layer, channels, height, gamma, beta, weights, rows, W: tl.constexpr, P: tl.constexpr):
+def _store_affine(target, gamma, beta, index, W: tl.constexpr):
+    columns = tl.arange(0, W.block)
+    mine = (columns < W.padded) & (index == 0)
+    tl.store(target + columns, gamma, mine)
+    tl.store(target + W.padded + columns, beta, mine)
+
+
+@triton.jit
+def _pack_rows(layer, channels, height, gamma, beta, weights, plain, rows, W: tl.constexpr, P: tl.constexpr):
     """Packs `channels` of a layer as `rows`. Gives their scale, their bias and the bound on |x̂ (γ ⊙ W)ᵀ|."""
     columns = tl.arange(0, W.block)[None, :]
     offsets = channels.to(tl.int64)[:, None] * layer.row_stride + columns.to(tl.int64) * layer.column_stride
     values = tl.load(layer.weight + offsets, (channels < height)[:, None] & (columns < W.size), 0.0).to(tl.float32)
+    if plain is not None:
+        copies = split(values, plain.dtype.element_ty, P.plain_parts)
+        for part in tl.static_range(tl.constexpr(P.plain_parts)):
+            tl.store(plain + part * P.part_size + rows[:, None] * W.padded + columns, copies[part], columns < W.padded)
     bias = tl.sum(values * beta[None, :], 1) + _vector(layer.bias, layer.bias_stride, layer.bias_size, channels, 0.0)
     values *= gamma[None, :]
     scale = tl.full(channels.shape, 1.0, tl.float32)
@@ -88,16 +100,18 @@ def _store_rows(table, rows, scale, bias, factor, P: tl.constexpr):
 
 
 @triton.jit
-def _pack_side(value, gate, norm, weights, table, n, index, SIDE: tl.constexpr, P: tl.constexpr):
+def _pack_side(value, gate, norm, weights, plain, table, n, index, SIDE: tl.constexpr, P: tl.constexpr):
     """Eight value rows and then their gate rows: after the product, one thread holds both for a channel."""
     W: tl.constexpr = P.dim
     gamma, beta = _affine(norm, W)
+    if plain is not None:
+        _store_affine(table + P.affine_at, gamma, beta, index + SIDE, W)
     channels = index * P.pack_channels + tl.arange(0, P.pack_channels)
     rows = SIDE * P.side_rows + channels // 8 * 16 + channels % 8
-    scale, bias, reach = _pack_rows(gate, channels, P.hidden.size, gamma, beta, weights, rows + 8, W, P)
+    scale, bias, reach = _pack_rows(gate, channels, P.hidden.size, gamma, beta, weights, plain, rows + 8, W, P)
     _store_rows(table, rows + 8, scale, bias, NEGATIVE_LOG2E, P)
     widest_gate = tl.maximum(sigmoid_of_exponent((reach + bias) * NEGATIVE_LOG2E), 2.0**-40)
-    scale, bias, reach = _pack_rows(value, channels, P.hidden.size, gamma, beta, weights, rows, W, P)
+    scale, bias, reach = _pack_rows(value, channels, P.hidden.size, gamma, beta, weights, plain, rows, W, P)
     unit = tl.full(channels.shape, 1.0, tl.float32)
     if P.scaled:
         room = TOP if P.parts == 2 else tl.sqrt(60000.0 / n)  # t is fp32 in the first case, and fp16 otherwise
@@ -107,31 +121,32 @@ def _pack_side(value, gate, norm, weights, table, n, index, SIDE: tl.constexpr, 
 
 
 @triton.jit
-def _pack_gate(gate, norm, weights, table, index, P: tl.constexpr):
+def _pack_gate(gate, norm, weights, plain, table, index, P: tl.constexpr):
     W: tl.constexpr = P.dim
     gamma, beta = _affine(norm, W)
     channels = index * P.pack_channels + tl.arange(0, P.pack_channels)
     rows = P.gate_row + channels
-    scale, bias, _ = _pack_rows(gate, channels, P.gate_width, gamma, beta, weights, rows, W, P)
+    scale, bias, _ = _pack_rows(gate, channels, P.gate_width, gamma, beta, weights, plain, rows, W, P)
     _store_rows(table, rows, scale, bias, NEGATIVE_LOG2E, P)
 
 
 @triton.jit
-def _pack_output(layer, norm, weights, table, index, P: tl.constexpr):
+def _pack_output(layer, norm, weights, plain, table, index, P: tl.constexpr):
     W: tl.constexpr = P.hidden
     gamma, beta = _affine(norm, W)
+    weights += P.output_row * P.dim.padded
+    if plain is not None:
+        plain += P.output_row * P.dim.padded
+        _store_affine(table + P.affine_at + 2 * P.dim.padded, gamma, beta, index, W)
     if P.gate == "first":  # the gate stands between β and Wo, so only each channel's bound can be folded
         unit = tl.full(gamma.shape, 1.0, tl.float32)
         if P.scaled:
             unit = tl.maximum(tl.abs(gamma) * W.size**0.5 + tl.abs(beta), TINY) * (NORMED / TOP)
-        columns = tl.arange(0, W.block)
-        mine = (columns < W.padded) & (index == 0)
-        tl.store(table + P.norm_at + columns, tl.div_rn(gamma, unit), mine)
-        tl.store(table + P.norm_at + W.padded + columns, tl.div_rn(beta, unit) * (NORMED if P.scaled else 1.0), mine)
+        beta = tl.div_rn(beta, unit) * (NORMED if P.scaled else 1.0)
+        _store_affine(table + P.norm_at, tl.div_rn(gamma, unit), beta, index, W)
         gamma, beta = unit, tl.zeros_like(beta)
     channels = index * P.pack_channels + tl.arange(0, P.pack_channels)
-    weights += P.output_row * P.dim.padded
-    scale, bias, _ = _pack_rows(layer, channels, P.dim.size, gamma, beta, weights, channels, W, P)
+    scale, bias, _ = _pack_rows(layer, channels, P.dim.size, gamma, beta, weights, plain, channels, W, P)
     _store_rows(table, P.output_row + channels, scale, bias, 1.0, P)
 
 
@@ -159,10 +174,13 @@ def _pack_mask(mask, table, batch, n, pitch, index, SIDE: tl.constexpr, P: tl.co
 
 @triton.jit(do_not_specialize=["batch", "n"])
 def pack(
-    left, left_gate, right, right_gate, gate, out, norm, out_norm, mask, right_mask, weights, table, batch, n, pitch,
-    P: tl.constexpr,
+    left, left_gate, right, right_gate, gate, out, norm, out_norm, mask, right_mask, weights, plain, table, batch, n,
+    pitch, P: tl.constexpr,
 ):  # fmt: skip
-    """Each row of the grid does one job. Absent layers are None, and so is `right_mask` where `mask` serves both."""
+    """Each row of the grid does one job. Absent layers are None, and so is `right_mask` where `mask` serves both.
+
+    For training, `plain` gets the weights in the same rows, but row-major, unscaled and with no norm folded in.
+    """
     index, job = tl.program_id(0), tl.program_id(1)
     if mask is not None:
         if job == 0:
@@ -172,15 +190,15 @@ def pack(
             _pack_mask(right_mask, table, batch, n, pitch, index, 1, P)
     if left is not None:
         if job == 2 and index < P.side_rows // (2 * P.pack_channels):
-            _pack_side(left, left_gate, norm, weights, table, n, index, 0, P)
+            _pack_side(left, left_gate, norm, weights, plain, table, n, index, 0, P)
         if job == 3 and index < P.side_rows // (2 * P.pack_channels):
-            _pack_side(right, right_gate, norm, weights, table, n, index, 1, P)
+            _pack_side(right, right_gate, norm, weights, plain, table, n, index, 1, P)
     if gate is not None:
         if job == 4 and index < (P.output_row - P.gate_row) // P.pack_channels:
-            _pack_gate(gate, norm, weights, table, index, P)
+            _pack_gate(gate, norm, weights, plain, table, index, P)
     if out is not None:
         if job == 5 and index < (P.rows - P.output_row) // P.pack_channels:
-            _pack_output(out, out_norm, weights, table, index, P)
+            _pack_output(out, out_norm, weights, plain, table, index, P)
 
 
 def grid(places: int, widths: plan.Plan) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 ROWS = 64  # weight rows in one product: the height of a warpgroup's matrix instruction
 PEAKS = 128  # programs that share the search for a mask's largest magnitude
 PITCH_STEP = 16  # planes are padded to this, which keeps rows aligned and lets every tile be whole
+LONG = 2048  # above this N, inference works in pieces. The contraction then dwarfs the second read of x
 
 
 def round_up(size: int, step: int) -> int:
@@ -40,6 +41,7 @@ class Plan:
     hidden: Width  # H
     scaled: bool  # operands are fp16, scaled to use its range; otherwise bf16 as they come
     parts: int  # 2 where each fp32 operand is the sum of two fp16 halves
+    plain_parts: int  # bf16 parts that stand for an fp32 in the backward's layers; 1 where those are in half precision
     gate: str  # "first", "last" or "none"
     gate_from: str  # its logits: stored in "planes" by project, "recomputed" by output, or given as "rows"
     hold_input: bool  # a tile of x stays in registers for its norm, and is not read a second time
@@ -63,6 +65,7 @@ class Plan:
     unit_at: int  # [2, H]: what 1.0 in a plane of a or b stands for, before the mask's share
     unscale_at: int  # [H]: what 1.0 in a plane of t stands for
     norm_at: int  # [2, H]: the output norm's weight and bias, where the gate keeps them out of Wo
+    affine_at: int  # [2, C] and [2, H]: both norms' weights and biases as they are, for the backward
     peak_at: int  # [2, PEAKS]
     mask_at: int  # the masks, as padded planes
 
@@ -93,7 +96,7 @@ def _project_registers(c: Width, parts: int, tokens: int) -> int | None:
 def make_plan(
     dim: int, hidden: int, input_bytes: int, arithmetic: str, gate: str, gate_given: bool, capability: int
 ) -> Plan:
-    """`input_bytes` is the size of an element of x. `arithmetic` is "bf16", "fp16" (also TF32 accuracy) or "fp32"."""
+    """`input_bytes` is the size of an element of x. `arithmetic` is "bf16", "fp16", "tf32" or "fp32"."""
     parts = 2 if arithmetic == "fp32" else 1
     c, h = _width(dim, parts), _width(hidden, parts)
     if gate == "none" or gate_given:
@@ -110,12 +113,14 @@ def make_plan(
     unit_at = 2 * rows
     unscale_at = unit_at + side_rows
     norm_at = unscale_at + h.padded
-    peak_at = norm_at + 2 * h.padded
+    affine_at = norm_at + 2 * h.padded
+    peak_at = affine_at + 2 * (c.padded + h.padded)
     return Plan(
         dim=c,
         hidden=h,
         scaled=arithmetic != "bf16",
         parts=parts,
+        plain_parts={"fp32": 3, "tf32": 2}.get(arithmetic, 1),
         gate=gate,
         gate_from=gate_from,
         hold_input=c.padded <= (384 if input_bytes == 4 else 128),  # a second read of fp32 would miss L2
@@ -135,6 +140,7 @@ def make_plan(
         unit_at=unit_at,
         unscale_at=unscale_at,
         norm_at=norm_at,
+        affine_at=affine_at,
         peak_at=peak_at,
         mask_at=peak_at + 2 * PEAKS,
     )

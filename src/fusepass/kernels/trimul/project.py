@@ -18,7 +18,7 @@ from fusepass.kernels.trimul.operands import (
     split,
 )
 from fusepass.kernels.trimul.pack import PEAKS
-from fusepass.kernels.trimul.tokens import locate, normalized_input
+from fusepass.kernels.trimul.tokens import locate, normalized_input, store_planes
 
 
 @triton.jit
@@ -28,21 +28,15 @@ def logit_unit(P: tl.constexpr):
 
 
 @triton.jit
-def _store_planes(first_plane, area, channels, values, WIDTH: tl.constexpr):
-    pointers = first_plane + channels.to(tl.int64)[:, None] * area + tl.arange(0, values.shape[1])[None, :]
-    tl.store(pointers, values, None if WIDTH % values.shape[0] == 0 else (channels < WIDTH)[:, None])
-
-
-@triton.jit
-def _load_mask(table, side, batch, tile, area, P: tl.constexpr):
+def load_mask(table, side, batch, tile, area, P: tl.constexpr):
     """A tile's mask, and the partial maxima of the whole mask."""
     first = table + P.mask_at + (side * batch + tile.batch) * area + tile.start
     peaks = table + P.peak_at + side * PEAKS
-    return tl.load(first + tl.arange(0, P.project_tokens)), tl.load(peaks + tl.arange(0, PEAKS))
+    return tl.load(first + tl.arange(0, tile.i.shape[0])), tl.load(peaks + tl.arange(0, PEAKS))
 
 
 @triton.jit
-def _scaled_mask(loaded, P: tl.constexpr):
+def scaled_mask(loaded, P: tl.constexpr):
     """The mask within ±1 where the planes need that, and what it was divided by."""
     peak = tl.max(loaded[1], 0) if P.scaled else 1.0
     return loaded[0] * (1.0 / peak), peak
@@ -57,63 +51,64 @@ def _publish_unscale(table, left_peak, right_peak, P: tl.constexpr):
     tl.store(table + P.unscale_at + channels, left * right, channels < P.hidden.padded)
 
 
+@triton.jit
+def value_and_gate(weights, table, block, queue, z, P: tl.constexpr):
+    """One block of packed rows gives [ROWS / 2, tokens] of a side's linear layer, and of its gate."""
+    TOKENS: tl.constexpr = z[0][0].shape[1]
+    scale, bias = scale_and_bias(table, block * ROWS + tl.arange(0, ROWS), P)
+    both, queue = product(weights, block, queue, z, tl.constexpr(P.dim), P)
+    both = (both * scale[:, None] + bias[:, None]).reshape(ROWS // 16, 2, 8, TOKENS).permute(0, 2, 3, 1)
+    value, exponent = both.reshape(ROWS // 2, TOKENS, 2).split()
+    return value, sigmoid_of_exponent(exponent), queue
+
+
 @triton.jit(do_not_specialize=["batch", "n"])
 def project(
-    x,
-    eps,
-    weights,
-    table,
-    a,
-    b,
-    logits,
-    batch,
-    n,
-    pitch,
-    delays,
-    MASKS: tl.constexpr,
-    SELECT: tl.constexpr,
-    P: tl.constexpr,
-):
-    """`MASKS` is 1 where a and b share theirs. With `SELECT`, a zero in a mask gives zero even against NaN."""
-    TOKENS: tl.constexpr = P.project_tokens
+    x, eps, weights, table, a, b, logits, batch, n, pitch, band, delays,
+    FIRST: tl.constexpr, COUNT: tl.constexpr, MASKS: tl.constexpr, SELECT: tl.constexpr, P: tl.constexpr,
+):  # fmt: skip
+    """a and b get `COUNT` channels from `FIRST` on. With a `band`, `logits` has room for that alone.
+
+    `MASKS` is 1 where a and b share theirs. With `SELECT`, a zero in a mask gives zero even against NaN.
+    """
     DTYPE: tl.constexpr = weights.dtype.element_ty
     W: tl.constexpr = P.dim
-    H: tl.constexpr = P.hidden.size
     BLOCKS: tl.constexpr = P.side_rows // ROWS
+    SKIPPED: tl.constexpr = FIRST // (ROWS // 2)
     stagger(delays)
-    tile = locate(tl.program_id(0), n, pitch, TOKENS)
+    tile = locate(tl.program_id(0), n, pitch, band, P.project_tokens)
     area = pitch * pitch
     # Asked for before x and used after it, so that their latency is hidden.
-    left, right = _load_mask(table, 0, batch, tile, area, P), _load_mask(table, MASKS - 1, batch, tile, area, P)
-    z = normalized_input(x, tile, eps, DTYPE, P)
-    queue = fetch_ahead(weights, 0, W, P)
-    left_mask, left_peak = _scaled_mask(left, P)
-    right_mask, right_peak = left_mask, left_peak
-    if MASKS == 2:
-        right_mask, right_peak = _scaled_mask(right, P)
-    if tl.program_id(0) == 0:
-        _publish_unscale(table, left_peak, right_peak, P)
+    left, right = load_mask(table, 0, batch, tile, area, P), load_mask(table, MASKS - 1, batch, tile, area, P)
+    z = normalized_input(x, tile, eps, table, None, DTYPE, P)
+    queue = fetch_ahead(weights, SKIPPED if COUNT > 0 else 2 * BLOCKS, W, P)
 
-    for side in range(2):
-        planes = tl.where(side == 0, a, b)
-        mask = left_mask if MASKS == 1 else tl.where(side == 0, left_mask, right_mask)
-        for step in range(BLOCKS):
-            block = side * BLOCKS + step
-            scale, bias = scale_and_bias(table, block * ROWS + tl.arange(0, ROWS), P)
-            both, queue = product(weights, block, queue, z, W, P)
-            both = (both * scale[:, None] + bias[:, None]).reshape(ROWS // 16, 2, 8, TOKENS).permute(0, 2, 3, 1)
-            value, exponent = both.reshape(ROWS // 2, TOKENS, 2).split()
-            value = value * mask[None, :] * sigmoid_of_exponent(exponent)
-            if SELECT:
-                value = tl.where(mask[None, :] == 0.0, 0.0, value)
-            parts = split(value, DTYPE, P.parts)
-            for part in tl.static_range(tl.constexpr(P.parts)):
-                first_plane = planes + (part * batch + tile.batch) * H * area + tile.start
-                _store_planes(first_plane, area, step * (ROWS // 2) + tl.arange(0, ROWS // 2), parts[part], H)
+    if COUNT > 0:
+        left_mask, left_peak = scaled_mask(left, P)
+        right_mask, right_peak = left_mask, left_peak
+        if MASKS == 2:
+            right_mask, right_peak = scaled_mask(right, P)
+        if tl.program_id(0) == 0:
+            _publish_unscale(table, left_peak, right_peak, P)
+        for side in range(2):
+            planes = tl.where(side == 0, a, b)
+            mask = left_mask if MASKS == 1 else tl.where(side == 0, left_mask, right_mask)
+            for step in range((COUNT + ROWS // 2 - 1) // (ROWS // 2)):
+                value, gate, queue = value_and_gate(weights, table, side * BLOCKS + SKIPPED + step, queue, z, P)
+                value = value * mask[None, :] * gate
+                if SELECT:
+                    value = tl.where(mask[None, :] == 0.0, 0.0, value)
+                parts, channels = split(value, DTYPE, P.parts), step * (ROWS // 2) + tl.arange(0, ROWS // 2)
+                for part in tl.static_range(tl.constexpr(P.parts)):
+                    first_plane = planes + part * batch.to(tl.int64) * COUNT * area
+                    store_planes(first_plane, tile, area, channels, parts[part], COUNT, True)
+            if COUNT < P.hidden.size:
+                queue = fetch_ahead(weights, BLOCKS + SKIPPED, W, P)
 
-    if P.gate_from == "planes":
-        first_logit = logits + tile.batch * P.gate_width * area + tile.start
+    if logits is not None:
+        if band is not None:
+            logits, area = logits - band.first, band.places
         for index in range((P.output_row - P.gate_row) // ROWS):
             raw, queue = product(weights, 2 * BLOCKS + index, queue, z, W, P)
-            stored = (raw * (1.0 / logit_unit(P))).to(logits.dtype.element_ty)
-            _store_planes(first_logit, area, index * ROWS + tl.arange(0, ROWS), stored, P.gate_width)
+            rows = index * ROWS + tl.arange(0, ROWS)
+            store_planes(logits, tile, area, rows, raw * (1.0 / logit_unit(P)), P.gate_width, True)

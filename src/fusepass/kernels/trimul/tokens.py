@@ -19,24 +19,44 @@ class Pairs(NamedTuple):
     channel_stride: int
 
 
+class Band(NamedTuple):
+    """A run of whole tiles, the same in every plane."""
+
+    first: int
+    places: int
+
+
+class Record(NamedTuple):
+    """Where the backward keeps a norm that it has recomputed."""
+
+    normed: Buffer  # [pairs, parts, padded width]: what the next layer multiplies
+    moments: Buffer  # [pairs, 2]: the mean and 1 / deviation
+
+
 class Tile(NamedTuple):
     batch: tl.tensor  # int64
     start: tl.tensor  # of the first token, within a plane
     i: tl.tensor
     j: tl.tensor
+    pair: tl.tensor  # int64: each token's number in [B, N, N]
     valid: tl.tensor  # false on padding
 
 
 @triton.jit
-def locate(index, n, pitch, TOKENS: tl.constexpr):
+def locate(index, n, pitch, band, TOKENS: tl.constexpr):
     """Tiles run through each [pitch, pitch] plane in memory order, so a ragged N wastes only its padding."""
-    tiles = tl.cdiv(pitch * pitch, TOKENS)
-    start = index % tiles * TOKENS
+    if band is None:
+        tiles = tl.cdiv(pitch * pitch, TOKENS)
+        start = index % tiles * TOKENS
+    else:
+        tiles = band.places // TOKENS
+        start = band.first + index % tiles * TOKENS
     column = start % pitch + tl.arange(0, TOKENS)
     wraps = ((column.to(tl.float32) + 0.5) * (1.0 / pitch)).to(tl.int32)  # column // pitch, far cheaper
     i = start // pitch + wraps
     j = column - wraps * pitch
-    return Tile((index // tiles).to(tl.int64), start, i, j, (i < n) & (j < n))
+    batch = (index // tiles).to(tl.int64)
+    return Tile(batch, start, i, j, (batch * n + i) * n + j, (i < n) & (j < n))
 
 
 @triton.jit
@@ -50,6 +70,39 @@ def load_channels(pairs, tile, channels, WIDTH: tl.constexpr):
     """[channels, tokens], and zero past the edges."""
     pointers = token_pointers(pairs, tile)[None, :] + channels.to(tl.int64)[:, None] * pairs.channel_stride
     return tl.load(pointers, tile.valid[None, :] & (channels < WIDTH)[:, None], 0.0)
+
+
+@triton.jit
+def store_channels(data, tile, channels, values, WIDTH: tl.constexpr):
+    """[channels, tokens], into a contiguous [B, N, N, WIDTH]."""
+    inside = tile.valid[None, :]
+    if WIDTH % channels.shape[0] != 0:
+        inside &= (channels < WIDTH)[:, None]
+    tl.store((data + tile.pair * WIDTH)[None, :] + channels[:, None], values.to(data.dtype.element_ty), inside)
+
+
+@triton.jit
+def _in_planes(planes, tile, area, channels, WIDTH: tl.constexpr, WHOLE: tl.constexpr):
+    """Pointers of [channels, tokens], and which are inside. `WHOLE` says that no tile reaches past a plane's end."""
+    places = tile.start + tl.arange(0, tile.i.shape[0])[None, :]
+    inside = tl.full((1, 1), 1, tl.int1)
+    if WIDTH % channels.shape[0] != 0:
+        inside = (channels < WIDTH)[:, None]
+    if not WHOLE:
+        inside &= places < area
+    return planes + (tile.batch * WIDTH + channels)[:, None] * area + places, inside
+
+
+@triton.jit
+def load_planes(planes, tile, area, channels, WIDTH: tl.constexpr, WHOLE: tl.constexpr):
+    pointers, inside = _in_planes(planes, tile, area, channels, WIDTH, WHOLE)
+    return tl.load(pointers, inside, 0.0)
+
+
+@triton.jit
+def store_planes(planes, tile, area, channels, values, WIDTH: tl.constexpr, WHOLE: tl.constexpr):
+    pointers, inside = _in_planes(planes, tile, area, channels, WIDTH, WHOLE)
+    tl.store(pointers, values.to(planes.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -90,6 +143,27 @@ def norm_factor(squares, eps, valid, W: tl.constexpr, P: tl.constexpr):
 
 
 @triton.jit
+def with_affine(normed, affine, channels, W: tl.constexpr, P: tl.constexpr):
+    """The norm's own result, from centred values times `norm_factor`."""
+    gamma = tl.load(affine + channels) * (1.0 / NORMED if P.scaled else 1.0)
+    return normed * gamma[:, None] + tl.load(affine + W.padded + channels)[:, None]
+
+
+@triton.jit
+def record_moments(record, tile, mean, factor, P: tl.constexpr):
+    first, valid = record.moments + 2 * tile.pair[None, :], tile.valid[None, :]
+    tl.store(first, mean[None, :], valid)
+    tl.store(first + 1, factor * (1.0 / NORMED if P.scaled else 1.0), valid)
+
+
+@triton.jit
+def record_normed(record, tile, channels, values, W: tl.constexpr, P: tl.constexpr):
+    parts = split(values, record.normed.dtype.element_ty, P.plain_parts)
+    for part in tl.static_range(tl.constexpr(P.plain_parts)):
+        store_channels(record.normed + part * W.padded, tile, channels, parts[part], P.plain_parts * W.padded)
+
+
+@triton.jit
 def _input_channels(x, starts, valid, first, COUNT: tl.constexpr, W: tl.constexpr):
     """[tokens, COUNT] in fp32. Loading 32 channels at a time keeps a token in few threads, so its sums are cheap."""
     if COUNT > 32:
@@ -106,7 +180,7 @@ def _input_channels(x, starts, valid, first, COUNT: tl.constexpr, W: tl.constexp
 
 
 @triton.jit
-def normalized_input(x, tile, eps, DTYPE: tl.constexpr, P: tl.constexpr):
+def normalized_input(x, tile, eps, table, record, DTYPE: tl.constexpr, P: tl.constexpr):
     """LN(x) without its weight and bias, which are packed into the projections: operands of [chunk, tokens]."""
     W: tl.constexpr = P.dim
     starts = token_pointers(x, tile)
@@ -124,8 +198,14 @@ def normalized_input(x, tile, eps, DTYPE: tl.constexpr, P: tl.constexpr):
             chunk = _input_channels(x, starts, tile.valid, first, W.chunk, W).T
             mean, squares = merge_moments(mean, squares, chunk, first, REFINE, W)
     factor = norm_factor(squares, eps, tile.valid, W, P)
+    if record is not None:
+        record_moments(record, tile, mean, factor, P)
     operands = ()
     for step in tl.static_range(tl.constexpr(W.chunks)):
         values = held[step] if P.hold_input else _input_channels(x, starts, tile.valid, step * W.chunk, W.chunk, W).T
-        operands += (split(centered(values, mean, step * W.chunk, W) * factor, DTYPE, P.parts),)
+        normed = centered(values, mean, step * W.chunk, W) * factor
+        operands += (split(normed, DTYPE, P.parts),)
+        if record is not None:
+            channels = step * W.chunk + tl.arange(0, W.chunk)
+            record_normed(record, tile, channels, with_affine(normed, table + P.affine_at, channels, W, P), W, P)
     return operands

@@ -1,0 +1,31 @@
+"""Products with a gradient in them.
+
+Nothing bounds a gradient, so it cannot be scaled into fp16 as the forward's operands are. bf16 has fp32's range:
+two bf16 parts exceed TF32's accuracy, and three give fp32's. Left operands are split in registers, and right
+operands are stored in parts.
+"""
+
+import triton
+import triton.language as tl
+
+from fusepass.kernels.trimul.operands import split
+
+
+@triton.jit
+def load_parts(pointers, part_stride, inside, PARTS: tl.constexpr):
+    parts = ()
+    for part in tl.static_range(tl.constexpr(PARTS)):
+        parts += (tl.load(pointers + part * part_stride, inside, 0.0),)
+    return parts
+
+
+@triton.jit
+def add_product(total, left, right, PARTS: tl.constexpr):
+    """`right` is a tuple of at most `PARTS` parts."""
+    parts = split(left, right[0].dtype, PARTS)
+    partial = tl.zeros_like(total) if PARTS == 3 else total  # tensor cores truncate what they add to a large sum
+    for order in tl.static_range(tl.constexpr(PARTS - 1), -1, -1):
+        for theirs in tl.static_range(tl.constexpr(len(right))):
+            if theirs <= order:
+                partial = tl.dot(parts[order - theirs], right[theirs], partial)
+    return total + partial if PARTS == 3 else partial

@@ -1,0 +1,63 @@
+"""da = dt b and db = dtᵀ a (outgoing), or da = b dtᵀ and db = a dt (incoming), for each of the B · H planes.
+
+bf16 planes go to cuBLAS. The kernel takes the forward's scaled fp16 parts and dt in bf16 parts, and gives fp32.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from fusepass.kernels.program import Buffer, Program
+from fusepass.kernels.trimul.backward import tiles
+from fusepass.kernels.trimul.backward.products import add_product, load_parts
+from fusepass.kernels.trimul.layout import Layout
+
+
+@triton.jit(do_not_specialize=["count"])
+def _uncontract(
+    other, dt, result, count, pitch, OF_LEFT: tl.constexpr, INCOMING: tl.constexpr, OTHER_PARTS: tl.constexpr,
+    PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """result[k, own] = Σ over `theirs` of other[k, theirs] · dt[own, theirs], each in its own orientation."""
+    down, across = tl.cdiv(pitch, ROWS), tl.cdiv(pitch, COLUMNS)
+    area = (pitch * pitch).to(tl.int64)
+    plane, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
+    k = (tile // across * ROWS + tl.arange(0, ROWS))[:, None]
+    own = (tile % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    theirs = tl.arange(0, DEPTH)
+    left = other + plane * area + (k * pitch + theirs[None, :] if INCOMING else theirs[None, :] * pitch + k)
+    right = dt + plane * area + (own * pitch + theirs[:, None] if OF_LEFT else theirs[:, None] * pitch + own)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, pitch, DEPTH):
+        halves = load_parts(left, count * area, (k < pitch) & (theirs[None, :] < pitch - first), OTHER_PARTS)
+        values = halves[0].to(tl.float32)
+        if OTHER_PARTS == 2:
+            values += halves[1].to(tl.float32)
+        parts = load_parts(right, count * area, (own < pitch) & (theirs[:, None] < pitch - first), PARTS)
+        total = add_product(total, values, parts, PARTS)
+        left += DEPTH if INCOMING else DEPTH * pitch
+        right += DEPTH if OF_LEFT else DEPTH * pitch
+    places = k * pitch + own if INCOMING else own * pitch + k
+    tl.store(result + plane * area + places, total, (k < pitch) & (own < pitch))
+
+
+def product_parts(layout: Layout) -> int:
+    """Of dt. A model in fp16 may contract in fp32, so dt needs that range even there."""
+    return layout.plan.parts + layout.plan.scaled
+
+
+def uncontract(program: Program, a: Buffer, b: Buffer, dt: Buffer, da: Buffer, db: Buffer, layout: Layout) -> None:
+    incoming, parts = layout.form.incoming, product_parts(layout)
+
+    def multiply(a: torch.Tensor, b: torch.Tensor, dt: torch.Tensor, da: torch.Tensor, db: torch.Tensor) -> None:
+        torch.bmm(*((b, dt.mT) if incoming else (dt, b)), out=da)
+        torch.bmm(*((a, dt) if incoming else (dt.mT, a)), out=db)
+
+    if parts == 1:
+        program.call(multiply, a, b, dt, da, db)
+        return
+    tile, count, pitch = tiles.uncontract(parts, program.capability), da.shape[0], layout.pitch
+    grid = (count * triton.cdiv(pitch, tile.rows) * triton.cdiv(pitch, tile.columns),)
+    for other, result in ((b, da), (a, db)):
+        constants = (result is da, incoming, layout.plan.parts, parts, tile.rows, tile.columns, tile.depth)
+        program.launch(_uncontract, grid, other, dt, result, count, pitch, *constants, **tile.options)

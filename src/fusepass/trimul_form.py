@@ -1,0 +1,62 @@
+"""What one trimul call computes, apart from its tensors. The ops and the kernels share it.
+
+Which operands are there decides what is computed:
+
+    x and out_weight    the whole update, [..., N, N, C] to the same
+    x alone             the front, up to t as [..., H, N, N]
+    t and out_weight    the back, from t and the gate's `logits`
+
+The other names are those of `fusepass.ops.trimul`, `left_mask` and `right_mask` in place of one `mask`, and `keep`,
+which multiplies the update before the residual is added.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+SIDES = ("left", "left_gate", "right", "right_gate")
+
+
+@dataclass(frozen=True, eq=False)  # there is one for each form string, and hashing it is on every call's path
+class Form:
+    names: tuple[str, ...]  # of the operands, x or t first
+    incoming: bool
+    select: bool  # a zero in a mask gives zero even against NaN, as `masked_fill` does
+    gate: str  # "first", "last" or "none"
+    working: str  # the dtype of the matrix products
+    precision: str | None  # of fp32 products
+    dtype: torch.dtype  # of the result
+
+    @property
+    def arithmetic(self) -> str:
+        if self.working == "torch.float32":
+            return "fp32" if self.precision == "highest" else "tf32"
+        return "bf16" if self.working == "torch.bfloat16" else "fp16"
+
+    @property
+    def has_front(self) -> bool:
+        return "x" in self.names
+
+    @property
+    def has_back(self) -> bool:
+        return "out_weight" in self.names
+
+
+@dataclass(frozen=True, eq=False)
+class Half(Form):
+    """One of the backward's two calls. What only the first one reads can be freed before the second."""
+
+    given: tuple[str, ...]  # its tensors: "dy" first in the first half, and "x" in the second
+    wanted: tuple[tuple[str, str], ...]  # all the operands that need a gradient, with their dtypes
+    dim: int
+    hidden: int
+
+    @property
+    def is_first(self) -> bool:
+        return self.given[0] == "dy"
+
+
+def is_of_the_front(name: str) -> bool:
+    return not name.startswith("out_") and name not in ("t", "logits", "residual")
