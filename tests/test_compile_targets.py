@@ -13,12 +13,13 @@ from test_trimul_op import operands
 from triton.backends.compiler import GPUTarget
 
 from fusepass.kernels import program
+from fusepass.kernels.trimul import plan
 from fusepass.ops import _trimul, attention, conv1d, fused_gate_add_, fused_modulate_, segment_index, var_mean
 
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 take sm_80's tiles, and have less than it
 WITHOUT_PRODUCTS = {
     "pack", "prepare", "survey", "schedule", "merge", "convolve", "differentiate", "add_parts",
-    "modulate", "unmodulate", "add_written", "moments", "merge_splits", "spread_back",
+    "modulate", "unmodulate", "add_written", "moments", "merge_splits", "spread_back", "add_up",
 }  # fmt: skip
 
 
@@ -46,7 +47,9 @@ def built(request, monkeypatch):
     def compile_only(kernel, grid, device, args, options):
         kernels[kernel.__name__] = compiled = kernel.run(*args, grid=grid, warmup=True, **options)
         assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_BYTES[request.param]
-        if kernel.__name__ not in WITHOUT_PRODUCTS:
+        if kernel.__name__ not in WITHOUT_PRODUCTS and not (
+            kernel.__name__ == "ungate_output" and args[-1].gate == "first"
+        ):
             small = getattr(args[-1], "block_q", 64) < 64 or getattr(args[-1], "block_k", 64) < 64
             assert ("mma" if small else "wgmma" if request.param == 90 else "mma.sync") in compiled.asm["ptx"]
 
@@ -56,10 +59,12 @@ def built(request, monkeypatch):
     return kernels
 
 
-def run(given, dtype, precision=None, **form):
-    _trimul.call(
-        {name: tensor.cpu() for name, tensor in given.items()}, working=dtype, precision=precision, dtype=dtype, **form
-    )
+def run(given, dtype, precision=None, train=False, **form):
+    given = {name: t.cpu().requires_grad_(train and not name.endswith(("mask", "keep"))) for name, t in given.items()}
+    with torch.enable_grad():
+        result = _trimul.call(given, working=dtype, precision=precision, dtype=dtype, differentiable=train, **form)
+        if train:
+            result.backward(torch.empty_like(result))
 
 
 def launched_kernels(pattern):
@@ -76,7 +81,7 @@ def launched_kernels(pattern):
 
 
 def test_fp32_accuracy_launches_every_kernel(built):
-    run(operands(5, 128, 128, FP32, "first"), FP32, "highest", gate="first", incoming=True)
+    run(operands(5, 128, 128, FP32, "first"), FP32, "highest", train=True, gate="first", incoming=True)
     assert set(built) == launched_kernels("trimul")
 
 
@@ -94,6 +99,19 @@ def test_ragged_widths_and_two_masks(built):
     given = operands(5, 150, 72, FP32, "first")
     given["left_mask"], given["right_mask"] = given["mask"].bool(), given.pop("mask")
     run(given, FP32, "high", gate="first", select=True)
+    assert set(built) == {"pack", "project", "output"}
+
+
+@pytest.mark.parametrize(("dim", "hidden", "dtype"), [(128, 128, BF16), (256, 256, BF16), (150, 600, FP16)])
+def test_training_in_half_precision(built, dim, hidden, dtype):
+    given = operands(5, dim, hidden, dtype)
+    run(given | {"keep": given["x"][:, :1] > 0}, dtype, train=True, gate="last")
+    assert set(built) == launched_kernels("trimul") - {"_contract", *["_uncontract"] * (dtype == BF16)}
+
+
+def test_long_inputs(built, monkeypatch):
+    monkeypatch.setattr(plan, "LONG", 16)
+    run(operands(17, 128, 128, BF16, "first"), BF16, gate="first")
     assert set(built) == {"pack", "project", "output"}
 
 

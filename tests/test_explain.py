@@ -19,10 +19,11 @@ def test_it_needs_no_gpu_and_prints_a_table():
     assert row.split(maxsplit=3) == ["trimul", "fused", report.fused[0].source, "outgoing, gate last"]
 
 
-def test_it_tells_who_forgot_no_grad():
+def test_it_follows_the_grad_mode():
     block, x, mask = on_cpu(lambda m, x, mask: plain(m, x, mask))
     with torch.enable_grad():
-        assert "torch.no_grad()" in str(fusepass.explain(torch.compile(block), x, mask))
+        assert "mask needs a gradient" in str(fusepass.explain(torch.compile(block), x, mask.requires_grad_()))
+    assert "mask needs a gradient" not in str(fusepass.explain(torch.compile(block), x, mask))
 
 
 def test_it_sees_through_module_compile_and_takes_sparse_arguments():

@@ -8,6 +8,7 @@ from support import BF16, DEVICE, FLOOR, FP16, FP32, TF32_ERROR, assert_as_accur
 from fusepass import compat, ops
 from fusepass.demo.measure import matmul_precision, relative_error
 from fusepass.kernels import program
+from fusepass.kernels.trimul import plan
 from fusepass.ops import _trimul
 
 ARITHMETICS = [(FP32, "highest"), (FP32, "high"), (BF16, None), (FP16, None)]
@@ -93,6 +94,16 @@ def test_widths_on_the_gpu(dim, hidden, gate, dtype, precision):
 @pytest.mark.parametrize("n", [1, 2, 16, 33])
 def test_lengths(n):
     check_op(operands(n, dtype=BF16, leading=()))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "dtype", "precision", "gate", "projections"),
+    [(72, BF16, None, "last", 3), (64, FP32, "highest", "first", 6), (16, FP32, "high", "first", 5)],
+)
+def test_long_inputs_go_in_pieces(hidden, dtype, precision, gate, projections, monkeypatch, launches):
+    monkeypatch.setattr(plan, "LONG", 16)
+    check_op(operands(17, 16, hidden, dtype, gate, leading=(2 if hidden == 16 else 1,)), precision, gate=gate)
+    assert launches.count("project") == projections
 
 
 def test_without_biases_mask_or_affine_norms():
@@ -259,20 +270,25 @@ def test_it_compiles_into_one_graph():
     assert torch.equal(torch.compile(ops.trimul, fullgraph=True, dynamic=True)(**given), ops.trimul(**given))
 
 
-@pytest.mark.parametrize("part", ["whole", "front", "back"])
-def test_opcheck(part, monkeypatch):
-    given = operands(3, dtype=BF16)
+@pytest.mark.parametrize(
+    ("part", "training"), [("whole", False), ("front", False), ("back", False), ("whole", True)], ids=str
+)
+def test_opcheck(part, training, monkeypatch):
+    given = operands(3, dtype=BF16, leading=(1,))
+    given["x"].requires_grad_(training)
     if part == "front":
         given = {name: tensor for name, tensor in given.items() if not name.startswith(("out", "gate"))}
     if part == "back":
-        t = torch.randn(2, 16, 3, 3, device=DEVICE, dtype=BF16)
+        t = torch.randn(1, 16, 3, 3, device=DEVICE, dtype=BF16)
         given = {"t": t, "logits": given["x"]} | {
             name: tensor for name, tensor in given.items() if name.startswith("out")
         }
-    op, gate = _trimul.OP, "none" if part == "front" else "last"
-    monkeypatch.setattr(_trimul, "OP", lambda *args: args)
-    args = _trimul.call(given, working=BF16, precision=None, dtype=BF16, eps=1e-5, out_eps=1e-5, gate=gate)
-    assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+    name, gate = "_FORWARD" if training else "_INFERENCE", "none" if part == "front" else "last"
+    op, settings = getattr(_trimul, name), {"eps": 1e-5, "out_eps": 1e-5, "gate": gate, "differentiable": training}
+    monkeypatch.setattr(_trimul, name, lambda *args: args)
+    args = _trimul.call(given, working=BF16, precision=None, dtype=BF16, **settings)
+    with torch.set_grad_enabled(training):
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 
 BAD = [
@@ -291,7 +307,7 @@ BAD = [
     ({"direction": "in"}, ValueError, "'outgoing' or 'incoming'"),
     ({"precision": "medium"}, ValueError, "'highest'.*'high'"),
     ({"eps": -1.0}, ValueError, "eps must be"),
-    ({"gate_bias": torch.zeros(32, requires_grad=True)}, RuntimeError, r"gate_bias needs a gradient.*no_grad"),
+    ({"mask": torch.zeros(6, 6, requires_grad=True)}, RuntimeError, "mask needs a gradient"),
 ]
 
 

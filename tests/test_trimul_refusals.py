@@ -184,10 +184,6 @@ def test_weights_keep_a_rounding_that_the_model_asks_for():
     assert forms(report) == ["outgoing, no gate"]
 
 
-def rows_in_chunks(a, b):
-    return torch.cat([outgoing(chunk, b) for chunk in a.chunk(2, 1)], 1)
-
-
 def coarse_product(m, x, mask):
     a, b = sides(m, m.norm(x), mask)
     return outgoing(a.to(FP16), b.to(FP16))
@@ -196,7 +192,6 @@ def coarse_product(m, x, mask):
 NOTHING = {
     "float64": (lambda: (Block(plain, dtype=torch.float64), *pair(dtype=torch.float64)), "float64 is not supported"),
     "coarser product": (lambda: (Block(coarse_product), *pair()), "mixed dtypes"),
-    "rows in chunks": (lambda: (Block(with_product(rows_in_chunks)), *pair()), "LayerNorm"),
     "too wide": (lambda: (Block(plain, dim=1040), *pair(3, 1040)), "wider than 1024"),
 }
 
@@ -230,29 +225,6 @@ def test_attention_on_square_scores_is_no_trimul():
 
     report = check(attend, torch.randn(8, 8, 8, 8, device=DEVICE))
     assert [site.pattern for site in report.fused + report.declined] == ["attention"]
-
-
-def test_gradients_decline_with_advice_and_stay_right():
-    block, (x, mask) = Block(plain), pair()
-    with torch.enable_grad(), fusepass.record() as report:
-        ours, eager = (
-            torch.autograd.grad(f(x, mask).square().sum(), block.left.weight) for f in (rewritten(block), block)
-        )
-    torch.testing.assert_close(ours, eager)
-    (site,) = report.declined
-    assert not report.fused and "torch.no_grad()" in site.reason
-    assert site.source.endswith(f"blocks.py:{outgoing.__code__.co_firstlineno + 1}")
-
-
-def test_a_frozen_front_fuses_before_a_trained_back():
-    block, (x, mask) = Block(plain).requires_grad_(False), pair()
-    block.out.requires_grad_()
-    with torch.enable_grad(), fusepass.record() as report:
-        ours, eager = (
-            torch.autograd.grad(f(x, mask).square().sum(), block.out.weight) for f in (rewritten(block), block)
-        )
-    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
-    assert forms(report) == [FRONT]
 
 
 def test_a_change_of_grad_mode_is_not_fused_across():

@@ -134,10 +134,16 @@ def gate_in_place(m, x, z, t):
 ENDINGS = {
     "gate first": (lambda m, x, z, t: m.out(m.out_norm(t) * m.first_gate(z).sigmoid()), "gate first"),
     "no gate": (lambda m, x, z, t: m.out(m.out_norm(t)), "no gate"),
-    "another gate": (lambda m, x, z, t: m.out(m.out_norm(t)) * m.gate(z).tanh(), "no gate"),
+    "another gate": (lambda m, x, z, t: m.out(m.out_norm(t)) * m.gate(z).tanh(), "no gate, scaled"),
     "gate from x": (lambda m, x, z, t: m.out(m.out_norm(t)) * m.gate(x).sigmoid(), "no gate"),
     "residual": (lambda m, x, z, t: x + finish(m, z, t), "gate last, residual"),
     "eval dropout": (lambda m, x, z, t: F.dropout(finish(m, z, t), 0.25, False) + x, "gate last, residual"),
+    "boolean keep": (lambda m, x, z, t: (x[0, ..., :1] > 0) * finish(m, z, t), "gate last, scaled"),
+    "keep for each channel": (
+        lambda m, x, z, t: x + finish(m, z, t) * x[0, 0, 0].long(),
+        "gate last, scaled, residual",
+    ),
+    "squared": (lambda m, x, z, t: (update := finish(m, z, t)) * update, "gate last"),
     "normalised residual": (lambda m, x, z, t: z + finish(m, z, t), "gate last, residual"),
     "broadcast residual": (lambda m, x, z, t: finish(m, z, t) + x[:1, :, :1], "gate last, residual"),
     "transposed residual": (lambda m, x, z, t: x.transpose(1, 2) + finish(m, z, t), "gate last, residual"),

@@ -92,11 +92,16 @@ def fake_mode_of(graph: torch.fx.Graph) -> Any:
 
 @contextmanager
 def faking(fake_mode: Any) -> Iterator[None]:
-    """Runs torch calls on fake tensors without leaving a guard or a pending symbol behind."""
+    """Runs torch calls on fake tensors without leaving a guard or a pending symbol behind.
+
+    Nor do saved-tensor hooks see them: activation checkpointing around a first call would count them.
+    """
     from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 
     with ExitStack() as stack:
         stack.enter_context(fake_mode)
+        stack.enter_context(_disable_saved_tensors_hooks_during_tracing())
         stack.enter_context(enable_python_dispatcher())
         if fake_mode.shape_env is not None:
             stack.enter_context(fake_mode.shape_env.suppress_guards())

@@ -69,7 +69,8 @@ def _decide(
             for trace in shadow(module):
                 findings = list(_find(patterns, trace, options, obstacle))
                 chosen = choose([legal for finding in findings for legal in finding.legal])
-                sites += [site for finding in findings for site in _sites(finding, chosen)]
+                replaced = _replaced(findings, chosen)
+                sites += [site for finding in findings for site in _sites(finding, chosen, replaced)]
                 declined = [finding for finding in findings if not any(legal in chosen for legal in finding.legal)]
                 concealed = [op for finding in declined if (op := finding.pattern.to_conceal(finding.anchor))]
                 if chosen or concealed:
@@ -92,7 +93,8 @@ def _find(patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obs
             try:
                 legal = _accept(attempt(), pattern, trace, options, obstacle)
             except Refusal as refusal:
-                finding.reasons.append(str(refusal))
+                if all(legal.fusion.partial for legal in finding.legal):  # otherwise nothing is left to explain
+                    finding.reasons.append(str(refusal))
                 continue
             finding.legal.append(legal)
             if not legal.fusion.partial and not legal.claims & claimed:
@@ -111,9 +113,17 @@ def _accept(fusion: Fusion, pattern: Pattern, trace: Trace, options: Options, ob
     return legal
 
 
-def _sites(finding: _Finding, chosen: list[Legal]) -> list[Site]:
+def _replaced(findings: list[_Finding], chosen: list[Legal]) -> set[tuple[str, Op]]:
+    """The ops that are replaced, each with the name of the pattern that does it."""
+    patterns = {legal: finding.pattern.name for finding in findings for legal in finding.legal}
+    return {(patterns[legal], op) for legal in chosen for op in legal.fusion.replaces}
+
+
+def _sites(finding: _Finding, chosen: list[Legal], replaced: set[tuple[str, Op]]) -> list[Site]:
     name, source = finding.pattern.name, finding.anchor.source
     fused = [legal.fusion for legal in finding.legal if legal in chosen]
+    if not fused and (name, finding.anchor) in replaced:
+        return []  # it is a part of a site that has another anchor
     if not fused:
         return [Site(name, source, "it overlaps a larger fusion" if finding.legal else finding.reasons[0])]
     rest = f" (the rest was declined: {finding.reasons[0]})" if finding.reasons else ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +47,13 @@ def trimul(
     x = x.cauchy_(sigma=2) if cauchy else x.normal_()
     mask = torch.randint(0, 2, x.shape[:3]) if masked else torch.ones(x.shape[:3])
     return _pair_workload(TriangleMultiplication(dim, hidden, gate_last), x.to(dtype), mask.to(dtype), hidden)
+
+
+def trained(workload: Workload, autocast: torch.dtype | None = None) -> Workload:
+    """With a backward to the input and every parameter."""
+    workload.args[0].requires_grad_()
+    least_bytes, flops = workload.least_bytes * 5 // 2, workload.flops * 3
+    return replace(workload, least_bytes=least_bytes, flops=flops, trains_parameters=True, autocast=autocast)
 
 
 def esmfold_trimul(n: int, dim: int, dtype: torch.dtype) -> Workload:

@@ -44,7 +44,6 @@ class Fusion:
     detail: str
     deduced: Sequence[Term] = ()  # tensors that the model reads and the replacement does not, since it knows them
     partial: bool = False  # it is only a part of the pattern, and another part may fuse beside it
-    differentiable: bool = False
     any_strides: bool = False  # `layout.later_uses` has shown that the result need not have the root's
     too_small: str = ""  # the threshold that it misses, if it would not pay
     beside: Sequence[Term] = ()  # further results, none computed before the root. `function` then gives a tuple

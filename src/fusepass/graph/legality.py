@@ -35,7 +35,7 @@ def check(fusion: Fusion, trace: Trace) -> Legal:
     root = fusion.root.value
     require_float(fusion.dtype)
     require(root.plain, "a tensor is of a subclass or not strided")
-    _check_gradients(fusion, trace)
+    require(not trace.forward_mode, "forward-mode differentiation is not supported")
     replacement = Replacement(fusion, trace)
     leaves = [leaf.value for leaf in replacement.leaves]
     covered = _between([*replacement.leaves, *fusion.deduced], fusion)
@@ -144,12 +144,3 @@ def _check_escapes(fusion: Fusion, replacement: Replacement, covered: list[Op]) 
                 else f"is also used at {user.source}"
             )
             raise Refusal(f"an intermediate result {where}")
-
-
-def _check_gradients(fusion: Fusion, trace: Trace) -> None:
-    require(not trace.forward_mode, "forward-mode differentiation is not supported")
-    require(
-        fusion.differentiable or not fusion.root.value.requires_grad,
-        "it needs gradients, and its kernels have no backward yet; "
-        "for inference, call the model under torch.no_grad() or torch.inference_mode()",
-    )

@@ -100,7 +100,6 @@ def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
         replaces=[anchor, mean.op],
         deduced=[again],
         detail=f"{'std' if root else 'var'} and mean over axes {dims}" + ", from two calls" * (mean.op is not anchor),
-        differentiable=True,
         too_small=f"x has under {_LEAST_ELEMENTS:,} elements" if small else "",
     )
 

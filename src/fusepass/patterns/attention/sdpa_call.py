@@ -90,7 +90,6 @@ def fusion(attention: Attention, scores: Scores, changes: Changes) -> Fusion:
         replaces=[scores.product.op, attention.weights.softmax, attention.product.op],
         deduced=[*scores.deduced, *changes.deduced],
         detail=describe("SDPA", attention, changes),
-        differentiable=True,
     )
 
 

@@ -63,7 +63,6 @@ def fusion(attention: Attention, scores: Scores, changes: Changes, context: Cont
         replaces=[scores.product.op, weights.softmax, attention.product.op],
         deduced=[*scores.deduced, *changes.deduced],
         detail=describe("Triton", attention, changes),
-        differentiable=True,
     )
 
 

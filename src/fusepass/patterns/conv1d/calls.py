@@ -49,7 +49,6 @@ def fusion(operands: Operands, result: Result, context: Context) -> Fusion:
         replaces=[result.convolved.op],
         deduced=operands.zeros,
         detail=", ".join([f"{taps} taps", *["bias"] * bool(bias), *["SiLU"] * result.silu, runner]),
-        differentiable=True,
         any_strides=any_strides,
     )
 

@@ -66,7 +66,6 @@ def fusion(place: Place, formula: Formula, reach: Reach, delivery: Delivery) -> 
         deduced=[*formula.also_read, *(t for one in vectors for t in one.also_read), *(norm.also_read if norm else ())],
         writes=place.writes,
         detail=_detail(formula, norm, "in place" if into else "copied back" if in_place else ""),
-        differentiable=True,
     )
 
 

@@ -8,58 +8,76 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
 from fusepass.graph.fusion import Context, Fusion, Operand, Pattern
 from fusepass.graph.indices import Axis, extent, indices
 from fusepass.graph.ir import Op, Value
-from fusepass.graph.queries import CONTRACTIONS, Linear, contraction, downstream, product
+from fusepass.graph.queries import CONTRACTIONS, Linear, downstream, layer_norm, linear, product
 from fusepass.graph.refusal import Refusal, found, require
+from fusepass.graph.sameness import same_axes
 from fusepass.graph.terms import Term
 from fusepass.patterns.trimul import calls
-from fusepass.patterns.trimul.back import read_back
-from fusepass.patterns.trimul.front import read_front, read_projection
+from fusepass.patterns.trimul.back import Back, read_backs
+from fusepass.patterns.trimul.front import Front, read_front, read_projection
+from fusepass.patterns.trimul.planes import Planes, read_planes, whole_product
 
 _AFTER = CONTRACTIONS | {"native_layer_norm", "mul", "div", "add"}
-_LONGEST_BACK = 7  # scale, norm, gate, projection, bias, gate, residual
+_LONGEST_BACK = 9  # scale, norm, sum, gate, projection, bias, gate, keep, residual
 
 
 def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
     precision = context.precision
-    t, *later = list(downstream(anchor.outputs[0], _AFTER, _LONGEST_BACK)) or [anchor.outputs[0]]
     try:
-        roots = [root for root in reversed(later) if read_back(root, anchor)]
-        if not roots and not _is_gated(anchor):
+        t, planes = whole_product(anchor)
+        if not planes or anchor is not planes.ops[0]:
             return
+        roots = [root for root in reversed(list(downstream(t, _AFTER, _LONGEST_BACK))) if read_backs(root, anchor)]
     except Refusal:  # empty, or of a size that depends on data
         return
+    gated = [bool(planes.batch and product(side).gates) for side in (planes.left, planes.right)]
+    if not roots and not all(gated):
+        if any(gated) and _is_unrolled(planes):
+            yield _unrolled
+        return
     yield from (partial(_whole, root, anchor, precision) for root in roots)
-    yield partial(_front_only, t, precision)
+    t = t if t.op.name == "cat" else anchor.outputs[0]
+    yield partial(_front_only, next(downstream(t, (), 0), t), precision)
     yield from (partial(_back_only, root, anchor, precision) for root in roots)
     if not roots:
         yield _no_back
 
 
-def _is_gated(anchor: Op) -> bool:
-    t = contraction(Term.of(anchor.outputs[0]))
-    return bool(t and t.left.axes[0] and product(t.left).gates and product(t.right).gates)
+def _is_unrolled(planes: Planes) -> bool:
+    """Whether one operand is filled by assignments, and the other is gated by a layer after a LayerNorm."""
+    sides = (planes.left, planes.right, planes.columns), (planes.right, planes.left, planes.rows)
+    for filled, gated, free in sides:
+        op = filled.core().op
+        if op.rereads and all(value.op.name == "copy" for value in op.inputs[1:]):
+            layers = (linear(logits, indices(free + planes.summed)) for logits in product(gated).gates)
+            if any(layer and layer_norm(layer.input) for layer in layers):
+                return True
+    return False
+
+
+def _unrolled() -> Fusion:
+    raise Refusal("the update runs in place, a few columns at a time: call the layer with inplace_safe=False")
 
 
 def _no_back() -> Fusion:
     raise Refusal("the product does not go through a LayerNorm over its channels and then a linear layer")
 
 
-def _whole(root: Value, anchor: Op, precision: str) -> Fusion:
-    back = found(read_back(root, anchor), "")
-    front = read_front(back.contraction, back.scalings)
+def _front_of(back: Back, root: Value) -> tuple[Front, list[Linear], dict[str, Any]]:
+    """Also all the update's layers, and its operands."""
+    front = read_front(back.planes, back.scalings)
+    over_channels = set(indices(back.norm.normalized)) == set(indices(front.hidden))
+    require(over_channels, "the output norm is not over the channels")
     same_width = back.root.sizes.equal(extent(back.channels), extent(front.channels))
-    require(
-        set(indices(back.norm.normalized)) == set(indices(front.hidden)), "the output norm is not over the channels"
-    )
     require(same_width, "the output is not as wide as the input")
-    layers = [*front.layers, back.layer]
-    gate = {}
+    layers, gate = [*front.layers, back.layer], {}
     if back.logits is None:
         front = front.ordered_like(back.root)
     else:
@@ -67,33 +85,53 @@ def _whole(root: Value, anchor: Op, precision: str) -> Fusion:
         front = front.read_by(projection)
         layers.append(projection.layer)
         gate = calls.layer_operands("gate", projection.layer, back.gated_axis(front.hidden), projection.norm.normalized)
+    operands = calls.front_operands(front, root) | gate | calls.back_operands(back, front.pair_axes, front.hidden)
+    return front, layers, operands
+
+
+def _settings(
+    root: Value, working: torch.dtype, precision: str, front: Front | None, back: Back | None
+) -> dict[str, Any]:
+    settings = {"working": working, "precision": precision, "dtype": root.dtype, "differentiable": root.requires_grad}
+    if front:
+        settings |= {"eps": front.norm.eps, "incoming": front.incoming}
+    return settings | ({"out_eps": back.norm.eps, "gate": back.gate} if back else {})
+
+
+def _whole(root: Value, anchor: Op, precision: str) -> Fusion:
+    backs = read_backs(root, anchor)
+    fronts, layers, operands = zip(*(_front_of(back, root) for back in backs), strict=True)
+    front, back, layers = fronts[0], backs[0], [layer for own in layers for layer in own]
+    require(
+        all(same_axes(own.pair_axes, front.pair_axes) for own in fronts), "the summed updates are laid out differently"
+    )
     dtype = _one_dtype(layers)
-    settings = {"eps": front.norm.eps, "incoming": front.incoming, "out_eps": back.norm.eps, "gate": back.gate}
+    settings = [_settings(root, dtype, precision, *halves) for halves in zip(fronts, backs, strict=True)]
     return Fusion(
         root=back.root,
         axes=(*front.pair_axes, back.channels),
-        function=partial(calls.call, working=dtype, precision=precision, dtype=root.dtype, **settings),
-        operands=calls.front_operands(front) | gate | calls.back_operands(back, front.pair_axes, front.hidden),
+        function=partial(calls.summed, settings=settings),
+        operands=list(operands),
         dtype=dtype,
-        replaces=[anchor, *(layer.op for layer in layers)],
-        detail=f"{front.form}, {back.form}",
+        replaces=[*(op for own in backs for op in own.planes.ops), *(layer.op for layer in layers)],
+        detail=f"{' and '.join(own.form for own in fronts)}, {back.form}",
         too_small=_too_small(front.pair_axes, front.channels, front.hidden),
     )
 
 
 def _front_only(root: Value, precision: str) -> Fusion:
     term = Term.of(root)
-    t = found(contraction(term), "the product is used only through a view that cannot be followed")
+    t = found(read_planes(term), "the product is used only through a view that cannot be followed")
     front = read_front(t, [])
-    dtype, settings = _one_dtype(front.layers), {"eps": front.norm.eps, "incoming": front.incoming}
+    dtype = _one_dtype(front.layers)
     *leading, row, column = front.pair_axes
     return Fusion(
         root=term,
         axes=(*leading, front.hidden, row, column),
-        function=partial(calls.call, working=dtype, precision=precision, dtype=root.dtype, **settings),
-        operands=calls.front_operands(front),
+        function=partial(calls.call, **_settings(root, dtype, precision, front, None)),
+        operands=calls.front_operands(front, root),
         dtype=dtype,
-        replaces=[t.op, *(layer.op for layer in front.layers)],
+        replaces=[*t.ops, *(layer.op for layer in front.layers)],
         detail=f"{front.form}, up to the product",
         too_small=_too_small(front.pair_axes, front.channels, front.hidden),
         partial=True,
@@ -101,20 +139,21 @@ def _front_only(root: Value, precision: str) -> Fusion:
 
 
 def _back_only(root: Value, anchor: Op, precision: str) -> Fusion:
-    back = found(read_back(root, anchor), "")
-    dtype, hidden, settings = back.layer.dtype, back.norm.normalized, {"out_eps": back.norm.eps, "gate": back.gate}
-    *leading, row, column = back.pair_axes
-    t = Operand(back.norm.input, (*leading, hidden, row, column))
-    logits = back.logits and Operand(back.logits, (*back.pair_axes, back.gated_axis(hidden)), broadcasts=True)
+    backs = read_backs(root, anchor)
+    first = backs[0]
+    dtype, hidden, pair_axes = first.layer.dtype, first.norm.normalized, first.pair_axes
+    *leading, row, column = pair_axes
+    logits = first.logits and Operand(first.logits, (*pair_axes, first.gated_axis(hidden)), broadcasts=True)
+    given = [{"t": Operand(back.norm.input, (*leading, hidden, row, column)), "logits": logits} for back in backs]
     return Fusion(
-        root=back.root,
-        axes=(*back.pair_axes, back.channels),
-        function=partial(calls.call, working=dtype, precision=precision, dtype=root.dtype, **settings),
-        operands={"t": t, "logits": logits} | calls.back_operands(back, back.pair_axes, hidden),
+        root=first.root,
+        axes=(*pair_axes, first.channels),
+        function=partial(calls.summed, settings=[_settings(root, dtype, precision, None, back) for back in backs]),
+        operands=[own | calls.back_operands(back, pair_axes, hidden) for own, back in zip(given, backs, strict=True)],
         dtype=dtype,
-        replaces=[back.layer.op],
-        detail=f"from the product on, {back.form}",
-        too_small=_too_small(back.pair_axes, back.channels, hidden),
+        replaces=[first.layer.op],
+        detail=f"from the product on, {first.form}",
+        too_small=_too_small(pair_axes, first.channels, hidden),
         partial=True,
     )
 

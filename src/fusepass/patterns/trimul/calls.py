@@ -8,11 +8,12 @@ import torch
 
 from fusepass.graph.fusion import Operand
 from fusepass.graph.indices import Axis, Sizes, extent, indices
+from fusepass.graph.ir import Value
 from fusepass.graph.queries import LayerNorm, Linear
 from fusepass.graph.refusal import require
 from fusepass.graph.terms import Term
 from fusepass.ops import _trimul as ops
-from fusepass.patterns.trimul.back import Back
+from fusepass.patterns.trimul.back import Back, needs_gradient
 from fusepass.patterns.trimul.front import Front, Side
 
 
@@ -33,8 +34,10 @@ def _norm_operands(name: str, norm: LayerNorm, axis: Axis) -> dict[str, Any]:
     return {key: vector and Operand(vector, (axis,)) for key, vector in vectors.items()}
 
 
-def front_operands(front: Front) -> dict[str, Any]:
+def front_operands(front: Front, root: Value) -> dict[str, Any]:
     """A mask is still a list of scalings here."""
+    masks = [by for side in (front.left, front.right) for _, by in side.scalings if isinstance(by, Term)]
+    require(not (root.requires_grad and any(map(needs_gradient, masks))), "a mask needs a gradient: detach it")
 
     def scalings(side: Side) -> list[tuple[str, Any]]:
         axes = front.token_axes(side)
@@ -52,9 +55,10 @@ def front_operands(front: Front) -> dict[str, Any]:
 
 
 def back_operands(back: Back, pair_axes: list[Axis], hidden: Axis) -> dict[str, Any]:
-    residual = back.residual and Operand(back.residual, (*pair_axes, back.channels), broadcasts=True)
+    axes = (*pair_axes, back.channels)
+    keep, residual = (term and Operand(term, axes, broadcasts=True) for term in (back.keep, back.residual))
     norm = _norm_operands("out_norm", back.norm, hidden)
-    return norm | layer_operands("out", back.layer, back.channels, hidden) | {"residual": residual}
+    return norm | layer_operands("out", back.layer, back.channels, hidden) | {"keep": keep, "residual": residual}
 
 
 def _joined_mask(x: Any, scalings: list[tuple[str, Any]]) -> Any:
@@ -70,6 +74,14 @@ def _joined_mask(x: Any, scalings: list[tuple[str, Any]]) -> Any:
         else:
             mask = torch.where(by, mask, 0.0) if how == "where" else torch.where(by, 0.0, mask)
     return mask
+
+
+def summed(updates: list[dict[str, Any]], settings: list[dict[str, Any]]) -> Any:
+    """Each update is the next one's residual."""
+    result = call(updates[0], **settings[0])
+    for operands, own in zip(updates[1:], settings[1:], strict=True):
+        result = call(operands | {"residual": result}, **own)
+    return result
 
 
 def call(operands: dict[str, Any], /, **settings: Any) -> Any:

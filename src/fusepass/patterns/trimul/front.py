@@ -8,9 +8,10 @@ from typing import Any
 
 from fusepass import compat
 from fusepass.graph.indices import Axis, Index, atoms, indices, is_whole
-from fusepass.graph.queries import Contraction, LayerNorm, Linear, layer_norm, linear, product
+from fusepass.graph.queries import LayerNorm, Linear, layer_norm, linear, product
 from fusepass.graph.refusal import Refusal, found, require
 from fusepass.graph.terms import Term
+from fusepass.patterns.trimul.planes import Planes
 
 
 @dataclass(frozen=True)
@@ -129,9 +130,9 @@ def _read_side(term: Term, free: Index, summed: Index) -> Side:
     return Side(value, read_projection(parts.gates[0], (free, summed), "a gate"), parts.scalings, free)
 
 
-def read_front(t: Contraction, scalings: list[tuple[str, Any]]) -> Front:
+def read_front(t: Planes, scalings: list[tuple[str, Any]]) -> Front:
     """`scalings` are numbers that multiply t itself."""
-    batch, *pairs = t.left.axes[0], t.left.axes[1], t.right.axes[2], t.summed
+    batch, *pairs = t.batch, t.rows, t.columns, t.summed
     require(all(pairs), "N is 1, which leaves nothing to contract")
     require(all(map(is_whole, (batch, *pairs))), "only a slice of the product is used")
     row, column, summed = (indices(axis)[0] for axis in pairs)

@@ -55,14 +55,14 @@ class _Half(Stages):
         """Frees `normed`."""
         layout, names = self.layout, [f"{layer}_{kind}" for layer in layers for kind in ("weight", "bias")]
         if wanted := [name for name in names if name in self.kinds]:
-            tile, occupancy = tiles.weigh(width, self.plan, self.program.capability)
+            tile = tiles.weigh(width, self.plan, self.program.capability)
             height, gate_height = [*(gradient.shape[-1] for gradient in gradients), 0][:2]
             gate_row, pitch = round_up(height, tile.rows), width.padded + 16
             rows, biases = gate_row + round_up(gate_height, tile.rows), any(name.endswith("bias") for name in wanted)
             sizes = height, gate_height, gate_row, rows, width.padded, pitch
             constant = Shares(*sizes, biases, self.plan.plain_parts, *tile[:3])
             blocks, pairs = rows // tile.rows * triton.cdiv(width.padded, tile.columns), layout.batch * layout.n**2
-            share = round_up(triton.cdiv(pairs, max(2, occupancy * self.program.processors // blocks)), tile.depth)
+            share = round_up(triton.cdiv(pairs, max(2, self.program.processors // blocks)), tile.depth)
             self.shares = self.program.empty([triton.cdiv(pairs, share), rows, pitch], torch.float32)
             grid = blocks, self.shares.shape[0]
             self.program.launch(weigh, grid, gradients, normed, self.shares, pairs, share, constant, **tile.options)
@@ -92,7 +92,7 @@ class _Half(Stages):
         if not (wanted or result or gate[1]):
             return
         width, pitch = (self.plan.dim, layout.n) if to_input else (self.plan.hidden, layout.pitch)
-        tile = tiles.unnormalize(width, to_input, self.plan, self.program.capability)
+        tile = tiles.unnormalize(width, self.plan, self.program.capability)
         grid = self.tiles(tile.rows, pitch**2)
         if wanted:
             self.sums = self.program.empty([grid[0], 2, width.padded], torch.float32)

@@ -1,6 +1,6 @@
 """The backward's launch rules. They do not depend on N or on the batch.
 
-Tile sizes were measured on an H100 at N = 384 and 768; other chips get small tiles that fit, untuned.
+Tile sizes were measured on an H100 at N = 384 to 768; other chips get small tiles that fit, untuned.
 """
 
 from __future__ import annotations
@@ -47,25 +47,36 @@ _SMALL = Tile(64, 64, 32, 4, 2)
 
 
 def ungate_output(plan: Plan, capability: int) -> tuple[int, int | None]:
-    """Tokens and registers."""
-    return plan.output_tokens, None
+    """Tokens and registers. 168 lets three programs share a multiprocessor."""
+    light = plan.parts == 1 and plan.hidden.chunks == 1
+    return plan.output_tokens, 168 if capability == 90 and light else None
 
 
 def ungate_sides(plan: Plan, capability: int) -> tuple[int, int | None]:
-    return min(plan.project_tokens, 64), None
+    light = plan.parts == 1 and plan.dim.padded <= 256
+    return min(plan.project_tokens, 64), 168 if capability == 90 and light else None
 
 
-def unnormalize(width: Width, to_input: bool, plan: Plan, capability: int) -> Tile:
-    """Its rows are tokens."""
-    tile = Tile(64, 128, 64 if plan.plain_parts == 1 else 32, 4, 3) if capability == 90 else _SMALL
+def unnormalize(width: Width, plan: Plan, capability: int) -> Tile:
+    """Its rows are tokens. A token that fits one tile is written once."""
+    if capability != 90:
+        tile = _SMALL
+    elif plan.plain_parts > 1:
+        tile = Tile(64, 128, 32, 4, 4) if plan.plain_parts == 2 else Tile(64, 128, 16, 4, 5)
+    else:
+        tile = Tile(64, 256, 64, 8, 3) if 128 < width.size <= 256 else Tile(64, 128, 32, 4, 5)
     return tile._replace(columns=min(tile.columns, width.block))
 
 
-def weigh(width: Width, plan: Plan, capability: int) -> tuple[Tile, int]:
-    """Also the programs to aim for on one multiprocessor."""
-    tile = Tile(128, 128, 64 if plan.plain_parts == 1 else 32, 8, 4) if capability == 90 else _SMALL
-    return tile._replace(columns=min(tile.columns, width.block)), 1
+def weigh(width: Width, plan: Plan, capability: int) -> Tile:
+    if capability != 90:
+        tile = _SMALL
+    else:
+        tile = Tile(128, 128, 64, 4, 4) if plan.plain_parts == 1 else Tile(128, 128, 64, 8, 3)
+    return tile._replace(columns=min(tile.columns, width.block))
 
 
 def uncontract(parts: int, capability: int) -> Tile:
-    return Tile(128, 128, 32, 8, 3) if capability == 90 else _SMALL
+    if capability != 90:
+        return _SMALL
+    return Tile(128, 128, 64, 8, 3) if parts == 3 else Tile(128, 128, 32, 8, 3, 128)

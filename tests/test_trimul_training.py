@@ -1,0 +1,276 @@
+"""trimul's gradients: through the op for the kernels, and through the backend for the forms and modes."""
+
+import copy
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from blocks import Block, C, H, finish, outgoing, pair, plain, sides, with_ending, with_sides
+from support import (
+    BF16,
+    DEVICE,
+    FLOOR,
+    FP16,
+    FP32,
+    assert_as_accurate,
+    check_training,
+    forms,
+    rewritten,
+    through_inductor,
+)
+from test_trimul_op import LAYOUTS, RANGES, every_arithmetic, operands, poisoned_memory, reference  # noqa: F401
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import fusepass
+from fusepass import ops
+from fusepass.demo.measure import matmul_precision
+
+OUT, FRONT = "outgoing, gate last", "outgoing, up to the product"
+
+
+def gradients(function, given, seed, wanted=None):
+    """By name. A residual that is x stays x."""
+    wanted = wanted or [name for name in given if name != "mask"]
+    leaves = {id(tensor): tensor.detach().requires_grad_(name in wanted) for name, tensor in given.items()}
+    given = {name: leaves[id(tensor)] for name, tensor in given.items()}
+    with torch.enable_grad():
+        result = function(given)
+        found = torch.autograd.grad(result, [given[name] for name in wanted], seed.to(result.dtype))
+    return dict(zip(wanted, found, strict=True))
+
+
+class InTF32(TorchDispatchMode):
+    """Rounds the operands of float32 products as tensor cores do. A CPU, or a small product, would not."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "bmm", "addmm") and args[-1].dtype == FP32:
+            args = *args[:-2], *(((t.view(torch.int32) + 0x1000) & -0x2000).view(FP32) for t in args[-2:])
+        return func(*args, **kwargs or {})
+
+
+def check_gradients(given, precision=None, wanted=None, seed=None, **form):
+    seed = torch.randn(given["x"].shape, device=DEVICE).to(given["x"].dtype) if seed is None else seed
+    ours = gradients(lambda given: ops.trimul(**given, **form, precision=precision), given, seed, wanted)
+    wide = {id(tensor): tensor.double() for tensor in given.values()}
+    versions = given, {name: wide[id(tensor)] for name, tensor in given.items()}
+    with InTF32() if precision == "high" else nullcontext():
+        eager, truth = (gradients(partial(reference, **form), version, seed, wanted) for version in versions)
+    for name, gradient in ours.items():
+        floor = FLOOR[FP16 if precision == "high" else gradient.dtype]
+        assert_as_accurate(gradient.contiguous(), eager[name].contiguous(), truth[name], floor)
+
+
+@every_arithmetic
+@pytest.mark.parametrize(("direction", "gate"), [("outgoing", "first"), ("incoming", "last")])
+def test_forms(dtype, precision, direction, gate):
+    given = operands(9, dtype=dtype, gate=gate, leading=())
+    check_gradients(given | {"residual": given["x"]}, precision, direction=direction, gate=gate)
+
+
+@pytest.mark.parametrize(
+    ("dim", "hidden", "dtype", "precision", "gate"),
+    [(17, 33, FP32, "highest", "last"), (150, 8, FP16, None, "last"), (8, 136, FP32, "high", "first")],
+)
+def test_widths(dim, hidden, dtype, precision, gate):
+    check_gradients(operands(3, dim, hidden, dtype, gate, leading=()), precision, gate=gate)
+
+
+@pytest.mark.gpu
+@every_arithmetic
+@pytest.mark.parametrize(
+    ("dim", "hidden", "gate"),
+    [(48, 160, "last"), (128, 128, "last"), (256, 256, "last"), (384, 128, "first"), (520, 700, "first")],
+)
+def test_widths_on_the_gpu(dim, hidden, gate, dtype, precision):
+    check_gradients(operands(77, dim, hidden, dtype, gate), precision, gate=gate, direction="incoming")
+
+
+@pytest.mark.parametrize("name", ["heavy tails", "large weights", "tiny beside large", "large mask", "closed gates"])
+def test_ranges(name):
+    check_gradients(RANGES[name](operands(4, leading=())), "high")
+
+
+@pytest.mark.parametrize(("scale", "precision"), [(1e-20, "highest"), (1e20, "high")])
+def test_gradients_need_no_loss_scale(scale, precision):
+    given = operands(4, leading=())
+    check_gradients(given, precision, seed=torch.randn_like(given["x"]) * scale)
+
+
+def test_an_overflow_reaches_the_parameters_so_that_a_loss_scaler_sees_it():
+    given = operands(4, dtype=FP16, leading=())
+    seed = torch.ones_like(given["x"])
+    seed[1, 2, 3] = torch.inf
+    assert not any(g.isfinite().all() for g in gradients(lambda g: ops.trimul(**g), given, seed).values())
+
+
+@pytest.mark.parametrize("name", ["reversed", "misaligned", "broadcast"])
+def test_any_strides(name):
+    given = operands(3, dtype=BF16, leading=(2, 2))
+    given["residual"], seed = torch.randn_like(given["x"]), LAYOUTS[name](torch.randn_like(given["x"]))
+    check_gradients({key: LAYOUTS[name](tensor) for key, tensor in given.items()}, seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "absent"),
+    [
+        (["x"], {"weigh", "add_up"}),
+        (["out_weight"], {"unnormalize", "ungate_sides"}),
+        (["gate_bias", "out_norm_bias"], set()),
+        (["residual"], {"ungate_output"}),
+    ],
+    ids=lambda names: "+".join(sorted(names)),
+)
+def test_only_what_is_wanted_is_computed(wanted, absent, launches):
+    given = operands(4, dtype=BF16, leading=())
+    check_gradients(given | {"residual": given["x"][:1].float()}, wanted=wanted)
+    assert not absent & set(launches)
+
+
+def test_an_empty_batch_gives_zeros():
+    given = operands(leading=(0,))
+    found = gradients(lambda given: ops.trimul(**given), given, given["x"])
+    assert all(gradient.shape == given[name].shape and not gradient.any() for name, gradient in found.items())
+
+
+def test_a_second_backward_needs_retain_graph_and_gives_the_same_bits():
+    given = operands(3, dtype=BF16, leading=())
+    with torch.enable_grad():
+        total = ops.trimul(**given | {"x": (x := given["x"].requires_grad_())}).sum()
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(total, x, create_graph=True)
+        assert torch.equal(*torch.autograd.grad(total, x, retain_graph=True), *torch.autograd.grad(total, x))
+        with pytest.raises(RuntimeError, match="second time"):
+            total.backward()
+
+
+def test_the_backward_keeps_the_forwards_precision():
+    given = operands(3, leading=())
+    x, seed = given["x"].requires_grad_(), torch.randn_like(given["x"])
+    with torch.enable_grad():
+        with matmul_precision("high"):
+            result = ops.trimul(**given)
+        expected = torch.autograd.grad(ops.trimul(**given, precision="high"), x, seed)
+        assert torch.equal(*torch.autograd.grad(result, x, seed), *expected)
+
+
+def trained(n=4, leading=(1,), **settings):
+    x, mask = pair(n, leading=leading, **settings)
+    return x.requires_grad_(), mask
+
+
+def two_masks(m, z, mask):
+    a, b = sides(m, z)
+    return a.masked_fill(mask[..., None] == 0, 0) / 3, b * (mask.mT[..., None] + 0.5)
+
+
+def rms_normed(m, x, mask):
+    z = F.rms_norm(x, (C,), eps=1e-5)
+    return x + m.out(m.out_norm(outgoing(*sides(m, z, mask))) * m.first_gate(z[:, :1]).sigmoid())
+
+
+FORMS = {
+    "no gate": (with_ending(lambda m, x, z, t: z + m.out(F.layer_norm(t, (H,)))), ["outgoing, no gate, residual"]),
+    "two masks": (with_sides(two_masks), [OUT]),
+    "a with itself": (with_sides(lambda m, z, mask: [sides(m, z, mask)[0]] * 2), [OUT]),
+    "learned scale": (with_ending(lambda m, x, z, t: x + finish(m, z, t) * m.norm.weight), [OUT]),
+    "halves apart": (with_ending(lambda m, x, z, t: (finish(m, z, t), t)), [FRONT, "from the product on, gate last"]),
+    "back alone": (rms_normed, ["from the product on, gate first, residual"]),
+}
+
+
+@pytest.mark.usefixtures("large_tiles")
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_has_a_backward(name, dtype):
+    body, expected = FORMS[name]
+    assert forms(check_training(Block(body, dtype=dtype), *trained(dtype=dtype))) == expected
+
+
+def test_a_mask_that_needs_a_gradient_leaves_the_front_to_inductor():
+    x, mask = trained()
+    report = check_training(Block(plain), x, (mask + 0.5).requires_grad_())
+    assert forms(report) == ["from the product on, gate last"] and "mask needs a gradient" in report.fused[0].detail
+
+
+def twice(m, x, mask):
+    return plain(m, x + plain(m, x, mask), mask)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_autocast(dtype):
+    settings = {"compiler": through_inductor, "mode": partial(torch.autocast, DEVICE, dtype), "floor": FLOOR[dtype]}
+    assert forms(check_training(Block(twice), *trained(), **settings)) == [f"{OUT}, residual", OUT]
+
+
+@pytest.mark.parametrize("outside", [False, True], ids=["inside the graph", "around it"])
+def test_checkpointing_runs_the_forward_again(outside, launches):
+    def around(model):
+        return partial(checkpoint, through_inductor(model), use_reentrant=False)
+
+    block = Block(plain if outside else lambda m, x, mask: checkpoint(plain, m, x, mask, use_reentrant=False))
+    assert forms(check_training(block, *trained(), compiler=around if outside else through_inductor)) == [OUT]
+    assert launches.count("project") == 2
+
+
+def test_symbolic_sizes():
+    block = Block(plain)
+    with fusepass.record() as report:
+        for n, batch in ((3, 2), (17, 3) if DEVICE == "cuda" else (4, 3)):
+            check_training(block, *trained(n, (batch,)), compiler=partial(through_inductor, dynamic=True))
+    assert forms(report) == [OUT]
+
+
+def test_a_frozen_front_before_a_trained_back():
+    block = Block(plain).requires_grad_(False)
+    block.out.requires_grad_()
+    with torch.enable_grad(), fusepass.record() as report:
+        x, mask = pair(4)
+        ours, eager = (
+            torch.autograd.grad(f(x, mask).square().sum(), block.out.weight) for f in (rewritten(block), block)
+        )
+    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+    assert forms(report) == [OUT]
+
+
+class PairStack(nn.Module):
+    def __init__(self, dim, depth):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(plain, dim, dim) for _ in range(depth))
+
+    def forward(self, x, mask):
+        for block in self.blocks:
+            x = (x + block(x, mask)).transpose(1, 2)
+        return x
+
+
+def loss_curve(model, compiler, x, mask, target, dtype):
+    model = copy.deepcopy(model)
+    function, optimiser, losses = compiler(model), torch.optim.Adam(model.parameters(), 5e-3), []
+    for _ in range(50):
+        with torch.enable_grad():
+            with torch.autocast(DEVICE, BF16, enabled=dtype == BF16):
+                loss = F.mse_loss(function(x, mask), target)
+            optimiser.zero_grad()
+            loss.backward()
+        optimiser.step()
+        losses.append(loss.item())
+    return torch.tensor(losses)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(FP32, 1e-4), (BF16, 1e-2)])
+def test_fifty_steps_follow_eagers_loss_curve(dtype, tolerance, mode):
+    """The target is another stack's result. Under CUDA graphs, every replay sees new weights."""
+    model, (x, mask) = PairStack(64, 4), pair(48, 64)
+    data = x, mask, PairStack(64, 4)(x, mask), dtype
+    with fusepass.record() as report:
+        ours = loss_curve(model, partial(torch.compile, backend="fusepass", mode=mode), *data)
+    eager = loss_curve(model, lambda model: model, *data)
+    print(f"loss {eager[0]:.3f} to {eager[-1]:.3f}, largest relative distance {(ours / eager - 1).abs().max():.1e}")
+    assert len(report.fused) == 4 and eager[-1] < 0.5 * eager[0]
+    torch.testing.assert_close(ours, eager, rtol=tolerance, atol=0)
