@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench lengths
 
 demo: $(VENV)/installed
 	$(BIN)/fusepass demo
@@ -19,6 +19,9 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python bench/run.py $(ARGS)
+
+lengths: $(VENV)/installed
+	$(BIN)/python bench/lengths.py $(ARGS)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -12,7 +12,7 @@ from table import DECLINED
 from fusepass.demo.attention import attention
 from fusepass.demo.conv1d import conv1d, into_output
 from fusepass.demo.segments import segments
-from fusepass.demo.trimul import esmfold_trimul, trimul
+from fusepass.demo.trimul import esmfold_trimul, trained, trimul
 from fusepass.demo.var_mean import Normalisation, TwoCalls, var_mean
 from fusepass.demo.workload import Workload
 
@@ -37,6 +37,19 @@ _GPU_MODE = [
 ]
 _ALPHAFOLD = [(384, 128), (512, 128), (1001, 128), (1024, 128), (512, 256)]
 _alphafold = partial(trimul, 1, dtype=torch.bfloat16, gate_last=True, masked=True)
+
+
+def _with_gradients_enabled(*shape: int, **settings: bool) -> Workload:
+    return replace(trimul(*shape, **settings), records=True)
+
+
+_TRIMUL_TRAINING = {
+    "train-n384-c128": lambda: trained(_alphafold(384, 128)),
+    "train-n768-c128": lambda: trained(_alphafold(768, 128)),
+    "train-n384-c256": lambda: trained(_alphafold(384, 256, 256)),
+    "train-autocast-n384-c128": lambda: trained(_alphafold(384, 128, dtype=torch.float32), torch.bfloat16),
+    "train-esmfold-n384-c128": lambda: trained(esmfold_trimul(384, 128, torch.bfloat16)),
+}
 
 _triangle = partial(attention, mask="keys", pair_bias=True)
 _ATTENTION = {
@@ -131,12 +144,17 @@ _GROUPS = {"attention": _ATTENTION, "conv1d": _CONV1D, "segments": _SEGMENTS, "v
 CASES = [
     *(
         Case(
-            f"trimul/gpumode-{label.lower()}-b{batch}-n{n}-c{dim}",
-            f"GPU MODE shapes at {label} accuracy",
+            f"trimul/gpumode-{label}-b{batch}-n{n}-c{dim}",
+            f"GPU MODE shapes at {group}",
             precision,
-            partial(trimul, batch, n, dim, masked=masked, cauchy=cauchy),
+            partial(build, batch, n, dim, masked=masked, cauchy=cauchy),
         )
-        for label, precision in (("TF32", "high"), ("fp32", "highest"))
+        for label, group, precision, build in (
+            ("tf32", "TF32 accuracy", "high", trimul),
+            ("fp32", "fp32 accuracy", "highest", trimul),
+            ("grad-tf32", "TF32 accuracy, gradients enabled", "high", _with_gradients_enabled),
+            ("grad-fp32", "fp32 accuracy, gradients enabled", "highest", _with_gradients_enabled),
+        )
         for batch, n, dim, masked, cauchy in _GPU_MODE
     ),
     *(
@@ -148,6 +166,10 @@ CASES = [
         "AlphaFold's form in bf16",
         "highest",
         partial(esmfold_trimul, 512, 128, torch.bfloat16),
+    ),
+    *(
+        Case(f"trimul/{name}", "AlphaFold's form in training", "highest", build)
+        for name, build in _TRIMUL_TRAINING.items()
     ),
     *(
         Case(f"{pattern}/{name}", group, "highest", build)

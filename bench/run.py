@@ -27,7 +27,7 @@ from fusepass.cli import versions
 from fusepass.demo.measure import allowed_error, matmul_precision, median_ms, relative_error
 from fusepass.demo.workload import Workload
 
-_WORKER_BYTES = 12 << 30  # what compiling and running the largest case can take
+_WORKER_BYTES = 16 << 30  # what compiling and running the largest case can take
 
 
 class WrongResult(Exception):
@@ -104,13 +104,24 @@ def measure(case: Case, limits: dict[str, float]) -> dict[str, Any]:
                 continue
             call = workload.step(function)
             errors = [relative_error(ours.detach(), theirs) for ours, theirs in zip(call(), expected, strict=True)]
-            if not all(error <= allowed_error(expected[0].dtype, case.precision) for error in errors):
+            if not all(
+                error <= allowed_error(workload.autocast or expected[0].dtype, case.precision) for error in errors
+            ):
                 raise WrongResult(f"{case.name}: {name} is {errors} away from eager")
             if name == "fusepass" and bool(report.fused) == (case.group == table.DECLINED):
                 raise WrongResult(f"{case.name}: the decision is not the expected one\n{report}")
             row[name] = {"ms": round(median_ms(call), 4), "gpu_ms": round(gpu_ms(call), 4), "peak_mib": peak_mib(call)}
             row[name]["error"] = float(f"{max(errors):.2g}")
     return row
+
+
+def provenance(parser: argparse.ArgumentParser, out: Path) -> dict[str, Any]:
+    """What a results file starts with. It exits unless the run can go ahead."""
+    if not out.parent.is_dir():
+        parser.error(f"there is no folder {out.parent}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a CUDA GPU")
+    return {"gpu": torch.cuda.get_device_name(), "versions": versions(), "date": datetime.date.today().isoformat()}
 
 
 def main() -> int:
@@ -121,15 +132,11 @@ def main() -> int:
     cases = [case for case in CASES if case.name.startswith(tuple(args.prefixes))]
     if not cases:
         parser.error("no case has such a name; the cases are " + ", ".join(case.name for case in CASES))
-    if not args.out.parent.is_dir():
-        parser.error(f"there is no folder {args.out.parent}")
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a CUDA GPU")
-    setup = {"gpu": torch.cuda.get_device_name(), "versions": versions()}
+    setup = provenance(parser, args.out)
     earlier = (
         json.loads(args.out.read_text()) if len(cases) < len(CASES) and args.out.exists() else {**setup, "cases": {}}
     )
-    if any(earlier[key] != value for key, value in setup.items()):
+    if any(earlier[key] != setup[key] for key in ("gpu", "versions")):
         parser.error(f"{args.out} is from another GPU or other versions: run every case, or choose another --out")
 
     workers = max(1, min((os.cpu_count() or 2) // 2, torch.cuda.mem_get_info()[0] // _WORKER_BYTES, len(cases)))
@@ -148,7 +155,7 @@ def main() -> int:
         torch.cuda.empty_cache()
 
     rows = {case.name: rows[case.name] for case in CASES if case.name in rows}
-    results = {**setup, "date": datetime.date.today().isoformat(), **limits, "cases": rows}
+    results = {**setup, **limits, "cases": rows}
     table.replace_file(args.out, json.dumps(results, indent=1) + "\n")
     print(table.render(results))
     if args.out.resolve() == table.RESULTS:

@@ -1,4 +1,4 @@
-"""Makes the tables in docs/performance.md and the README's headline figures from bench/results.json."""
+"""Makes the tables in docs/performance.md and the README's headline figures from the results files."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "bench" / "results.json"
+LENGTHS = ROOT / "bench" / "lengths.json"
 CONTENDERS = ("eager", "inductor", "fusepass")
 DECLINED = "Variance and mean that are left to inductor"  # the group that shows why
 _COLUMNS = [  # each is shown where a case has it
@@ -21,7 +22,7 @@ _COLUMNS = [  # each is shown where a case has it
     ("inductor MiB", "inductor", "peak_mib"),
     ("fusepass MiB", "fusepass", "peak_mib"),
 ]
-_BLOCK = re.compile(r"(<!-- results -->\n).*?(<!-- end of results -->)", re.DOTALL)
+_BLOCK = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end of \2 -->)", re.DOTALL)
 
 
 def _groups(results: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -41,10 +42,14 @@ def _times(rows: list[dict[str, Any]]) -> list[str]:
     return [f"{eager:.3f}", f"{inductor:.3f}", f"**{ours:.3f}**", f"{inductor / ours:.1f}×"]
 
 
-def render(results: dict[str, Any]) -> str:
+def _setup(results: dict[str, Any], rates: str = "") -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    rates = f"{results['bytes_per_ms'] / 1e9:.2f} TB/s and {results['flops_per_ms'] / 1e9:.0f} TFLOP/s"
-    lines = [f"{results['gpu']} ({rates}), {versions}, on {results['date']}."]
+    return f"{results['gpu']}{rates}, {versions}, on {results['date']}."
+
+
+def render(results: dict[str, Any]) -> str:
+    rates = f" ({results['bytes_per_ms'] / 1e9:.2f} TB/s and {results['flops_per_ms'] / 1e9:.0f} TFLOP/s)"
+    lines = [_setup(results, rates)]
     for group, rows in _groups(results).items():
         columns = [column for column in _COLUMNS if any(_cell(row, *column[1:]) for row in rows.values())]
         head = ("eager ms", "inductor ms", "fusepass ms", "speed-up", "floor ms", *(title for title, *_ in columns))
@@ -70,12 +75,29 @@ def headline(results: dict[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def pages(results: dict[str, Any]) -> dict[Path, str]:
+def render_lengths(results: dict[str, Any]) -> str:
+    titles = "ms", "GPU ms", "TFLOP/s", "MiB", "× input"
+    head = [f"{mode} {titles[0]}" if title == "ms" else title for mode in ("inference", "training") for title in titles]
+    lines = [_setup(results), "", _line("N", *head), _line(*["--:"] * (1 + len(head)))]
+    for n, row in results["lengths"].items():
+        cells = []
+        for run in row["inference"], row["training"]:
+            rate, share = run["flops"] / run["gpu_ms"] / 1e9, run["peak_mib"] / row["input_mib"]
+            cells += [f"**{run['ms']:.3f}**", f"{run['gpu_ms']:.3f}", f"{rate:.0f}", run["peak_mib"], f"{share:.2f}"]
+        lines.append(_line(n, *cells))
+    return "\n".join(lines) + "\n"
+
+
+def pages() -> dict[Path, str]:
     """What each page should hold."""
-    blocks = {ROOT / "docs" / "performance.md": render(results), ROOT / "README.md": headline(results)}
+    results, lengths = (json.loads(path.read_text()) for path in (RESULTS, LENGTHS))
+    blocks = {
+        ROOT / "docs" / "performance.md": {"results": render(results), "lengths": render_lengths(lengths)},
+        ROOT / "README.md": {"results": headline(results)},
+    }
     return {
-        path: _BLOCK.sub(lambda marks, block=block: marks[1] + block + marks[2], path.read_text(encoding="utf-8"))
-        for path, block in blocks.items()
+        path: _BLOCK.sub(lambda marks, own=own: marks[1] + own[marks[2]] + marks[3], path.read_text(encoding="utf-8"))
+        for path, own in blocks.items()
     }
 
 
@@ -87,7 +109,7 @@ def replace_file(path: Path, text: str) -> None:
 
 
 def main() -> None:
-    for path, text in pages(json.loads(RESULTS.read_text())).items():
+    for path, text in pages().items():
         replace_file(path, text)
 
 

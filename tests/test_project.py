@@ -1,7 +1,6 @@
 """The command, the docs and the package's shape."""
 
 import ast
-import json
 import re
 from pathlib import Path
 
@@ -30,7 +29,7 @@ def test_version(capsys):
 
 
 def test_the_docs_hold_the_results_file():
-    for path, text in table.pages(json.loads(table.RESULTS.read_text())).items():
+    for path, text in table.pages().items():
         assert "<!-- results -->" in text and path.read_text(encoding="utf-8") == text, "run python bench/table.py"
 
 

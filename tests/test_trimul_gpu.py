@@ -1,14 +1,15 @@
-"""What only a GPU can show: the GPU MODE task's 18 reference cases, large sizes, streams and memory."""
+"""What only a GPU can show: the GPU MODE task's 18 reference cases, large sizes, streams, graphs and memory."""
 
+import lengths
 import pytest
 import torch
-from support import BF16, forms
+from support import BF16, FLOOR, FP32, forms
 from test_trimul_op import operands, reference
 
 import fusepass
 from fusepass import ops
 from fusepass.demo.measure import matmul_precision, relative_error
-from fusepass.demo.trimul import trimul
+from fusepass.demo.trimul import trained, trimul
 from fusepass.kernels.trimul.output import output
 from fusepass.kernels.trimul.pack import pack
 from fusepass.kernels.trimul.project import project
@@ -88,14 +89,55 @@ def test_new_lengths_and_batches_build_only_pack_and_at_most_twice_more():
     assert (builds() - before <= torch.tensor([2, 0, 0])).all()
 
 
-def test_peak_memory_is_below_inductors():
-    def peak(backend):
-        fast = torch.compile(workload.model, backend=backend)
-        fast(*workload.args)
-        torch.cuda.reset_peak_memory_stats()
-        fast(*workload.args)
-        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+def peak(workload, backend):
+    """Bytes beyond the inputs, with the results."""
+    call = workload.step(torch.compile(workload.model, backend=backend))
+    call()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
+
+def test_peak_memory_is_below_inductors():
+    workload = lengths.alphafold(256)
+    assert peak(workload, "fusepass") <= 3.1 * workload.args[0].nbytes < peak(workload, "inductor")
+
+
+@pytest.mark.parametrize(("dtype", "autocast"), [(BF16, None), (FP32, BF16)], ids=["bf16", "autocast"])
+def test_training_takes_at_most_four_fifths_of_inductors_memory(dtype, autocast):
     with torch.device("cuda"):
-        workload = trimul(1, 256, 128, dtype=BF16, gate_last=True)
-    assert peak("fusepass") <= 3.1 * workload.args[0].nbytes < peak("inductor")
+        workload = trained(trimul(1, 384, 128, dtype=dtype, gate_last=True, masked=True), autocast)
+    assert peak(workload, "fusepass") <= 0.8 * peak(workload, "inductor")
+
+
+@pytest.mark.parametrize("n", [3000, 4096])
+def test_long_inputs_are_right_and_take_little_memory(n):
+    workload = lengths.alphafold(n)
+    with fusepass.record() as report:
+        assert peak(workload, "fusepass") < 2.5 * workload.args[0].nbytes
+    ours, eager = lengths.row_error(workload, torch.compile(workload.model, backend="fusepass")(*workload.args))
+    assert forms(report) == ["outgoing, gate last"] and ours <= 2 * eager + FLOOR[BF16]
+
+
+def test_gradients_past_32_bits():
+    """The gradient of the four projections has more than 2³¹ elements."""
+    workload = trained(lengths.alphafold(2100))
+    with fusepass.record() as report:
+        assert lengths.gradient_error(workload, torch.compile(workload.model, backend="fusepass")) < 1e-2
+    assert forms(report) == ["outgoing, gate last"]
+
+
+@pytest.mark.parametrize("options", [None, {"epilogue_fusion": False}], ids=["bare", "through inductor"])
+def test_a_captured_training_step_sees_new_inputs_and_weights(options):
+    workload, graph, stream = trained(lengths.alphafold(100)), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    step = workload.step(torch.compile(workload.model, backend="fusepass", options=options))
+    torch.cuda.synchronize()
+    with fusepass.record() as report, torch.cuda.stream(stream):
+        step()
+        with torch.cuda.graph(graph, stream=stream):
+            captured = step()
+        for tensor in (workload.args[0], *workload.model.parameters()):
+            tensor.copy_(tensor.flip(-1))
+        graph.replay()
+        assert all(map(torch.equal, captured, step()))
+    assert forms(report) == ["outgoing, gate last"]

@@ -16,12 +16,11 @@ from fusepass.driver import fuse
 from fusepass.graph.ir import call_name
 from fusepass.graph.shadow import calls
 from fusepass.options import parse, resolve
-from fusepass.report import Site, publish
+from fusepass.report import publish
 
 _VIEWS = {"getitem", "squeeze", "unsqueeze", "permute", "size"}
 _SDPA = "scaled_dot_product_attention"
 _BARE = _VIEWS | {"transpose", "expand", "view", "reshape", "getattr", _SDPA}
-_BARE_PATTERNS = ("attention", "conv1d", "var_mean", "segments")
 
 
 class Backend:
@@ -45,7 +44,7 @@ class Backend:
         sites = fuse(module, ours)
         if any(site.reason is None for site in sites):
             others = _other_calls(module)
-            if _is_bare(others, sites, example_inputs) and compat.has_default_settings(inductor):
+            if _is_bare(others, example_inputs) and compat.has_default_settings(inductor):
                 publish(sites)
                 return _with_aligned_inputs(module.forward) if _SDPA in others else module.forward
             compat.add_to_cache_key(inductor, f"{source_hash()} {ours}")
@@ -70,10 +69,10 @@ def _other_calls(module: GraphModule) -> set[str]:
     return {call_name(node) for node in calls(module) if is_other(node)}
 
 
-def _is_bare(others: set[str], sites: list[Site], example_inputs: Sequence[Any]) -> bool:
+def _is_bare(others: set[str], example_inputs: Sequence[Any]) -> bool:
     """Inductor would have nothing to compile, and its wrappers would cost the host more than many kernels take."""
     on_gpu = all(value.is_cuda for value in example_inputs if isinstance(value, Tensor) and value.ndim)
-    return on_gpu and others <= _BARE and all(site.pattern in _BARE_PATTERNS for site in sites)
+    return on_gpu and others <= _BARE
 
 
 def _with_aligned_inputs(forward: Callable[..., Any]) -> Callable[..., Any]:

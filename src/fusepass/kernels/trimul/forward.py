@@ -20,7 +20,7 @@ from fusepass.trimul_form import SIDES, Form
 def forward(
     program: Program, buffers: list[Buffer], form: Form, eps: float, out_eps: float, cublas: bool, training: bool
 ) -> Buffer | list[Buffer]:
-    """`cublas` says whether it may take the contraction. In `training`, what `Layout.saved` lists follows the result."""
+    """`cublas` says whether it may take the contraction. In `training`, `Layout.saved`'s tensors follow the result."""
     given = dict(zip(form.names, buffers, strict=True))
     layout = Layout.of_forward(form, given, input_bytes(given), program.capability)
     stages = _Forward(program, given, layout, eps, out_eps)

@@ -102,7 +102,7 @@ def project(
                 for part in tl.static_range(tl.constexpr(P.parts)):
                     first_plane = planes + part * batch.to(tl.int64) * COUNT * area
                     store_planes(first_plane, tile, area, channels, parts[part], COUNT, True)
-            if COUNT < P.hidden.size:
+            if P.hidden.size > COUNT:
                 queue = fetch_ahead(weights, BLOCKS + SKIPPED, W, P)
 
     if logits is not None:
