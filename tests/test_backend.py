@@ -92,12 +92,12 @@ def test_without_a_fusion_the_result_is_exactly_inductors(body, reported):
     assert (len(report.fused), len(report.declined)) == (0, reported)
 
 
-def test_training_declines_and_gives_eagers_gradients():
+def test_training_fuses_and_gives_eagers_gradients():
     block, args = Block(plain), pair()
     with torch.enable_grad(), fusepass.record() as report:
         ours, eager = (torch.autograd.grad(f(*args).sum(), block.norm.weight) for f in (through_inductor(block), block))
     torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
-    assert not report.fused and "no_grad" in report.declined[0].reason
+    assert forms(report) == [WHOLE]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -82,7 +82,7 @@ def launched_kernels(pattern):
 
 def test_fp32_accuracy_launches_every_kernel(built):
     run(operands(5, 128, 128, FP32, "first"), FP32, "highest", train=True, gate="first", incoming=True)
-    assert set(built) == launched_kernels("trimul")
+    assert set(built) == launched_kernels("trimul") - {"_uncontract_both"}
 
 
 def test_bf16_with_a_residual_and_nothing_optional(built):
@@ -106,7 +106,7 @@ def test_ragged_widths_and_two_masks(built):
 def test_training_in_half_precision(built, dim, hidden, dtype):
     given = operands(5, dim, hidden, dtype)
     run(given | {"keep": given["x"][:, :1] > 0}, dtype, train=True, gate="last")
-    assert set(built) == launched_kernels("trimul") - {"_contract", *["_uncontract"] * (dtype == BF16)}
+    assert set(built) == launched_kernels("trimul") - {"_uncontract" if dtype == BF16 else "_uncontract_both"}
 
 
 def test_long_inputs(built, monkeypatch):

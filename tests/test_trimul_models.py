@@ -140,7 +140,8 @@ def written_back(m, x, mask, step=256, end=None):
 
 @pytest.mark.parametrize("compiler", [rewritten, through_inductor])
 def test_a_product_written_over_its_operand(compiler):
-    assert_one_site(check(Block(written_back), *pair(), compiler=compiler), "outgoing, gate last")
+    report = check(Block(written_back), *pair(), compiler=compiler)
+    assert forms(report) == ["outgoing, gate last"] and not report.declined
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ from torch.utils.checkpoint import checkpoint
 import fusepass
 from fusepass import ops
 from fusepass.demo.measure import matmul_precision
+from fusepass.kernels.trimul import plan
 
 OUT, FRONT = "outgoing, gate last", "outgoing, up to the product"
 
@@ -71,6 +72,14 @@ def test_forms(dtype, precision, direction, gate):
     check_gradients(given | {"residual": given["x"]}, precision, direction=direction, gate=gate)
 
 
+@pytest.mark.parametrize("direction", ["outgoing", "incoming"])
+@pytest.mark.parametrize("n", [4, 5])
+def test_only_long_planes_go_to_cublas(n, direction, monkeypatch, launches):
+    monkeypatch.setattr(plan, "SHORT", 4)
+    check_gradients(operands(n, dtype=BF16, leading=()), direction=direction)
+    assert [name for name in launches if "contract" in name] == ["_contract", "_uncontract_both"] * (n == 4)
+
+
 @pytest.mark.parametrize(
     ("dim", "hidden", "dtype", "precision", "gate"),
     [(17, 33, FP32, "highest", "last"), (150, 8, FP16, None, "last"), (8, 136, FP32, "high", "first")],
@@ -87,6 +96,13 @@ def test_widths(dim, hidden, dtype, precision, gate):
 )
 def test_widths_on_the_gpu(dim, hidden, gate, dtype, precision):
     check_gradients(operands(77, dim, hidden, dtype, gate), precision, gate=gate, direction="incoming")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", ["outgoing", "incoming"])
+@pytest.mark.parametrize("n", [plan.SHORT - 120, plan.SHORT + 1])
+def test_planes_of_many_tiles(n, direction):
+    check_gradients(operands(n, dtype=BF16), direction=direction)
 
 
 @pytest.mark.parametrize("name", ["heavy tails", "large weights", "tiny beside large", "large mask", "closed gates"])

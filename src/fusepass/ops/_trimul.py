@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusepass import compat
-from fusepass.kernels.trimul.layout import Kind, Layout
 from fusepass.ops._forms import changed, parsed, spelled
 from fusepass.ops._library import needs_no_dispatch, register, viewed_inputs
 from fusepass.precision import torch_precision
 from fusepass.trimul_form import Form, Half, is_of_the_front
+
+if TYPE_CHECKING:
+    from fusepass.kernels.trimul.layout import Kind, Layout
 
 WIDEST = 1024  # a normalised value is at most √width, and must fit fp16 once scaled
 LONGEST = 32768  # a position within a plane is a 32-bit number
@@ -60,6 +62,12 @@ def _programs() -> _Programs:
     return _Programs(forward, backward)
 
 
+def _layout_class() -> type[Layout]:
+    from fusepass.kernels.trimul.layout import Layout
+
+    return Layout
+
+
 def _run(operands: list[Tensor], spelling: str, eps: float, out_eps: float, training: bool = False) -> Any:
     if operands[0].numel() == 0:
         return (_fake_saving if training else _fake)(operands, spelling, eps, out_eps)
@@ -85,7 +93,7 @@ def _run_backward(tensors: list[Tensor], half: str, eps: float, out_eps: float, 
 
 def _layout(operands: list[Tensor], spelling: str) -> Layout:
     form = parsed(Form, spelling)
-    return Layout.of_forward(form, dict(zip(form.names, operands, strict=True)))
+    return _layout_class().of_forward(form, dict(zip(form.names, operands, strict=True)))
 
 
 def _allocated(like: Tensor, *kinds: Kind) -> list[Tensor]:
@@ -110,7 +118,7 @@ def _fake_saving(operands: list[Tensor], form: str, eps: float, out_eps: float) 
 
 def _fake_backward(tensors: list[Tensor], spelling: str, eps: float, out_eps: float, unread: Any) -> list[Tensor]:
     half = parsed(Half, spelling)
-    return _allocated(tensors[0], *Layout.of_backward(half, tensors[0]).gradients(half).values())
+    return _allocated(tensors[0], *_layout_class().of_backward(half, tensors[0]).gradients(half).values())
 
 
 class _Step(NamedTuple):
@@ -134,7 +142,7 @@ def _schedule(
 ) -> _Schedule:
     """`to_itself` says that the residual is x, whose gradient then includes dy."""
     form = changed(parsed(Form, spelling), precision=precision)
-    layout = Layout(form, (), 1, dim, hidden, 0, 90)
+    layout = _layout_class()(form, (), 1, dim, hidden, 0, 90)
     made, goes_on = tuple(layout.saved()), any(is_of_the_front(name) for name, _ in wanted)
     optional = [name for name in ("t", "logits", "keep") if name in (*made, *form.names)]
     first = ("dy", *_PACKED, *optional, *["x"] * (layout.plan.gate_from == "recomputed"), *["a", "b"] * goes_on)

@@ -1,7 +1,7 @@
 """Stage 2: t_ij = Σk a_ik b_jk (outgoing) or Σk a_ki b_kj (incoming), for each of the B · H planes.
 
-Half-precision planes go to cuBLAS, which runs at the tensor cores' ceiling. The kernel here serves fp32 accuracy,
-as high · high + (high · low + low · high).
+Half-precision planes go to cuBLAS, which runs at the tensor cores' ceiling, except in a short training step. The
+kernel here also serves fp32 accuracy, as high · high + (high · low + low · high).
 """
 
 import torch
@@ -10,27 +10,22 @@ import triton.language as tl
 
 from fusepass.kernels.program import Buffer, Program
 from fusepass.kernels.trimul.layout import Layout
+from fusepass.kernels.trimul.plan import contraction_tile
 
 
-@triton.jit(do_not_specialize=["count", "first_channel", "channels", "hidden"])
-def _contract(
-    left, right, t, count, pitch, first_channel, channels, hidden,
-    INCOMING: tl.constexpr, PARTS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
+@triton.jit
+def multiply_tile(
+    left, right, result, tile, pitch, part, LEFT_T: tl.constexpr, RIGHT_T: tl.constexpr,
+    PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    tiles = tl.cdiv(pitch, TILE)
-    area = (pitch * pitch).to(tl.int64)
-    plane, tile = tl.program_id(0) // (tiles * tiles), tl.program_id(0) % (tiles * tiles)
-    i = (tile // tiles * TILE + tl.arange(0, TILE))[:, None]
-    j = (tile % tiles * TILE + tl.arange(0, TILE))[None, :]
+    """One tile of the product of two planes, each transposed or not. Their low parts lie `part` further on."""
+    across = tl.cdiv(pitch, COLUMNS)
+    i = (tile // across * ROWS + tl.arange(0, ROWS))[:, None]
+    j = (tile % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     k = tl.arange(0, DEPTH)
-    part = count * area
-    if INCOMING:
-        a = left + plane * area + k[None, :] * pitch + i
-        b = right + plane * area + k[:, None] * pitch + j
-    else:
-        a = left + plane * area + i * pitch + k[None, :]
-        b = right + plane * area + j * pitch + k[:, None]
-    total = tl.zeros((TILE, TILE), tl.float32)
+    a = left + k[None, :] * pitch + i if LEFT_T else left + i * pitch + k[None, :]
+    b = right + j * pitch + k[:, None] if RIGHT_T else right + k[:, None] * pitch + j
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
     small = total
     for first in range(0, pitch, DEPTH):
         in_a, in_b = (i < pitch) & (k[None, :] < pitch - first), (j < pitch) & (k[:, None] < pitch - first)
@@ -39,15 +34,22 @@ def _contract(
         if PARTS == 2:
             small = tl.dot(a_high, tl.load(b + part, in_b, 0.0), small)
             small = tl.dot(tl.load(a + part, in_a, 0.0), b_high, small)
-        a += DEPTH * pitch if INCOMING else DEPTH
-        b += DEPTH * pitch if INCOMING else DEPTH
+        a += DEPTH * pitch if LEFT_T else DEPTH
+        b += DEPTH if RIGHT_T else DEPTH * pitch
+    tl.store(result + i * pitch + j, (total + small).to(result.dtype.element_ty), (i < pitch) & (j < pitch))
+
+
+@triton.jit(do_not_specialize=["count", "first_channel", "channels", "hidden"])
+def _contract(
+    a, b, t, count, pitch, first_channel, channels, hidden,
+    INCOMING: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    tiles = tl.cdiv(pitch, ROWS) * tl.cdiv(pitch, COLUMNS)
+    area = (pitch * pitch).to(tl.int64)
+    plane, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     t += (plane // channels * hidden + first_channel + plane % channels) * area
-    tl.store(t + i * pitch + j, (total + small).to(t.dtype.element_ty), (i < pitch) & (j < pitch))
-
-
-def _tiles(capability: int, parts: int) -> tuple[int, int, int, int]:
-    """Tile, depth, warps and stages."""
-    return (128, 64, 4 * parts, 3) if capability == 90 else (64, 32, 4, 3)
+    a, b = a + plane * area, b + plane * area
+    multiply_tile(a, b, t, tile, pitch, count * area, INCOMING, not INCOMING, PARTS, ROWS, COLUMNS, DEPTH)
 
 
 def contract(program: Program, a: Buffer, b: Buffer, t: Buffer, channels: range, layout: Layout, cublas: bool) -> None:
@@ -64,7 +66,7 @@ def contract(program: Program, a: Buffer, b: Buffer, t: Buffer, channels: range,
     if parts == 1 and cublas:
         program.call(multiply if len(channels) == hidden else multiply_some, a, b, t)
         return
-    tile, depth, warps, stages = _tiles(program.capability, parts)
+    tile = contraction_tile(parts, program.capability)
     count = layout.batch * len(channels)
-    args = (a, b, t, count, pitch, channels.start, len(channels), hidden, incoming, parts, tile, depth)
-    program.launch(_contract, (count * triton.cdiv(pitch, tile) ** 2,), *args, num_warps=warps, num_stages=stages)
+    args = (a, b, t, count, pitch, channels.start, len(channels), hidden, incoming, parts, *tile[:3])
+    program.launch(_contract, (count * tile.in_plane(pitch),), *args, **tile.options)

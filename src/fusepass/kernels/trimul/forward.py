@@ -37,6 +37,7 @@ class _Forward(Stages):
         self.x, in_pieces = self.pairs("x", layout.dim), not training and layout.n > plan.LONG
         self._allocate(training, in_pieces)
         self._pack()
+        cublas = cublas and not (training and layout.n <= plan.SHORT)
         if not self.form.has_front:
             t, logits = program.contiguous(self.given["t"]), self.pairs("logits", self.plan.gate_width)
             return self._output(t, logits, program.empty(*layout.result()))

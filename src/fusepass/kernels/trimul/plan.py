@@ -7,11 +7,35 @@ Tile sizes were measured on an H100 at N = 384 to 1024; other chips get small ti
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 ROWS = 64  # weight rows in one product: the height of a warpgroup's matrix instruction
 PEAKS = 128  # programs that share the search for a mask's largest magnitude
 PITCH_STEP = 16  # planes are padded to this, which keeps rows aligned and lets every tile be whole
 LONG = 2048  # above this N, inference works in pieces. The contraction then dwarfs the second read of x
+SHORT = 512  # up to this N, training calls no cuBLAS: the host would take longer over that than the GPU
+
+
+class Tile(NamedTuple):
+    """Of a matrix product."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    registers: int | None = None
+
+    @property
+    def options(self) -> dict[str, int | None]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+
+    def in_plane(self, pitch: int) -> int:
+        return -(-pitch // self.rows) * -(-pitch // self.columns)
+
+
+def contraction_tile(parts: int, capability: int) -> Tile:
+    return Tile(128, 128, 64, 4 * parts, 3) if capability == 90 else Tile(64, 64, 32, 4, 3)
 
 
 def round_up(size: int, step: int) -> int:

@@ -6,24 +6,8 @@ Tile sizes were measured on an H100 at N = 384 to 768; other chips get small til
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from fusepass.kernels.trimul.plan import Plan, Width
-
-
-class Tile(NamedTuple):
-    """Of a matrix product."""
-
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    registers: int | None = None
-
-    @property
-    def options(self) -> dict[str, int | None]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+from fusepass.kernels.trimul.plan import Plan, Tile, Width
 
 
 @dataclass(frozen=True)
@@ -79,4 +63,4 @@ def weigh(width: Width, plan: Plan, capability: int) -> Tile:
 def uncontract(parts: int, capability: int) -> Tile:
     if capability != 90:
         return _SMALL
-    return Tile(128, 128, 64, 8, 3) if parts == 3 else Tile(128, 128, 32, 8, 3, 128)
+    return [Tile(128, 128, 64, 4, 3), Tile(128, 128, 32, 8, 3, 128), Tile(128, 128, 64, 8, 3)][parts - 1]

@@ -1,6 +1,7 @@
 """da = dt b and db = dtᵀ a (outgoing), or da = b dtᵀ and db = a dt (incoming), for each of the B · H planes.
 
-bf16 planes go to cuBLAS. The kernel takes the forward's scaled fp16 parts and dt in bf16 parts, and gives fp32.
+bf16 planes go to cuBLAS, or to `_uncontract_both` if they are short. `_uncontract` takes the forward's scaled fp16
+parts and dt in bf16 parts, and gives fp32.
 """
 
 import torch
@@ -8,8 +9,10 @@ import triton
 import triton.language as tl
 
 from fusepass.kernels.program import Buffer, Program
+from fusepass.kernels.trimul import plan
 from fusepass.kernels.trimul.backward import tiles
 from fusepass.kernels.trimul.backward.products import add_product, load_parts
+from fusepass.kernels.trimul.contract import multiply_tile
 from fusepass.kernels.trimul.layout import Layout
 
 
@@ -41,6 +44,22 @@ def _uncontract(
     tl.store(result + plane * area + places, total, (k < pitch) & (own < pitch))
 
 
+@triton.jit
+def _uncontract_both(
+    a, b, dt, da, db, pitch, INCOMING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
+):
+    """A plane's two products run side by side, so that dt comes from memory once."""
+    count = tl.cdiv(pitch, ROWS) * tl.cdiv(pitch, COLUMNS)
+    at, tile = (tl.program_id(0) // (2 * count)).to(tl.int64) * (pitch * pitch), tl.program_id(0) % (2 * count)
+    if tile < count:
+        left, right = (b, dt) if INCOMING else (dt, b)
+        multiply_tile(left + at, right + at, da + at, tile, pitch, 0, False, INCOMING, 1, ROWS, COLUMNS, DEPTH)
+    else:
+        left, right = (a, dt) if INCOMING else (dt, a)
+        tile -= count
+        multiply_tile(left + at, right + at, db + at, tile, pitch, 0, not INCOMING, False, 1, ROWS, COLUMNS, DEPTH)
+
+
 def product_parts(layout: Layout) -> int:
     """Of dt. A model in fp16 may contract in fp32, so dt needs that range even there."""
     return layout.plan.parts + layout.plan.scaled
@@ -53,11 +72,14 @@ def uncontract(program: Program, a: Buffer, b: Buffer, dt: Buffer, da: Buffer, d
         torch.bmm(*((b, dt.mT) if incoming else (dt, b)), out=da)
         torch.bmm(*((a, dt) if incoming else (dt.mT, a)), out=db)
 
-    if parts == 1:
+    if parts == 1 and layout.n > plan.SHORT:
         program.call(multiply, a, b, dt, da, db)
         return
     tile, count, pitch = tiles.uncontract(parts, program.capability), da.shape[0], layout.pitch
-    grid = (count * triton.cdiv(pitch, tile.rows) * triton.cdiv(pitch, tile.columns),)
+    programs = count * tile.in_plane(pitch)
+    if parts == 1:
+        program.launch(_uncontract_both, (2 * programs,), a, b, dt, da, db, pitch, incoming, *tile[:3], **tile.options)
+        return
     for other, result in ((b, da), (a, db)):
         constants = (result is da, incoming, layout.plan.parts, parts, tile.rows, tile.columns, tile.depth)
-        program.launch(_uncontract, grid, other, dt, result, count, pitch, *constants, **tile.options)
+        program.launch(_uncontract, (programs,), other, dt, result, count, pitch, *constants, **tile.options)
