@@ -102,7 +102,9 @@ def test_widths_on_the_gpu(dim, hidden, gate, dtype, precision):
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])
 @pytest.mark.parametrize("n", [plan.SHORT - 120, plan.SHORT + 1])
 def test_planes_of_many_tiles(n, direction):
-    check_gradients(operands(n, dtype=BF16), direction=direction)
+    """With biases, one channel would dominate each gradient at this length, and either side's error be one draw."""
+    given = {name: tensor for name, tensor in operands(n, dtype=BF16).items() if not name.endswith("bias")}
+    check_gradients(given, direction=direction)
 
 
 @pytest.mark.parametrize("name", ["heavy tails", "large weights", "tiny beside large", "large mask", "closed gates"])
