@@ -153,10 +153,10 @@ def test_other_write_backs_stay_right(body):
     assert "gate last" not in str(forms(check(Block(body), *pair())))
 
 
-def unrolled(m, x, mask):
+def unrolled(m, x, mask, step):
     """OpenFold with `inplace_safe=True`: a is filled in chunks, and x is updated a few columns at a time."""
     a, kept = x.new_zeros(x.shape[0], H, *x.shape[1:3]), x.clone()
-    for rows in (slice(0, 3), slice(3, 6)):
+    for rows in (slice(first, first + step) for first in range(0, 6, step)):
         a[:, :, rows] = channels_first(sides(m, m.norm(x[:, rows]), mask[:, rows])[0], False)
     for columns in (slice(0, 3), slice(3, 6)):
         b = channels_first(sides(m, m.norm(kept[:, columns]), mask[:, columns])[1], True)
@@ -164,8 +164,9 @@ def unrolled(m, x, mask):
     return x
 
 
-def test_the_unrolled_path_names_its_switch():
-    report = check(Block(unrolled), *pair())
+@pytest.mark.parametrize("step", [3, 256])
+def test_the_unrolled_path_names_its_switch(step):
+    report = check(Block(partial(unrolled, step=step)), *pair())
     assert report.declined and all("inplace_safe=False" in site.reason for site in report.declined)
 
 

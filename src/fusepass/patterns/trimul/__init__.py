@@ -55,7 +55,7 @@ def _is_unrolled(planes: Planes) -> bool:
     sides = (planes.left, planes.right, planes.columns), (planes.right, planes.left, planes.rows)
     for filled, gated, free in sides:
         op = filled.core().op
-        if op.rereads and all(value.op.name == "copy" for value in op.inputs[1:]):
+        if op.name == "copy" or (op.rereads and all(value.op.name == "copy" for value in op.inputs[1:])):
             layers = (linear(logits, indices(free + planes.summed)) for logits in product(gated).gates)
             if any(layer and layer_norm(layer.input) for layer in layers):
                 return True
