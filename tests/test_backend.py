@@ -100,6 +100,21 @@ def test_training_fuses_and_gives_eagers_gradients():
     assert forms(report) == [WHOLE]
 
 
+def test_fallback_random_draws_the_dropout_masks_in_eagers_order():
+    def body(m, x, mask):
+        for _ in range(2):
+            x = x + (torch.rand(x[..., :1, :1].shape, device=x.device) > 0.5) * plain(m, x, mask)
+        return x
+
+    block, args, results = Block(body), pair(), []
+    with torch._inductor.config.patch(fallback_random=True), fusepass.record() as report:
+        for function in (through_inductor(block), block):
+            torch.manual_seed(1)
+            results.append(function(*args))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert forms(report) == [f"{WHOLE}, scaled, residual"] * 2
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_reduce_overhead_replays_with_new_values(dynamic):
     block = Block(plain, dtype=BF16)

@@ -48,6 +48,9 @@ class Backend:
                 publish(sites)
                 return _with_aligned_inputs(module.forward) if _SDPA in others else module.forward
             compat.add_to_cache_key(inductor, f"{source_hash()} {ours}")
+            if ours.fallback_random:
+                # In torch 2.11 this pass moves each draw down to its first user, and a fused op can swap two of them.
+                inductor.config.setdefault("reorder_for_locality", False)
             if others <= _VIEWS:
                 # Inductor's asserts protect the code that it generates. There is none, and our ops read real strides.
                 inductor.config.setdefault("size_asserts", False)
