@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import Block, C, H, finish, outgoing, pair, plain, sides, with_ending, with_sides
+from blocks import Block, C, H, finish, outgoing, pair, plain, sides, with_ending, with_product, with_sides
 from support import (
     BF16,
     DEVICE,
@@ -212,6 +212,56 @@ def test_a_mask_that_needs_a_gradient_leaves_the_front_to_inductor():
     x, mask = trained()
     report = check_training(Block(plain), x, (mask + 0.5).requires_grad_())
     assert forms(report) == ["from the product on, gate last"] and "mask needs a gradient" in report.fused[0].detail
+
+
+def written_through_data(a, b):
+    a.data[:] = outgoing(a, b)
+    return a
+
+
+def cut_in_the_middle(m, x, mask):
+    z = m.norm(x)
+    z.detach_()
+    return x + finish(m, z, outgoing(*sides(m, z, mask)))
+
+
+def cut_afterwards(m, x, mask):
+    update = plain(m, x, mask)
+    result = x + update.tanh()
+    update.detach_()
+    return result
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (with_product(written_through_data), []),
+        (cut_in_the_middle, ["from the product on, gate last, residual"]),
+        (cut_afterwards, [OUT]),
+    ],
+    ids=["data", "in the middle", "afterwards"],
+)
+def test_cuts_in_place_stop_the_gradients_that_eagers_do(body, expected):
+    assert forms(check_training(Block(body), *trained())) == expected
+
+
+def test_overwriting_a_viewed_activation_before_the_backward_is_an_error():
+    block, (x, mask) = Block(lambda m, x, mask: plain(m, x.transpose(1, 2).contiguous(), mask)), trained(3)
+    with torch.enable_grad():
+        x = x * 1
+        x += through_inductor(block)(x, mask)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            x.sum().backward()
+
+
+def test_compiled_autograd_with_x_as_the_residual():
+    given = operands(3, leading=())
+    x = given["residual"] = given["x"].requires_grad_()
+    with torch.enable_grad():
+        expected, loss = torch.autograd.grad(reference(given).sum(), x), ops.trimul(**given).sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+    torch.testing.assert_close(x.grad, *expected, rtol=1e-4, atol=1e-4)
 
 
 def twice(m, x, mask):

@@ -147,6 +147,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def may_be_an_input(tensor: torch.Tensor) -> bool:
+    """Of the graph that AOTAutograd is tracing. There an error node stands for whatever computed an input."""
+    return tensor.grad_fn is None or tensor.grad_fn.name() == "torch::autograd::Error"
+
+
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
 

@@ -17,6 +17,7 @@ from fusepass.graph.ir import Op, Storage, Trace, Value, call_name
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _READS_DATA = frozenset({"item", "tolist", "_local_scalar_dense", "_assert_async"})
+_REWIRES_AUTOGRAD = frozenset({"detach_", "requires_grad_"})  # in place, and without reaching an ATen op
 _FROM_METADATA = frozenset({
     "empty_like", "full_like", "ones_like", "zeros_like", "rand_like", "randn_like",
     "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros",
@@ -96,6 +97,8 @@ class _Shadow(compat.TorchDispatchMode):
             return node.target(*args, **kwargs)
         if name in compat.ASSERTIONS or (example is not None and self._is_metadata(example)):
             return example
+        if name in _REWIRES_AUTOGRAD:
+            self._opaque(node, args[0], [args[0]])
         if self._can_run(node, example):
             torch.set_autocast_cache_enabled(False)  # a cached cast would go unrecorded
             try:

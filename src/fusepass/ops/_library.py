@@ -32,7 +32,7 @@ def viewed_inputs(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     that before the backward, the gradients would be silently wrong.
     """
     bases = map(compat.base_of, tensors)
-    return [base for base in bases if base is not None and base.grad_fn is None]
+    return [base for base in bases if base is not None and compat.may_be_an_input(base)]
 
 
 def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any] | None = None, autograd: Any = None) -> Any:

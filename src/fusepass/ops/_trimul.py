@@ -158,7 +158,8 @@ def _schedule(
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Callable[..., list[Tensor]], settings: tuple[Any, ...], *operands: Tensor) -> Tensor:
+    def forward(ctx: Any, run: Callable[..., list[Tensor]], settings: tuple[Any, ...], *operands: Any) -> Tensor:
+        """A residual of None stands for x."""
         spelling, *ctx.eps = settings
         form = parsed(Form, spelling)
         named = dict(zip(form.names, operands, strict=True))
@@ -166,13 +167,11 @@ class _Differentiable(torch.autograd.Function):
             (name, named[name].dtype) for name, need in zip(named, ctx.needs_input_grad[2:], strict=True) if need
         )
         hidden, dim = named["left_weight"].shape if form.has_front else named["out_weight"].shape[::-1]
-        ctx.to_itself = form.has_front and named.get("residual") is named["x"] and "x" in dict(wanted)
-        precision = form.precision or torch_precision()
-        ctx.names, ctx.schedule = (
-            form.names,
-            _schedule(spelling, precision, wanted, int(dim), int(hidden), ctx.to_itself),
-        )
-        result, *made = run(list(operands), ctx.schedule.form, *ctx.eps)
+        if to_itself := named.get("residual", False) is None:
+            named["residual"] = named["x"]
+        precision, to_itself = form.precision or torch_precision(), to_itself and ctx.needs_input_grad[2]
+        ctx.names, ctx.schedule = form.names, _schedule(spelling, precision, wanted, int(dim), int(hidden), to_itself)
+        result, *made = run(list(named.values()), ctx.schedule.form, *ctx.eps)
         named.update(zip(ctx.schedule.made, made, strict=True))
         ctx.save_for_backward(*map(named.__getitem__, ctx.schedule.saved))
         return result
@@ -183,7 +182,7 @@ class _Differentiable(torch.autograd.Function):
             raise RuntimeError("fusepass's trimul has no second derivative, so it cannot take create_graph=True")
         held = dict(zip(ctx.schedule.saved, ctx.saved_tensors, strict=True), dy=dy)
         compat.release_saved_tensors(ctx)
-        gradients = {} if ctx.to_itself else {"residual": dy}  # autograd sums and casts it as the residual needs
+        gradients = {"residual": dy}  # autograd sums and casts it as the residual needs
         for step in ctx.schedule.steps:
             gradients.update(_take(step, held, ctx.eps))
             held.pop("t", None)
@@ -204,7 +203,11 @@ def _take(step: _Step, held: dict[str, Tensor], eps: list[float]) -> dict[str, T
 
 
 def _with_autograd(operands: list[Tensor], *settings: Any) -> Tensor:
-    return _Differentiable.apply(_run_saving if needs_no_dispatch(operands) else _SAVING, settings, *operands)
+    run, form = _run_saving if needs_no_dispatch(operands) else _SAVING, parsed(Form, settings[0])
+    given: list[Tensor | None] = [*operands]
+    if "residual" in form.names and form.has_front and operands[at := form.names.index("residual")] is operands[0]:
+        given[at] = None  # x gets one gradient, and compiled autograd would not take None for a second
+    return _Differentiable.apply(run, settings, *given)
 
 
 _ARGUMENTS = "Tensor[] operands, str form, float eps, float out_eps"

@@ -47,9 +47,9 @@ def whole_product(anchor: Op) -> tuple[Value, Planes | None]:
 
 
 def _written_back(term: Term) -> Term | None:
-    """What one assignment has filled the whole tensor with."""
+    """What one assignment has filled the whole tensor with. With gradients enabled, it could be one through `.data`."""
     written = term.op.inputs[1] if term.op.rereads and len(term.op.inputs) == 2 else term.value
-    if written.op.name != "copy":
+    if written.op.name != "copy" or written.op.grad_enabled:
         return None
     ours, theirs = ((value.shape, value.strides, value.offset) for value in (term.value, written))
     if not same(ours, theirs) or written.dtype != term.value.dtype:
