@@ -98,7 +98,7 @@ class _Shadow(compat.TorchDispatchMode):
         if name in compat.ASSERTIONS or (example is not None and self._is_metadata(example)):
             return example
         if name in _REWIRES_AUTOGRAD:
-            self._opaque(node, args[0], [args[0]])
+            self._opaque(node, args[0], _tensors(args))
         if self._can_run(node, example):
             torch.set_autocast_cache_enabled(False)  # a cached cast would go unrecorded
             try:

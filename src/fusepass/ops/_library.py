@@ -21,7 +21,12 @@ class Programs(NamedTuple):
 
 
 def needs_no_dispatch(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether the dispatcher would only call the op's `run`. A direct call costs the host less."""
+    """Whether the dispatcher would only call the op's `run`. A direct call costs the host less.
+
+    Compiled autograd has Dynamo trace a backward, and must find the op there.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return False
     return compat.go_straight_to_cuda(tensors) and tensors[0].get_device() == compat.current_gpu()
 
 
