@@ -43,12 +43,18 @@ def _with_gradients_enabled(*shape: int, **settings: bool) -> Workload:
     return replace(trimul(*shape, **settings), records=True)
 
 
+def _trained(
+    build: Callable[..., Workload], *args: object, autocast: torch.dtype | None = None, **settings: object
+) -> Workload:
+    return trained(build(*args, **settings), autocast)
+
+
 _TRIMUL_TRAINING = {
-    "train-n384-c128": lambda: trained(_alphafold(384, 128)),
-    "train-n768-c128": lambda: trained(_alphafold(768, 128)),
-    "train-n384-c256": lambda: trained(_alphafold(384, 256, 256)),
-    "train-autocast-n384-c128": lambda: trained(_alphafold(384, 128, dtype=torch.float32), torch.bfloat16),
-    "train-esmfold-n384-c128": lambda: trained(esmfold_trimul(384, 128, torch.bfloat16)),
+    "train-n384-c128": partial(_trained, _alphafold, 384, 128),
+    "train-n768-c128": partial(_trained, _alphafold, 768, 128),
+    "train-n384-c256": partial(_trained, _alphafold, 384, 256, 256),
+    "train-autocast-n384-c128": partial(_trained, _alphafold, 384, 128, dtype=torch.float32, autocast=torch.bfloat16),
+    "train-esmfold-n384-c128": partial(_trained, esmfold_trimul, 384, 128, torch.bfloat16),
 }
 
 _triangle = partial(attention, mask="keys", pair_bias=True)

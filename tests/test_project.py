@@ -1,12 +1,14 @@
 """The command, the docs and the package's shape."""
 
 import ast
+import pickle
 import re
 from pathlib import Path
 
 import pytest
 import table
 import torch
+from cases import CASES
 
 import fusepass
 from fusepass import cli
@@ -31,6 +33,10 @@ def test_version(capsys):
 def test_the_docs_hold_the_results_file():
     for path, text in table.pages().items():
         assert "<!-- results -->" in text and path.read_text(encoding="utf-8") == text, "run python bench/table.py"
+
+
+def test_every_benchmark_case_can_go_to_a_worker_process():
+    assert [case.name for case in pickle.loads(pickle.dumps(CASES))] == [case.name for case in CASES]
 
 
 def test_the_manuals_examples_run(monkeypatch):
