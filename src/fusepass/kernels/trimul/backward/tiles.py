@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import triton
+
 from fusepass.kernels.trimul.plan import Plan, Tile, Width
 
 
@@ -28,6 +30,8 @@ class Norm:
 
 
 _SMALL = Tile(64, 64, 32, 4, 2)
+# Triton 3.8 gives the fp32 operand one more buffer than 3.6 does, and then a depth of 64 overflows shared memory.
+_THREE_PARTS = Tile(128, 128, 64 if triton.__version__.startswith("3.6.") else 32, 8, 3)
 
 
 def ungate_output(plan: Plan, capability: int) -> tuple[int, int | None]:
@@ -56,11 +60,11 @@ def weigh(width: Width, plan: Plan, capability: int) -> Tile:
     if capability != 90:
         tile = _SMALL
     else:
-        tile = Tile(128, 128, 64, 4, 4) if plan.plain_parts == 1 else Tile(128, 128, 64, 8, 3)
+        tile = [Tile(128, 128, 64, 4, 4), Tile(128, 128, 64, 8, 3), _THREE_PARTS][plan.plain_parts - 1]
     return tile._replace(columns=min(tile.columns, width.block))
 
 
 def uncontract(parts: int, capability: int) -> Tile:
     if capability != 90:
         return _SMALL
-    return [Tile(128, 128, 64, 4, 3), Tile(128, 128, 32, 8, 3, 128), Tile(128, 128, 64, 8, 3)][parts - 1]
+    return [Tile(128, 128, 64, 4, 3), Tile(128, 128, 32, 8, 3, 128), _THREE_PARTS][parts - 1]
