@@ -124,6 +124,14 @@ def provenance(parser: argparse.ArgumentParser, out: Path) -> dict[str, Any]:
     return {"gpu": torch.cuda.get_device_name(), "versions": versions(), "date": datetime.date.today().isoformat()}
 
 
+def earlier_rows(parser: argparse.ArgumentParser, out: Path, setup: dict[str, Any], key: str) -> dict[str, Any]:
+    """Those that a run of only some cases keeps. It exits if they are from another set-up."""
+    earlier = json.loads(out.read_text()) if out.exists() else {**setup, key: {}}
+    if any(earlier[name] != setup[name] for name in ("gpu", "versions")):
+        parser.error(f"{out} is from another GPU or other versions: run every case, or choose another --out")
+    return earlier[key]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefixes", nargs="*", default=[""], help="run only the cases whose names start with these")
@@ -133,17 +141,13 @@ def main() -> int:
     if not cases:
         parser.error("no case has such a name; the cases are " + ", ".join(case.name for case in CASES))
     setup = provenance(parser, args.out)
-    earlier = (
-        json.loads(args.out.read_text()) if len(cases) < len(CASES) and args.out.exists() else {**setup, "cases": {}}
-    )
-    if any(earlier[key] != setup[key] for key in ("gpu", "versions")):
-        parser.error(f"{args.out} is from another GPU or other versions: run every case, or choose another --out")
+    rows = earlier_rows(parser, args.out, setup, "cases") if len(cases) < len(CASES) else {}
 
     workers = max(1, min((os.cpu_count() or 2) // 2, torch.cuda.mem_get_info()[0] // _WORKER_BYTES, len(cases)))
     with ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("spawn")) as pool:
         for done, name in enumerate(pool.map(fill_caches, cases), 1):
             print(f"[{done}/{len(cases)}] compiled {name}", flush=True)
-    limits, rows = ceilings(), earlier["cases"]
+    limits = ceilings()
     for done, case in enumerate(cases, 1):
         try:
             rows[case.name] = row = measure(case, limits)

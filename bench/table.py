@@ -11,6 +11,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "bench" / "results.json"
 LENGTHS = ROOT / "bench" / "lengths.json"
+MODELS = ROOT / "bench" / "models.json"
+MODES = ("inference", "training")
 CONTENDERS = ("eager", "inductor", "fusepass")
 DECLINED = "Variance and mean that are left to inductor"  # the group that shows why
 _COLUMNS = [  # each is shown where a case has it
