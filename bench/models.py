@@ -48,7 +48,10 @@ def _results(workload: Workload, function: Callable[..., Any]) -> list[torch.Ten
 
 def _check(job: Job, workload: Workload, fast: Callable[..., Any]) -> dict[str, float]:
     """The largest errors against the same model in float32."""
-    args = (arg.detach().float().requires_grad_(arg.requires_grad) if arg.is_floating_point() else arg for arg in workload.args)
+    args = (
+        arg.detach().float().requires_grad_(arg.requires_grad) if arg.is_floating_point() else arg
+        for arg in workload.args
+    )
     wide = replace(workload, model=copy.deepcopy(workload.model).float(), args=tuple(args))
     truths = _results(wide, wide.model)
     ours, eager = (list(map(relative_error, _results(workload, f), truths)) for f in (fast, workload.model))

@@ -115,8 +115,10 @@ def _with_autograd(operands: list[Tensor], *settings: Any) -> Tensor:
 
 
 _ARGUMENTS = "Tensor[] operands, str form, SymInt left, SymInt outputs, SymInt gap"
-_INFERENCE = register(f"conv1d({_ARGUMENTS}) -> Tensor", _run_forward, _fake_forward)
-_FORWARD = register(f"conv1d_forward({_ARGUMENTS}) -> Tensor", _run_forward, _fake_forward, _with_autograd)
+_INFERENCE = register(f"conv1d({_ARGUMENTS}) -> Tensor", _run_forward, _fake_forward, takes_padding=True)
+_FORWARD = register(
+    f"conv1d_forward({_ARGUMENTS}) -> Tensor", _run_forward, _fake_forward, _with_autograd, takes_padding=True
+)
 _INTO = register(
     "conv1d_into(Tensor[] operands, Tensor(a!) out, str form, SymInt left) -> ()", _run_into, lambda *arguments: None
 )
@@ -125,4 +127,5 @@ _BACKWARD = register(
     " -> Tensor[]",
     _run_backward,
     _fake_backward,
+    takes_padding=True,
 )

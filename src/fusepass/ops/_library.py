@@ -40,10 +40,17 @@ def viewed_inputs(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [base for base in bases if base is not None and compat.may_be_an_input(base)]
 
 
-def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any] | None = None, autograd: Any = None) -> Any:
+def register(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any] | None = None,
+    autograd: Any = None,
+    takes_padding: bool = False,
+) -> Any:
     """The op's first argument is a list of tensors, and `run` is called with their GPU as the current one.
 
-    `Library.impl` dispatches in a third of `custom_op`'s time.
+    `Library.impl` dispatches in a third of `custom_op`'s time. Inductor pads the rows of its buffers, and copies one
+    back to eager's strides for an op, unless that `takes_padding`.
     """
 
     def run_on_their_gpu(tensors: list[torch.Tensor], *args: Any) -> Any:
@@ -52,7 +59,8 @@ def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any] | No
         with torch.cuda.device(tensors[0].get_device()):
             return run(tensors, *args)
 
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.needs_fixed_stride_order] * takes_padding]
+    name = _LIBRARY.define(schema, tags=tags)
     _LIBRARY.impl(name, run_on_their_gpu, "CUDA")
     _LIBRARY.impl(name, run, "CPU")
     if autograd:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fusepass import compat
 from fusepass.graph.fusion import Context, Fusion, Operand, example
 from fusepass.graph.indices import Axis, extent
 from fusepass.graph.layout import memory_order
@@ -113,6 +114,20 @@ def describe(runner: str, attention: Attention, changes: Changes) -> str:
     return f"{runner}: {', '.join(words) or 'plain'}"
 
 
+def _along_keys(change: ops.Change, outer: int) -> ops.Change:
+    """A bias that the `outer` matrices share, with its keys adjacent, as T5's are not.
+
+    The op would copy it on every call. Inductor writes it in that order at once, and once for all layers.
+    """
+    if change.tensor is None or (bias := example(change.tensor)) is None:
+        return change
+    *_, rows, keys = shape = list(map(compat.hint, bias.shape))
+    strides = list(map(compat.hint, bias.stride()))
+    repeats = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
+    scattered = min(rows, keys) > 1 and strides[-1] != 1 and not repeats
+    return change._replace(tensor=change.tensor.contiguous()) if scattered and outer > math.prod(shape[:-2]) else change
+
+
 def _call(operands: dict[str, Any], computed: torch.dtype, dtype: torch.dtype, settings: dict[str, Any]) -> Any:
     """Only K and V together may be shared by heads. Whatever else is broadcast is expanded, which copies nothing."""
     held = [[not isinstance(size, int) or size > 1 for size in example(x).shape] for x in operands["tensors"]]
@@ -123,11 +138,13 @@ def _call(operands: dict[str, Any], computed: torch.dtype, dtype: torch.dtype, s
         sizes = [-1 if held[n][axis] or (n and grouped[axis]) else size for axis, size in enumerate(shape)]
         tensors.append(tensor if all(isinstance(size, int) and size <= 1 for size in sizes) else tensor.expand(sizes))
     q, k, v = tensors
+    sizes = zip(*(map(compat.hint, example(x).shape[:-2]) for x in operands["tensors"]), strict=True)
+    outer = math.prod(map(max, sizes))
     result = ops.call(
         q,
         k,
         v,
-        [made(change, operands["tensors"][0]) for change in operands["changes"]],
+        [_along_keys(made(change, operands["tensors"][0]), outer) for change in operands["changes"]],
         sinks=operands["sinks"],
         **settings,
     )
