@@ -33,7 +33,8 @@ def use(monkeypatch, match):
     def attempts(anchor, context):
         return [partial(match, root) for root in downstream(anchor.outputs[0], (), 0)]
 
-    monkeypatch.setattr(driver, "PATTERNS", [Pattern("negation", (frozenset({"neg"}),), frozenset({"neg"}), attempts)])
+    pattern = Pattern("negation", (frozenset({"neg"}),), frozenset({"neg"}), attempts)
+    monkeypatch.setattr(driver, "PATTERNS", {"negation": pattern})
 
 
 VIEWS = {

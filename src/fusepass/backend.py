@@ -12,11 +12,12 @@ from torch import SymInt, Tensor
 from torch.fx import GraphModule, Node
 
 from fusepass import compat
-from fusepass.driver import fuse
+from fusepass.driver import fuse, has_candidates
 from fusepass.graph.ir import call_name
 from fusepass.graph.shadow import calls
-from fusepass.options import parse, resolve
+from fusepass.options import Options, parse, resolve
 from fusepass.report import publish
+from fusepass.retracing import join_graph
 
 _VIEWS = {"getitem", "squeeze", "unsqueeze", "permute", "size"}
 _SDPA = "scaled_dot_product_attention"
@@ -41,10 +42,11 @@ class Backend:
         inductor = compat.inductor(mode, theirs)
         if inductor.config.get("triton.cudagraphs"):
             self._graphing = inductor
+        split = join_graph(module, has_candidates)
         sites = fuse(module, ours)
         if any(site.reason is None for site in sites):
             others = _other_calls(module)
-            if _is_bare(others, example_inputs) and compat.has_default_settings(inductor):
+            if not split and _is_bare(others, example_inputs) and compat.has_default_settings(inductor):
                 publish(sites)
                 return _with_aligned_inputs(module.forward) if _SDPA in others else module.forward
             compat.add_to_cache_key(inductor, f"{source_hash()} {ours}")
@@ -54,7 +56,7 @@ class Backend:
             if others <= _VIEWS:
                 # Inductor's asserts protect the code that it generates. There is none, and our ops read real strides.
                 inductor.config.setdefault("size_asserts", False)
-        compiled = inductor(module, example_inputs)
+        compiled = split(inductor, module, example_inputs) if split else inductor(module, example_inputs)
         publish(sites)  # only now: inductor may make Dynamo start over, and call us again
         return compiled
 
@@ -88,6 +90,11 @@ def _with_aligned_inputs(forward: Callable[..., Any]) -> Callable[..., Any]:
         return value.as_strided((reach,), (1,)).clone().as_strided(value.shape, value.stride())
 
     return lambda *inputs: forward(*map(aligned, inputs))
+
+
+def options_for(backend: Any, given: dict[str, Any] | None) -> Options:
+    """What a graph would be compiled with by `torch.compile(backend=backend, options=given)`, were that fusepass."""
+    return resolve(backend._keywords if isinstance(backend, Backend) else {}, given or {})[0]
 
 
 @functools.cache

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import dis
 import functools
+import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
@@ -232,9 +236,124 @@ def layout_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
+def dtensor_type() -> Any:
+    """Without importing it, which takes a second. Until something has, this is a class that nothing belongs to."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's own tensor on this rank, and any other tensor as it is."""
+    return tensor._local_tensor if isinstance(tensor, dtensor_type()) else tensor  # type: ignore[attr-defined]
+
+
+def backend_of(model: Any) -> tuple[Any, dict[str, Any]]:
+    """The backend that torch.compile was given for `model`, and its keywords. None for inductor and for no backend."""
+    if isinstance(model, torch.nn.Module):
+        model = model._compiled_call_impl or (model.forward if hasattr(model, "_orig_mod") else None)
+    backend = None
+    while inspect.isfunction(model) and backend is None:
+        cells = dict(zip(model.__code__.co_freevars, model.__closure__ or (), strict=True))
+        backend = cells["callback"].cell_contents if "callback" in cells else None
+        model = getattr(model, "__wrapped__", None)
+    while backend is not None and not isinstance(backend, torch._TorchCompileWrapper):
+        backend = getattr(backend, "_torchdynamo_orig_backend", None)
+    return (backend.compiler_fn, backend.kwargs) if backend else (None, {})
+
+
+def _tracer() -> Any:
+    from torch._dynamo.symbolic_convert import tls
+
+    return getattr(tls, "current_tx", None)
+
+
+def frame_notes(tracer: Any = None) -> dict[str, Any]:
+    """A place for notes on the frame that Dynamo is compiling. They outlast `trace_again`, and nothing else."""
+    tracer = tracer or _tracer()
+    return vars(tracer.speculation_log).setdefault("fusepass", {}) if tracer else {}
+
+
+def graph_break() -> tuple[str, str] | None:
+    """Where and why the graph that is being compiled ends early."""
+    ending = _tracer() and _tracer().output.compile_subgraph_reason
+    if not ending or not ending.graph_break:
+        return None
+    frames = [f"{frame.filename}:{frame.lineno}" for frame in ending.user_stack]
+    return frames[-1] if frames else "unknown", ending.reason
+
+
+def trace_again() -> NoReturn:
+    """From a backend. Dynamo also forgets the graph breaks that it has found in this frame."""
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis  # the one kind that a backend may raise
+
+    _tracer().speculation_log.clear()
+    raise TensorifyScalarRestartAnalysis
+
+
+@functools.cache
+def answer_package_probes(is_absent: Callable[[dict[str, Any], Any], bool]) -> None:
+    """From now on Dynamo traces `find_spec(name)` and `import name` where `is_absent(the frame's notes, name)`."""
+    from importlib.util import find_spec
+
+    from torch._dynamo import exc, symbolic_convert, variables
+
+    def with_find_spec(call: Any) -> Any:
+        def call_function(variable: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+            probes = variable.value is find_spec and len(args) == 1 and not kwargs and args[0].is_python_constant()
+            if probes and is_absent(frame_notes(tracer), args[0].as_python_constant()):
+                return variables.ConstantVariable.create(None)
+            return call(variable, tracer, args, kwargs)
+
+        return call_function
+
+    def with_failed_imports(step: Any) -> Any:
+        def import_name(tracer: Any, instruction: Any) -> None:
+            package = instruction.argval.partition(".")[0]
+            if tracer.stack[-2].as_python_constant() == 0 and is_absent(frame_notes(tracer), package):
+                exc.raise_observed_exception(ModuleNotFoundError, tracer, args=[f"No module named {package!r}"])
+            step(tracer, instruction)
+
+        return import_name
+
+    skipped: Any = variables.functions.SkipFunctionVariable
+    skipped.call_function = with_find_spec(skipped.call_function)
+    for kind in (symbolic_convert.InstructionTranslator, symbolic_convert.InliningInstructionTranslator):
+        kind.dispatch_table[dis.opmap["IMPORT_NAME"]] = with_failed_imports(kind.IMPORT_NAME)
+
+
+def ddp_splitter(module: torch.fx.GraphModule) -> Any:
+    """The DDPOptimizer that has cut `module` out of a frame's graph, if one has. It serves that frame alone."""
+    is_piece = getattr(getattr(module, "compile_subgraph_reason", None), "reason", "").startswith("DDPOptimizer")
+    return getattr(_tracer().output.compiler_fn, "__self__", None) if is_piece and _tracer() else None
+
+
+def traced_graph() -> torch.fx.GraphModule:
+    """The frame's whole graph, also when the backend has been handed a piece."""
+    return _tracer().output.graph.owning_module
+
+
+def take_over_split(splitter: Any) -> Callable[..., Any]:
+    """Stops it from splitting, and gives a function of a compiler, a graph and its inputs that does."""
+    sizes = {name: getattr(splitter, name) for name in ("bucket_bytes_cap", "first_bucket_cap")}
+    splitter.bucket_bytes_cap = splitter.first_bucket_cap = sys.maxsize
+    add_param_args = type(splitter).add_param_args
+
+    class Splitter(type(splitter)):  # type: ignore[misc]
+        def add_param_args(self, bucket: Any, node: torch.fx.Node) -> None:
+            """Our ops take their parameters in lists."""
+            add_param_args(self, bucket, SimpleNamespace(args=node.all_input_nodes))
+
+    return lambda compiler, *graph: Splitter(backend_compile_fn=compiler, **sizes).compile_fn(*graph)
+
+
 def uncompiled(model: Any) -> Any:
-    model = getattr(model, "_orig_mod", model)
-    return model._call_impl if getattr(model, "_compiled_call_impl", None) else model  # after `model.compile()`
+    return getattr(model, "_orig_mod", model)
+
+
+def forget_compilation(module: torch.nn.Module) -> None:
+    """Undoes `module.compile()` or `torch.compile(module)`, by changing nothing but entries of `vars(module)`."""
+    vars(module).pop("_compiled_call_impl", None)
+    if "_orig_mod" in module._modules:
+        vars(module)["forward"] = module._orig_mod.__call__
 
 
 @contextmanager

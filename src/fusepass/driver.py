@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from fusepass import compat
 from fusepass.graph.choice import choose
+from fusepass.graph.expansion import expand, settle
 from fusepass.graph.fusion import Context, Fusion, Pattern
 from fusepass.graph.ir import Op, Trace
 from fusepass.graph.legality import Legal, check
@@ -24,7 +25,7 @@ from fusepass.patterns import PATTERNS
 from fusepass.precision import torch_precision
 from fusepass.report import Site, logger
 
-Obstacle = Callable[[torch.device], str | None]
+Obstacle = Callable[[torch.device, bool], str | None]
 
 
 class FallbackWarning(RuntimeWarning):
@@ -41,45 +42,75 @@ class _Finding:
     reasons: list[str] = field(default_factory=list)  # for the largest match first
 
 
+@dataclass
+class Decision:
+    sites: list[Site] = field(default_factory=list)
+    fused: dict[Legal, Site] = field(default_factory=dict)
+    rewrites: list[tuple[Trace, list[Legal], list[Op]]] = field(default_factory=list)  # `rewrite`'s arguments
+
+
 def fuse(module: GraphModule, options: Options) -> list[Site]:
     """Rewrites `module` in place."""
-    sites, rewrites = _decide(module, options, lambda device: obstacle(device, options.interpret))
-    for trace, chosen, concealed in rewrites:
+    decision = decide(module, options, obstacle)
+    for trace, chosen, concealed in decision.rewrites:
         rewrite(trace, chosen, concealed)
-    return sites
+    return decision.sites
 
 
 def survey(module: GraphModule, options: Options) -> list[Site]:
-    """The sites as a supported GPU would decide them. `module` stays as it is."""
-    return _decide(module, options, lambda device: None)[0]
+    """The sites as they would be decided if the tensors were on a GPU. `module` computes what it did."""
+    return decide(module, options, lambda device, _: obstacle(device, False) if device.type == "cuda" else None).sites
 
 
-def _decide(
-    module: GraphModule, options: Options, obstacle: Obstacle
-) -> tuple[list[Site], list[tuple[Trace, list[Legal], list[Op]]]]:
+def has_candidates(module: GraphModule) -> bool:
+    return bool(_candidates(module))
+
+
+def _candidates(module: GraphModule) -> list[Pattern]:
     names = called_names(module)
-    patterns = [pattern for pattern in PATTERNS if all(names & needed for needed in pattern.needs)]
+    return [pattern for pattern in PATTERNS.values() if all(names & needed for needed in pattern.needs)]
+
+
+def decide(module: GraphModule, options: Options, obstacle: Obstacle) -> Decision:
+    """Its one change to `module` is to write out the nodes in which something fuses."""
+    patterns, decision, expansions = _candidates(module), Decision(), []
     if not patterns:  # the shadow trace is too slow to run for nothing
-        return [], []
-    sites: list[Site] = []
-    rewrites = []
+        return decision
     try:
-        fake_mode = compat.fake_mode_of(module.graph)
-        with compat.faking(fake_mode):
+        expansions = expand(module)
+        with compat.faking(compat.fake_mode_of(module.graph)):
             for trace in shadow(module):
-                findings = list(_find(patterns, trace, options, obstacle))
-                chosen = choose([legal for finding in findings for legal in finding.legal])
-                replaced = _replaced(findings, chosen)
-                sites += [site for finding in findings for site in _sites(finding, chosen, replaced)]
-                declined = [finding for finding in findings if not any(legal in chosen for legal in finding.legal)]
-                concealed = [op for finding in declined if (op := finding.pattern.to_conceal(finding.anchor))]
-                if chosen or concealed:
-                    rewrites.append((trace, chosen, concealed))
+                _decide(list(_find(patterns, trace, options, obstacle)), trace, decision)
     except Exception as error:
         logger.debug("matching failed", exc_info=True)
         warnings.warn(f"fusepass failed on a graph and left it to inductor: {error!r}", FallbackWarning, stacklevel=1)
-        return [Site(pattern.name, "unknown", f"fusepass failed on this graph: {error!r}") for pattern in patterns], []
-    return sites, rewrites
+        decision = Decision([Site(p.name, "unknown", f"fusepass failed on this graph: {error!r}") for p in patterns])
+    finally:
+        settle(expansions, {node for legal in decision.fused for node in legal.nodes})
+    return decision
+
+
+def _decide(findings: list[_Finding], trace: Trace, decision: Decision) -> None:
+    chosen = choose([legal for finding in findings for legal in finding.legal])
+    taken, concealed = set(chosen), []
+    replaced = {
+        (f.pattern.name, op) for f in findings for legal in f.legal if legal in taken for op in legal.fusion.replaces
+    }
+    for finding in findings:
+        name, source = finding.pattern.name, finding.anchor.source
+        rest = f" (the rest was declined: {finding.reasons[0]})" if finding.reasons else ""
+        fused = {
+            legal: Site(name, source, None, legal.fusion.detail + rest) for legal in finding.legal if legal in taken
+        }
+        decision.fused |= fused
+        decision.sites += fused.values()
+        if not fused:
+            concealed += filter(None, [finding.pattern.to_conceal(finding.anchor)])
+        if not fused and (name, finding.anchor) not in replaced:  # or it is a part of a site with another anchor
+            reason = "it overlaps a larger fusion" if finding.legal else finding.reasons[0]
+            decision.sites.append(Site(name, source, reason))
+    if chosen or concealed:
+        decision.rewrites.append((trace, chosen, concealed))
 
 
 def _find(patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obstacle) -> Iterator[_Finding]:
@@ -106,25 +137,8 @@ def _find(patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obs
 
 def _accept(fusion: Fusion, pattern: Pattern, trace: Trace, options: Options, obstacle: Obstacle) -> Legal:
     require(pattern.name not in options.disable, "disabled by the option fusepass.disable")
-    if unsupported := obstacle(fusion.root.value.device):
+    if unsupported := obstacle(fusion.root.value.device, options.interpret):
         raise Refusal(unsupported)
     legal = check(fusion, trace)
     require(options.force or not fusion.too_small, f"too small to pay: {fusion.too_small}")
     return legal
-
-
-def _replaced(findings: list[_Finding], chosen: list[Legal]) -> set[tuple[str, Op]]:
-    """The ops that are replaced, each with the name of the pattern that does it."""
-    patterns = {legal: finding.pattern.name for finding in findings for legal in finding.legal}
-    return {(patterns[legal], op) for legal in chosen for op in legal.fusion.replaces}
-
-
-def _sites(finding: _Finding, chosen: list[Legal], replaced: set[tuple[str, Op]]) -> list[Site]:
-    name, source = finding.pattern.name, finding.anchor.source
-    fused = [legal.fusion for legal in finding.legal if legal in chosen]
-    if not fused and (name, finding.anchor) in replaced:
-        return []  # it is a part of a site that has another anchor
-    if not fused:
-        return [Site(name, source, "it overlaps a larger fusion" if finding.legal else finding.reasons[0])]
-    rest = f" (the rest was declined: {finding.reasons[0]})" if finding.reasons else ""
-    return [Site(name, source, None, fusion.detail + rest) for fusion in fused]

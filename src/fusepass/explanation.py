@@ -2,47 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
+from torch.fx import GraphModule
 
 from fusepass import compat
-from fusepass.driver import survey
-from fusepass.options import resolve
+from fusepass.backend import options_for
+from fusepass.driver import has_candidates, survey
+from fusepass.options import Options
 from fusepass.report import Report, publish, record
+from fusepass.retracing import join_graph
+from fusepass.state import preserved, reachable
+
+Inspector = Callable[[GraphModule, Options], None]
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What would fuse on a GPU if `model` were compiled and called with these arguments. It needs no GPU.
 
-    The model runs once, eagerly, in the caller's grad and autocast modes. Its buffers, its tensor arguments
-    and the random state are put back afterwards.
+    The model runs once, eagerly, in the caller's grad and autocast modes. Its buffers and attributes, its arguments
+    and the random state are put back afterwards. A model that is compiled already lends its options.
     """
-    options, _ = resolve({}, {})
-
-    def backend(module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        publish(survey(module, options))
-        return module.forward
-
-    buffers = list(model.buffers()) if isinstance(model, torch.nn.Module) else []
-    tensors = [leaf for leaf in compat.tree_leaves((args, kwargs, buffers)) if isinstance(leaf, torch.Tensor)]
-    with record() as report, _preserved(tensors), compat.throwaway_compilation():
-        torch.compile(compat.uncompiled(model), backend=backend, dynamic=False)(*args, **kwargs)
+    with record() as report:
+        trial_run(model, args, kwargs, publish_survey, keeps_parameters=False)
     return report
 
 
-@contextmanager
-def _preserved(tensors: list[torch.Tensor]) -> Iterator[None]:
-    dense = [t for t in tensors if t.layout == torch.strided and not (t.is_meta or t.is_nested or is_lazy(t))]
-    saved = [(tensor, tensor.detach().clone()) for tensor in dense]
-    try:
-        with torch.random.fork_rng(devices={tensor.device.index for tensor in tensors if tensor.is_cuda}):
-            yield
-    finally:
-        for tensor, copy in saved:
-            if not torch.isclose(tensor, copy, rtol=0, atol=0, equal_nan=True).all():
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.detach().copy_(copy)
+def publish_survey(module: GraphModule, options: Options) -> None:
+    publish(survey(module, options))
+
+
+def inspecting(inspector: Inspector, options: Options) -> Callable[..., Any]:
+    """A backend that shows `inspector` the graphs that fusepass would get, and then runs them eagerly."""
+
+    def backend(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+        join_graph(module, has_candidates)
+        inspector(module, options)
+        return module.forward
+
+    return backend
+
+
+def trial_run(model: Any, args: Any, kwargs: Any, inspector: Inspector, keeps_parameters: bool) -> None:
+    if not callable(model):
+        raise TypeError(f"the model must be a module or a function, not {type(model).__name__}")
+    items = reachable(model, (args, kwargs))
+    compiled = (found for found in map(compat.backend_of, items) if found[0] is not None)
+    backend, settings = next(compiled, (None, {}))
+    backend = inspecting(inspector, options_for(backend, settings.get("options")))
+    with preserved(items, keeps_parameters), compat.throwaway_compilation():
+        for item in items:
+            if isinstance(item, torch.nn.Module):
+                compat.forget_compilation(item)
+        torch.compile(compat.uncompiled(model), backend=backend, dynamic=False)(*args, **kwargs)

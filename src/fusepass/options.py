@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusepass import compat
+from fusepass.patterns import PATTERNS
 from fusepass.precision import check_precision
 
 PREFIX = "fusepass."
-PATTERN_NAMES = ("trimul", "conv1d", "attention", "var_mean", "segments")
 _SWITCH_WORDS = {"1": True, "true": True, "0": False, "false": False}
 
 
@@ -29,8 +29,8 @@ def _pattern_names(label: str, value: Any) -> tuple[str, ...]:
         value = [name.strip() for name in value.split(",") if name.strip()]
     names = list(value) if isinstance(value, Iterable) else [value]
     for name in names:
-        if name not in PATTERN_NAMES:
-            raise ValueError(f"{label}: unknown pattern {name!r}; the patterns are {', '.join(PATTERN_NAMES)}")
+        if not isinstance(name, str) or name not in PATTERNS:
+            raise ValueError(f"{label}: unknown pattern {name!r}; the patterns are {', '.join(PATTERNS)}")
     return tuple(sorted(set(names)))
 
 

@@ -19,6 +19,8 @@ from torch.fx import GraphModule, Node
 
 Size = Any  # an int or a SymInt
 
+PROVENANCE = ("stack_trace", "nn_module_stack")  # in a node's meta
+
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH = Path(torch.__file__).parent
 

@@ -8,12 +8,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+from torch.fx import Node
 
 from fusepass.graph.fusion import Fusion
 from fusepass.graph.ir import Op, Trace, Value
 from fusepass.graph.overwriting import check_overwrite
 from fusepass.graph.refusal import Refusal, require, require_float
 from fusepass.graph.replacement import Replacement
+from fusepass.graph.sharding import check_placements
 from fusepass.graph.terms import MOVES, Term
 
 _KEEPING_VALUES = (MOVES - {"_to_copy"}) | {"repeat", "detach"}
@@ -30,6 +32,11 @@ class Legal:
         """What no other fusion may replace as well."""
         return {*self.fusion.replaces, self.fusion.root.op}
 
+    @property
+    def nodes(self) -> set[Node]:
+        """Of Dynamo's graph: those that it replaces or reads."""
+        return {op.node for op in self.covered} | {leaf.value.handles[0] for leaf in self.replacement.leaves}
+
 
 def check(fusion: Fusion, trace: Trace) -> Legal:
     root = fusion.root.value
@@ -38,6 +45,7 @@ def check(fusion: Fusion, trace: Trace) -> Legal:
     require(not trace.forward_mode, "forward-mode differentiation is not supported")
     replacement = Replacement(fusion, trace)
     leaves = [leaf.value for leaf in replacement.leaves]
+    check_placements([term.value for term in fusion.roots], leaves, bool(replacement.target or fusion.writes))
     covered = _between([*replacement.leaves, *fusion.deduced], fusion)
     _check_values(fusion, leaves, covered)
     _check_window(fusion, replacement, covered, trace)

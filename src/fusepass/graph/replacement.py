@@ -15,7 +15,10 @@ from fusepass.graph.fusion import Fusion, Operand
 from fusepass.graph.indices import Axis, Digit, Index, Window, atoms, extent, indices
 from fusepass.graph.ir import Size, Trace, Value
 from fusepass.graph.refusal import require
+from fusepass.graph.sharding import is_distributed
 from fusepass.graph.terms import Term
+
+_PREPARATIONS = ("reshape", "squeeze", "unsqueeze", "permute", "contiguous")
 
 Source = Value | tuple[fx.Node, int | None]
 """What feeds a placeholder: a tensor, or a number given as a node or as one axis of a node's tensor."""
@@ -43,6 +46,18 @@ class Replacement:
                 target = getattr(torch.Tensor, step.target) if isinstance(step.target, str) else step.target
                 compat.set_example_value(step, target(*args, **kwargs))
         return compat.example_value(node)
+
+    def recipe(self, node: fx.Node) -> Any:
+        """A key that is equal, in any replacement, for the same view or copy of a tensor that never changes."""
+        if node in self.sources:
+            value = self.sources[node]
+            constant = isinstance(value, Value) and not (value.storage.writes or value.storage.exposed)
+            shareable = constant and not is_distributed(value.handles[0])  # type: ignore[union-attr]
+            return (value, self._fusion.root.op.grad_enabled) if shareable else None
+        if node.target not in _PREPARATIONS or len(node.all_input_nodes) != 1 or node in self.results:
+            return None
+        source = self.recipe(node.all_input_nodes[0])
+        return source and (source, node.target, str(node.args[1:]))
 
     def _input(self, key: Any, source: Source, example: Any) -> Any:
         if key not in self._inputs:

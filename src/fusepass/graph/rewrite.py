@@ -6,21 +6,25 @@ root's later uses change: whatever else still needs a matched node keeps it.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import fx
 
 from fusepass import compat
-from fusepass.graph.ir import Op, Trace, Value
+from fusepass.graph.ir import PROVENANCE, Op, Trace, Value
 from fusepass.graph.legality import Legal
+from fusepass.graph.sharding import unwrapped, wrapped
 
 
 def rewrite(trace: Trace, chosen: list[Legal], concealed: list[Op]) -> None:
     """`chosen` is in the order of its roots. Call it outside `compat.faking`, since it adds guards."""
     graph = trace.module.graph
     replaced: dict[fx.Node, fx.Node] = {}
+    prepared: dict[Any, fx.Node] = {}
     for match in chosen:
         match.fusion.root.sizes.guard()
-        results, target = _splice(match, graph, replaced), match.replacement.target
+        results, target = _splice(match, graph, replaced, prepared), match.replacement.target
         for root, result in () if target else zip(match.fusion.roots, results, strict=True):
             _redirect(root.value, result, trace, replaced)
         for write in match.fusion.writes or [match.fusion.root.op] * bool(target):
@@ -45,25 +49,34 @@ def _redirect(root: Value, result: fx.Node, trace: Trace, replaced: dict[fx.Node
             replaced[handle] = result
 
 
-def _splice(match: Legal, graph: fx.Graph, replaced: dict[fx.Node, fx.Node]) -> list[fx.Node]:
-    replacement, after = match.replacement, match.fusion.root.op.node
-    provenance: dict[str, object] = {
-        key: after.meta[key] for key in ("stack_trace", "nn_module_stack") if key in after.meta
-    }
+def _splice(
+    match: Legal, graph: fx.Graph, replaced: dict[fx.Node, fx.Node], prepared: dict[Any, fx.Node]
+) -> list[fx.Node]:
+    """Layers that make the same copy of one tensor share it: inductor does not do that in inference."""
+    replacement, root = match.replacement, match.fusion.root.value
+    provenance = {key: root.op.node.meta[key] for key in PROVENANCE if key in root.op.node.meta}
     copies: dict[fx.Node, fx.Node] = {}
-    with graph.inserting_before(after.next):
+    tensors = []
+    with graph.inserting_before(root.op.node.next):
         for node in replacement.graph.nodes:
             source = replacement.sources.get(node)
             if source is None:
-                copies[node] = graph.node_copy(node, copies.__getitem__)
-                copies[node].meta.update(provenance)
-                continue
-            handle, axis = (source.handles[0], None) if isinstance(source, Value) else source
-            copies[node] = replaced.get(handle, handle)
-            if axis is not None:
-                copies[node] = graph.call_method("size", (copies[node], axis))
-                compat.set_example_value(copies[node], compat.example_value(node))
-    return [copies[result] for result in replacement.results]
+                recipe = replacement.recipe(node)
+                if recipe is None or recipe not in prepared:
+                    prepared[recipe] = graph.node_copy(node, copies.__getitem__)
+                    prepared[recipe].meta.update(provenance)
+                copies[node] = prepared[recipe]
+            elif isinstance(source, Value):
+                tensors.append(replaced.get(source.handles[0], source.handles[0]))
+                copies[node] = unwrapped(tensors[-1], source, root)
+            else:
+                handle, axis = source
+                copies[node] = replaced.get(handle, handle)
+                if axis is not None:
+                    copies[node] = graph.call_method("size", (copies[node], axis))
+                    compat.set_example_value(copies[node], compat.example_value(node))
+        results = zip(replacement.results, match.fusion.roots, strict=True)
+        return [wrapped(copies[result], term.value, tensors) for result, term in results]
 
 
 def _conceal(op: Op) -> None:

@@ -6,14 +6,16 @@ There casts are explicit, einsum, matmul and linear are all mm or bmm, and layer
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from fusepass import compat
+from fusepass.graph.expansion import UNEVALUATED
 from fusepass.graph.ir import Op, Storage, Trace, Value, call_name
+from fusepass.graph.sharding import is_boundary
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _READS_DATA = frozenset({"item", "tolist", "_local_scalar_dense", "_assert_async"})
@@ -40,7 +42,7 @@ def called_names(module: GraphModule) -> set[str]:
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in compat.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [compat.local_shard(leaf) for leaf in compat.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 @contextmanager
@@ -99,18 +101,32 @@ class _Shadow(compat.TorchDispatchMode):
             return example
         if name in _REWIRES_AUTOGRAD:
             self._opaque(node, args[0], _tensors(args))
+        if is_boundary(node):
+            return self._boundary(self._call(node, args, kwargs), _tensors((args, kwargs)))
+        if node.meta.pop(UNEVALUATED, False):
+            with self:
+                compat.set_example_value(node, self._call(node, args, kwargs))
+            return compat.example_value(node)
         if self._can_run(node, example):
-            torch.set_autocast_cache_enabled(False)  # a cached cast would go unrecorded
-            try:
-                with self:
-                    if isinstance(node.target, str):
-                        return getattr(args[0], node.target)(*args[1:], **kwargs)
-                    return node.target(*args, **kwargs)
-            except Exception:  # Dynamo has fall-backs for ops without a fake kernel; to us they are opaque
-                pass
+            # Dynamo has fall-backs for ops without a fake kernel; to us they are opaque.
+            with suppress(Exception), self:
+                return self._call(node, args, kwargs)
         if name in compat.CHECKPOINTS and isinstance(body := node.args[0], Node):
             self.inner_traces += shadow(self.trace.module.get_submodule(str(body.target)))  # type: ignore[arg-type]
         return self._opaque(node, example, _tensors((args, kwargs)))
+
+    @staticmethod
+    def _call(node: Node, args: Any, kwargs: Any) -> Any:
+        torch.set_autocast_cache_enabled(False)  # a cached cast would go unrecorded
+        if isinstance(node.target, str):
+            return getattr(args[0], node.target)(*args[1:], **kwargs)
+        return node.target(*args, **kwargs)
+
+    def _boundary(self, result: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
+        """A value of its own, even where the shard is the same tensor object, by an op that no query sees through."""
+        result = torch.ops.aten.alias.default(result)
+        self._new_value(compat.local_shard(result), self._new_op(inputs))
+        return result
 
     @staticmethod
     def _is_metadata(example: Any) -> bool:
@@ -144,6 +160,8 @@ class _Shadow(compat.TorchDispatchMode):
         return example
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if compat.dtensor_type() in types:
+            return NotImplemented  # it then calls us with the ops on its shard
         kwargs = kwargs or {}
         if compat.is_composite(func):  # under inference_mode these arrive whole
             with self:
@@ -215,10 +233,10 @@ class _Shadow(compat.TorchDispatchMode):
             self.latest[id(tensor)][1].requires_grad = tensor.requires_grad
         result = self.results[node]
         if isinstance(result, torch.Tensor):
-            value = self._read(result)
+            value = self._read(compat.local_shard(result))
             value.handles.append(node)
             value.visible, value.requires_grad = True, result.requires_grad
-            for axis, size in enumerate(value.shape):
+            for axis, size in enumerate(result.shape):
                 if isinstance(size, torch.SymInt):
                     self.trace.numbers.setdefault(compat.expression(size), (node, axis))
         elif isinstance(result, torch.SymInt | torch.SymFloat):

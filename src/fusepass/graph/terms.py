@@ -9,7 +9,8 @@ import torch
 
 from fusepass.graph.indices import Axis, Index, Sizes, indices
 from fusepass.graph.ir import Op, Value
-from fusepass.graph.refusal import found, require
+from fusepass.graph.refusal import Refusal, found, require
+from fusepass.graph.sharding import is_distributed
 from fusepass.precision import FLOATS
 
 RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"})
@@ -81,6 +82,8 @@ class Term:
                 if source != target and not harmless:
                     break
                 copied = True
+        if best is None and is_distributed(self.op.node):
+            raise Refusal(f"with these placements, DTensor moves data between ranks inside `{self.op.node.name}`")
         return found(best, f"an operand exists only inside `{self.op.node.name}`")
 
     def before_move(self) -> Term | None:

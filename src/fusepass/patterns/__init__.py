@@ -2,4 +2,5 @@
 
 from fusepass.patterns import attention, conv1d, segments, trimul, var_mean
 
-PATTERNS = (trimul.PATTERN, attention.PATTERN, conv1d.PATTERN, var_mean.PATTERN, segments.PATTERN)
+BUILT_IN = (trimul.PATTERN, conv1d.PATTERN, attention.PATTERN, var_mean.PATTERN, segments.PATTERN)
+PATTERNS = {pattern.name: pattern for pattern in BUILT_IN}  # `register_pattern` adds to it

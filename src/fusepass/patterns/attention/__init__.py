@@ -14,6 +14,8 @@ from fusepass.patterns.attention.near_miss import to_conceal
 from fusepass.patterns.attention.reading import find_softmax, read_attention
 from fusepass.patterns.attention.scores import without_own_scales
 
+_MODULE = "multi_head_attention_forward"
+
 
 def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
     """The second attempt takes every tensor as the model hands it over, so less can stand in its way."""
@@ -39,8 +41,8 @@ def _match(root: Value, side: int, context: Context, proves: bool) -> Fusion:
 PATTERN = Pattern(
     name="attention",
     needs=(
-        frozenset({"einsum", "matmul", "bmm", "mm", "__matmul__", "linalg_matmul", "tensordot"}),
-        frozenset({"softmax", "_softmax", "special_softmax", "softmin", "exp", "exp_"}),
+        frozenset({"einsum", "matmul", "bmm", "mm", "__matmul__", "linalg_matmul", "tensordot", _MODULE}),
+        frozenset({"softmax", "_softmax", "special_softmax", "softmin", "exp", "exp_", _MODULE}),
     ),
     anchors=CONTRACTIONS,
     attempts=_attempts,
