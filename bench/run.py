@@ -24,8 +24,8 @@ from cases import CASES, Case
 
 import fusepass
 from fusepass.cli import versions
-from fusepass.demo.measure import allowed_error, matmul_precision, median_ms, relative_error
 from fusepass.demo.workload import Workload
+from fusepass.measure import allowed_error, matmul_precision, median_ms, relative_error
 
 _WORKER_BYTES = 16 << 30  # what compiling and running the largest case can take
 

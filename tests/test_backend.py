@@ -12,7 +12,8 @@ from torch._dynamo.utils import counters
 
 import fusepass
 from fusepass import backend, compat, driver
-from fusepass.demo.measure import matmul_precision, relative_error
+from fusepass.graph.refusal import FallbackWarning
+from fusepass.measure import matmul_precision, relative_error
 
 pytestmark = pytest.mark.usefixtures("large_tiles")
 
@@ -247,9 +248,9 @@ def test_cpu_graphs_go_to_inductor(handed_over):
 
 def test_a_failing_matcher_warns_once_and_falls_back(handed_over, monkeypatch):
     monkeypatch.setattr(driver, "check", lambda *args: 1 / 0)
-    with pytest.warns(driver.FallbackWarning, match="ZeroDivisionError") as caught:
+    with pytest.warns(FallbackWarning, match="ZeroDivisionError") as caught:
         assert "ZeroDivisionError" in declined_for(interpret=True)
-    assert sum(warning.category is driver.FallbackWarning for warning in caught) == 1
+    assert sum(warning.category is FallbackWarning for warning in caught) == 1
 
 
 def test_graphs_without_an_anchor_are_not_traced(handed_over, monkeypatch):

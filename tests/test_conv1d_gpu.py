@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusepass
 from fusepass.demo.conv1d import IntoOutput
-from fusepass.demo.measure import relative_error
+from fusepass.measure import relative_error
 from fusepass.ops import conv1d
 from fusepass.ops._library import needs_no_dispatch
 

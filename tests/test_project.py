@@ -49,7 +49,8 @@ def test_the_manuals_examples_run(monkeypatch):
 
 
 def test_the_public_names():
-    assert fusepass.__all__ == ["Report", "Site", "explain", "make_backend", "ops", "record"]
+    types = {"Check", "Expression", "Report", "Site", "Verification"}
+    assert set(fusepass.__all__) == {"explain", "make_backend", "ops", "record", "register_pattern", "verify", *types}
     segments = {"fused_gate_add_", "fused_modulate_", "segment_index"}
     assert set(fusepass.ops.__all__) == {"attention", "conv1d", "trimul", "var_mean", *segments}
 

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from support import BF16, DEVICE, FLOOR, FP16, FP32, TF32_ERROR, assert_as_accurate, in_float64
 
 from fusepass import compat, ops
-from fusepass.demo.measure import matmul_precision, relative_error
 from fusepass.kernels import program
 from fusepass.kernels.trimul import plan
+from fusepass.measure import matmul_precision, relative_error
 from fusepass.ops import _trimul
 
 ARITHMETICS = [(FP32, "highest"), (FP32, "high"), (BF16, None), (FP16, None)]

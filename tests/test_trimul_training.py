@@ -27,8 +27,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusepass
 from fusepass import ops
-from fusepass.demo.measure import matmul_precision
 from fusepass.kernels.trimul import plan
+from fusepass.measure import matmul_precision
 
 OUT, FRONT = "outgoing, gate last", "outgoing, up to the product"
 

@@ -6,6 +6,20 @@ The public interface is the names below and those of `fusepass.ops`. Every other
 from fusepass import ops
 from fusepass.backend import make_backend
 from fusepass.explanation import explain
+from fusepass.patterns.custom import Expression, register_pattern
 from fusepass.report import Report, Site, record
+from fusepass.verification import Check, Verification, verify
 
-__all__ = ["Report", "Site", "explain", "make_backend", "ops", "record"]
+__all__ = [
+    "Check",
+    "Expression",
+    "Report",
+    "Site",
+    "Verification",
+    "explain",
+    "make_backend",
+    "ops",
+    "record",
+    "register_pattern",
+    "verify",
+]

@@ -18,6 +18,7 @@ from fusepass.graph.shadow import calls
 from fusepass.options import Options, parse, resolve
 from fusepass.report import publish
 from fusepass.retracing import join_graph
+from fusepass.strides import relocated
 
 _VIEWS = {"getitem", "squeeze", "unsqueeze", "permute", "size"}
 _SDPA = "scaled_dot_product_attention"
@@ -45,23 +46,31 @@ class Backend:
         split = join_graph(module, has_candidates)
         sites = fuse(module, ours)
         if any(site.reason is None for site in sites):
-            others = _other_calls(module)
-            if not split and _is_bare(others, example_inputs) and compat.has_default_settings(inductor):
-                publish(sites)
-                return _with_aligned_inputs(module.forward) if _SDPA in others else module.forward
-            compat.add_to_cache_key(inductor, f"{source_hash()} {ours}")
-            if ours.fallback_random:
-                # In torch 2.11 this pass moves each draw down to its first user, and a fused op can swap two of them.
-                inductor.config.setdefault("reorder_for_locality", False)
-            if others <= _VIEWS:
-                # Inductor's asserts protect the code that it generates. There is none, and our ops read real strides.
-                inductor.config.setdefault("size_asserts", False)
-        compiled = split(inductor, module, example_inputs) if split else inductor(module, example_inputs)
+            compiled = compile_fused(module, example_inputs, inductor, ours, split)
+        else:
+            compiled = split(inductor, module, example_inputs) if split else inductor(module, example_inputs)
         publish(sites)  # only now: inductor may make Dynamo start over, and call us again
         return compiled
 
     def reset(self) -> None:
         (self._graphing or compat.inductor(None, {})).reset()
+
+
+def compile_fused(
+    module: GraphModule, inputs: Sequence[Any], inductor: Any, options: Options, split: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """Hands over a graph that calls our ops. `inductor` is used up."""
+    others = _other_calls(module)
+    if not split and _is_bare(others, inputs) and compat.has_default_settings(inductor):
+        return _with_aligned_inputs(module.forward) if _SDPA in others else module.forward
+    compat.add_to_cache_key(inductor, f"{source_hash()} {options}")
+    if options.fallback_random:
+        # In torch 2.11 this pass moves each draw down to its first user, and a fused op can swap two of them.
+        inductor.config.setdefault("reorder_for_locality", False)
+    if others <= _VIEWS:
+        # Inductor's asserts protect the code that it generates. There is none, and our ops read real strides.
+        inductor.config.setdefault("size_asserts", False)
+    return split(inductor, module, inputs) if split else inductor(module, inputs)
 
 
 def _other_calls(module: GraphModule) -> set[str]:
@@ -84,10 +93,7 @@ def _with_aligned_inputs(forward: Callable[..., Any]) -> Callable[..., Any]:
     """cuDNN needs them, and Dynamo does not guard an address. Inductor's wrapper would copy such an input too."""
 
     def aligned(value: Any) -> Any:
-        if not isinstance(value, Tensor) or not value.data_ptr() & 15:
-            return value
-        reach = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
-        return value.as_strided((reach,), (1,)).clone().as_strided(value.shape, value.stride())
+        return relocated(value) if isinstance(value, Tensor) and value.data_ptr() & 15 else value
 
     return lambda *inputs: forward(*map(aligned, inputs))
 

@@ -89,7 +89,7 @@ def fake_mode_of(graph: torch.fx.Graph) -> Any:
     """The mode of Dynamo's example values. A backend is handed another, which belongs to AOTAutograd."""
     from torch._guards import TracingContext
 
-    values = (value for node in graph.nodes for value in tree_leaves(example_value(node)))
+    values = (local_shard(value) for node in graph.nodes for value in tree_leaves(example_value(node)))
     mode = next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
     return mode or TracingContext.get().fake_mode
 

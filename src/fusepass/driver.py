@@ -16,9 +16,10 @@ from fusepass.graph.expansion import expand, settle
 from fusepass.graph.fusion import Context, Fusion, Pattern
 from fusepass.graph.ir import Op, Trace
 from fusepass.graph.legality import Legal, check
-from fusepass.graph.refusal import Refusal, require
+from fusepass.graph.refusal import FallbackWarning, Refusal, require
 from fusepass.graph.rewrite import rewrite
 from fusepass.graph.shadow import called_names, shadow
+from fusepass.graph.sharding import collective_before
 from fusepass.hardware import obstacle
 from fusepass.options import Options
 from fusepass.patterns import PATTERNS
@@ -26,10 +27,6 @@ from fusepass.precision import torch_precision
 from fusepass.report import Site, logger
 
 Obstacle = Callable[[torch.device, bool], str | None]
-
-
-class FallbackWarning(RuntimeWarning):
-    """fusepass itself failed on a graph, and left it to inductor."""
 
 
 @dataclass
@@ -125,7 +122,7 @@ def _find(patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obs
                 legal = _accept(attempt(), pattern, trace, options, obstacle)
             except Refusal as refusal:
                 if all(legal.fusion.partial for legal in finding.legal):  # otherwise nothing is left to explain
-                    finding.reasons.append(str(refusal))
+                    finding.reasons.append(f"{refusal}{collective_before(anchor)}")
                 continue
             finding.legal.append(legal)
             if not legal.fusion.partial and not legal.claims & claimed:

@@ -56,4 +56,5 @@ def trial_run(model: Any, args: Any, kwargs: Any, inspector: Inspector, keeps_pa
         for item in items:
             if isinstance(item, torch.nn.Module):
                 compat.forget_compilation(item)
-        torch.compile(compat.uncompiled(model), backend=backend, dynamic=False)(*args, **kwargs)
+        with torch.compiler.set_stance(force_backend=backend):  # for compiled functions behind a graph break
+            torch.compile(compat.uncompiled(model), backend=backend, dynamic=False)(*args, **kwargs)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -28,13 +30,31 @@ class Report:
     declined: list[Site] = field(default_factory=list)
 
     def __str__(self) -> str:
-        rows = [(site.pattern, "fused", site.source, site.detail) for site in self.fused]
-        rows += [(site.pattern, "declined", site.source, site.reason or "") for site in self.declined]
-        if not rows:
-            return "fusepass found no site"
-        rows.insert(0, ("pattern", "decision", "source", "form or reason"))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return site_table(self)
+
+
+def site_table(report: Report, place: Callable[[str], str] = str) -> str:
+    """Equal sites, as in repeated layers, share a row."""
+    rows = [
+        (site.pattern, counted(decision, count), place(site.source), site.reason or site.detail)
+        for decision, sites in (("fused", report.fused), ("declined", report.declined))
+        for site, count in Counter(sites).items()
+    ]
+    return table([("pattern", "decision", "source", "form or reason"), *rows]) if rows else "fusepass found no site"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def counted(word: str, count: int) -> str:
+    return word if count == 1 else f"{word} x{count}"
+
+
+def short(source: str) -> str:
+    """Without the way to an installed package, or to the working directory."""
+    return source.rpartition(f"-packages{os.sep}")[2].removeprefix(os.path.join(os.getcwd(), ""))
 
 
 _recording: list[Report] = []

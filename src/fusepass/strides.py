@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 
 def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
     strides, stride = [0] * len(shape), 1
@@ -16,3 +18,10 @@ def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
 def order_of(strides: Sequence[int]) -> list[int]:
     """A broadcast axis counts as the slowest."""
     return sorted(range(len(strides)), key=lambda axis: (strides[axis] != 0, -strides[axis]))
+
+
+def relocated(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A copy with the same strides, also where they repeat elements or leave gaps."""
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.as_strided((reach if tensor.numel() else 0,), (1,))
+    return memory.to(dtype or tensor.dtype, copy=True).as_strided(tensor.shape, tensor.stride())

@@ -12,12 +12,12 @@ import torch
 from fusepass.backend import make_backend
 from fusepass.demo.attention import attention
 from fusepass.demo.conv1d import conv1d
-from fusepass.demo.measure import allowed_error, matmul_precision, median_ms, relative_error
 from fusepass.demo.segments import segments
 from fusepass.demo.trimul import esmfold_trimul, trimul
 from fusepass.demo.var_mean import TwoCalls, var_mean
 from fusepass.demo.workload import Workload
 from fusepass.hardware import obstacle
+from fusepass.measure import allowed_error, matmul_precision, median_ms, relative_error
 from fusepass.report import record
 
 

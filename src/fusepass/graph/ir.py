@@ -88,6 +88,7 @@ class Op:
     opaque: bool = False  # it may do anything
     rereads: bool = False  # it stands for its first input as seen after the writes that made the others
     live: bool = False
+    communicates: bool = False  # with other ranks
 
     def bind(self, *names: str) -> tuple[Any, ...] | None:
         """The named arguments, provided that every other one is at its default."""

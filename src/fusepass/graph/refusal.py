@@ -15,6 +15,10 @@ class Refusal(Exception):
     """A site will not fuse. The message is the reason that its user reads."""
 
 
+class FallbackWarning(RuntimeWarning):
+    """fusepass or a user's pattern failed, and the work was left to inductor."""
+
+
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Refusal(reason)

@@ -12,7 +12,7 @@ from fusepass.graph.indices import Axis, Digit, Window, atoms
 from fusepass.graph.ir import Value
 from fusepass.graph.terms import MOVES, Term
 
-_REPEATABLE = MOVES | {
+REPEATABLE = MOVES | {
     "eq", "ne", "lt", "le", "gt", "ge", "logical_not", "bitwise_not", "arange", "add", "sub", "mul", "div",
     "floor_divide", "remainder", "clamp", "clamp_min", "clamp_max", "repeat", "detach",
 }  # fmt: skip
@@ -27,7 +27,7 @@ def same(a: Any, b: Any, depth: int = _DEEPEST) -> bool:
         return not isinstance(a, Value) and not isinstance(b, Value) and compat.expression(a) == compat.expression(b)
     if a is b:
         return True
-    if not (depth and a.op.name in _REPEATABLE and _alike(a, b)):
+    if not (depth and a.op.name in REPEATABLE and _alike(a, b)):
         return False
     return all(same(arg, b.op.args[name], depth - 1) for name, arg in a.op.args.items())
 

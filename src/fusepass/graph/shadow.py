@@ -178,7 +178,7 @@ class _Shadow(compat.TorchDispatchMode):
         if not written and not _tensors(result):
             return result
         op = self._new_op([] if name in _FROM_METADATA else _tensors(given))
-        op.args, op.defaults = bound, defaults
+        op.args, op.defaults, op.communicates = bound, defaults, "c10d" in func.namespace
         if name == "lift_fresh":
             op.args["number"] = compat.known_number(args[0])
         if func.namespace == "aten" and written in ([], ["self"]):

@@ -6,6 +6,7 @@ get right is the gradients: a replicated operand of a sharded result gets a part
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,10 @@ import torch
 from torch import fx
 
 from fusepass import compat
-from fusepass.graph.ir import Value
+from fusepass.graph.ir import Op, Value
 from fusepass.graph.refusal import require
+
+_NEARBY = 48  # ops; more than a site has
 
 
 def is_distributed(node: fx.Node) -> bool:
@@ -26,6 +29,16 @@ def is_boundary(node: fx.Node) -> bool:
     if not compat.dtensor_type() or not isinstance(compat.example_value(node), torch.Tensor):
         return False
     return "redistribute" in str(node.target) or is_distributed(node) != any(map(is_distributed, node.all_input_nodes))
+
+
+def collective_before(anchor: Op) -> str:
+    """What to add to a refusal, since a pattern cannot tell why it has lost the trail."""
+    ops = [anchor] * is_distributed(anchor.node)
+    for op in itertools.islice(ops, _NEARBY):  # the list grows
+        if op.communicates:
+            return f"; DTensor moves data between ranks at {op.source}, and no site reaches across that"
+        ops += (value.op for value in op.inputs if value.op not in ops)
+    return ""
 
 
 def _whole(value: Value) -> Any:

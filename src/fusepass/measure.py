@@ -1,4 +1,4 @@
-"""Errors and times, as the demo and the benchmarks take them."""
+"""Errors and times, as `verify`, the demo and the benchmarks take them."""
 
 from __future__ import annotations
 
