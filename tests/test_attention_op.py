@@ -163,6 +163,14 @@ def test_heads_that_share_a_bias_share_a_program(as_if_large, launched, monkeypa
     assert launched[0][1].heads == 2
 
 
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_a_shared_bias_is_transposed_across_ragged_tiles(as_if_large, launches, by_columns):
+    q, k, v = (randn(4, 2, 1, length, 16, dtype=BF16) for length in (70, 67, 67))
+    bias = randn(2, 1, 67, 70, dtype=BF16).mT if by_columns else randn(2, 1, 70, 80, dtype=BF16)[..., :67]
+    compare(q, k, v, bias=[bias])
+    assert "transpose" in launches
+
+
 def test_a_single_key_gives_exactly_its_value(as_if_large):
     q, k, v = qkv(64, 70, dtype=BF16)
     result = attention(q, k, v, mask=torch.arange(70, device=DEVICE) == 5)

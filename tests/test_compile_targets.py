@@ -19,7 +19,7 @@ from fusepass.ops import _trimul, attention, conv1d, fused_gate_add_, fused_modu
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 take sm_80's tiles, and have less than it
 WITHOUT_PRODUCTS = {
     "pack", "prepare", "survey", "schedule", "merge", "convolve", "differentiate", "add_parts",
-    "modulate", "unmodulate", "add_written", "moments", "merge_splits", "spread_back", "add_up",
+    "modulate", "unmodulate", "add_written", "moments", "merge_splits", "spread_back", "add_up", "transpose",
 }  # fmt: skip
 
 
@@ -164,6 +164,15 @@ def test_conv1d_launches_every_kernel_and_loads_vectors(built, channels_last, ve
 def test_conv1d_with_ragged_groups_a_dilation_and_a_change_of_order(built):
     convolve(torch.empty(2, 15, 37), group=3, taps=1, dilation=3, channels_last=True)
     assert set(built) == launched_kernels("conv1d")
+
+
+def test_conv1d_with_gates(built):
+    def gated(packed, weight):
+        b, c, x = packed.mT.chunk(3, 1)
+        return c * F.conv1d(b * x, weight, padding=3, groups=256)[..., :-3]
+
+    rewritten(gated)(torch.empty(2, 512, 768, dtype=BF16), torch.empty(256, 1, 4, dtype=BF16))
+    assert set(built) == {"convolve"} and not built["convolve"].metadata.shared
 
 
 def arithmetic(kernel):

@@ -353,7 +353,7 @@ def forget_compilation(module: torch.nn.Module) -> None:
     """Undoes `module.compile()` or `torch.compile(module)`, by changing nothing but entries of `vars(module)`."""
     vars(module).pop("_compiled_call_impl", None)
     if "_orig_mod" in module._modules:
-        vars(module)["forward"] = module._orig_mod.__call__
+        vars(module)["forward"] = uncompiled(module).__call__
 
 
 @contextmanager

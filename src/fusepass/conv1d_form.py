@@ -1,6 +1,6 @@
 """What one conv1d call computes, apart from its tensors and its padding. The op and the kernels share it.
 
-Tensors come in this order: x [B, C, L], the weight [D, C / groups, K] and perhaps the bias [D].
+Tensors come in this order: x [B, C, L], the weight [D, C / groups, K], perhaps the bias [D], and any gates.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ class Form:
     dtype: torch.dtype  # of the result
     order: tuple[int, ...]  # the result's batch (0), channels (1) and time (2), from the slowest in memory
     transposed: bool  # x and the result are [B, L, C]. Views around the op would cost host time, forward and backward
+    gates: tuple[str, ...] = ()  # "before" multiplies x, and "after" the result. Only in inference
 
     def result(self, batch: Any, channels: Any, steps: Any, gap: Any) -> tuple[list[Any], list[Any]]:
         """Its shape and strides, where `gap` unused steps follow its last in memory."""

@@ -89,7 +89,8 @@ def decide(module: GraphModule, options: Options, obstacle: Obstacle) -> Decisio
 
 def _decide(findings: list[_Finding], trace: Trace, decision: Decision) -> None:
     chosen = choose([legal for finding in findings for legal in finding.legal])
-    taken, concealed = set(chosen), []
+    taken = set(chosen)
+    concealed: list[Op] = []
     replaced = {
         (f.pattern.name, op) for f in findings for legal in f.legal if legal in taken for op in legal.fusion.replaces
     }

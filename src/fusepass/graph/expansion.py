@@ -63,10 +63,10 @@ def expand(module: fx.GraphModule) -> list[Expansion]:
 def _expansion(node: fx.Node, given: dict[str, Any]) -> Expansion:
     graph, following = node.graph, node.next
     tracer = fx.proxy.GraphAppendingTracer(graph)
-    proxies = {source: fx.Proxy(source, tracer) for source in node.all_input_nodes}
+    proxies: dict[fx.Node, Any] = {source: fx.Proxy(source, tracer) for source in node.all_input_nodes}
     with graph.inserting_before(following):
         outputs = _attend(SimpleNamespace(**fx.map_arg(given, proxies.__getitem__)))
-    nodes = []
+    nodes: list[fx.Node] = []
     while (new := (nodes or [node])[-1].next) is not following:
         new.meta = {key: node.meta[key] for key in PROVENANCE if key in node.meta} | {UNEVALUATED: True}
         nodes.append(new)

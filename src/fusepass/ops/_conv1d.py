@@ -7,7 +7,7 @@ wrapper. `conv1d_form.py` has the order of the tensors.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,10 +20,18 @@ from fusepass.strides import dense_strides
 
 
 def form(
-    *, dilation: int, flipped: bool, silu: bool, dtype: torch.dtype, order: Sequence[int], transposed: bool = False
+    *,
+    dilation: int,
+    flipped: bool,
+    silu: bool,
+    dtype: torch.dtype,
+    order: Sequence[int],
+    transposed: bool = False,
+    gates: Iterable[str] = (),
 ) -> str:
     """A `Form`, as the ops take it."""
-    return f"{dilation} {int(flipped)} {int(silu)} {str(dtype)[6:]} {order[0]}{order[1]}{order[2]} {int(transposed)}"
+    words = dilation, int(flipped), int(silu), str(dtype)[6:], "".join(map(str, order)), int(transposed), *gates
+    return " ".join(map(str, words))
 
 
 def call(operands: list[Any], form: str, left: Any, outputs: Any, gap: Any = 0, *, differentiable: bool) -> Any:
@@ -37,10 +45,9 @@ def call_into(operands: list[Any], out: Any, form: str, left: Any) -> Any:
 
 @functools.cache
 def _parse(form: str) -> Form:
-    dilation, flipped, silu, dtype, order, transposed = form.split()
-    return Form(
-        int(dilation), flipped == "1", silu == "1", getattr(torch, dtype), tuple(map(int, order)), transposed == "1"
-    )
+    dilation, flipped, silu, dtype, order, transposed, *gates = form.split()
+    layout = tuple(map(int, order)), transposed == "1"
+    return Form(int(dilation), flipped == "1", silu == "1", getattr(torch, dtype), *layout, tuple(gates))
 
 
 @functools.cache

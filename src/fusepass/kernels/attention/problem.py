@@ -13,6 +13,7 @@ from fusepass.attention_form import MASKED_OUT, Form
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.plan import QUICK_SCALE, PlannedStep, Side
+from fusepass.kernels.attention.transposing import TILE, transpose
 from fusepass.kernels.program import Buffer, Program
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -91,13 +92,24 @@ class Problem:
                 continue
             pitch = triton.cdiv(columns, 16) * 16
             copy = self.program.empty((*outer, rows, pitch), view.buffer.meta.dtype)
-
-            def fill(target: Any, source: Any, shape: Any = shape, strides: Any = view.strides) -> None:
-                target[..., : shape[-1]].copy_(source.as_strided(shape, strides))
-
-            self.program.call(fill, copy, view.buffer)
+            self._fill(copy, View(view.buffer, shape, view.strides))
             self.sides[n] = View.of(copy, shape).exchanged(axis, -1)
             self.readable[n] = (self.queries, pitch) if axis == -1 else (pitch, self.keys)
+
+    def _fill(self, copy: Buffer, view: View) -> None:
+        *outer, rows, columns = shape = view.shape
+        if view.strides[-2] != 1:
+            strides = view.strides
+
+            def fill(target: Any, source: Any) -> None:
+                target[..., :columns].copy_(source.as_strided(shape, strides))
+
+            self.program.call(fill, copy, view.buffer)
+            return
+        views = view, View.of(copy, shape)
+        axes = Axes(outer, views)
+        programs = axes.count * triton.cdiv(rows, TILE) * triton.cdiv(columns, TILE)
+        self.program.launch(transpose, (programs,), *map(axes.argument, views), axes.sizes, rows, columns, TILE)
 
     def scene(self, axes: Axes, band: tuple[int, int], late: bool = False, quick: bool = False) -> tuple[Any, ...]:
         """The kernels' arguments from `sizes` to `keys`, with the numbers and limits in the order that `scores` has.

@@ -22,9 +22,20 @@ from fusepass.kernels.program import Buffer, Program, programmed
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 
 
+@triton.jit
+def _times(run, factors):
+    products = ()
+    for step in tl.static_range(len(run)):
+        products += (run[step] * factors[step],)
+    return products
+
+
 @triton.jit(do_not_specialize=["length", "outputs", "shift", "stretches"])
-def convolve(x, weight, bias, y, length, outputs, shift, stretches, X: tl.constexpr, Y: tl.constexpr, P: tl.constexpr):
-    """The padding on the left is `shift + X.phase`."""
+def convolve(
+    x, weight, bias, y, before, after, length, outputs, shift, stretches,
+    X: tl.constexpr, Y: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr, P: tl.constexpr,
+):  # fmt: skip
+    """The padding on the left is `shift + X.phase`. A gate whose access is None is absent."""
     program = tl.program_id(0)
     if P.along_time:
         stretch, block = program % stretches, program // stretches % P.blocks
@@ -38,6 +49,8 @@ def convolve(x, weight, bias, y, length, outputs, shift, stretches, X: tl.conste
     for member in range(P.inputs):
         source, begin = channel // P.outputs * P.inputs + member, start - multiple(shift, X.unit)
         run = read(x, batch, source, live, begin, length, -X.phase, P.steps + P.taps - 1, X, P)
+        if BEFORE is not None:
+            run = _times(run, read(before, batch, source, live, begin, length, -X.phase, len(run), BEFORE, P))
         taps, sums = read_taps(weight, channel, member, live, P), ()
         for step in tl.static_range(len(totals)):
             sums += (filtered(totals[step], taps, run, step, 1),)
@@ -47,6 +60,8 @@ def convolve(x, weight, bias, y, length, outputs, shift, stretches, X: tl.conste
         for step in tl.static_range(len(totals)):
             gated += (totals[step] * sigmoid_of_exponent(totals[step] * NEGATIVE_LOG2E),)
         totals = gated
+    if AFTER is not None:
+        totals = _times(totals, read(after, batch, channel, live, start, outputs, 0, P.steps, AFTER, P))
     write(y, batch, channel, live, start, outputs, totals, Y, P)
 
 
@@ -67,14 +82,20 @@ def forward_into(program: Program, buffers: list[Buffer], form: Form, left: int)
 
 def _launch(program: Program, operands: list[Buffer], y: Buffer, form: Form, left: int) -> None:
     x, y = plan.time_last(operands[0], form), plan.time_last(y, form)
-    operands = [x, *operands[1:]]
+    first_gate = len(operands) - len(form.gates)
+    gates = {side: plan.time_last(gate, form) for side, gate in zip(form.gates, operands[first_gate:], strict=True)}
+    operands = [x, *operands[1:first_gate]]
     if not y.meta.numel():
         return
     task = plan.task(operands, y, form)
     tiles = tuning.forward(task)
     P = plan.plan(operands, form, task, tiles, y.shape[1], left)
     X, Y = plan.access(x, tiles, P, left), plan.access(y, tiles, P)
+    before, after = gates.get("before"), gates.get("after")
+    accesses = X, Y, *(gate and plan.gate_access(gate, tiles, P) for gate in (before, after))
     stretches = P.stretches(y.shape[2])
     tensors = plan.argument(x), operands[1], operands[-1], plan.argument(y)
+    tensors += tuple(plan.argument(gate) if gate else 0 for gate in (before, after))
     numbers = x.shape[2], y.shape[2], left - X.phase, stretches
-    program.launch(convolve, [x.shape[0] * stretches * P.blocks], *tensors, *numbers, X, Y, P, num_warps=tiles.warps)
+    programs = x.shape[0] * stretches * P.blocks
+    program.launch(convolve, [programs], *tensors, *numbers, *accesses, P, num_warps=tiles.warps)

@@ -125,6 +125,11 @@ def access(buffer: Buffer, tiles: Tiles, plan: Plan, padding: int = 0) -> Access
     return Access(_ANY_TILE, across=across, time_stride=0 if 0 < batch < time else time)
 
 
+def gate_access(buffer: Buffer, tiles: Tiles, plan: Plan) -> Access:
+    """Never in vectors along time, which would need a phase of their own."""
+    return Access(_ANY_TILE) if _runs_along_time(buffer) else access(buffer, tiles, plan)
+
+
 def _runs_along_time(buffer: Buffer) -> bool:
     _, _, channel, time = argument(buffer)
     return time > 0 and not 0 < channel <= time

@@ -138,8 +138,8 @@ def _call(operands: dict[str, Any], computed: torch.dtype, dtype: torch.dtype, s
         sizes = [-1 if held[n][axis] or (n and grouped[axis]) else size for axis, size in enumerate(shape)]
         tensors.append(tensor if all(isinstance(size, int) and size <= 1 for size in sizes) else tensor.expand(sizes))
     q, k, v = tensors
-    sizes = zip(*(map(compat.hint, example(x).shape[:-2]) for x in operands["tensors"]), strict=True)
-    outer = math.prod(map(max, sizes))
+    extents = zip(*(map(compat.hint, example(x).shape[:-2]) for x in operands["tensors"]), strict=True)
+    outer = math.prod(map(max, extents))
     result = ops.call(
         q,
         k,

@@ -10,7 +10,8 @@ from fusepass.graph.ir import Op, Value
 from fusepass.graph.refusal import found
 from fusepass.patterns.conv1d import calls
 from fusepass.patterns.conv1d.after import read_result, roots
-from fusepass.patterns.conv1d.before import read_operands, resembles
+from fusepass.patterns.conv1d.before import fold_gate, read_operands, resembles
+from fusepass.patterns.conv1d.gates import takes_gates
 
 
 def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
@@ -23,7 +24,10 @@ def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
 
 def _match(anchor: Op, root: Value, context: Context, folds: bool) -> Fusion:
     result = found(read_result(anchor, root), "its result cannot be followed")
-    return calls.fusion(read_operands(result.convolved, folds), result, context)
+    operands = read_operands(result.convolved, folds)
+    if folds and result.axes[2] and takes_gates(anchor, result.root):
+        fold_gate(operands, anchor)
+    return calls.fusion(operands, result, context)
 
 
 PATTERN = Pattern(

@@ -1,4 +1,4 @@
-"""What follows the convolution: a window in time, a bias, SiLU, casts, and a copy into another order or tensor."""
+"""What follows the convolution: a window in time, a bias, SiLU, a gate, casts, and a copy into an order or tensor."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from fusepass.graph.indices import Axis, Window, atoms, indices, is_whole
 from fusepass.graph.ir import Op, Size, Value, call_name
+from fusepass.graph.layout import memory_order
 from fusepass.graph.queries import silu, summands
 from fusepass.graph.refusal import Refusal
 from fusepass.graph.terms import MOVES, Term
+from fusepass.patterns.conv1d import gates
 from fusepass.precision import FLOATS
 
 _WORK = frozenset({"slice", "select", "clone", "_to_copy", "add", "silu", "mul", "copy"})  # that a fusion would save
@@ -24,6 +26,7 @@ class Result:
     start: Size  # the first of them
     bias: Term | None
     silu: bool
+    gate: Term | None
     target: Term | None  # what the root copies into
 
 
@@ -65,11 +68,13 @@ def _chain(value: Value) -> Iterator[Value]:
 
 def read_result(anchor: Op, value: Value) -> Result | None:
     root = term = Term.of(value)
-    target = bias = None
+    target = bias = gate = None
     if value.op.name == "copy":
         target, term = root.labelled(value.op.args["self"], root.axes), root.operand(value.op.args["src"])
         if not _may_be_written(target, value.op) or term.value.device != value.device:
             return None
+    if not silu(term) and (pair := gates.factors(term)) and gates.takes_gates(anchor, root):
+        term, gate = pair[::-1] if gates.is_stored(pair[0]) else pair
     activated = silu(term)
     term = activated or term
     if anchor.args["bias"] is None and (pair := summands(term)):
@@ -83,7 +88,10 @@ def read_result(anchor: Op, value: Value) -> Result | None:
         start, time = start + window.start, atoms(window.inner)
     if not all(map(is_whole, (batch, channels, time))) or (bias and set(bias.core().indices) != set(indices(channels))):
         return None
-    return Result(root, convolved, (batch, channels, time), start, bias, activated is not None, target)
+    axes = batch, channels, time
+    if gate and not (gates.is_gate(gate, axes) and memory_order(root, axes)[-1] == 1):
+        return None
+    return Result(root, convolved, axes, start, bias, activated is not None, gate, target)
 
 
 def _may_be_written(target: Term, copy: Op) -> bool:

@@ -1,8 +1,10 @@
-"""The convolution itself, and what prepares its operands: zero pads and a flip."""
+"""The convolution itself, and what prepares its operands: zero pads, a gate and a flip."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+
+import torch
 
 from fusepass import compat
 from fusepass.conv1d_form import MOST_TAPS, WIDEST_GROUP
@@ -12,6 +14,7 @@ from fusepass.graph.ir import Op, Size
 from fusepass.graph.queries import is_zero
 from fusepass.graph.refusal import require
 from fusepass.graph.terms import Term
+from fusepass.patterns.conv1d import gates
 
 
 @dataclass
@@ -22,6 +25,7 @@ class Operands:
     left: Size  # the zeros before x. Those after it follow from the result's length
     dilation: int
     flipped: bool = False
+    gate: Operand | None = None  # multiplies x
     zeros: list[Term] = field(default_factory=list)  # that the model joins to x
 
 
@@ -68,6 +72,15 @@ def read_operands(convolved: Term, folds: bool) -> Operands:
         _fold_pads(operands)
         _fold_flip(operands)
     return operands
+
+
+def fold_gate(operands: Operands, convolution: Op) -> None:
+    x = operands.x
+    pair = gates.factors(x.term)
+    if pair and all(gates.is_gate(factor, x.axes) for factor in pair):
+        unrounded = x.term.core().value.dtype in (torch.float32, convolution.outputs[0].dtype)
+        if unrounded and gates.has_one_reader(x.term.core(), convolution):
+            operands.x, operands.gate = (Operand(factor, x.axes) for factor in pair)
 
 
 def _fold_pads(operands: Operands) -> None:

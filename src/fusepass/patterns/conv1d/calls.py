@@ -25,21 +25,25 @@ def fusion(operands: Operands, result: Result, context: Context) -> Fusion:
     order, gap, any_strides = _layout(result, context)
     settings: dict[str, Any] = {"dilation": operands.dilation, "flipped": operands.flipped}
     settings |= {"silu": result.silu, "dtype": root.value.dtype}
-    x, axes = operands.x, result.axes
+    sides = {"before": operands.gate, "after": result.gate and Operand(result.gate, result.axes)}
+    gates = {side: gate for side, gate in sides.items() if gate}
+    signals, axes = [operands.x, *gates.values()], result.axes
     if not context.force and not result.target and root.sizes.equal(gap, 0) and _is_one_step(operands, result, left):
         function, runner = partial(_one_step, **settings), "one step, as a sum for inductor"
     else:
         if transposed := [atoms(axis) for axis in root.axes[-1:]] == [atoms(axes[1])]:
-            x, axes = Operand(x.term, _time_before_channels(x.axes)), _time_before_channels(axes)
-        form = ops.form(**settings, order=order, transposed=transposed)
+            signals = [Operand(signal.term, _time_before_channels(signal.axes)) for signal in signals]
+            axes = _time_before_channels(axes)
+        form = ops.form(**settings, order=order, transposed=transposed, gates=gates)
         function = partial(_call, form=form, differentiable=root.value.requires_grad)
         runner = "into its target" if result.target else "time-contiguous" if order[-1] == 2 else "channels last"
     arguments = {
-        "tensors": [x, operands.weight, *([Operand(bias, [result.axes[1]])] if bias else [])],
+        "tensors": [signals[0], operands.weight, *([Operand(bias, [result.axes[1]])] if bias else []), *signals[1:]],
         "target": result.target and Operand(result.target, axes, written=True),
         "numbers": (left, extent(result.axes[2]), gap),
     }
     taps = root.sizes.hint(extent(operands.weight.axes[2]))
+    gated = f" (gated {' and '.join(gates)})" if gates else ""
     return Fusion(
         root=root,
         axes=axes,
@@ -48,7 +52,7 @@ def fusion(operands: Operands, result: Result, context: Context) -> Fusion:
         dtype=_coarsest_dtype(result),
         replaces=[result.convolved.op],
         deduced=operands.zeros,
-        detail=", ".join([f"{taps} taps", *["bias"] * bool(bias), *["SiLU"] * result.silu, runner]),
+        detail=", ".join([f"{taps} taps", *["bias"] * bool(bias), *["SiLU"] * result.silu, runner]) + gated,
         any_strides=any_strides,
     )
 
