@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench lengths
+.PHONY: demo test lint bench lengths models matching
 
 demo: $(VENV)/installed
 	$(BIN)/fusepass demo
@@ -22,6 +22,12 @@ bench: $(VENV)/installed
 
 lengths: $(VENV)/installed
 	$(BIN)/python bench/lengths.py $(ARGS)
+
+models: $(VENV)/installed
+	$(BIN)/python bench/models.py $(ARGS)
+
+matching: $(VENV)/installed
+	$(BIN)/python bench/matching.py $(ARGS)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -164,7 +164,8 @@ def test_heads_that_share_a_bias_share_a_program(as_if_large, launched, monkeypa
 
 
 @pytest.mark.parametrize("by_columns", [False, True])
-def test_a_shared_bias_is_transposed_across_ragged_tiles(as_if_large, launches, by_columns):
+def test_a_shared_bias_is_transposed_across_ragged_tiles(as_if_large, launches, monkeypatch, by_columns):
+    monkeypatch.setattr(tuning, "SURVEY_FROM_KEYS", 1000)
     q, k, v = (randn(4, 2, 1, length, 16, dtype=BF16) for length in (70, 67, 67))
     bias = randn(2, 1, 67, 70, dtype=BF16).mT if by_columns else randn(2, 1, 70, 80, dtype=BF16)[..., :67]
     compare(q, k, v, bias=[bias])

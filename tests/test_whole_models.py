@@ -1,7 +1,10 @@
 """torch's and Hugging Face's own ways to run a model."""
 
+import cProfile
 import importlib.util
+import pstats
 
+import matching
 import pytest
 import torch
 from blocks import shaken
@@ -194,3 +197,19 @@ def test_layers_share_one_copy_of_a_bias_unless_it_changes(overwrites):
     args = randn(3, 2, 8, 16), randn(8, 8, 2)
     check(model, *args, compiler=lambda model: torch.compile(model, backend=backend))
     assert len(check(model, *args, compiler=rewritten).fused) == 2
+
+
+def test_the_work_of_matching_grows_linearly():
+    """Counted in calls, which do not depend on the machine's load."""
+    counts = []
+
+    def backend(module, inputs):
+        with cProfile.Profile() as profile:
+            assert len(fuse(module, Options(interpret=True))) == layers
+        counts.append(pstats.Stats(profile).total_calls)
+        return lambda *inputs: [None]
+
+    for layers in (2, 2, 20):  # the first fills caches
+        torch.compiler.reset()
+        torch.compile(matching.llama(layers), backend=backend, fullgraph=True)()
+    assert counts[2] < 10 * counts[1]
