@@ -172,6 +172,14 @@ def test_a_shared_bias_is_transposed_across_ragged_tiles(as_if_large, launches, 
     assert "transpose" in launches
 
 
+def test_each_gradient_has_its_inputs_memory_order():
+    q, k, v = randn(2, 9, 2, 16).transpose(1, 2), randn(2, 2, 7, 16), randn(7, 2, 2, 16).permute(1, 2, 0, 3)
+    compare(q, k, v)
+    with torch.enable_grad():
+        gradients = torch.autograd.grad(attention(q, k, v).sum(), (q, k, v))
+    assert [gradient.stride() for gradient in gradients] == [x.stride() for x in (q, k, v)]
+
+
 def test_a_single_key_gives_exactly_its_value(as_if_large):
     q, k, v = qkv(64, 70, dtype=BF16)
     result = attention(q, k, v, mask=torch.arange(70, device=DEVICE) == 5)

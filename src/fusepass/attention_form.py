@@ -41,4 +41,4 @@ class Form:
     dropout: bool
     rounds: bool  # the model rounds its scores to the dtype of q after each step, so we may too
     precision: str  # for fp32
-    order: tuple[int, ...]  # the axes of the result, and of the gradients of q, k and v, from the slowest in memory
+    order: tuple[int, ...]  # the axes of the result, from the slowest in memory

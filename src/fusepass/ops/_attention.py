@@ -18,7 +18,7 @@ from fusepass import compat
 from fusepass.attention_form import MASKED_OUT, Form, Step
 from fusepass.ops._library import register, viewed_inputs
 from fusepass.precision import torch_precision
-from fusepass.strides import dense_strides
+from fusepass.strides import dense_strides, order_of
 
 __all__ = ["MASKED_OUT", "UNLIMITED", "WIDEST", "Change", "call"]
 
@@ -100,17 +100,28 @@ def _run_forward(operands: list[Tensor], form: str, numbers: list[float], limits
 
 
 def _run_backward(
-    operands: list[Tensor], form: str, numbers: list[float], limits: list[int], wanted: list[int], unread: Any
+    operands: list[Tensor],
+    form: str,
+    numbers: list[float],
+    limits: list[int],
+    wanted: list[int],
+    orders: list[int],
+    unread: Any,
 ) -> list[Tensor]:
-    return _programs()[1](operands, *_settings(form, numbers, limits), tuple(wanted))
+    return _programs()[1](operands, *_settings(form, numbers, limits), tuple(wanted), tuple(orders))
 
 
-def _in_order(like: Tensor, shape: Sequence[int], form: str) -> Tensor:
-    return like.new_empty_strided(shape, dense_strides(shape, _parse(form).order))
+def _gradient_orders(inputs: Sequence[Tensor]) -> list[int]:
+    """Each input's own, one after another, so that the views behind it need no copy. Channels come last."""
+    return [axis for x in inputs for axis in (*order_of([*map(compat.hint, x.stride()[:-1])]), x.ndim - 1)]
+
+
+def _in_order(like: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+    return like.new_empty_strided(shape, dense_strides(shape, order))
 
 
 def _fake_inference(operands: list[Tensor], form: str, numbers: list[float], limits: list[int]) -> Tensor:
-    return _in_order(operands[0], (*operands[0].shape[:-1], operands[2].shape[-1]), form)
+    return _in_order(operands[0], (*operands[0].shape[:-1], operands[2].shape[-1]), _parse(form).order)
 
 
 def _fake_forward(operands: list[Tensor], form: str, numbers: list[float], limits: list[int]) -> tuple[Tensor, ...]:
@@ -120,11 +131,18 @@ def _fake_forward(operands: list[Tensor], form: str, numbers: list[float], limit
 
 
 def _fake_backward(
-    operands: list[Tensor], form: str, numbers: list[float], limits: list[int], wanted: list[int], unread: Any
+    operands: list[Tensor],
+    form: str,
+    numbers: list[float],
+    limits: list[int],
+    wanted: list[int],
+    orders: list[int],
+    unread: Any,
 ) -> list[Tensor]:
     q, sides = operands[0], [operands[3 + side] for side in wanted]
     deltas = q.new_empty((*q.shape[:-2], 1, q.shape[-2]), dtype=torch.float32)
-    return [deltas, *(_in_order(x, x.shape, form) for x in operands[:3]), *(x.new_empty(x.shape) for x in sides)]
+    gradients = (_in_order(x, x.shape, orders[n * x.ndim : (n + 1) * x.ndim]) for n, x in enumerate(operands[:3]))
+    return [deltas, *gradients, *(x.new_empty(x.shape) for x in sides)]
 
 
 class _Differentiable(torch.autograd.Function):
@@ -151,7 +169,8 @@ class _Differentiable(torch.autograd.Function):
             return None, *gradients
         count = sum(step.tensor for step in form.steps)
         wanted = [side for side in range(count) if needed[3 + side]]
-        deltas, *results = _BACKWARD([*saved, d_out], *ctx.settings, wanted, viewed_inputs(saved))
+        orders = _gradient_orders(saved[:3])
+        deltas, *results = _BACKWARD([*saved, d_out], *ctx.settings, wanted, orders, viewed_inputs(saved))
         for position, gradient in zip([0, 1, 2, *(3 + side for side in wanted)], results, strict=True):
             gradients[position] = gradient if needed[position] else None
         if form.sinks and needed[3 + count]:
@@ -174,5 +193,7 @@ _FORWARD = register(
     f"attention_forward({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _run_forward, _fake_forward, _with_autograd
 )
 _BACKWARD = register(
-    f"attention_backward({_ARGUMENTS}, int[] wanted, Tensor[] unread) -> Tensor[]", _run_backward, _fake_backward
+    f"attention_backward({_ARGUMENTS}, int[] wanted, int[] orders, Tensor[] unread) -> Tensor[]",
+    _run_backward,
+    _fake_backward,
 )

@@ -29,17 +29,21 @@ def backward(
     numbers: Sequence[float],
     limits: Sequence[int],
     wanted: Sequence[int],
+    orders: Sequence[int],
 ) -> list[Buffer]:
     """δ as [..., 1, Lq], the gradients of q, k and v, and those of the `wanted` sides.
 
-    The buffers are the forward's operands, the two that it saved, and the result's gradient.
+    The buffers are the forward's operands, the two that it saved, and the result's gradient. `orders` has the
+    three gradients' memory orders, one after another.
     """
     *operands, saved, statistics, incoming = buffers
     problem = Problem(program, operands, form, numbers, limits)
     if incoming.strides[-1] != 1:
         incoming = program.contiguous(incoming)
     results = [program.empty((*problem.outer, 1, problem.queries), torch.float32)]
-    results += [program.empty(x.shape, problem.dtype, dense_strides(x.shape, form.order)) for x in operands[:3]]
+    for n, x in enumerate(operands[:3]):
+        order = orders[n * len(x.shape) : (n + 1) * len(x.shape)]
+        results.append(program.empty(x.shape, problem.dtype, dense_strides(x.shape, order)))
     deltas, d_q, d_k, d_v, exact, stats, d_out = map(View.of, (*results, saved, statistics, incoming))
     inputs, rows = (problem.q, problem.k, problem.v, d_out), (stats, deltas)
     problem.align_sides()
