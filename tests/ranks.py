@@ -95,6 +95,15 @@ def ddp(mesh):
     assert len(pieces) > 2, "the backward would not overlap with the all-reduces"
 
 
+def verified_ddp(mesh):
+    """A trial step leaves DDP able to train."""
+    model = nn.parallel.DistributedDataParallel(Heads().to(DEVICE), static_graph=True)
+    x = torch.randn(2, 8, 32, device=DEVICE)
+    assert fusepass.verify(lambda: model(x).sum().backward())
+    for _ in range(2):
+        model(x).sum().backward()
+
+
 def fsdp(mesh):
     def wrap(model):
         for layer in model:
@@ -138,6 +147,7 @@ def tensor_parallel(mesh):
 QKV, CONV, ALL = [(2, 2, 8, 16)] * 3, [(4, 8, 12), (8, 1, 3), (8,)], Replicate()
 SCENARIOS = {
     "ddp": ddp,
+    "verified ddp": verified_ddp,
     "fsdp": fsdp,
     "tensor parallel": tensor_parallel,
     "attention by batch": partial(sharded, attention, [*QKV, (2, 8, 8)], [Shard(0)] * 3 + [ALL]),

@@ -112,10 +112,10 @@ def test_bad_arguments(capsys, words, message):
 
 
 def test_the_command_finds_the_scripts_own_modules(tmp_path):
-    (tmp_path / "layers.py").write_text(MODEL)
+    (tmp_path / "layers.py").write_text(MODEL + "import atexit; atexit.register(print, 'bye')")
     (tmp_path / "main.py").write_text("from layers import *\ntorch.compile(model[0])(x).sum().backward()")
-    command = [sys.executable, "-m", "fusepass", "explain", tmp_path / "main.py", "--require", "attention"]
-    assert "layers.py:12" in subprocess.check_output(command, text=True)
+    command = [sys.executable, "-m", "fusepass", "explain", tmp_path / "main.py", "--require", "attention", "--json"]
+    assert json.loads(subprocess.check_output(command))["fused"][0]["source"].endswith("layers.py:12")
 
 
 @pytest.mark.gpu

@@ -40,6 +40,10 @@ def test_every_site_fuses_and_the_gradients_are_one_processs(tmp_path, wrapper):
     assert not outcome["declined"]
 
 
+def test_ddp_trains_on_after_verify(tmp_path):
+    assert launch(tmp_path, "verified ddp")["verified ddp"]["fused"] == ["attention"]
+
+
 def test_dtensors_fuse_on_their_shards(tmp_path):
     scenarios = ["tensor parallel", "attention by batch", "attention by head", "conv1d by batch", "conv1d by channel"]
     scenarios += ["attention by head, in a batch"] * (torch.__version__ >= "2.14")  # before, torch's matmul raises

@@ -143,6 +143,23 @@ def test_a_function_that_cannot_stand_in_is_declined(answer, reason):
     assert not report.fused and reason in report.declined[0].reason
 
 
+@torch.library.custom_op("test::faulty_sum", mutates_args=())
+def faulty_sum(x: torch.Tensor, y: torch.Tensor, fault: str) -> torch.Tensor:
+    if fault == "raises":
+        raise KeyError(fault)
+    return x.add_(y).clone() if fault == "overwritten" else (x + y).nan_to_num()
+
+
+faulty_sum.register_fake(lambda x, y, fault: torch.empty_like(x))
+
+
+@pytest.mark.parametrize("fault", ["raises", "overwritten", "finite where"])
+def test_verify_catches_a_faulty_kernel(fault):
+    fusepass.register_pattern("sum", "add", lambda one: (faulty_sum, *one.arguments("add", "self", "other"), fault))
+    (check,) = fusepass.verify(lambda x, y: x + y, randn(4), torch.tensor([1, 2, 3, torch.nan], device=DEVICE)).checks
+    assert check.passed is False and fault in check.note
+
+
 def test_an_argument_that_the_pattern_does_not_name_must_be_at_its_default():
     seen = []
     fusepass.register_pattern("sum", "add", lambda one: seen.append((one.arguments("add", "self", "other"), str(one))))

@@ -65,6 +65,15 @@ def test_multihead_attention_through_inductor_at_changing_lengths():
     assert [len(check(model, randn(n, 2, 32), compiler=lambda _: fast).fused) for n in (9, 20)] == [1, 0]
 
 
+def test_multihead_attention_twice_in_a_row_and_under_vmap():
+    def call(m, x):
+        for _ in range(2):
+            x = m(x, x, x)[0]
+        return torch.vmap(lambda x: m(x, x, x)[0])(x)
+
+    assert len(check(Attending(call), randn(9, 2, 32)).fused) == 2
+
+
 def test_multihead_attention_stays_whole_if_its_weights_are_used():
     def backend(module, inputs):
         code = module.code
@@ -166,7 +175,8 @@ def test_asking_for_a_package_cuts_no_site_and_leaves_other_backends_alone(probe
     assert check(model, randn(8, 16), compiler=through_inductor).fused
     counters.clear()
     torch.compile(model, backend="eager")(randn(8, 16))
-    assert counters["graph_break"] or counters["unimplemented"]
+    traced_by_torch = probe is by_spec and torch.__version__ >= "2.15"
+    assert bool(counters["graph_break"] or counters["unimplemented"]) != traced_by_torch
 
 
 def test_an_import_that_fails_for_good_still_raises():

@@ -160,6 +160,10 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
 def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
@@ -347,13 +351,6 @@ def take_over_split(splitter: Any) -> Callable[..., Any]:
 
 def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
-
-
-def forget_compilation(module: torch.nn.Module) -> None:
-    """Undoes `module.compile()` or `torch.compile(module)`, by changing nothing but entries of `vars(module)`."""
-    vars(module).pop("_compiled_call_impl", None)
-    if "_orig_mod" in module._modules:
-        vars(module)["forward"] = uncompiled(module).__call__
 
 
 @contextmanager

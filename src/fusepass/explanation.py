@@ -12,9 +12,10 @@ from fusepass import compat
 from fusepass.backend import options_for
 from fusepass.driver import has_candidates, survey
 from fusepass.options import Options
+from fusepass.reach import reachable
 from fusepass.report import Report, publish, record
 from fusepass.retracing import join_graph
-from fusepass.state import preserved, reachable
+from fusepass.state import off_the_graph, preserved
 
 Inspector = Callable[[GraphModule, Options], None]
 
@@ -22,11 +23,11 @@ Inspector = Callable[[GraphModule, Options], None]
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What would fuse on a GPU if `model` were compiled and called with these arguments. It needs no GPU.
 
-    The model runs once, eagerly, in the caller's grad and autocast modes. Its buffers and attributes, its arguments
-    and the random state are put back afterwards. A model that is compiled already lends its options.
+    The model runs once, eagerly, in the caller's grad and autocast modes. The model, its arguments and the random
+    state are put back afterwards. A model that is compiled already lends its options.
     """
     with record() as report:
-        trial_run(model, args, kwargs, publish_survey, keeps_parameters=False)
+        trial_run(model, args, kwargs, publish_survey)
     return report
 
 
@@ -45,16 +46,14 @@ def inspecting(inspector: Inspector, options: Options) -> Callable[..., Any]:
     return backend
 
 
-def trial_run(model: Any, args: Any, kwargs: Any, inspector: Inspector, keeps_parameters: bool) -> None:
+def trial_run(model: Any, args: Any, kwargs: Any, inspector: Inspector) -> None:
     if not callable(model):
         raise TypeError(f"the model must be a module or a function, not {type(model).__name__}")
     items = reachable(model, (args, kwargs))
     compiled = (found for found in map(compat.backend_of, items) if found[0] is not None)
     backend, settings = next(compiled, (None, {}))
     backend = inspecting(inspector, options_for(backend, settings.get("options")))
-    with preserved(items, keeps_parameters), compat.throwaway_compilation():
-        for item in items:
-            if isinstance(item, torch.nn.Module):
-                compat.forget_compilation(item)
-        with torch.compiler.set_stance(force_backend=backend):  # for compiled functions behind a graph break
-            torch.compile(compat.uncompiled(model), backend=backend, dynamic=False)(*args, **kwargs)
+    args, kwargs = off_the_graph((args, kwargs))
+    # The stance is for parts that are compiled already.
+    with preserved(items), compat.throwaway_compilation(), torch.compiler.set_stance(force_backend=backend):
+        torch.compile(compat.uncompiled(model), backend=backend, dynamic=False)(*args, **kwargs)

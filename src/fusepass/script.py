@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import json
 import os
@@ -70,6 +71,8 @@ def explain_script(path: Path, arguments: list[str], required: list[str], as_jso
         status = _run(path, arguments)
     missing = [name for name in dict.fromkeys(required) if all(site.pattern != name for site in report.fused)]
     print(_as_json(report, watch, missing) if as_json else _as_text(report, watch), flush=True)
+    if as_json:
+        atexit.register(os.dup2, 2, 1)  # runs before the script's own handlers
     if not watch.graphs:
         _complain("nothing was compiled: the script must call torch.compile, and then what that gives, in this process")
     if status:

@@ -25,3 +25,9 @@ def relocated(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.T
     reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     memory = tensor.as_strided((reach if tensor.numel() else 0,), (1,))
     return memory.to(dtype or tensor.dtype, copy=True).as_strided(tensor.shape, tensor.stride())
+
+
+def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """In any memory order. NaNs equal themselves, and zeros of two signs differ."""
+    dense = (x.resolve_conj().resolve_neg().unsqueeze(-1).clone(memory_format=torch.contiguous_format) for x in (a, b))
+    return torch.equal(*(x.view(torch.uint8) for x in dense))

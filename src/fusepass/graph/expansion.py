@@ -19,7 +19,6 @@ from torch import fx
 
 from fusepass import compat
 from fusepass.graph.ir import PROVENANCE
-from fusepass.graph.sharding import is_distributed
 
 UNEVALUATED = "fusepass_unevaluated"  # in a node's meta: the shadow has to work out its example value
 
@@ -55,7 +54,8 @@ def expand(module: fx.GraphModule) -> list[Expansion]:
         given = bound.arguments
         sized = all(isinstance(given[name], int) for name in ("embed_dim_to_check", "num_heads"))
         unpacked = all(user.target is operator.getitem for user in node.users)
-        if given["need_weights"] is True and sized and unpacked and not is_distributed(node):
+        plain = compat.is_plain(compat.example_value(node)[0])
+        if given["need_weights"] is True and sized and unpacked and plain:
             expansions.append(_expansion(node, given))
     return expansions
 
@@ -72,6 +72,7 @@ def _expansion(node: fx.Node, given: dict[str, Any]) -> Expansion:
         nodes.append(new)
     results = {user: outputs[user.args[1]].node for user in node.users}  # type: ignore[index]
     for old, new in results.items():
+        compat.set_example_value(new, compat.example_value(old))  # the next expansion may ask for its rank
         old.replace_all_uses_with(new)
     return Expansion(node, nodes, results)
 

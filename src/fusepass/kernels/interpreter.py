@@ -74,7 +74,8 @@ def _mended() -> Iterator[None]:
 
     def binary_op(self: Any, left: TensorHandle, right: TensorHandle, op: Any) -> TensorHandle:
         if left.dtype.scalar != tl.bfloat16:
-            return binary(self, left, right, op)
+            plain = binary(self, left, right, op)  # Triton 3.9 cannot mask with a comparison of its operands' type
+            return TensorHandle(plain.data, tl.int1) if plain.data.dtype == np.bool_ else plain
         result = op(_widen(left).data, _widen(right).data)
         return TensorHandle(result, tl.int1) if result.dtype == np.bool_ else _round_to_bfloat16(result)
 

@@ -43,5 +43,5 @@ def verify(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificat
         probes.extend(added)
 
     with record() as report:
-        trial_run(model, args, kwargs, instrument, keeps_parameters=True)
+        trial_run(model, args, kwargs, instrument)
     return Verification(report.fused, report.declined, [probe.check for probe in probes])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fusepass import compat
 from fusepass.report import Site
-from fusepass.strides import relocated
+from fusepass.strides import relocated, same_bytes
 from fusepass.verification.results import Check
 
 _FLOORS = {torch.float32: 5e-6, torch.float16: 3e-4, torch.bfloat16: 2e-3}
@@ -68,7 +68,7 @@ class Inputs:
         self._written = {at for at, copy in enumerate(copies) if compat.version(copy) != before[at]}
 
     def _leaves(self, wide: bool = False) -> list[Tensor]:
-        tensors = (relocated(own, torch.float64) if wide and own.is_floating_point() else own for own in self._tensors)
+        tensors = (relocated(own, torch.float64 if wide and own.is_floating_point() else None) for own in self._tensors)
         pairs = zip(tensors, self._trained, strict=True)
         return [tensor.detach().requires_grad_(trained and self.differentiates) for tensor, trained in pairs]
 
@@ -92,6 +92,9 @@ class Inputs:
             outputs = function(*self.arguments(leaves))
         results = {f"result {at + 1}" if at else "the result": output.detach() for at, output in enumerate(outputs)}
         gradients = _gradients(outputs, leaves, seeds) if self.differentiates else {}
+        for at, leaf in enumerate(leaves):
+            if not wide and at not in self._written and not same_bytes(leaf.detach(), self._tensors[at]):
+                raise RuntimeError(f"it has overwritten input {at} {list(leaf.shape)}, which eager leaves alone")
         if joined := [gradients.pop(at).flatten() for at in sorted(self._parameters & set(gradients))]:
             results["the parameters' gradient"] = torch.cat([part.to(joined[0].device).double() for part in joined])
         return results | {f"the gradient of input {at} {list(own.shape)}": own for at, own in gradients.items()}
@@ -139,6 +142,10 @@ def compare(
             return Check(site, None, "it does not give the model's result when it runs alone"), 0.0
         if at < len(real) and not counted.any():
             return Check(site, None, "eager's result has no finite value"), 0.0
+        if (~theirs[name].isfinite() & ~truth.isfinite() & ours[name].isfinite()).any():
+            may_be_masked = site.pattern in ("attention", "trimul")  # where the contract lets a value be ignored
+            note = f"{name} is finite where eager's is not" + ", which only a mask excuses" * may_be_masked
+            checks.append((Check(site, None if may_be_masked else False, note), 1.0 if may_be_masked else math.inf))
         fault = "is not finite where eager's is" if math.isinf(error) else f"is over the bound of {bound:.1e}"
         difference = _distance(ours[name], theirs[name], counted) / norm
         note = "" if error <= bound else f"{name} {fault}"

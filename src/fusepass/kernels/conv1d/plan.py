@@ -88,6 +88,7 @@ def task(operands: list[Buffer], y: Buffer, form: Form) -> Task:
         x_along_time=_runs_along_time(x),
         y_along_time=_runs_along_time(y),
         unit=min(_unit(x, form.dilation), _unit(y, form.dilation)),
+        gated=bool(form.gates),
     )
 
 

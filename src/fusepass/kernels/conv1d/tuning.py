@@ -22,6 +22,7 @@ class Task:
     x_along_time: bool  # time is its nearer axis in memory
     y_along_time: bool
     unit: int  # the steps in the widest vector that both allow
+    gated: bool
 
     @property
     def pairs(self) -> int:
@@ -53,6 +54,8 @@ def forward(task: Task) -> Tiles:
         return _along_time(task, 2, 32 if task.taps > 16 and task.unit == 8 else 16, task.unit)
     if task.x_along_time or task.y_along_time:
         return Tiles(64, 2, 64, 64) if task.half and work <= 8 else Tiles(128, 4, 32, 32)
+    if task.gated:  # on an H200, 16 steps of three tensors took a tenth longer with 7 taps
+        return Tiles(64 if task.half else 32, 1, 8, 8)
     steps = 32 if task.taps > 8 else 16 if task.half or work > 4 else 8
     return Tiles(128, 4, steps, steps) if task.pairs > 1 else Tiles(64 if task.half else 32, 1, steps, steps)
 
