@@ -83,11 +83,8 @@ def _refill(container: Any, entries: list[Any]) -> None:
 def _tensor_restorer(tensor: Tensor) -> Callable[[], None]:
     if is_lazy(tensor) or tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided or tensor.is_quantized:
         return lambda: None
-    data, gradient, trained = (
-        compat.local_shard(tensor).detach(),
-        tensor.grad if tensor.is_leaf else None,
-        tensor.requires_grad,
-    )
+    data, trained = compat.local_shard(tensor).detach(), tensor.requires_grad
+    gradient = tensor.grad if tensor.is_leaf else None
     memory = data[tuple(slice(None if stride else 1) for stride in data.stride())]
     copy = memory.to("cpu", copy=True) if memory.untyped_storage().size() else None
     version = None if memory.is_inference() else compat.version(memory)

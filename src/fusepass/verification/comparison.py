@@ -21,6 +21,10 @@ _TF32_FLOOR = 1e-3  # eager never uses TF32 on a CPU or in a small product, so i
 Function = Callable[..., Any]
 
 
+class Overwritten(Exception):
+    """A run has written an input that it should only read."""
+
+
 def floor_of(dtypes: Iterable[torch.dtype], precision: str) -> float:
     floors = {**_FLOORS, torch.float32: _TF32_FLOOR} if precision == "high" else _FLOORS
     return max(floors.get(dtype, 0.0) for dtype in dtypes)
@@ -94,7 +98,7 @@ class Inputs:
         gradients = _gradients(outputs, leaves, seeds) if self.differentiates else {}
         for at, leaf in enumerate(leaves):
             if not wide and at not in self._written and not same_bytes(leaf.detach(), self._tensors[at]):
-                raise RuntimeError(f"it has overwritten input {at} {list(leaf.shape)}, which eager leaves alone")
+                raise Overwritten(f"it has overwritten input {at} {list(leaf.shape)}, which eager leaves alone")
         if joined := [gradients.pop(at).flatten() for at in sorted(self._parameters & set(gradients))]:
             results["the parameters' gradient"] = torch.cat([part.to(joined[0].device).double() for part in joined])
         return results | {f"the gradient of input {at} {list(own.shape)}": own for at, own in gradients.items()}

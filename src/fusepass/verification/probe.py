@@ -18,7 +18,7 @@ from fusepass.measure import median_ms
 from fusepass.options import Options
 from fusepass.precision import torch_precision
 from fusepass.report import Site, logger
-from fusepass.verification.comparison import Inputs, compare, floor_of
+from fusepass.verification.comparison import Inputs, Overwritten, compare, floor_of
 from fusepass.verification.region import Autocast, Region, Slot
 from fusepass.verification.results import Check
 
@@ -80,6 +80,8 @@ class Probe:
                 check, excess = self._checked(results)
             except torch.OutOfMemoryError:
                 check, excess = Check(self.check.site, None, "the GPU ran out of memory: try smaller inputs"), 0.0
+            except Overwritten as error:
+                check, excess = Check(self.check.site, False, str(error)), 0.0
             except Exception as error:
                 logger.debug("a check failed", exc_info=True)
                 check, excess = Check(self.check.site, False, f"running it raised {error!r}"), 0.0

@@ -7,11 +7,11 @@ from functools import partial
 
 from fusepass.graph.fusion import Context, Fusion, Pattern
 from fusepass.graph.ir import Op, Value
-from fusepass.graph.refusal import found
+from fusepass.graph.refusal import found, require
 from fusepass.patterns.conv1d import calls
 from fusepass.patterns.conv1d.after import read_result, roots
 from fusepass.patterns.conv1d.before import fold_gate, read_operands, resembles
-from fusepass.patterns.conv1d.gates import takes_gates
+from fusepass.patterns.conv1d.gates import is_channels_last, takes_gates
 
 
 def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
@@ -27,6 +27,7 @@ def _match(anchor: Op, root: Value, context: Context, folds: bool) -> Fusion:
     operands = read_operands(result.convolved, folds)
     if folds and result.axes[2] and takes_gates(anchor, result.root):
         fold_gate(operands, anchor)
+    require(not result.gate or is_channels_last(operands.x), "a gate joins only where x has its channels last")
     return calls.fusion(operands, result, context)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusepass import compat
+from fusepass.graph.fusion import Operand
 from fusepass.graph.indices import Axis, indices
 from fusepass.graph.ir import Op, Value
 from fusepass.graph.layout import memory_order
@@ -43,6 +44,11 @@ def is_gate(factor: Term, axes: Sequence[Axis]) -> bool:
     whole = set(core.indices) == {index for axis in axes for index in indices(axis)} == set(factor.indices)
     same = core.value.storage is factor.value.storage and factor.value.dtype in FLOATS
     return is_stored(factor) and whole and same and bool(axes[2]) and memory_order(factor, axes)[-1] == 1
+
+
+def is_channels_last(x: Operand) -> bool:
+    """The tiles that change the order have no registers left for a gate."""
+    return memory_order(x.term.leaf(x.term.value.dtype, x.is_filled_by), x.axes)[-1] == 1
 
 
 def has_one_reader(term: Term, reader: Op) -> bool:
