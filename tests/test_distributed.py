@@ -52,7 +52,8 @@ def test_dtensors_fuse_on_their_shards(tmp_path):
 
 
 @pytest.mark.skipif(RANKS == 1, reason="one rank holds every shard")
-def test_other_placements_decline_and_stay_right(tmp_path):
+def test_other_placements_decline_and_stay_right_also_on_a_warm_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     reasons = {
         "attention by key": "moves data between ranks",
         "attention by channel": "moves data between ranks",
@@ -61,3 +62,5 @@ def test_other_placements_decline_and_stay_right(tmp_path):
     }
     for name, outcome in launch(tmp_path, *reasons).items():
         assert not outcome["fused"] and reasons[name] in outcome["declined"][0], name
+    (warm := tmp_path / "warm").mkdir()
+    launch(warm, "attention by key")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import SymInt, Tensor
 from torch.fx import GraphModule, Node
 
@@ -15,6 +16,7 @@ from fusepass import compat
 from fusepass.driver import fuse, has_candidates
 from fusepass.graph.ir import call_name
 from fusepass.graph.shadow import calls
+from fusepass.graph.sharding import is_distributed
 from fusepass.options import Options, parse, resolve
 from fusepass.report import publish
 from fusepass.retracing import join_graph
@@ -44,6 +46,9 @@ class Backend:
         if inductor.config.get("triton.cudagraphs"):
             self._graphing = inductor
         split = join_graph(module, has_candidates)
+        if compat.dtensor_type() and any(map(is_distributed, calls(module))):
+            # Ranks trace DTensors differently, and on a warm start torch's cache would give one another's graph.
+            compat.add_to_cache_key(inductor, "fusepass rank", str(torch.distributed.get_rank()))
         sites = fuse(module, ours)
         if any(site.reason is None for site in sites):
             compiled = compile_fused(module, example_inputs, inductor, ours, split)
@@ -63,7 +68,7 @@ def compile_fused(
     others = _other_calls(module)
     if not split and _is_bare(others, inputs) and compat.has_default_settings(inductor):
         return _with_aligned_inputs(module.forward) if _SDPA in others else module.forward
-    compat.add_to_cache_key(inductor, f"{source_hash()} {options}")
+    compat.add_to_cache_key(inductor, "fusepass", f"{source_hash()} {options}")
     if options.fallback_random:
         # In torch 2.11 this pass moves each draw down to its first user, and a fused op can swap two of them.
         inductor.config.setdefault("reorder_for_locality", False)

@@ -38,12 +38,12 @@ def inductor(mode: str | None, options: dict[str, Any]) -> Any:
     return torch._TorchCompileInductorWrapper(mode, options or None, None)
 
 
-def add_to_cache_key(compiler: Any, key: str) -> None:
+def add_to_cache_key(compiler: Any, entry: str, key: str) -> None:
     """This config entry is part of the key of inductor's cache and of AOTAutograd's."""
     from torch._inductor import config
 
     name = "unsafe_marked_cacheable_functions"
-    compiler.config[name] = {**compiler.config.get(name, getattr(config, name)), "fusepass": key}
+    compiler.config[name] = {**compiler.config.get(name, getattr(config, name)), entry: key}
 
 
 def has_default_settings(compiler: Any) -> bool:
