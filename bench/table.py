@@ -1,4 +1,4 @@
-"""Makes the tables in docs/performance.md and the README's headline figures from the results files."""
+"""Makes the docs' tables, and the README's chart and headline figures, from the results files."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+import chart
+
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "bench" / "results.json"
 LENGTHS = ROOT / "bench" / "lengths.json"
 MODELS = ROOT / "bench" / "models.json"
+CHART = ROOT / "docs" / "models.svg"
 MODES = ("inference", "training")
 CONTENDERS = ("eager", "inductor", "fusepass")
 DECLINED = "Variance and mean that are left to inductor"  # the group that shows why
@@ -24,7 +27,9 @@ _COLUMNS = [  # each is shown where a case has it
     ("inductor MiB", "inductor", "peak_mib"),
     ("fusepass MiB", "fusepass", "peak_mib"),
 ]
-_BLOCK = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end of \2 -->)", re.DOTALL)
+_PAIRS = (("gpu_ms", 2), ("peak_mib", 0), ("compile_s", 0))
+_PATTERNS = ("trimul", "attention", "conv1d", "segments", "var_mean")
+_BLOCK = re.compile(r"(<!-- (\w+) -->\n?).*?(<!-- end of \2 -->)", re.DOTALL)
 
 
 def _groups(results: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -90,11 +95,38 @@ def render_lengths(results: dict[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def render_models(results: dict[str, Any]) -> str:
+    head = "eager ms", "inductor ms", "fusepass ms", "speed-up", "GPU ms", "MiB", "first call, s", "fused sites"
+    lines = [_setup(results)]
+    for mode in MODES:
+        lines += ["", _line(mode, *head), _line("---", *["--:"] * (len(head) - 1), "---")]
+        for model in results["models"].values():
+            row = model[mode]
+            inductor, ours = row["inductor"], row["fusepass"]
+            pairs = (f"{inductor[key]:.{n}f} → {ours[key]:.{n}f}" for key, n in _PAIRS)
+            sites = ", ".join(f"{count} {pattern}" for pattern, count in row["fused"].items())
+            times = f"{row['eager']['ms']:.2f}", f"{inductor['ms']:.2f}", f"**{ours['ms']:.2f}**"
+            lines.append(_line(model["title"], *times, f"{inductor['ms'] / ours['ms']:.2f}×", *pairs, sites))
+    return "\n".join(lines) + "\n"
+
+
+def speed_up(results: dict[str, Any], pattern: str) -> str:
+    """Over inductor: the geometric mean of the pattern's fused cases, in inference and in training."""
+    cases = {
+        name: row for name, row in results["cases"].items() if name.startswith(pattern) and row["group"] != DECLINED
+    }
+    rows = ([row for name, row in cases.items() if ("train" in name) == trains] for trains in (False, True))
+    means = (geometric_mean(row["inductor"]["ms"] / row["fusepass"]["ms"] for row in own) for own in rows)
+    return ", ".join(f"{mean:.1f}×" for mean in means)
+
+
 def pages() -> dict[Path, str]:
     """What each page should hold."""
-    results, lengths = (json.loads(path.read_text()) for path in (RESULTS, LENGTHS))
+    results, lengths, models = (json.loads(path.read_text()) for path in (RESULTS, LENGTHS, MODELS))
+    tables = {"results": render(results), "lengths": render_lengths(lengths), "models": render_models(models)}
     blocks = {
-        ROOT / "docs" / "performance.md": {"results": render(results), "lengths": render_lengths(lengths)},
+        ROOT / "docs" / "performance.md": tables,
+        ROOT / "docs" / "fusions.md": {pattern: speed_up(results, pattern) for pattern in _PATTERNS},
         ROOT / "README.md": {"results": headline(results)},
     }
     return {
@@ -113,6 +145,7 @@ def replace_file(path: Path, text: str) -> None:
 def main() -> None:
     for path, text in pages().items():
         replace_file(path, text)
+    replace_file(CHART, chart.draw(json.loads(MODELS.read_text()), MODES).decode())
 
 
 if __name__ == "__main__":

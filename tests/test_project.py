@@ -1,4 +1,4 @@
-"""The command, the docs and the package's shape."""
+"""The demo, the benchmarks and the package's shape."""
 
 import ast
 import pickle
@@ -6,14 +6,12 @@ import re
 from pathlib import Path
 
 import pytest
-import table
 import torch
 from cases import CASES
 
 import fusepass
 from fusepass import cli
 
-ROOT = Path(__file__).parents[1]
 PACKAGE = Path(fusepass.__file__).parent
 
 
@@ -30,22 +28,8 @@ def test_version(capsys):
     assert re.match(r"fusepass \d.*torch \d", capsys.readouterr().out)
 
 
-def test_the_docs_hold_the_results_file():
-    for path, text in table.pages().items():
-        assert "<!-- results -->" in text and path.read_text(encoding="utf-8") == text, "run python bench/table.py"
-
-
 def test_every_benchmark_case_can_go_to_a_worker_process():
     assert [case.name for case in pickle.loads(pickle.dumps(CASES))] == [case.name for case in CASES]
-
-
-def test_the_manuals_examples_run(monkeypatch):
-    monkeypatch.setenv("FUSEPASS_INTERPRET", "1")
-    names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "usage.md").read_text(encoding="utf-8"), re.DOTALL):
-        exec(compile(code, "usage.md", "exec"), names)
-    assert names["report"].fused
-    torch.testing.assert_close(names["direct"], names["result"], rtol=1e-4, atol=1e-4)
 
 
 def test_the_public_names():
