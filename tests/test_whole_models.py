@@ -175,7 +175,7 @@ def test_asking_for_a_package_cuts_no_site_and_leaves_other_backends_alone(probe
     assert check(model, randn(8, 16), compiler=through_inductor).fused
     counters.clear()
     torch.compile(model, backend="eager")(randn(8, 16))
-    traced_by_torch = probe is by_spec and torch.__version__ >= "2.15"
+    traced_by_torch = probe is by_spec and torch.__version__ >= "2.14"
     assert bool(counters["graph_break"] or counters["unimplemented"]) != traced_by_torch
 
 
