@@ -16,7 +16,7 @@ def fingerprint(results: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(results, sort_keys=True).encode()).hexdigest()
 
 
-def draw(results: dict[str, Any], modes: tuple[str, ...], kind: str = "svg") -> bytes:
+def draw(results: dict[str, Any], modes: tuple[str, ...]) -> bytes:
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -39,5 +39,5 @@ def draw(results: dict[str, Any], modes: tuple[str, ...], kind: str = "svg") -> 
     figure.suptitle(f"Whole models in bf16 on an {results['gpu']}")
     with matplotlib.rc_context({"svg.hashsalt": "fusepass", "svg.fonttype": "none"}):
         metadata = {"Date": None, "Creator": None, "Description": fingerprint(results)}
-        figure.savefig(drawn := io.BytesIO(), format=kind, metadata=metadata if kind == "svg" else None)
+        figure.savefig(drawn := io.BytesIO(), format="svg", metadata=metadata)
     return drawn.getvalue()

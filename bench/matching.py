@@ -21,7 +21,7 @@ LAYERS = 32
 
 
 def llama(layers: int) -> Callable[[], Any]:
-    """One call of a narrow model: neither matching nor compiling depends on the widths."""
+    """One call of a narrow model, so that ten times the layers still fit and run quickly."""
     import transformers
 
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -20,6 +19,7 @@ from fusepass.graph.refusal import FallbackWarning, Refusal, require
 from fusepass.graph.sameness import faithful_history, same, same_axes
 from fusepass.graph.terms import Term
 from fusepass.patterns import BUILT_IN, PATTERNS
+from fusepass.report import logger
 
 
 class Expression:
@@ -154,7 +154,7 @@ def _refuse(name: str, error: Exception) -> Any:
     """A fault in one pattern costs no other its sites."""
     if isinstance(error, Refusal):
         raise error
-    logging.getLogger("fusepass").debug("the pattern %s failed", name, exc_info=error)
+    logger.debug("the pattern %s failed", name, exc_info=error)
     warnings.warn(f"the pattern {name} failed, and its site was declined: {error!r}", FallbackWarning, stacklevel=1)
     raise Refusal(f"the pattern failed: {error!r}") from error
 

@@ -30,8 +30,7 @@ class Region:
         working = {op.node for op in self._widened() if not op.rereads and op.node.op.startswith("call_")}
         reached = set(working)
         for node in trace.position:  # such as `contiguous`, which may give back its argument without running an op
-            holds_tensors = any(isinstance(leaf, Tensor) for leaf in compat.tree_leaves(compat.example_value(node)))
-            if holds_tensors and not self._ops[node] and not reached.isdisjoint(node.all_input_nodes):
+            if not self._ops[node] and not reached.isdisjoint(node.all_input_nodes) and _holds_tensors(node):
                 reached.add(node)
         self.nodes = sorted(_with_ancestors([*working, *self.results], reached), key=trace.position.__getitem__)
         sources = legal.replacement.sources.items()
@@ -83,6 +82,10 @@ class Region:
                 pending += (value.op for value in op.inputs)
         operands = [source for source, _ in self.sources.values()]
         return _with_ancestors([*operands, *(op.node for op in ops if not op.rereads)], inside)
+
+
+def _holds_tensors(node: fx.Node) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in compat.tree_leaves(compat.example_value(node)))
 
 
 def _with_ancestors(nodes: Iterable[fx.Node], within: Collection[fx.Node]) -> set[fx.Node]:

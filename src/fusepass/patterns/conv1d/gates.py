@@ -47,7 +47,7 @@ def is_gate(factor: Term, axes: Sequence[Axis]) -> bool:
 
 
 def is_channels_last(x: Operand) -> bool:
-    """The tiles that change the order have no registers left for a gate."""
+    """The tiles that change the order are not tuned for a gate."""
     return memory_order(x.term.leaf(x.term.value.dtype, x.is_filled_by), x.axes)[-1] == 1
 
 
