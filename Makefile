@@ -9,8 +9,9 @@ BIN = $(VENV)/bin
 demo: $(VENV)/installed
 	$(BIN)/fusepass demo
 
+# The workers fill the cores already, and idle OpenMP and BLAS threads would spin beside them.
 test: $(VENV)/installed
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -90,7 +90,7 @@ before = settings()
 {ATTENTION}
 print(len(report.fused), [(old, new) for old, new in zip(before, settings()) if old != new])
 """
-    assert run(sys.executable, "-c", code).split() == ["1", "[]"]
+    assert run(sys.executable, "-c", code, OMP_NUM_THREADS="2").split() == ["1", "[]"]  # so that a cut to one shows
 
 
 def test_without_triton_it_falls_back_with_a_reason():

@@ -99,7 +99,10 @@ def _mended() -> Iterator[None]:
         "create_minnumf": lambda self, a, b: self.binary_op(a, b, np.fmin),
         "get_bf16": lambda self, value: _round_to_bfloat16(np.array([value])),
     }
+    # The overflow checks take a third of the time, and end in an assert that the interpreter drops.
+    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(interpreter.interpreter_builder, "options", options))
         for name, replacement in builder_patches.items():
             stack.enter_context(mock.patch.object(InterpreterBuilder, name, replacement, create=True))
         for name in ("__add__", "__sub__", "__mul__", "__truediv__"):  # or constant + tensor would be a constant
