@@ -36,7 +36,7 @@ def rewritten(model, force=True, **settings):
     return torch.compile(model, backend=backend, **settings)
 
 
-class _CastsToFloat64(TorchDispatchMode):
+class CastsToFloat64(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -49,7 +49,7 @@ class _CastsToFloat64(TorchDispatchMode):
 def in_float64(model, *args):
     model = copy.deepcopy(model).double() if isinstance(model, torch.nn.Module) else model
     args = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, copy.deepcopy(args))
-    with torch.no_grad(), _CastsToFloat64():
+    with torch.no_grad(), CastsToFloat64():
         return model(*args), args
 
 
@@ -112,7 +112,7 @@ def _outputs_and_gradients(model, args, mode, compiler=lambda model: model, wide
         args = tree_map_only(torch.Tensor, _widened, args)
     leaves = [t for t in (*args, *(model.parameters() if module else ())) if getattr(t, "requires_grad", False)]
     with torch.enable_grad():
-        with _CastsToFloat64() if wide else mode():
+        with CastsToFloat64() if wide else mode():
             outputs = tree_leaves(compiler(model)(*args))
         draw = torch.Generator().manual_seed(1)
         seeds = [torch.randn(t.shape, generator=draw).bfloat16().to(t) for t in outputs]

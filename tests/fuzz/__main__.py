@@ -1,0 +1,62 @@
+"""Runs many programs, and prints each one that fails, ready to be kept in `test_fuzz_findings.py`.
+
+A quarter are spellings and the rest mutants, and one in twenty goes through inductor. With --rules, a program that a
+legality rule declined runs again without that rule, until each rule has one that then fails.
+"""
+
+import argparse
+import sys
+from collections import Counter
+from unittest import mock
+
+from support import DEVICE
+
+from fusepass.kernels.trimul import plan
+from fuzz.oracle import check
+from fuzz.rules import RULES, refusing
+from fuzz.spellings import SPELLINGS
+from fuzz.strategy import drawn, programs
+
+SHARES = {(False, False): 24, (False, True): 1, (True, False): 71, (True, True): 4}  # by `edited` and `inductor`
+
+
+def attempt(program):
+    """What became of it, and the error if it failed."""
+    try:
+        report = check(program)
+    except Exception as error:
+        return "failed", f"{type(error).__name__}: {str(error).strip()[:400]}"
+    return "torch's own fault" if report is None else "fused" if report.fused else "left alone", None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--programs", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--patterns", nargs="+", choices=SPELLINGS, default=list(SPELLINGS))
+    parser.add_argument("--rules", action="store_true")
+    cli, counts, uncaught = parser.parse_args(), Counter(), set(RULES)
+    if DEVICE == "cpu":  # the interpreter's time goes by the number of programs
+        mock.patch.object(plan, "_tokens", lambda *args: 256).start()
+    for pattern in cli.patterns:
+        for kind, share in SHARES.items():
+            for program in drawn(programs(pattern, *kind), cli.seed, cli.programs * share // 100 // len(cli.patterns)):
+                with refusing() as names:
+                    outcome, error = attempt(program)
+                counts[pattern, program.edit or "spelling", outcome] += 1
+                if error or outcome == "torch's own fault":
+                    print(f"# {outcome}: {error}\n{program}", flush=True)
+                for name in sorted(names & uncaught) if cli.rules and not error else ():
+                    with RULES[name].removed():
+                        if error := attempt(program)[1]:
+                            print(f"# without the rule {name!r}: {error}\n{program}", flush=True)
+                            uncaught.discard(name)
+    for axis in range(3):
+        print(dict(sum((Counter({key[axis]: count}) for key, count in counts.items()), Counter())))
+    if cli.rules:
+        print(f"No program failed without: {sorted(uncaught)}")
+    return any(outcome == "failed" for _, _, outcome in counts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

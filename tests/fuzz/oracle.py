@@ -1,0 +1,184 @@
+"""Runs a program in eager, in float64 and through fusepass, and compares all that a caller can see."""
+
+import warnings
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import torch
+from layouts import laid_out
+from support import (
+    BF16,
+    DEVICE,
+    FLOOR,
+    OPTIONS,
+    CastsToFloat64,
+    assert_same_bits,
+    memory_order,
+    rewritten,
+    through_inductor,
+)
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
+
+import fusepass
+from fusepass.graph.refusal import FallbackWarning
+from fuzz.program import Halving
+
+DRAWS = 8  # of the inputs. The error of a few numbers scatters, so one that is over its bound is measured on more
+
+
+@dataclass
+class Run:
+    tensors: dict = field(default_factory=dict)
+    facts: dict = field(default_factory=dict)  # these must be equal
+
+
+def _learned(program, tensors):
+    constant = {"fraction", "twin"}
+    return [n for n, x in tensors.items() if x.is_floating_point() and not constant & set(program.specs[n][1])]
+
+
+def _written(program):
+    tensors = program.arguments()
+    versions = {name: x._version for name, x in tensors.items()}
+    with torch.no_grad():
+        program.function()(**tensors)
+    return {name for name, x in tensors.items() if x._version != versions[name]}
+
+
+def run(program, function, seed=0, growth=0, wide=False):
+    tensors, leaves, found = program.arguments(seed, growth, wide), {}, Run()
+    draw = torch.Generator().manual_seed(seed + 1)
+
+    def like(x, layout="plain"):
+        return laid_out(torch.randn(x.shape, generator=draw).bfloat16().to(x), layout)
+
+    autocast = torch.autocast(DEVICE, BF16, enabled="autocast" in program.modes)
+    tangents = "tangents" in program.modes
+    with torch.set_grad_enabled(bool(program.gradients)), forward_ad.dual_level() if tangents else nullcontext():
+        written = _written(program) if program.gradients else ()
+        for name in _learned(program, tensors):
+            if tangents:
+                tensors[name] = forward_ad.make_dual(tensors[name].contiguous(), like(tensors[name]))
+            elif name in written:  # a leaf may not be
+                leaves[name] = tensors[name].clone().requires_grad_()
+                tensors[name].copy_(leaves[name])
+            elif program.gradients:
+                leaves[name] = tensors[name].requires_grad_()
+        given = {n: x.as_subclass(Halving) if "subclass" in program.specs[n][1] else x for n, x in tensors.items()}
+        versions = [x._version for x in tensors.values()]
+        with CastsToFloat64() if wide else autocast:
+            outputs = tree_leaves(function(*given.values()))
+        found.facts["types"] = list(map(type, outputs))
+        named = {f"output {n}": x.as_subclass(torch.Tensor) if type(x) is Halving else x for n, x in enumerate(outputs)}
+        found.tensors = named | {f"input {name}": x for name, x in tensors.items()}
+        memories = [x.untyped_storage().data_ptr() for x in found.tensors.values() if x.numel()]
+        found.facts["aliases"] = list(map(memories.index, memories))
+        found.facts["written"] = [x._version != before for x, before in zip(tensors.values(), versions, strict=True)]
+        found.facts["requires_grad"] = [x.requires_grad for x in found.tensors.values()]
+        found.facts["memory orders"] = [_order(x) for x in named.values()]
+        if ends := [x for x in (*named.values(), *(tensors[name] for name in sorted(written))) if x.requires_grad]:
+            seeds = [like(x, program.gradients) for x in ends]
+            gradients = torch.autograd.grad(ends, list(leaves.values()), seeds, materialize_grads=True)
+            found.tensors |= {f"gradient of {name}": x for name, x in zip(leaves, gradients, strict=True)}
+        if tangents:
+            duals = {f"tangent of {name}": forward_ad.unpack_dual(x).tangent for name, x in named.items()}
+            found.tensors |= {name: x for name, x in duals.items() if x is not None}
+        found.tensors = {name: x.detach() for name, x in found.tensors.items()}
+    found.facts["tensors"] = {name: (x.shape, x.dtype, x.device) for name, x in found.tensors.items()}
+    return found
+
+
+def _order(x):
+    return memory_order(x) if all(x.stride()) else None
+
+
+def eager_accepts(program, growth=0):
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for wide in (False, True):
+                run(program, program.function(), growth=growth, wide=wide)
+    except Exception:
+        return False
+    return True
+
+
+def _errors(program, compiled, seed, growth, exact):
+    """For each tensor, the squares of our error, of eager's, and of what the floor is a share of."""
+    ours = run(program, compiled, seed, growth)
+    eager, truth = (run(program, program.function(), seed, growth, wide) for wide in (False, True))
+    for name, fact in eager.facts.items():
+        assert ours.facts[name] == fact, f"{name}: {ours.facts[name]}, and in eager {fact}"
+    # A gradient that is zero in exact arithmetic is judged on the scale of the others.
+    scales = [x.nan_to_num(0, 0, 0).square().mean().cpu() for name, x in truth.tensors.items() if "gradient" in name]
+    typical = float(torch.stack(scales).nanmedian()) if scales else 0.0
+    errors = {}
+    for name, theirs in eager.tensors.items():
+        mine, finite = ours.tensors[name], theirs.isfinite()
+        if not theirs.is_floating_point() or (exact() and "put" in name.split()[0]):
+            assert_same_bits(mine.contiguous(), theirs.contiguous())
+            continue
+        for kind in (torch.isnan, torch.isposinf, torch.isneginf):
+            assert torch.equal(kind(mine), kind(theirs)), f"{name}: {kind.__name__} differs from eager's"
+        mine, theirs, true = (x[finite].double() for x in (mine, theirs, truth.tensors[name]))
+        squares = [float(x.square().sum()) for x in (mine - true, theirs - true, true)]
+        squares[2] += typical * true.numel() * ("gradient" in name)
+        errors[name] = torch.tensor(squares, dtype=torch.float64)
+    return errors
+
+
+def _floor(program):
+    """That of the coarsest dtype in the program."""
+    text = f"{program.dtype} {program.inputs} {program.body} {'bfloat16' * ('autocast' in program.modes)}"
+    return max((floor for dtype, floor in FLOOR.items() if str(dtype)[6:] in text), default=1e-12)
+
+
+def _compare(program, compiled, growth, exact):
+    totals, floor = {}, _floor(program)
+    for seed in range(DRAWS):
+        for name, squares in _errors(program, compiled, seed, growth, exact).items():
+            totals[name] = totals.get(name, 0) + squares
+        roots = {name: total.sqrt().tolist() for name, total in totals.items()}
+        if not (over := {name: e[:2] for name, e in roots.items() if e[0] > 2 * e[1] + floor * e[2]}):
+            return
+    raise AssertionError(f"our errors and eager's: {over}")
+
+
+def _compiler(program, fuses):
+    if "inductor" not in program.modes:
+        return rewritten if fuses else lambda function, **settings: torch.compile(function, backend="eager", **settings)
+    off = OPTIONS | {"fusepass.disable": ["trimul", "conv1d", "attention", "var_mean", "segments"]}
+    return through_inductor if fuses else lambda f, **how: torch.compile(f, backend="fusepass", options=off, **how)
+
+
+def _check(program, fuses):
+    torch.compiler.reset()
+    compiled = _compiler(program, fuses)(program.function(), dynamic="dynamic" in program.modes)
+    with fusepass.record() as report, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", FallbackWarning)
+
+        def exact():
+            return "inductor" not in program.modes and all("bit-exact" in site.detail for site in report.fused)
+
+        _compare(program, compiled, 0, exact)
+        if "dynamic" in program.modes and eager_accepts(program, 3):
+            _compare(program, compiled, 3, exact)
+    return report
+
+
+def check(program):
+    """Gives the report, or None if torch.compile gets the program wrong even when nothing fuses."""
+    try:
+        report = _check(program, fuses=True)
+    except Exception as error:
+        try:
+            _check(program, fuses=False)
+        except Exception:
+            return None
+        raise error
+    if not program.edit:
+        whole = [site for site in report.fused if site.pattern == program.pattern and "declined" not in site.detail]
+        assert whole and not report.declined, f"it did not fuse:\n{report}"
+    return report

@@ -1,0 +1,117 @@
+"""A program as text, small enough to read and to keep as a test."""
+
+import linecache
+import math
+import re
+import textwrap
+import zlib
+from dataclasses import MISSING, dataclass, fields
+
+import torch
+import torch.nn.functional as F
+from layouts import laid_out
+from support import DEVICE
+
+LENGTHS = "BNLQK"  # the sizes that a dynamic program's second call changes
+
+
+class Reversed(torch.autograd.Function):
+    """The identity, with another gradient."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Halving(torch.Tensor):
+    """A subclass that gives the patterns' own ops another meaning."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        return result / 2 if function in (F.conv1d, torch.sigmoid, torch.softmax, torch.addcmul) else result
+
+
+@torch.library.custom_op("fuzz::negate_", mutates_args=["x"])
+def negate_(x: torch.Tensor) -> None:
+    x.neg_()
+
+
+_NAMES = {"torch": torch, "F": F, "math": math, "Reversed": Reversed, "negate_": torch.ops.fuzz.negate_}
+
+
+@dataclass(frozen=True)
+class Program:
+    """`inputs` are like "x: B L 2*C | shifted float32; w: C 3 | weight". `_values` and `layouts` have the words."""
+
+    pattern: str
+    sizes: str  # like "B=2 L=9"
+    inputs: str
+    body: str
+    dtype: str = "float32"
+    gradients: str = ""  # their layout, if it trains
+    modes: str = ""  # any of: dynamic, autocast, inductor, tangents
+    edit: str = ""  # its kind. Without one, the program must fuse
+
+    def __repr__(self):
+        given = [(f.name, getattr(self, f.name)) for f in fields(self) if f.default is MISSING or self._differs(f)]
+        body = '"""\n' + textwrap.indent(self.text, " " * 8) + '\n        """'
+        words = (f"    {name}={body if name == 'body' else repr(value)},\n" for name, value in given)
+        return f"Program(\n{''.join(words)})"
+
+    def _differs(self, field):
+        return getattr(self, field.name) != field.default
+
+    @property
+    def text(self):
+        return textwrap.dedent(self.body).strip()
+
+    @property
+    def specs(self):
+        """Each input's sizes and words, by its name."""
+        parts = (re.fullmatch(r"\s*(\w+):([^|]*)\|?(.*)", spec).groups() for spec in self.inputs.split(";"))
+        return {name: (shape.split(), words.split()) for name, shape, words in parts}
+
+    def numbers(self, growth=0):
+        pairs = (size.split("=") for size in self.sizes.split())
+        return {letter: int(size) + growth * (letter in LENGTHS) for letter, size in pairs}
+
+    def function(self, **names):
+        """The body reads its sizes from the inputs, where one has them, so that they can be symbolic."""
+        places = {size: f"{name}.shape[{n}]" for name, spec in self.specs.items() for n, size in enumerate(spec[0])}
+        used = [letter for letter in self.numbers() if letter in places and re.search(rf"\b{letter}\b", self.text)]
+        lines = [*(f"{letter} = {places[letter]}" for letter in used), *self.text.splitlines()]
+        source = f"def program({', '.join(self.specs)}):\n" + "".join(f"    {line}\n" for line in lines)
+        path, scope = f"<program {zlib.crc32(source.encode())}>", _NAMES | self.numbers() | names
+        linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
+        exec(compile(source, path, "exec"), scope)
+        return scope["program"]
+
+    def arguments(self, seed=0, growth=0, wide=False):
+        """New tensors, by name. `wide` ones hold the same numbers in float64."""
+        draw, numbers, tensors = torch.Generator().manual_seed(seed), self.numbers(growth), {}
+        for name, (sizes, words) in self.specs.items():
+            if "twin" in words:  # another view of the input that stands in place of its sizes
+                tensors[name] = tensors[sizes[0]].transpose(0, -1)
+                continue
+            values = _values([eval(size, {}, numbers) for size in sizes], words, draw, numbers)
+            if values.is_floating_point():
+                values = values.to(getattr(torch, next((w for w in words if "float" in w), self.dtype)))
+                values = values.double() if wide else values
+            tensors[name] = laid_out(values.to("cpu" if "host" in words else DEVICE), *words)
+        return tensors
+
+
+def _values(shape, words, draw, numbers):
+    if "keep" in words:  # no row is wholly masked
+        return (torch.rand(shape, generator=draw) > 0.3) | (torch.arange(shape[-1]) == 0)
+    if "index" in words:
+        return torch.randint(numbers["T"], shape, generator=draw)
+    if "fraction" in words:
+        return torch.rand(shape, generator=draw) + 0.5
+    values = torch.randn(shape, generator=draw)
+    return values * shape[-1] ** -0.5 if "weight" in words else values + 30 * ("far" in words)

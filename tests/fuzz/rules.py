@@ -1,0 +1,69 @@
+"""The legality rules, as the source has them, and a way to run without one."""
+
+import __future__
+
+import ast
+import inspect
+import traceback
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+from fusepass.graph import legality, overwriting, replacement
+from fusepass.graph.refusal import Refusal
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: object
+    statement: ast.stmt
+
+    @contextmanager
+    def removed(self):
+        class Remove(ast.NodeTransformer):
+            def visit(remove, node):
+                is_it = _refuses(node) and node.lineno == self.statement.lineno
+                return ast.copy_location(ast.Pass(), node) if is_it else remove.generic_visit(node)
+
+        tree = ast.Module([Remove().visit(_definition(self.function))], [])
+        original, scope = self.function.__code__, {}
+        exec(compile(tree, original.co_filename, "exec", __future__.annotations.compiler_flag), scope)
+        self.function.__code__ = scope[self.function.__name__].__code__
+        try:
+            yield
+        finally:
+            self.function.__code__ = original
+
+
+def _refuses(node):
+    return isinstance(node, ast.Raise | ast.Expr) and ast.unparse(node).startswith(("require", "raise Refusal"))
+
+
+def _definition(function):
+    nodes = ast.walk(ast.parse(inspect.getsource(inspect.getmodule(function))))
+    return next(node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == function.__name__)
+
+
+def _rules():
+    for owner in (legality, overwriting, replacement.Replacement):
+        for name, function in inspect.getmembers(owner, inspect.isfunction):
+            if inspect.getmodule(function) is inspect.getmodule(owner):
+                statements = sorted(filter(_refuses, ast.walk(_definition(function))), key=lambda node: node.lineno)
+                yield from ((f"{name} {n}", Rule(function, node)) for n, node in enumerate(statements, 1))
+
+
+RULES = dict(_rules())  # by their function, and their place in it
+
+
+@contextmanager
+def refusing():
+    """Gives the names of the rules that decline something."""
+    names = set()
+    places = {(rule.function.__code__.co_filename, rule.statement.lineno): name for name, rule in RULES.items()}
+
+    def note(refusal, reason):
+        frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
+        names.update(filter(None, map(places.get, frames)))
+
+    with mock.patch.object(Refusal, "__init__", note):
+        yield names
