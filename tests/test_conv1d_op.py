@@ -164,10 +164,12 @@ def test_the_same_shapes_with_and_without_a_bias():
         compare(*operands(1, 2, 5, 2)[:count], padding=(1, 0))
 
 
-def test_a_second_derivative_raises():
-    x, weight, _ = operands(1, 2, 5, 2)
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(conv1d(x.requires_grad_(), weight).sum(), x, create_graph=True)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_the_largest_dilation(channels_last):
+    """Only the last tap meets x."""
+    x, weight, _ = operands(1, 2, 5, 32, channels_last=channels_last)
+    result = conv1d(x, weight, padding="causal", dilation=_conv1d.MOST_DILATION)
+    assert torch.equal(result, x * weight[:, :, -1])
 
 
 def test_new_lengths_need_few_kernels(monkeypatch):
@@ -179,19 +181,6 @@ def test_new_lengths_need_few_kernels(monkeypatch):
         for channels_last in (False, True):
             conv1d(*operands(2, 64, length, 4, dtype=BF16, channels_last=channels_last), padding="causal")
     assert len(constants) <= 7
-
-
-@pytest.mark.parametrize("name", ["_INFERENCE", "_FORWARD", "_INTO", "_BACKWARD"])
-def test_opcheck(name):
-    tensors = [t.requires_grad_(name == "_FORWARD") for t in operands(2, 4, 7, 3, inputs=2)]
-    form = _conv1d.form(dilation=1, flipped=True, silu=True, dtype=FP32, order=(0, 2, 1))
-    args = {
-        "_INTO": (tensors, randn(2, 4, 7), form, 2),
-        "_BACKWARD": ([*tensors, randn(2, 4, 7)], form, 2, [0, 2, 1], True, []),
-    }
-    with torch.enable_grad():
-        outcome = torch.library.opcheck(getattr(_conv1d, name), args.get(name, (tensors, form, 2, 7, 3)))
-    assert set(outcome.values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(

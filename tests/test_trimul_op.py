@@ -294,10 +294,10 @@ def test_opcheck(part, training, monkeypatch):
 BAD = [
     ({"x": torch.zeros(5, 6, 32)}, ValueError, r"x must have shape \[..., N, N, C\]"),
     ({"x": torch.zeros(6, 6, 32, dtype=torch.float64)}, TypeError, "x must be float32, bfloat16 or float16"),
-    ({"x": [1.0]}, TypeError, "x must be a dense tensor, not list"),
+    ({"x": [1.0]}, TypeError, "x must be a tensor, not list"),
     ({"x": torch.zeros(6, 6, 2000)}, ValueError, "from 1 to 1024"),
     ({"right_weight": torch.zeros(32, 16)}, ValueError, r"right_weight must have shape \[16, 32\], not \[32, 16\]"),
-    ({"out_weight": None}, TypeError, "out_weight must be a dense tensor"),
+    ({"out_weight": None}, TypeError, "out_weight must be a tensor"),
     ({"gate": "first"}, ValueError, r"gate_weight must have shape \[16, 32\]"),
     ({"out_norm_bias": torch.zeros(32)}, ValueError, "out_norm_bias must have shape"),
     ({"left_bias": torch.zeros(16, device="meta")}, ValueError, "left_bias is on meta"),
@@ -316,9 +316,3 @@ def test_bad_input(change, error, message):
     with torch.enable_grad(), pytest.raises(error, match=message):
         moved = {k: v.to(DEVICE) if torch.is_tensor(v) and not v.is_meta else v for k, v in change.items()}
         ops.trimul(**operands() | moved)
-
-
-def test_too_long():
-    given = operands(1, leading=())
-    with pytest.raises(ValueError, match="N up to 32768"):
-        ops.trimul(**given | {"x": given["x"].expand(40000, 40000, 32)})

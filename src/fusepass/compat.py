@@ -143,12 +143,22 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def storage_key(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if is_plain(tensor) else id(tensor)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def is_read_only_view(tensor: torch.Tensor) -> bool:
+    """Whether autograd cannot record a write to it: `chunk` or its kin made it, or it was made without gradients."""
+    autograd: Any = torch._C._autograd
+    return tensor._base is not None and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
 
 
 def may_be_an_input(tensor: torch.Tensor) -> bool:
@@ -181,6 +191,12 @@ def hint(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
 
 
+def hint_if_bounded(size: Any) -> Any:
+    """Its present value if it has a maximum, as from `mark_dynamic`. A guard that narrowed that range would raise."""
+    symbolic = isinstance(size, torch.SymInt)
+    return hint(size) if symbolic and size.node.shape_env.bound_sympy(size.node.expr).upper.is_Integer else size
+
+
 def expression(number: Any) -> Any:
     return number.node.expr if isinstance(number, torch.SymInt | torch.SymFloat) else number
 
@@ -195,6 +211,13 @@ def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...
     """Inductor's `empty_strided`, which skips the dispatcher. On a GPU it allocates on the current one."""
     guards = torch._C._dynamo.guards
     return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+
+def pin_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """In a traced graph. Inductor is otherwise free to store it in another order."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    return force_stride_order(tensor, tensor.stride())
 
 
 def below_autograd() -> AbstractContextManager[Any]:

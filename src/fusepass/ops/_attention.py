@@ -20,10 +20,11 @@ from fusepass.ops._library import register, viewed_inputs
 from fusepass.precision import torch_precision
 from fusepass.strides import dense_strides, order_of
 
-__all__ = ["MASKED_OUT", "UNLIMITED", "WIDEST", "Change", "call"]
+__all__ = ["LONGEST", "MASKED_OUT", "UNLIMITED", "WIDEST", "Change", "call"]
 
 WIDEST = 256  # channels in a head
 UNLIMITED = 2**30  # as a limit of a band
+LONGEST = UNLIMITED - 1  # queries or keys: a position plus a band's limit is a 32-bit number
 
 
 class Change(NamedTuple):
@@ -91,11 +92,19 @@ def _settings(form: str, numbers: list[float], limits: list[int]) -> tuple[Any, 
     return _parse(form, torch_precision()) if "None" in form else _parse(form), tuple(numbers), tuple(limits)
 
 
+def _check_lengths(operands: list[Tensor]) -> None:
+    """A graph has no guard for this if they have a declared range."""
+    if operands[0].size(-2) > LONGEST or operands[1].size(-2) > LONGEST:
+        raise ValueError(f"attention takes up to {LONGEST} queries and keys")
+
+
 def _run_inference(operands: list[Tensor], form: str, numbers: list[float], limits: list[int]) -> Tensor:
+    _check_lengths(operands)
     return _programs()[0](operands, *_settings(form, numbers, limits), False)[0]
 
 
 def _run_forward(operands: list[Tensor], form: str, numbers: list[float], limits: list[int]) -> tuple[Tensor, ...]:
+    _check_lengths(operands)
     return tuple(_programs()[0](operands, *_settings(form, numbers, limits), True))
 
 

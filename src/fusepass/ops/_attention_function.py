@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass.ops._attention import UNLIMITED, WIDEST, Change, call
-from fusepass.ops._checks import check_can_run, check_dense, check_float
+from fusepass.ops._attention import LONGEST, UNLIMITED, WIDEST, Change, call
+from fusepass.ops._checks import broadcasts, check_can_run, check_dense, check_float
 from fusepass.precision import check_precision
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -36,6 +36,7 @@ def attention(
     Args:
         query: [..., H, Lq, D], in float32, bfloat16 or float16, with any strides. D is at most 256.
         key: [..., Hk, Lk, D]. H is a multiple of Hk, and neighbouring heads share a key. Other leading axes broadcast.
+            Lq and Lk are below 2³⁰.
         value: [..., Hk, Lk, Dv].
         scale: 1 / √D by default.
         bias: one or several tensors that broadcast to [..., H, Lq, Lk]. Their sum is never built.
@@ -57,8 +58,8 @@ def attention(
     (queries, dim), keys = query.shape[-2:], key.shape[-2]
     scores = (*outer, queries, keys)
     for name, tensor in (*(("bias", tensor) for tensor in biases), ("mask", mask)):
-        _check_broadcast(name, tensor, scores, "the scores")
-    _check_broadcast("sinks", sinks, outer, "the heads")
+        _check_broadcast(name, tensor, scores, "the scores of query and key")
+    _check_broadcast("sinks", sinks, outer, "the heads of query")
     learned = [query, key, value, *biases] + ([] if sinks is None else [sinks])
     if 0 in (*scores, value.shape[-1]):  # still part of autograd's graph
         zero = torch.stack([x.flatten()[:0].sum().to(query.dtype) for x in learned]).sum()
@@ -125,11 +126,13 @@ def _check_tensors(query: Any, key: Any, value: Any, biases: list[Any], mask: An
             raise ValueError(f"{name} must be [..., length, channels], not {list(tensor.shape)}")
         if not (name == "value" or tensor.shape[-1]) or tensor.shape[-1] > WIDEST:
             raise ValueError(f"{name} has {tensor.shape[-1]} channels, and attention takes 1 to {WIDEST}")
+        if tensor.shape[-2] > LONGEST:
+            raise ValueError(f"{name} has length {tensor.shape[-2]}, and attention takes up to {LONGEST}")
     if key.shape[-1] != query.shape[-1]:
         raise ValueError(f"key has {key.shape[-1]} channels, and query {query.shape[-1]}")
     if value.shape[-2] != key.shape[-2]:
         raise ValueError(f"value has length {value.shape[-2]}, and key {key.shape[-2]}")
-    check_can_run("attention", query.device)
+    check_can_run("attention", "query", query)
 
 
 def _check_numbers(scale: Any, causal: Any, window: Any, softcap: Any, dropout: Any, precision: Any) -> None:
@@ -167,8 +170,5 @@ def _outer_shape(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, ...]:
 
 
 def _check_broadcast(name: str, tensor: Tensor | None, shape: Sequence[int], what: str) -> None:
-    if tensor is None:
-        return
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.ndim > len(shape) or any(size != 1 and size != full for size, full in pairs):
+    if tensor is not None and not broadcasts(tensor, shape):
         raise ValueError(f"{name} of shape {list(tensor.shape)} does not broadcast to {what}, {list(shape)}")

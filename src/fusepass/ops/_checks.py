@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ def check_dense(name: str, tensor: Any, first_name: str, first: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} must be a dense tensor")
+        raise TypeError(f"{name} must be a dense tensor, not {'a nested one' if tensor.is_nested else tensor.layout}")
     if tensor.device != first.device:
         raise ValueError(f"{name} is on {tensor.device}, and {first_name} on {first.device}")
 
@@ -31,10 +32,15 @@ def check_float(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{name} must be float32, bfloat16 or float16, not {tensor.dtype}")
 
 
-def check_can_run(function: str, device: torch.device) -> None:
+def broadcasts(tensor: Tensor, shape: Sequence[int]) -> bool:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    return tensor.ndim <= len(shape) and all(size == 1 or size == full for size, full in pairs)
+
+
+def check_can_run(function: str, first_name: str, first: Tensor) -> None:
     if torch.compiler.is_compiling():
         return
     if compat.in_forward_mode():
         raise RuntimeError(f"fusepass's {function} does not support forward-mode differentiation")
-    if reason := obstacle(device, interpret=True):
-        raise ValueError(f"{function} cannot run: {reason}")
+    if reason := obstacle(first.device, interpret=True):
+        raise ValueError(f"{function} cannot run on {first_name}: {reason}")

@@ -18,6 +18,8 @@ from fusepass.conv1d_form import Form
 from fusepass.ops._library import Programs, needs_no_dispatch, register, viewed_inputs
 from fusepass.strides import dense_strides
 
+MOST_DILATION = 2**24  # a lane reaches under 128 dilations from its start, and counts that in 32 bits
+
 
 def form(
     *,

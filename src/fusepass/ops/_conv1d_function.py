@@ -11,6 +11,8 @@ from fusepass.conv1d_form import MOST_TAPS, WIDEST_GROUP
 from fusepass.ops import _conv1d
 from fusepass.ops._checks import check_can_run, check_dense, check_float, is_integer
 
+_PADDING_BELOW = 2**31
+
 
 def conv1d(
     x: Tensor,
@@ -29,8 +31,9 @@ def conv1d(
         weight: [D, C / groups, K], or [C, K] for a depthwise one. K is at most 32, and a group has at most 8
             channels of x and 8 of the result.
         bias: [D].
-        padding: how many zeros to put on both sides, or (left, right), or "causal", "same" or "valid".
-        dilation: the steps between two taps.
+        padding: how many zeros to put on both sides, or (left, right), or "causal", "same" or "valid". A side is
+            below 2³¹.
+        dilation: the steps between two taps, at most 2²⁴.
         activation: None or "silu".
         channels_last: whether the result's channels are contiguous, and not its steps. By default, as x's are.
 
@@ -39,8 +42,8 @@ def conv1d(
     """
     _check_tensors(x, weight, bias)
     weight = weight.unsqueeze(1) if weight.ndim == 2 else weight
-    if not is_integer(dilation) or dilation < 1:
-        raise ValueError(f"dilation must be a positive integer, not {dilation!r}")
+    if not is_integer(dilation) or not 1 <= dilation <= _conv1d.MOST_DILATION:
+        raise ValueError(f"dilation must be an integer from 1 to {_conv1d.MOST_DILATION}, not {dilation!r}")
     if activation not in (None, "silu"):
         raise ValueError(f"activation must be None or 'silu', not {activation!r}")
     if channels_last is not None and not isinstance(channels_last, bool):
@@ -50,7 +53,7 @@ def conv1d(
     outputs = x.shape[2] + left + right - reach
     if outputs < 0:
         raise ValueError(f"x has {outputs + reach} steps with its padding, and the filter spans {reach + 1}")
-    check_can_run("conv1d", x.device)
+    check_can_run("conv1d", "x", x)
 
     if channels_last is None:
         channels_last = x.shape[1] > 1 and x.stride(1) < x.stride(2)
@@ -66,8 +69,8 @@ def _sides(padding: Any, reach: int) -> tuple[int, int]:
         sides = {"causal": (reach, 0), "same": (reach // 2, reach - reach // 2), "valid": (0, 0)}.get(padding, ())
     else:
         sides = tuple(padding) if isinstance(padding, tuple | list) else (padding, padding)
-    if len(sides) != 2 or not all(is_integer(side) and side >= 0 for side in sides):
-        wanted = "an integer that is not negative, a pair of them, 'causal', 'same' or 'valid'"
+    if len(sides) != 2 or not all(is_integer(side) and 0 <= side < _PADDING_BELOW for side in sides):
+        wanted = f"an integer from 0 to {_PADDING_BELOW - 1}, a pair of them, 'causal', 'same' or 'valid'"
         raise ValueError(f"padding must be {wanted}, not {padding!r}")
     return sides[0], sides[1]
 
@@ -90,4 +93,4 @@ def _check_tensors(x: Any, weight: Any, bias: Any) -> None:
     if inputs > WIDEST_GROUP or channels // (x.shape[1] // inputs) > WIDEST_GROUP:
         raise ValueError(f"weight of shape {list(weight.shape)} makes groups of over {WIDEST_GROUP} channels")
     if bias is not None and bias.shape != (channels,):
-        raise ValueError(f"bias must have shape [{channels}], not {list(bias.shape)}")
+        raise ValueError(f"bias must have shape [{channels}], not {list(bias.shape)}, to go with weight")

@@ -49,6 +49,8 @@ def register(
 ) -> Any:
     """The op's first argument is a list of tensors, and `run` is called with their GPU as the current one.
 
+    An op that returns nothing writes its second argument.
+
     `Library.impl` dispatches in a third of `custom_op`'s time. Inductor pads the rows of its buffers, and copies one
     back to eager's strides for an op, unless that `takes_padding`.
     """
@@ -59,12 +61,22 @@ def register(
         with torch.cuda.device(tensors[0].get_device()):
             return run(tensors, *args)
 
+    def run_on_a_negated_target(tensors: list[torch.Tensor], target: torch.Tensor, *args: Any) -> None:
+        """The dispatcher's own handling of the negative bit expects an op to return what it writes."""
+        plain = target.resolve_neg()
+        op([tensor.resolve_neg() for tensor in tensors], plain, *args)
+        if plain is not target:
+            target.copy_(plain)
+
     tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.needs_fixed_stride_order] * takes_padding]
     name = _LIBRARY.define(schema, tags=tags)
     _LIBRARY.impl(name, run_on_their_gpu, "CUDA")
     _LIBRARY.impl(name, run, "CPU")
+    if schema.endswith("-> ()"):
+        _LIBRARY.impl(name, run_on_a_negated_target, "Negative")
     if autograd:
         _LIBRARY.impl(name, autograd, "Autograd")
     if fake:
         torch.library.register_fake(f"fusepass::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.fusepass, name).default
+    op = getattr(torch.ops.fusepass, name).default
+    return op

@@ -35,7 +35,7 @@ def segment_index(rows: int, segments: Iterable[Iterable[int]], device: torch.de
     if not _is_count(rows):
         raise ValueError(f"rows must be an integer that is not negative, not {rows!r}")
     checked = _checked_segments(rows, segments)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or compat.in_fake_mode():  # a tensor without values must not be kept
         return _filled(rows, checked, device)
     key = int(rows), tuple((int(start), int(stop), int(row)) for start, stop, row in checked), _numbered(device)
     if key[2].type == "cuda" and torch.cuda.is_current_stream_capturing():  # it would only be filled by a replay
@@ -51,12 +51,16 @@ def _is_count(number: Any) -> bool:
     ) and number >= 0
 
 
+def _is_sequence(items: Any) -> bool:
+    return items.ndim > 0 if isinstance(items, Tensor) else isinstance(items, Iterable)
+
+
 def _checked_segments(rows: int, segments: Any) -> list[Segment]:
-    if not isinstance(segments, Iterable):
+    if not _is_sequence(segments):
         raise TypeError(f"segments must be a sequence of (start, stop, table row), not {type(segments).__name__}")
     checked, end = [], 0
     for at, segment in enumerate(segments):
-        parts = tuple(segment) if isinstance(segment, Iterable) else ()
+        parts = tuple(segment) if _is_sequence(segment) else ()
         if len(parts) != 3 or not all(_is_count(abs(part) if is_integer(part) else part) for part in parts):
             raise ValueError(f"segment {at} must be three integers (start, stop, table row), not {segment!r}")
         start, stop, row = parts
@@ -72,8 +76,22 @@ def _checked_segments(rows: int, segments: Any) -> list[Segment]:
 
 
 def _numbered(device: Any) -> torch.device:
-    named = torch.device(device)
+    try:
+        named = _available(torch.device(device))
+    except TypeError:
+        raise TypeError(f"device must be a torch.device, a string or a GPU's number, not {device!r}") from None
+    except (RuntimeError, AssertionError, ImportError) as error:  # by what torch lacks for it
+        raise ValueError(f"device must be one that this machine has, not {device!r}") from error
     return torch.device("cuda", torch.cuda.current_device()) if named.type == "cuda" and named.index is None else named
+
+
+@functools.cache
+def _available(device: torch.device) -> torch.device:
+    """Raises unless it is."""
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise RuntimeError(f"there are {torch.cuda.device_count()} CUDA devices")
+    torch.empty(0, device=device)
+    return device
 
 
 def _filled(rows: int, segments: Iterable[Segment], device: Any) -> Tensor:
@@ -163,7 +181,7 @@ def _check(function: str, rows: dict[str, Any], tables: dict[str, Any], index: A
     for name, tensor in tables.items():
         if tensor.ndim < 2 or tensor.shape[:-2] not in batches or tensor.shape[-1] != x.shape[-1]:
             wanted = f"[table rows, {x.shape[-1]}]" + (", with or without the batch" if x.ndim == 3 else "")
-            raise ValueError(f"{name} must be {wanted}, not {list(tensor.shape)}")
+            raise ValueError(f"{name} must be {wanted}, not {list(tensor.shape)}, for {first} of shape {list(x.shape)}")
         if tensor.shape[-2] != table.shape[-2]:
             raise ValueError(f"{name} has {tensor.shape[-2]} table rows, and {next(iter(tables))} {table.shape[-2]}")
         if not tensor.shape[-2] and x.numel():
@@ -171,10 +189,25 @@ def _check(function: str, rows: dict[str, Any], tables: dict[str, Any], index: A
     if index.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"row_index must be int32 or int64, not {index.dtype}")
     if not index.ndim or index.shape[:-1] not in batches or index.shape[-1] != x.shape[-2]:
-        raise ValueError(f"row_index must have an entry for each of {x.shape[-2]} rows, not shape {list(index.shape)}")
-    check_can_run(function, x.device)
+        wanted = f"an entry for each of {x.shape[-2]} rows, for {first} of shape {list(x.shape)}"
+        raise ValueError(f"row_index must have {wanted}, not shape {list(index.shape)}")
+    check_can_run(function, first, x)
     if not torch.compiler.is_compiling():
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (rows | tables).values()):
+            _check_recordable(first, x)
         _check_values(first, x, index, next(iter(tables)), table.shape[-2])
+
+
+def _check_recordable(name: str, x: Tensor) -> None:
+    """Autograd would only refuse the copy that follows the launch."""
+    base = compat.base_of(x)
+    if compat.is_read_only_view(x):
+        what = "a view from `chunk`, `unbind` or the like, or one made without gradients"
+    elif x.requires_grad and (x.is_leaf or (base is not None and base.is_leaf)):
+        what = "a leaf that requires a gradient, or a view of one"
+    else:
+        return
+    raise RuntimeError(f"{name} cannot be written in place, since it is {what}: clone it first")
 
 
 def _check_values(name: str, x: Tensor, index: Tensor, table: str, count: int) -> None:
@@ -185,7 +218,8 @@ def _check_values(name: str, x: Tensor, index: Tensor, table: str, count: int) -
     if x.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{name} is an inference tensor, and cannot be written outside inference mode")
     highest = _highest_row(index)
-    for row in [highest] if highest is not None else map(int, index.aminmax()) if index.is_cpu else []:
+    is_readable = index.is_cpu and compat.is_real(index)
+    for row in [highest] if highest is not None else map(int, index.aminmax()) if is_readable else []:
         if not 0 <= row < count:
             raise ValueError(f"row_index holds table row {row}, and {table} has rows 0 to {count - 1}")
 

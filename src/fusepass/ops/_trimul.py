@@ -71,7 +71,7 @@ def _layout_class() -> type[Layout]:
 def _run(operands: list[Tensor], spelling: str, eps: float, out_eps: float, training: bool = False) -> Any:
     if operands[0].numel() == 0:
         return (_fake_saving if training else _fake)(operands, spelling, eps, out_eps)
-    if operands[0].shape[-2] > LONGEST:
+    if operands[0].shape[-2] > LONGEST:  # a graph has no guard for this if N has a declared range
         raise ValueError(f"trimul takes N up to {LONGEST}, not {operands[0].shape[-2]}")
     form = parsed(Form, spelling)
     if form.precision is None and form.working == "torch.float32":

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fusepass import compat
 from fusepass.hardware import obstacle
 from fusepass.ops import _trimul
-from fusepass.precision import FLOATS, check_precision
+from fusepass.ops._checks import broadcasts, check_dense, check_float
+from fusepass.precision import check_precision
 
 
 def trimul(
@@ -45,6 +49,7 @@ def trimul(
 
     Weights are laid out as in `nn.Linear`: [H, C] for left and right, [C, H] for out, and for the gate [C, C] if it
     is last and [H, C] if first. `mask` broadcasts to [..., N, N] and `residual` to x's shape.
+    C and H are at most 1024, and N at most 32768.
     The products are in x's dtype, or autocast's. For float32, `precision` is "highest" or "high", by default as
     torch is set. The result is contiguous, in that dtype promoted with the residual's.
     """
@@ -54,15 +59,9 @@ def trimul(
         check_precision("precision", precision)
     if not isinstance(eps, int | float) or not eps >= 0:
         raise ValueError(f"eps must be a number that is not negative, not {eps!r}")
-    _check_tensor("x", x, x)
-    if x.ndim < 3 or x.shape[-3] != x.shape[-2]:
-        raise ValueError(f"x must have shape [..., N, N, C], not {list(x.shape)}")
-    _check_tensor("left_weight", left_weight, x)
-    c, h = x.shape[-1], left_weight.shape[0] if left_weight.ndim else 0
-    if not (0 < c <= _trimul.WIDEST and 0 < h <= _trimul.WIDEST):
-        raise ValueError(f"x's width and left_weight's height must be from 1 to {_trimul.WIDEST}, not {c} and {h}")
+    c, h = _check_sizes(x, left_weight)
     g = c if gate == "last" else h
-    parameters = {
+    parameters: dict[str, tuple[Any, tuple[int, ...]]] = {
         "norm_weight": (norm_weight, (c,)),
         "norm_bias": (norm_bias, (c,)),
         "left_weight": (left_weight, (h, c)),
@@ -82,23 +81,27 @@ def trimul(
     }
     for name, (tensor, shape) in parameters.items():
         if tensor is not None or len(shape) == 2:
-            _check_tensor(name, tensor, x, shape)
+            check_dense(name, tensor, "x", x)
+            check_float(name, tensor)
+            if tensor.shape != shape:
+                sizes = f"x has {c} channels, and left_weight {h} rows"
+                raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}: {sizes}")
     if mask is not None:
-        _check_tensor("mask", mask, x, x.shape[:-1], broadcasts=True)
+        _check_mask(mask, x)
     if residual is not None:
-        _check_tensor("residual", residual, x, x.shape, broadcasts=True)
-    if not torch.compiler.is_compiling() and not x.is_meta and (reason := obstacle(x.device, interpret=True)):
-        raise RuntimeError(f"fusepass.ops.trimul cannot run: {reason}")
-
-    kind = x.device.type
-    working = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
-    dtype = working if residual is None else torch.promote_types(working, residual.dtype)
+        _check_residual(residual, x)
     operands = {
         "x": x,
         "mask": mask,
         "residual": residual,
         **{name: tensor for name, (tensor, _) in parameters.items()},
     }
+    if not torch.compiler.is_compiling():
+        _check_can_run(operands)
+
+    kind = x.device.type
+    working = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
+    dtype = working if residual is None else torch.promote_types(working, residual.dtype)
     return _trimul.call(
         operands,
         working=working,
@@ -118,24 +121,47 @@ def _check_choice(name: str, value: str, choices: tuple[str, str]) -> None:
         raise ValueError(f"{name} must be {choices[0]!r} or {choices[1]!r}, not {value!r}")
 
 
-def _check_tensor(
-    name: str, tensor: Tensor | None, x: Tensor, shape: tuple[int, ...] | None = None, broadcasts: bool = False
-) -> None:
-    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, not {getattr(tensor, 'layout', type(tensor).__name__)}")
-    if tensor.dtype not in FLOATS and (name != "mask" or tensor.is_complex()):
-        wanted = "boolean or real" if name == "mask" else "float32, bfloat16 or float16"
-        raise TypeError(f"{name} must be {wanted}, not {tensor.dtype}")
-    if tensor.device != x.device:
-        raise ValueError(f"{name} is on {tensor.device}, and x on {x.device}")
-    if name == "mask" and tensor.requires_grad and torch.is_grad_enabled():
+def _check_sizes(x: Any, left_weight: Any) -> tuple[int, int]:
+    """Gives C and H."""
+    for name, tensor in (("x", x), ("left_weight", left_weight)):
+        check_dense(name, tensor, "x", x)
+        check_float(name, tensor)
+    if x.ndim < 3 or x.shape[-3] != x.shape[-2]:
+        raise ValueError(f"x must have shape [..., N, N, C], not {list(x.shape)}")
+    if left_weight.ndim != 2:
+        raise ValueError(f"left_weight must have shape [H, C], not {list(left_weight.shape)}")
+    (n, c), h = x.shape[-2:], left_weight.shape[0]
+    if n > _trimul.LONGEST:
+        raise ValueError(f"x has N = {n}, and trimul takes N up to {_trimul.LONGEST}")
+    if not 0 < c <= _trimul.WIDEST:
+        raise ValueError(f"x has {c} channels, and trimul takes from 1 to {_trimul.WIDEST}")
+    if not 0 < h <= _trimul.WIDEST:
+        raise ValueError(f"left_weight has {h} rows, and trimul takes from 1 to {_trimul.WIDEST}")
+    return c, h
+
+
+def _check_mask(mask: Any, x: Tensor) -> None:
+    check_dense("mask", mask, "x", x)
+    if mask.is_complex():
+        raise TypeError(f"mask must be boolean or real, not {mask.dtype}")
+    if mask.requires_grad and torch.is_grad_enabled():
         raise RuntimeError("mask needs a gradient, which trimul does not give: pass mask.detach()")
-    if not torch.compiler.is_compiling() and forward_ad.unpack_dual(tensor).tangent is not None:
-        raise RuntimeError(f"{name} has a tangent, and trimul has no forward-mode derivative")
-    if shape is None or tensor.shape == shape:
-        return
-    if not broadcasts:
-        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
-    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.ndim > len(shape) or any(size != 1 and size != full for size, full in sizes):
-        raise ValueError(f"{name} must broadcast to {list(shape)}, and has shape {list(tensor.shape)}")
+    if not broadcasts(mask, x.shape[:-1]):
+        raise ValueError(f"mask must broadcast to {list(x.shape[:-1])}, x's pairs, and has shape {list(mask.shape)}")
+
+
+def _check_residual(residual: Any, x: Tensor) -> None:
+    check_dense("residual", residual, "x", x)
+    check_float("residual", residual)
+    if not broadcasts(residual, x.shape):
+        raise ValueError(f"residual must broadcast to x's shape {list(x.shape)}, and has shape {list(residual.shape)}")
+
+
+def _check_can_run(operands: dict[str, Any]) -> None:
+    """Unlike the other functions, trimul takes meta tensors, and in forward mode any that have no tangent."""
+    if compat.in_forward_mode():
+        for name, tensor in operands.items():
+            if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
+                raise RuntimeError(f"{name} has a tangent, and trimul has no forward-mode derivative")
+    if not operands["x"].is_meta and (reason := obstacle(operands["x"].device, interpret=True)):
+        raise RuntimeError(f"fusepass.ops.trimul cannot run on x: {reason}")

@@ -16,6 +16,7 @@ from torch import Tensor
 from fusepass import compat
 from fusepass.ops._forms import parsed, spelled
 from fusepass.ops._library import register
+from fusepass.strides import dense_strides, order_of
 from fusepass.var_mean_form import Form
 
 
@@ -58,6 +59,11 @@ def _run_backward(operands: list[Tensor], form: str) -> Tensor:
     return _programs().backward(operands, parsed(Form, form))
 
 
+def _fake_backward(operands: list[Tensor], form: str) -> Tensor:
+    x = operands[0]
+    return x.new_empty_strided(x.shape, dense_strides(x.shape, order_of([*map(compat.hint, x.stride())])))
+
+
 class _Differentiable(torch.autograd.Function):
     """It saves its own fp32 copy of the results, so the caller may overwrite them."""
 
@@ -96,4 +102,4 @@ def _with_autograd(operands: list[Tensor], form: str) -> list[Tensor]:
 
 _INFERENCE = register("var_mean(Tensor[] operands, str form, bool for_backward) -> Tensor[]", _run, _fake)
 _FORWARD = register("var_mean_forward(Tensor[] operands, str form) -> Tensor[]", _run, _fake, _with_autograd)
-_BACKWARD = register("var_mean_backward(Tensor[] operands, str form) -> Tensor", _run_backward)
+_BACKWARD = register("var_mean_backward(Tensor[] operands, str form) -> Tensor", _run_backward, _fake_backward)

@@ -44,7 +44,7 @@ def var_mean(
         raise ValueError(f"correction must be finite, not {correction}")
     if not isinstance(keepdim, bool):
         raise TypeError(f"keepdim must be True or False, not {keepdim!r}")
-    check_can_run("var_mean", x.device)
+    check_can_run("var_mean", "x", x)
     differentiable = torch.is_grad_enabled() and x.requires_grad
     settings = {"keepdim": keepdim, "root": False, "differentiable": differentiable}
     return _var_mean.call(x, dims[: x.ndim], correction=correction, dtype=x.dtype, **settings)

@@ -33,6 +33,8 @@ def fusion(attention: Attention, scores: Scores, changes: Changes, context: Cont
         "inductor's fallback_random asks for eager's dropout mask, which the kernels cannot draw",
     )
     *outer, queries, keys = changes.axes
+    for length in map(compat.hint_if_bounded, (extent(queries), extent(keys))):
+        require(sizes.at_most(length, ops.LONGEST), f"there are over {ops.LONGEST} queries or keys")
     axes = (*outer, queries, attention.channels)
     working, computed = dtypes(attention, scores)
     if computed == torch.float32 and not context.force:

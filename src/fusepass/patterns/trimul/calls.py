@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fusepass import compat
 from fusepass.graph.fusion import Operand
 from fusepass.graph.indices import Axis, Sizes, extent, indices
 from fusepass.graph.ir import Value
@@ -19,6 +20,10 @@ from fusepass.patterns.trimul.front import Front, Side
 
 def _check_width(sizes: Sizes, axis: Axis) -> None:
     require(sizes.at_most(extent(axis), ops.WIDEST), f"a layer is wider than {ops.WIDEST} channels")
+
+
+def _check_length(sizes: Sizes, pair_axes: list[Axis]) -> None:
+    require(sizes.at_most(compat.hint_if_bounded(extent(pair_axes[-1])), ops.LONGEST), f"N is above {ops.LONGEST}")
 
 
 def layer_operands(name: str, layer: Linear, features: Axis, inputs: Axis) -> dict[str, Any]:
@@ -43,7 +48,7 @@ def front_operands(front: Front, root: Value) -> dict[str, Any]:
         axes = front.token_axes(side)
         return [(how, Operand(by, axes, broadcasts=True) if isinstance(by, Term) else by) for how, by in side.scalings]
 
-    require(front.norm.input.sizes.hint(front.row.size) <= ops.LONGEST, f"N is above {ops.LONGEST}")
+    _check_length(front.norm.input.sizes, front.pair_axes)
     operands: dict[str, Any] = {"x": Operand(front.norm.input, (*front.token_axes(front.left), front.channels))}
     operands |= _norm_operands("norm", front.norm, front.channels)
     for name, projection in zip(("left", "left_gate", "right", "right_gate"), front.projections, strict=True):
@@ -55,6 +60,7 @@ def front_operands(front: Front, root: Value) -> dict[str, Any]:
 
 
 def back_operands(back: Back, pair_axes: list[Axis], hidden: Axis) -> dict[str, Any]:
+    _check_length(back.root.sizes, pair_axes)
     axes = (*pair_axes, back.channels)
     keep, residual = (term and Operand(term, axes, broadcasts=True) for term in (back.keep, back.residual))
     norm = _norm_operands("out_norm", back.norm, hidden)
