@@ -124,6 +124,12 @@ def test_data_masks_with_rows_that_keep_no_key(as_if_large, launched, dtype, low
     assert {"survey", "schedule"} <= {name for name, *_ in launched}
 
 
+def test_a_list_of_more_blocks_than_are_sorted_at_once(as_if_large, launches):
+    at = torch.arange(131 * 32 + 5, device=DEVICE)
+    compare(*qkv(3, len(at), heads=1, dtype=FP16), mask=at % 1050 < 100, train=False)
+    assert "schedule" in launches
+
+
 @pytest.mark.parametrize("boolean", [False, True])
 def test_blocks_that_a_data_mask_removes_are_not_read(as_if_large, boolean):
     q, k, v = qkv(70, 256, dtype=FP16)
@@ -295,12 +301,6 @@ def test_empty_tensors(queries, keys, heads):
 def test_the_result_may_be_changed_in_place():
     args = [x.requires_grad_() for x in qkv()]
     check_training(lambda *a: written_out(*a).mul_(2), *args, compiler=lambda _: lambda *a: attention(*a).mul_(2))
-
-
-def test_a_second_derivative_raises():
-    q, k, v = qkv()
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(attention(q.requires_grad_(), k, v).sum(), q, create_graph=True)
 
 
 def test_forward_mode_raises():

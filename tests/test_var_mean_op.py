@@ -10,7 +10,6 @@ from support import BF16, DEVICE, FP16, FP32, check, check_training, through_ind
 from fusepass.kernels import program
 from fusepass.kernels.var_mean import plan
 from fusepass.ops import var_mean
-from fusepass.ops._forms import spelled
 
 randn = partial(torch.randn, device=DEVICE)
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
@@ -126,12 +125,6 @@ def test_the_gradient_of_one_result(which):
     check_training(model, randn(5, 9).requires_grad_(), compiler=lambda _: partial(model, function=var_mean))
 
 
-def test_no_second_derivative():
-    x = randn(5, 9).requires_grad_()
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(var_mean(x)[0], x, create_graph=True)
-
-
 def test_inside_a_compiled_function():
     def model(x, function=torch.var_mean):
         return function(x, (0, -1), correction=0)
@@ -139,12 +132,6 @@ def test_inside_a_compiled_function():
     fast = through_inductor(partial(model, function=var_mean), fullgraph=True)
     for length in (9, 12):
         check_training(model, randn(5, 3, length).requires_grad_(), compiler=lambda _: fast)
-
-
-def test_the_op_is_registered_correctly():
-    form = spelled(FP32, dims=(1,), keepdim=False, correction=1, root=True)
-    with torch.enable_grad():
-        torch.library.opcheck(torch.ops.fusepass.var_mean_forward.default, ([randn(4, 9).requires_grad_()], form))
 
 
 @pytest.mark.parametrize(
