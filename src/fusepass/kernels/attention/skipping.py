@@ -96,6 +96,6 @@ class Skipping:
         args = axes.argument(table), *problem.scene(axes, self.band), rows, columns, plan
         program.launch(survey, (axes.count * rows * columns,), *args, num_warps=1 if flat else 4)
         kinds = axes.argument(table if over_keys else table.exchanged(-2, -1))
-        sizes = axes.sizes, owners, length // block, total, max(128, triton.next_power_of_2(total))
+        sizes = axes.sizes, owners, length // block, total
         program.launch(schedule, (axes.count * owners,), kinds, axes.argument(lists), *sizes, plan, num_warps=1)
         return lists

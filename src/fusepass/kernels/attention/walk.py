@@ -16,6 +16,7 @@ from fusepass.kernels.attention.tiles import coordinates, matrix, positions
 
 _CLEAR, _EDGE, _REMOVED = map(tl.constexpr, range(3))
 _MASKED_OUT = tl.constexpr(MASKED_OUT)
+_AT_ONCE = tl.constexpr(128)  # blocks that one warp sorts into runs
 
 
 @triton.jit
@@ -105,18 +106,30 @@ def survey(table, sizes, tensors, layouts, numbers, limits, queries, keys, rows,
     tl.store(base + row.to(tl.int64) * row_stride + column * column_stride, kind.to(tl.int8))
 
 
+@triton.jit
+def _flags(kinds, stride, block, whole, total):
+    kind = tl.load(kinds + block.to(tl.int64) * stride, block < total, _REMOVED)
+    return ((kind == _CLEAR) & (block < whole)).to(tl.int32), (kind != _REMOVED).to(tl.int32)
+
+
 @triton.jit(do_not_specialize=["owners", "whole", "total"])
-def schedule(table, lists, sizes, owners, whole, total, LENGTH: tl.constexpr, P: tl.constexpr):
+def schedule(table, lists, sizes, owners, whole, total, P: tl.constexpr):
     """One program's list from its row of the table: where two runs end, then the blocks. `whole` are not ragged."""
     own, at = (tl.program_id(0) % owners).to(tl.int64), coordinates(tl.program_id(0) // owners, sizes, P)
     kinds, own_stride, other_stride = matrix(table, at, 1)
     base, stride, _ = matrix(lists, at, 1)
-    entries, block = base + own * stride, tl.arange(0, LENGTH)
-    kind = tl.load(kinds + own * own_stride + block.to(tl.int64) * other_stride, block < total, _REMOVED)
-    clear, kept = ((kind == _CLEAR) & (block < whole)).to(tl.int32), (kind != _REMOVED).to(tl.int32)
-    clear_end, kept_end = tl.sum(clear), tl.sum(kept)
-    clear_before, kept_before = tl.cumsum(clear, 0) - clear, tl.cumsum(kept, 0) - kept
-    place = tl.where(kept != 0, clear_end + kept_before - clear_before, kept_end + block - kept_before)
+    entries, kinds = base + own * stride, kinds + own * own_stride
+    clear_end, kept_end = 0, 0
+    for first in range(0, total, _AT_ONCE):
+        clear, kept = _flags(kinds, other_stride, first + tl.arange(0, _AT_ONCE), whole, total)
+        clear_end, kept_end = clear_end + tl.sum(clear), kept_end + tl.sum(kept)
     tl.store(entries, clear_end)
     tl.store(entries + 1, kept_end)
-    tl.store(entries + 2 + tl.where(clear != 0, clear_before, place), block, block < total)
+    clear_done, kept_done = 0, 0
+    for first in range(0, total, _AT_ONCE):
+        block = first + tl.arange(0, _AT_ONCE)
+        clear, kept = _flags(kinds, other_stride, block, whole, total)
+        clear_before, kept_before = clear_done + tl.cumsum(clear, 0) - clear, kept_done + tl.cumsum(kept, 0) - kept
+        place = tl.where(kept != 0, clear_end + kept_before - clear_before, kept_end + block - kept_before)
+        tl.store(entries + 2 + tl.where(clear != 0, clear_before, place), block, block < total)
+        clear_done, kept_done = clear_done + tl.sum(clear), kept_done + tl.sum(kept)
