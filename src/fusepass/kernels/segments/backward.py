@@ -42,7 +42,7 @@ def unmodulate(
     F: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
     block, part = tl.program_id(0) % P.blocks, tl.program_id(0) // P.blocks
-    batch, start = part // stretches, (part % stretches).to(length.dtype) * stretch
+    batch, start = part // stretches, (part % stretches).to(tl.int64 if P.long else tl.int32) * stretch
     place = tl.arange(0, LONGEST_STRETCH)
     live = (place < stretch) & (start + place < length)
     chosen = choose(chooser, batch, start, live, count, F)

@@ -26,7 +26,7 @@ from fusepass.strides import dense_strides
 @triton.jit(do_not_specialize=["length", "tiles", "count"])
 def modulate(y, x, addend, scale, shift, weight, bias, chooser, length, tiles, count, F: tl.constexpr, P: tl.constexpr):
     block, tile = tl.program_id(0) % P.blocks, tl.program_id(0) // P.blocks
-    batch, first = tile // tiles, (tile % tiles).to(length.dtype) * P.rows
+    batch, first = tile // tiles, (tile % tiles).to(tl.int64 if P.long else tl.int32) * P.rows
     row = first + tl.arange(0, P.rows)
     live = row < length
     if F.choice == "bounds" and F.gaps == "target":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import triton
@@ -13,6 +13,7 @@ from fusepass.kernels.program import Buffer, Program
 from fusepass.segments_form import Form, Operands, Segment
 
 _LOAD_BYTES = 16
+_LONG = 2**29  # rows. `chooser` doubles their numbers
 _SHARED_BYTES = 96 << 10  # every supported GPU has more
 
 
@@ -24,6 +25,7 @@ class Tiles:
     chunks: int  # in a program
     warps: int
     stages: int = 1
+    long: bool = False  # rows need 64 bits
 
     @property
     def blocks(self) -> int:
@@ -32,11 +34,13 @@ class Tiles:
 
 
 def forward_tiles(x: Buffer, form: Form) -> Tiles:
-    return _whole_rows(x, most=48) if form.norm else _blocks(x, elements=2048)
+    tiles = _whole_rows(x, most=48) if form.norm else _blocks(x, elements=2048)
+    return replace(tiles, long=x.shape[-2] > _LONG)
 
 
 def backward_tiles(x: Buffer, form: Form) -> Tiles:
-    return _whole_rows(x, most=24, stages=3) if form.norm else _blocks(x, elements=2048, stages=3)
+    tiles = _whole_rows(x, most=24, stages=3) if form.norm else _blocks(x, elements=2048, stages=3)
+    return replace(tiles, long=x.shape[-2] > _LONG)
 
 
 def backward_programs(processors: int, form: Form, tiles: Tiles) -> int:
