@@ -123,7 +123,10 @@ def merge_moments(mean, squares, values, first, REFINE: tl.constexpr, W: tl.cons
     count = (W.chunk if W.size == W.padded else tl.minimum(W.size - first, W.chunk)) * 1.0
     own_mean = tl.sum(values, 0) * (1.0 / count)
     deviations = centered(values, own_mean, first, W)
-    own_squares = tl.sum(deviations * deviations, 0)
+    if W.chunk > 32:
+        own_squares = tl.sum(deviations * deviations, 0)
+    else:  # a thread may hold one channel. If its square were fused into the sum, the threads' totals would differ
+        own_squares = tl.sum(tl.fma(deviations, deviations, tl.zeros_like(deviations)), 0)
     if REFINE:
         error = tl.sum(deviations, 0) * (1.0 / count)
         own_mean += error
