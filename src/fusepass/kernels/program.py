@@ -17,9 +17,11 @@ import torch
 from torch import Tensor
 
 from fusepass import compat
+from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_miscompiled
 
 _MOST_KEYS = 1024  # for each op
 _MOST_LAYOUTS = 32  # under one key
+_LARGEST_GRID = 2**31 - 1, 65535, 65535  # so whatever grows with the data goes on the first axis
 
 Step = Callable[[list[Any], list[int], int], None]  # given the slots' tensors, their addresses and the stream
 
@@ -102,6 +104,8 @@ class Program:
 
     def launch(self, kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None:
         """Buffers among `args`, also in tuples, become pointers."""
+        if any(map(operator.gt, grid, _LARGEST_GRID)):
+            raise ValueError(f"the tensors are too large for one launch of {kernel.__name__}: split their batch")
         self._steps.append(_Launch(kernel, (*grid, 1, 1)[:3], args, options, self.device))
 
     def contiguous(self, buffer: Buffer) -> Buffer:
@@ -175,6 +179,8 @@ def _without_repeats(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[int, ..
 def launch_slowly(kernel: Any, grid: tuple[int, ...], device: torch.device, args: Sequence[Any], options: Any) -> Any:
     """Triton's own way in, which compiles if need be. Gives the compiled kernel, or None in the interpreter."""
     if device.type == "cuda":
+        if is_miscompiled(kernel.run(*args, grid=grid, warmup=True, **options)):
+            options = options | WITHOUT_DESCRIPTORS
         return kernel.run(*args, grid=grid, warmup=False, **options)
     from fusepass.kernels.interpreter import interpret
 
