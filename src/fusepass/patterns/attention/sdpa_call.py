@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from fusepass.graph.fusion import Fusion, Operand, example
 from fusepass.graph.indices import extent
 from fusepass.ops._attention import UNLIMITED, Change
+from fusepass.ops._sdpa import watched
 from fusepass.patterns.attention.changes import Changes
 from fusepass.patterns.attention.reading import Attention
 from fusepass.patterns.attention.scores import Scores
@@ -38,6 +39,9 @@ def applies(attention: Attention, scores: Scores, changes: Changes) -> bool:
     sizes = [extent(axis) for axis in (*changes.axes, scores.product.summed, attention.channels)]
     if not all(isinstance(size, int) for size in sizes) or not has_cudnn(attention.root.value.device):
         return False
+    root = attention.root.value
+    if root.requires_grad and (root.storage.exposed or root.storage.writes[root.writes_seen :]):
+        return False  # SDPA's backward reads its result
     *_, queries, keys, dim, value_dim = sizes
     dtype = scores.product.op.outputs[0].dtype
     half = dtype != torch.float32 and dtypes(attention, scores) == (dtype, dtype)
@@ -47,7 +51,7 @@ def applies(attention: Attention, scores: Scores, changes: Changes) -> bool:
     heads = held[0] == set(attention.outer) and held[1] == held[2]
     large = min(queries, keys) >= _LEAST_LENGTH and math.prod(sizes[:-2]) >= _LEAST_SCORES
     large |= queries == 1 and held[0] == held[1] and keys >= _LEAST_FOR_ONE_QUERY
-    unshifted = dtype == torch.bfloat16 and dim == 64 and not (changes.items or attention.root.value.requires_grad)
+    unshifted = dtype == torch.bfloat16 and dim == 64 and not (changes.items or root.requires_grad)
     large &= not (unshifted and min(queries, keys) >= _OURS_FROM_LENGTH)
     operands = (term for start in (scores.query, scores.key, attention.value) for term in start.history())
     aligned = all(isinstance(term.value.offset, int) and term.value.offset % 8 == 0 for term in operands)
@@ -80,11 +84,12 @@ def fusion(attention: Attention, scores: Scores, changes: Changes) -> Fusion:
         Operand(scores.key, (batch, heads, attention.keys, dim)),
         Operand(attention.value, (batch, heads, attention.keys, attention.channels)),
     ]
+    root = attention.root.value
     settings = {"scale": scores.scale, "is_causal": bool(changes.items), "enable_gqa": bool(group)}
     return Fusion(
         root=attention.root,
         axes=(batch, heads + group, attention.queries, attention.channels),
-        function=partial(_call, working=dtype, dtype=attention.root.value.dtype, settings=settings),
+        function=partial(_call, working=dtype, dtype=root.dtype, trains=root.requires_grad, settings=settings),
         operands=operands,
         dtype=dtype,
         replaces=[scores.product.op, attention.weights.softmax, attention.product.op],
@@ -93,7 +98,7 @@ def fusion(attention: Attention, scores: Scores, changes: Changes) -> Fusion:
     )
 
 
-def _call(operands: list[Any], working: torch.dtype, dtype: torch.dtype, settings: dict[str, Any]) -> Any:
+def _call(operands: list[Any], working: torch.dtype, dtype: torch.dtype, trains: bool, settings: dict[str, Any]) -> Any:
     def ready(tensor: Any) -> Any:
         fake = example(tensor)
         *strides, last = fake.stride()
@@ -102,4 +107,5 @@ def _call(operands: list[Any], working: torch.dtype, dtype: torch.dtype, setting
         return tensor if aligned else tensor.contiguous()
 
     result = F.scaled_dot_product_attention(*map(ready, operands), **settings)
+    result = watched(result) if trains else result
     return result if dtype == working else result.to(dtype)

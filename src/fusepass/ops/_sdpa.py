@@ -1,0 +1,37 @@
+"""Keeps a gradient fit for cuDNN's attention.
+
+torch keys cuDNN's backward plans by the layouts of q, k and v alone, so a later gradient with other strides is read as
+if it had the first one's. A misaligned one crashes the kernel. Each gradient is therefore given the result's strides.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fusepass import compat
+
+
+def _with_strides(strides: tuple[int, ...], gradient: Tensor | None) -> Tensor | None:
+    if gradient is None:
+        return None
+    is_real = compat.is_real(gradient)
+    start = gradient.data_ptr() if is_real else gradient.storage_offset() * gradient.element_size()
+    if gradient.stride() != strides or start % 16:
+        gradient = gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
+    return gradient if is_real else compat.pin_strides(gradient)
+
+
+def _watch(result: Tensor) -> Tensor:
+    if result.requires_grad:
+        result.register_hook(functools.partial(_with_strides, result.stride()))
+    return result
+
+
+_LIBRARY = torch.library.Library("fusepass", "FRAGMENT")
+_LIBRARY.define("sdpa_result(Tensor(a) result) -> Tensor(a)", tags=[torch.Tag.pt2_compliant_tag])
+_LIBRARY.impl("sdpa_result", _watch, "CompositeImplicitAutograd")
+
+watched = torch.ops.fusepass.sdpa_result.default
