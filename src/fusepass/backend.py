@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 
 from fusepass import compat
 from fusepass.driver import fuse, has_candidates
+from fusepass.first_order import first_order_only
 from fusepass.graph.ir import call_name
 from fusepass.graph.shadow import calls
 from fusepass.graph.sharding import is_distributed
@@ -75,7 +76,13 @@ def compile_fused(
     if others <= _VIEWS:
         # Inductor's asserts protect the code that it generates. There is none, and our ops read real strides.
         inductor.config.setdefault("size_asserts", False)
-    return split(inductor, module, inputs) if split else inductor(module, inputs)
+    trains = any(_has_history(compat.example_value(node)) for node in calls(module))
+    compiled = split(inductor, module, inputs) if split else inductor(module, inputs)
+    return first_order_only(compiled) if trains else compiled
+
+
+def _has_history(value: Any) -> bool:
+    return getattr(value, "grad_fn", None) is not None
 
 
 def _other_calls(module: GraphModule) -> set[str]:

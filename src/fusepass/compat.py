@@ -161,6 +161,11 @@ def is_read_only_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
 
 
+def is_compiled_backward(node: Any) -> bool:
+    """Whether it is the autograd node of a graph that AOTAutograd compiled."""
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
 def may_be_an_input(tensor: torch.Tensor) -> bool:
     """Of the graph that AOTAutograd is tracing. There an error node stands for whatever computed an input."""
     return tensor.grad_fn is None or tensor.grad_fn.name() == "torch::autograd::Error"

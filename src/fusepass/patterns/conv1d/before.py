@@ -14,6 +14,7 @@ from fusepass.graph.ir import Op, Size
 from fusepass.graph.queries import is_zero
 from fusepass.graph.refusal import require
 from fusepass.graph.terms import Term
+from fusepass.ops._conv1d import MOST_DILATION
 from fusepass.patterns.conv1d import gates
 
 
@@ -68,6 +69,7 @@ def read_operands(convolved: Term, folds: bool) -> Operands:
         left=args["padding"][0],
         dilation=sizes.fixed(args["dilation"][0]),
     )
+    require(operands.dilation <= MOST_DILATION, f"the dilation is above {MOST_DILATION}")
     if folds:
         _fold_pads(operands)
         _fold_flip(operands)
