@@ -1,5 +1,11 @@
+import gc
+import time
+from contextlib import ExitStack, suppress
+
 import pytest
 import torch
+from filelock import FileLock, Timeout
+from memory import poisoning
 
 from fusepass.kernels.attention import backward as attention_backward
 from fusepass.kernels.attention import forward as attention_forward
@@ -31,10 +37,31 @@ def fresh_state(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # eager's convolutions are the yardstick
     torch.compiler.reset()
     torch.manual_seed(0)
-    with torch.no_grad():
+    with torch.no_grad(), poisoning():
         yield
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def share_of_the_gpu(request, tmp_path_factory):
+    """Workers take turns with the tests that are marked as needing many gigabytes."""
+    with ExitStack() as held:
+        if (marker := request.node.get_closest_marker("gigabytes")) and torch.cuda.is_available():
+            folder, slots = tmp_path_factory.getbasetemp().parent, int(torch.cuda.mem_get_info()[1] * 0.75e-10)
+            if slots < (needed := -(-marker.args[0] // 10)):
+                pytest.skip(f"needs {marker.args[0]} GB of GPU memory to spare")
+            free = [FileLock(folder / f"gpu {slot}", timeout=0) for slot in range(slots)]
+            with FileLock(folder / "gpu queue"):
+                while slots - len(free) < needed:
+                    free.append(lock := free.pop(0))
+                    with suppress(Timeout):
+                        held.enter_context(lock)
+                        free.pop()
+                    time.sleep(0.01)
+        yield
+        if torch.cuda.is_initialized():
+            if marker:
+                gc.collect()
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture

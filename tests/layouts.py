@@ -25,3 +25,18 @@ def laid_out(values, *words):
     if "repeated" in words:
         return values[:1].clone().expand(values.shape)
     return values.clone(memory_format=torch.contiguous_format)
+
+
+def far_apart(tensors, axis):
+    """Copies in which this axis spans over 2³¹ elements. They share one allocation, of which little is touched."""
+    page, used, views = 1 << 20, 0, []
+    for x in tensors:
+        at = min(axis, x.ndim - 1) if axis >= 0 else max(x.ndim + axis, 0)
+        strides = list(x.select(at, 0).clone(memory_format=torch.contiguous_format).stride())
+        strides.insert(at, (2**31 // max(x.shape[at] - 1, 1) // page + 1) * page)
+        views.append((strides, used // x.element_size(), (x.shape[at] - 1) * strides[at] * x.element_size()))
+        used += -(-x.numel() // x.shape[at] * x.element_size() // 16) * 16
+    assert used <= page, "they would overlap"
+    memory = tensors[0].new_empty(max(reach for *_, reach in views) + page, dtype=torch.uint8)
+    pairs = zip(tensors, views, strict=True)
+    return [memory.view(x.dtype).as_strided(x.shape, strides, start).copy_(x) for x, (strides, start, _) in pairs]

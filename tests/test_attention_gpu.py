@@ -6,6 +6,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from layouts import LAYOUTS, laid_out
+from scenarios import Scenario
 from support import BF16, FP16, FP32, check, check_training, forms, through_inductor
 from test_attention_op import compare, qkv, randn, written_out
 
@@ -93,6 +95,7 @@ def test_a_data_mask_saves_the_time_of_the_blocks_that_it_removes():
     assert median_ms(lambda: attention(q, k, v, mask=sparse)) < 0.6 * median_ms(lambda: attention(q, k, v))
 
 
+@pytest.mark.gigabytes(10)
 def test_offsets_past_32_bits_and_many_heads():
     q, k, v = qkv(40, 40, 16, 70000, BF16)
     compare(q, k, v, train=False)
@@ -156,6 +159,26 @@ def test_sdpa_is_never_handed_a_misaligned_input():
     for start in (0, 1):
         args = [row[start : start - 8].view(1, 8, 1024, 64) for row in memory]
         assert relative_error(fast(*args), causal(*(x.double() for x in args))) < 4e-3
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+@pytest.mark.parametrize("options", [None, {"epilogue_fusion": False}], ids=["bare", "through inductor"])
+def test_sdpa_takes_a_gradient_in_any_layout(layout, options):
+    scenario = Scenario("attention", causal, None, partial(qkv, 1024, 1024, 64, 8, BF16))
+    tensors = [x.view(2, 4, 1024, 64) for x in scenario.tensors()]
+    with fusepass.record() as report:
+        fast = torch.compile(causal, backend="fusepass", options=options)
+        for place in ("plain", layout):
+            scenario.check(fast, tensors, lambda gradient, place=place: laid_out(gradient, place))
+    assert len(report.fused) == 1
+
+
+def test_two_sdpa_sites_whose_gradients_differ_in_layout():
+    def model(q, k, v):
+        return causal(q, k, v).sin(), causal(v, q, k).transpose(1, 2).flatten(2).sin()
+
+    args = [randn(2, 4, 1024, 64, dtype=BF16).requires_grad_() for _ in "qkv"]
+    assert len(check_training(model, *args, compiler=partial(torch.compile, backend="fusepass")).fused) == 2
 
 
 def test_inductor_leaves_a_softmax_over_the_queries_alone():

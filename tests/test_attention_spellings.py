@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from layouts import LAYOUTS, laid_out
 from support import BF16, DEVICE, FP16, FP32, check, check_training, forms, rewritten, through_inductor
 from torch.utils.checkpoint import checkpoint
 
@@ -412,6 +413,26 @@ class TestLoweringToSdpa:
         run = check_training if runner == "SDPA" else check
         report = run(partial(self.model, **settings), *args, compiler=partial(rewritten, force=force))
         assert forms(report) == [f"{runner}: causal"]
+
+    def test_not_where_its_result_is_overwritten_in_training(self):
+        def model(q, k, v):
+            return ((q @ k.mT).softmax(-1) @ v).add_(q)
+
+        args = tensors([(1, 2, 9, 64)] * 3, BF16, train=True)
+        assert forms(check_training(model, *args, compiler=partial(rewritten, force=False))) == ["Triton: plain"]
+
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    def test_its_backward_only_meets_aligned_gradients_with_the_results_strides(self, layout):
+        q, k, v = tensors(((2, 4, 9, 64), (2, 2, 9, 64), (2, 2, 9, 64)), BF16, train=True)
+        with torch.enable_grad():
+            result, seen = rewritten(self.model, force=False)(q, k, v), []
+            node = result.grad_fn
+            while "Attention" not in node.name():
+                node = node.next_functions[0][0]
+            node.register_prehook(lambda gradients: seen.append(gradients[0]))
+            result.backward(gradient := laid_out(torch.randn_like(result), layout))
+        assert torch.equal(seen[0].view_as(gradient), gradient)
+        assert seen[0].is_contiguous() and seen[0].data_ptr() % 16 == 0
 
     @pytest.mark.parametrize(("length", "runner"), [(8, "SDPA"), (9, "Triton")])
     def test_only_where_it_is_faster(self, monkeypatch, length, runner):

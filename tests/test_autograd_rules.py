@@ -98,11 +98,12 @@ def test_the_rules(name, route):
         check_new_weights_are_read(result, args, function, case.model)
 
 
-@pytest.mark.xfail(strict=True, reason="AOTAutograd links its error to the inputs only through those that it saved")
-def test_double_backward_raises_if_the_compiled_graph_saves_no_input():
+@pytest.mark.parametrize("ending", [lambda y, out: y, lambda y, out: y.mT[0], lambda y, out: out.copy_(y)])
+def test_double_backward_raises_if_the_compiled_graph_saves_no_input(ending):
     x, weight = randn(1, 2, 6).requires_grad_(), randn(2, 1, 2)
     with torch.enable_grad():
-        result = through_inductor(lambda x: CASES["conv1d"].model(x.cumsum(2), weight))(x)
+        model = through_inductor(lambda x, out: ending(CASES["conv1d"].model(x.cumsum(2), weight), out))
+        result = model(x, randn(1, 2, 5))
         check_double_backward_raises(result, [x])
 
 
@@ -142,7 +143,13 @@ def zeroed_buffers():
 
 
 def test_every_op_belongs_to_a_case():
-    assert ops_of("") == set().union(*map(ops_of, CASES))
+    assert ops_of("") == {"sdpa_result"}.union(*map(ops_of, CASES))
+
+
+def test_opcheck_passes_for_the_op_after_sdpa():
+    with torch.enable_grad():
+        outcome = torch.library.opcheck(torch.ops.fusepass.sdpa_result.default, (randn(2, 3).requires_grad_(),))
+    assert set(outcome.values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from memory import unpoisoned
 from support import BF16, FP16, FP32, check, check_training, through_inductor
 from test_conv1d_op import compare, operands, randn, written_out
 from test_conv1d_spellings import causal, mamba
@@ -52,6 +53,7 @@ def test_gradients_have_the_same_bits_on_every_run(channels_last):
 @pytest.mark.parametrize(
     ("shape", "channels_last"), [((1, 4096, 2**19 + 8), True), ((70000, 16, 2048), False), ((1, 1, 2**31 + 64), False)]
 )
+@pytest.mark.gigabytes(20)
 def test_offsets_past_2_to_the_31(shape, channels_last):
     x = torch.empty(shape[:1] + shape[:0:-1] if channels_last else shape, device="cuda", dtype=BF16).normal_()
     x, weight = (x.mT if channels_last else x).requires_grad_(), randn(shape[1], 1, 4, dtype=BF16).requires_grad_()
@@ -68,7 +70,7 @@ def test_offsets_past_2_to_the_31(shape, channels_last):
 
 def kernels(step):
     step()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with unpoisoned(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
     return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]

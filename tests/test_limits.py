@@ -198,3 +198,11 @@ def test_a_direct_function_raises_past_its_limit(message):
     with pytest.raises(ValueError) as caught:
         FUNCTIONS[message]()
     assert str(caught.value) == message
+
+
+def test_a_dilation_past_its_limit_is_declined():
+    def reasons(dilation):
+        report = deciding(lambda x, w: F.conv1d(x, w, dilation=dilation, groups=2))(meta(1, 2, 2**26), meta(2, 1, 2))
+        return [site.reason for site in report.fused + report.declined]
+
+    assert reasons(2**24) == [None] and reasons(2**24 + 1) == [f"the dilation is above {2**24}"]

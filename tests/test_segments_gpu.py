@@ -57,6 +57,7 @@ def test_gradients_have_the_same_bits_on_every_run():
     assert all(torch.equal(*pair) for other in others for pair in zip(first, other, strict=True))
 
 
+@pytest.mark.gigabytes(30)
 def test_offsets_past_2_to_the_31():
     rows, (_, u, shift, scale) = 2**21 + 9, args(width=1024, train=True)
     x = torch.empty(rows, 1024, dtype=BF16, device="cuda").normal_().requires_grad_()

@@ -32,7 +32,11 @@ CAUCHY = [
     (1, 1024, 384, True),
     (1, 1024, 768, True),
 ]
-REFERENCE_CASES = [(*case, False) for case in NORMAL] + [(*case, True) for case in CAUCHY]
+REFERENCE_CASES = [
+    pytest.param(*case, cauchy, marks=[pytest.mark.gigabytes(20)] * (case[1] == 1024))
+    for cauchy, cases in ((False, NORMAL), (True, CAUCHY))
+    for case in cases
+]
 
 
 @pytest.mark.parametrize("precision", ["highest", "high"])
@@ -56,6 +60,7 @@ def test_a_long_sum_is_as_accurate_as_eagers(precision):
         assert relative_error(ops.trimul(**given), truth) <= 2 * relative_error(reference(given), truth) + 5e-6
 
 
+@pytest.mark.gigabytes(30)
 def test_offsets_past_32_bits():
     """x, the planes and the result all have more than 2³¹ elements, and the last batch must equal the first."""
     given = operands(513, 128, 128, BF16, leading=(1,))
@@ -111,6 +116,7 @@ def test_training_takes_at_most_four_fifths_of_inductors_memory(dtype, autocast)
 
 
 @pytest.mark.parametrize("n", [3000, 4096])
+@pytest.mark.gigabytes(30)
 def test_long_inputs_are_right_and_take_little_memory(n):
     workload = lengths.alphafold(n)
     with fusepass.record() as report:
@@ -119,6 +125,7 @@ def test_long_inputs_are_right_and_take_little_memory(n):
     assert forms(report) == ["outgoing, gate last"] and ours <= 2 * eager + FLOOR[BF16]
 
 
+@pytest.mark.gigabytes(40)
 def test_gradients_past_32_bits():
     """The gradient of the four projections has more than 2³¹ elements."""
     workload = trained(lengths.alphafold(2100))

@@ -20,7 +20,7 @@ from support import (
     rewritten,
     through_inductor,
 )
-from test_trimul_op import LAYOUTS, RANGES, every_arithmetic, operands, poisoned_memory, reference  # noqa: F401
+from test_trimul_op import LAYOUTS, RANGES, every_arithmetic, operands, reference
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint

@@ -39,6 +39,7 @@ def test_far_from_zero_and_the_same_bits_on_every_run(shape, dim):
 
 
 @pytest.mark.parametrize("dim", [0, 1, None])
+@pytest.mark.gigabytes(10)
 def test_offsets_past_2_to_the_31(dim):
     x = torch.zeros(2**17 + 8, 2**14, dtype=BF16, device="cuda")
     x[-1, -8:] = 1000

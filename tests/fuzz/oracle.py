@@ -3,26 +3,28 @@
 import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 from layouts import laid_out
+from memory import poisoning, within_bounds
 from support import (
     BF16,
     DEVICE,
     FLOOR,
-    OPTIONS,
     CastsToFloat64,
     assert_same_bits,
     memory_order,
     rewritten,
-    through_inductor,
 )
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 import fusepass
 from fusepass.graph.refusal import FallbackWarning
+from fusepass.patterns.attention import sdpa_call
 from fuzz.program import Halving
+from fuzz.spellings import SPELLINGS
 
 DRAWS = 8  # of the inputs. The error of a few numbers scatters, so one that is over its bound is measured on more
 
@@ -145,17 +147,25 @@ def _compare(program, compiled, growth, exact):
     raise AssertionError(f"our errors and eager's: {over}")
 
 
-def _compiler(program, fuses):
-    if "inductor" not in program.modes:
-        return rewritten if fuses else lambda function, **settings: torch.compile(function, backend="eager", **settings)
-    off = OPTIONS | {"fusepass.disable": ["trimul", "conv1d", "attention", "var_mean", "segments"]}
-    return through_inductor if fuses else lambda f, **how: torch.compile(f, backend="fusepass", options=off, **how)
+def _compiled(program, fuses):
+    function, force, dynamic = program.function(), "sdpa" not in program.modes, "dynamic" in program.modes
+    if "inductor" in program.modes:
+        backend = fusepass.make_backend(force=force, interpret=True, disable=() if fuses else SPELLINGS)
+        return torch.compile(function, backend=backend, dynamic=dynamic)
+    if fuses:
+        return rewritten(function, force, dynamic=dynamic)
+    return torch.compile(function, backend="eager", dynamic=dynamic)
+
+
+def _sdpa_at_any_size():
+    limits = {"_WIDTHS": range(129), "_LEAST_LENGTH": 2, "_LEAST_SCORES": 2}
+    return mock.patch.multiple(sdpa_call, has_cudnn=lambda device: True, **limits)
 
 
 def _check(program, fuses):
     torch.compiler.reset()
-    compiled = _compiler(program, fuses)(program.function(), dynamic="dynamic" in program.modes)
-    with fusepass.record() as report, warnings.catch_warnings():
+    compiled = _compiled(program, fuses)
+    with fusepass.record() as report, poisoning(), within_bounds(), _sdpa_at_any_size(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", FallbackWarning)
 

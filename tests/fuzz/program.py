@@ -54,7 +54,7 @@ class Program:
     body: str
     dtype: str = "float32"
     gradients: str = ""  # their layout, if it trains
-    modes: str = ""  # any of: dynamic, autocast, inductor, tangents
+    modes: str = ""  # any of: dynamic, autocast, inductor, tangents, sdpa (which lowers to it at any size)
     edit: str = ""  # its kind. Without one, the program must fuse
 
     def __repr__(self):

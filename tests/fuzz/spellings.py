@@ -3,6 +3,7 @@
 
 def attention(w):
     w.sizes(B=2, G=3, Q=7, K=9, D=8, E=5)
+    w.numbers["E"] = w.numbers[w.one("E", "D")]
     grouped = w.sometimes(4)
     w.numbers["H"] = w.numbers["G"] * (1 + grouped)
     for name, heads, length, width in ("qHQD", "kGKD", "vGKE"):

@@ -20,6 +20,7 @@ def programs(draw, pattern, edited, inductor=False):
     SPELLINGS[pattern](w)
     dtype = w.one("float32", "float32", "bfloat16", "float16")
     modes = {"dynamic": w.sometimes(6), "autocast": dtype == "float32" and w.sometimes(6), "inductor": inductor}
+    modes["sdpa"] = pattern == "attention" and "16" in dtype and w.sometimes()
     program = Program(
         pattern,
         " ".join(f"{letter}={size}" for letter, size in w.numbers.items()),

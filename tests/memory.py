@@ -1,0 +1,89 @@
+"""Makes a kernel's stray or missing access to memory show."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import InterpreterBuilder
+
+from fusepass.kernels import interpreter
+from fusepass.kernels.program import Program
+
+_empty = Program.empty
+_filling = [True]
+
+
+def _poison(tensor):
+    if _filling[-1]:
+        tensor.untyped_storage().fill_(255)  # NaN in every floating-point type, and −1 in every integer
+
+
+def poisoning():
+    """Results and workspaces start as NaN, in programs that are built inside."""
+
+    def empty(program, *args):
+        program.call(_poison, buffer := _empty(program, *args))
+        return buffer
+
+    return mock.patch.object(Program, "empty", empty)
+
+
+@contextmanager
+def unpoisoned():
+    """For counting launches."""
+    _filling.append(False)
+    try:
+        yield
+    finally:
+        _filling.pop()
+
+
+def _apart(program, *kinds):
+    return [program.empty([length], dtype) for length, dtype in kinds]
+
+
+def separate_workspaces():
+    """Each gets an allocation of its own, so that no overrun can hide in its neighbour."""
+    return mock.patch.object(Program, "vectors", _apart)
+
+
+@contextmanager
+def within_bounds():
+    """In the interpreter, each load and store must lie between the first and the last element of an argument."""
+    interpret, load, store = (
+        interpreter.interpret, InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+    )  # fmt: skip
+    launch = {}
+
+    def noting(kernel, grid, args):
+        tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor) and x.numel()]
+        spans = sorted((x.data_ptr(), x.data_ptr() + _reach(x) * x.element_size()) for x in tensors)
+        starts, ends = np.array([(0, 0), *spans], dtype=np.uint64).T
+        launch.update(name=kernel.__name__, starts=starts, ends=np.maximum.accumulate(ends))
+        interpret(kernel, grid, args)
+
+    def check(pointers, mask):
+        addresses = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
+        inside = addresses < launch["ends"][np.searchsorted(launch["starts"], addresses, "right") - 1]
+        assert inside.all(), f"{launch['name']} reaches outside its tensors"
+
+    def checked_load(builder, pointers, mask, *rest):
+        check(pointers, mask)
+        return load(builder, pointers, mask, *rest)
+
+    def checked_store(builder, pointers, value, mask, *rest):
+        check(pointers, mask)
+        return store(builder, pointers, value, mask, *rest)
+
+    with (
+        separate_workspaces(),
+        mock.patch.object(interpreter, "interpret", noting),
+        mock.patch.multiple(InterpreterBuilder, create_masked_load=checked_load, create_masked_store=checked_store),
+    ):
+        yield
+
+
+def _reach(x):
+    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
