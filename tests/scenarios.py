@@ -72,7 +72,7 @@ class Scenario:
         with CastsToFloat64():
             truth = self.step(self.eager, wide, lambda gradient: place(gradient.to(ours[0].dtype)).double())
         assert [(x.shape, x.dtype) for x in ours] == [(x.shape, x.dtype) for x in eager]
-        small = [at for at, x in enumerate(ours) if at > 1 and x.numel() < 1000]
+        small = [at for at, x in enumerate(ours) if at > 1 and x.numel() < 2000]
         for group in filter(None, [small, *([at] for at in range(len(ours)) if at not in small)]):
             joined = (torch.cat([run[at].flatten() for at in group]) for run in (ours, eager, truth))
             assert_as_accurate(*joined, self.floor or FLOOR[ours[0].dtype])

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fusepass import compat
-from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_miscompiled
+from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 
 _MOST_KEYS = 1024  # for each op
 _MOST_LAYOUTS = 32  # under one key
@@ -179,7 +179,7 @@ def _without_repeats(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[int, ..
 def launch_slowly(kernel: Any, grid: tuple[int, ...], device: torch.device, args: Sequence[Any], options: Any) -> Any:
     """Triton's own way in, which compiles if need be. Gives the compiled kernel, or None in the interpreter."""
     if device.type == "cuda":
-        if is_miscompiled(kernel.run(*args, grid=grid, warmup=True, **options)):
+        if is_at_risk(kernel.run(*args, grid=grid, warmup=True, **options)):
             options = options | WITHOUT_DESCRIPTORS
         return kernel.run(*args, grid=grid, warmup=False, **options)
     from fusepass.kernels.interpreter import interpret
