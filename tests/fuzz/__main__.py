@@ -7,6 +7,7 @@ legality rule declined runs again without that rule, until each rule has one tha
 import argparse
 import sys
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 from support import DEVICE
@@ -29,13 +30,23 @@ def attempt(program):
     return "torch's own fault" if report is None else "fused" if report.fused else "left alone", None
 
 
+def fails_without(name, program):
+    if name.startswith("check_overwrite") and "inductor" not in program.modes:  # those rules are for its faults
+        program = replace(program, modes=f"{program.modes} inductor".strip())
+    with RULES[name].removed():
+        error = attempt(program)[1]
+    if error:
+        print(f"# without the rule {name!r}: {error}\n{program}", flush=True)
+    return bool(error)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--patterns", nargs="+", choices=SPELLINGS, default=list(SPELLINGS))
     parser.add_argument("--rules", action="store_true")
-    cli, counts, uncaught = parser.parse_args(), Counter(), set(RULES)
+    cli, counts, declined, uncaught = parser.parse_args(), Counter(), Counter(), set(RULES)
     if DEVICE == "cpu":  # the interpreter's time goes by the number of programs
         mock.patch.object(plan, "_tokens", lambda *args: 256).start()
     for pattern in cli.patterns:
@@ -46,15 +57,13 @@ def main():
                 counts[pattern, program.edit or "spelling", outcome] += 1
                 if error or outcome == "torch's own fault":
                     print(f"# {outcome}: {error}\n{program}", flush=True)
-                for name in sorted(names & uncaught) if cli.rules and not error else ():
-                    with RULES[name].removed():
-                        if error := attempt(program)[1]:
-                            print(f"# without the rule {name!r}: {error}\n{program}", flush=True)
-                            uncaught.discard(name)
+                declined.update(names)
+                if cli.rules and not error:
+                    uncaught -= {name for name in sorted(names & uncaught) if fails_without(name, program)}
     for axis in range(3):
         print(dict(sum((Counter({key[axis]: count}) for key, count in counts.items()), Counter())))
     if cli.rules:
-        print(f"No program failed without: {sorted(uncaught)}")
+        print("Rules that no program needed, and how many each declined:", {n: declined[n] for n in sorted(uncaught)})
     return any(outcome == "failed" for _, _, outcome in counts)
 
 

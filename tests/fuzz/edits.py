@@ -192,6 +192,29 @@ def write(e):
     return e.done(inputs=inputs)
 
 
+def in_place(e):
+    """The same value, written over an operand or into another tensor."""
+    methods = {ast.Add: "add_", ast.Sub: "sub_", ast.Mult: "mul_", ast.Div: "div_"}
+    if e.dice.sometimes() and (node := e.find(ast.BinOp, lambda node: type(node.op) in methods)):
+        e.put(node, f"({ast.unparse(node.left)}).{methods[type(node.op)]}({ast.unparse(node.right)})")
+    elif node := e.find(ast.Call, lambda node: _called(node) in ("add", "mul", "addcmul", "cat", "matmul", "bmm")):
+        if ast.unparse(node.func.value) != "torch":
+            node.func.attr += "_"
+        else:
+            node.keywords.append(ast.keyword("out", ast.Name(e.dice.one(*e.program.specs))))
+    return e.done()
+
+
+def alias(e):
+    """A second name for a tensor, or for its memory, which sees a later write to another."""
+    e.name_the_result()
+    e.name_a_tensor()
+    e.insert(e.at + 1, f"seen = {e.dice.one('it', 'it[None]', 'it.detach()', 'it.neg()', 'it.clone()')}")
+    e.insert(-1, f"{ast.unparse(e.find(ast.Name, lambda node: isinstance(node.ctx, ast.Store)))}.neg_()")
+    e.also_return(e.dice.one("seen", "seen.neg()"))
+    return e.done()
+
+
 def detach(e):
     e.name_a_tensor()
     if e.dice.sometimes():
@@ -202,9 +225,17 @@ def detach(e):
 
 def opaque(e):
     """Something whose effect the graph does not show as ATen ops."""
-    kind = e.dice.one("function", "hook", "hook", "break", "branch", "subclass", "tangents", "host")
-    if kind in ("subclass", "host"):
+    kind = e.dice.one("function", "hook", "hook", "break", "branch", "subclass", "subclass", "tangents", "dual", "host")
+    if kind == "subclass":
+        return replace(e.change_an_input(kind), gradients="")
+    if kind == "host":
         return e.change_an_input(kind)
+    if kind == "dual":
+        first, result = next(iter(e.program.specs)), ast.unparse(e.tree.body.pop().value)
+        lines = [f"{first} = forward_ad.make_dual({first}.clone(), {first}.sin())", *ast.unparse(e.tree).splitlines()]
+        lines += [f"result = {result}", "result = result[0] if isinstance(result, tuple) else result"]
+        lines += ["return tuple(forward_ad.unpack_dual(result))"]
+        return replace(e.program, body="\n    ".join(["with forward_ad.dual_level():", *lines]), gradients="")
     if kind == "tangents":
         return e.done(modes="tangents", gradients="")
     e.name_a_tensor()
@@ -219,4 +250,4 @@ def opaque(e):
     return e.done()
 
 
-EDITS = [axis, permutation, keyword, dtype, user, write, write, detach, opaque]
+EDITS = [axis, permutation, keyword, dtype, user, write, write, in_place, alias, detach, opaque]

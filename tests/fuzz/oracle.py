@@ -18,12 +18,12 @@ from support import (
     rewritten,
 )
 from torch.autograd import forward_ad
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_leaves
 
 import fusepass
 from fusepass.graph.refusal import FallbackWarning
 from fusepass.patterns.attention import sdpa_call
-from fuzz.program import Halving
 from fuzz.spellings import SPELLINGS
 
 DRAWS = 8  # of the inputs. The error of a few numbers scatters, so one that is over its bound is measured on more
@@ -67,12 +67,13 @@ def run(program, function, seed=0, growth=0, wide=False):
                 tensors[name].copy_(leaves[name])
             elif program.gradients:
                 leaves[name] = tensors[name].requires_grad_()
-        given = {n: x.as_subclass(Halving) if "subclass" in program.specs[n][1] else x for n, x in tensors.items()}
+        given = {n: TwoTensor(x, -x) if "subclass" in program.specs[n][1] else x for n, x in tensors.items()}
         versions = [x._version for x in tensors.values()]
         with CastsToFloat64() if wide else autocast:
             outputs = tree_leaves(function(*given.values()))
         found.facts["types"] = list(map(type, outputs))
-        named = {f"output {n}": x.as_subclass(torch.Tensor) if type(x) is Halving else x for n, x in enumerate(outputs)}
+        parts = (part for x in outputs for part in ((x.a, x.b) if isinstance(x, TwoTensor) else (x,)))
+        named = {f"output {n}": x for n, x in enumerate(parts)}
         found.tensors = named | {f"input {name}": x for name, x in tensors.items()}
         memories = [x.untyped_storage().data_ptr() for x in found.tensors.values() if x.numel()]
         found.facts["aliases"] = list(map(memories.index, memories))
@@ -178,6 +179,11 @@ def _check(program, fuses):
     return report
 
 
+def _is_whole(site):
+    """A copy into a target may stay."""
+    return "declined" not in site.detail or "target" in site.detail
+
+
 def check(program):
     """Gives the report, or None if torch.compile gets the program wrong even when nothing fuses."""
     try:
@@ -189,6 +195,6 @@ def check(program):
             return None
         raise error
     if not program.edit:
-        whole = [site for site in report.fused if site.pattern == program.pattern and "declined" not in site.detail]
+        whole = [site for site in report.fused if site.pattern == program.pattern and _is_whole(site)]
         assert whole and not report.declined, f"it did not fuse:\n{report}"
     return report

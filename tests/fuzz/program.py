@@ -27,21 +27,13 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
-class Halving(torch.Tensor):
-    """A subclass that gives the patterns' own ops another meaning."""
-
-    @classmethod
-    def __torch_function__(cls, function, types, args=(), kwargs=None):
-        result = super().__torch_function__(function, types, args, kwargs)
-        return result / 2 if function in (F.conv1d, torch.sigmoid, torch.softmax, torch.addcmul) else result
-
-
 @torch.library.custom_op("fuzz::negate_", mutates_args=["x"])
 def negate_(x: torch.Tensor) -> None:
     x.neg_()
 
 
 _NAMES = {"torch": torch, "F": F, "math": math, "Reversed": Reversed, "negate_": torch.ops.fuzz.negate_}
+_NAMES["forward_ad"] = torch.autograd.forward_ad
 
 
 @dataclass(frozen=True)

@@ -181,8 +181,9 @@ def conv1d(w):
         w.line(f"y = {w.plus('y', 'bias[:, None]')}", "y = y + bias.view(1, -1, 1)")
     w.line("", "y = F.silu(y)", "y = y * y.sigmoid()", "y = F.silu(y.float()).to(x.dtype)")
     if w.sometimes(4):
-        w.tensor("out", "B L C", "fraction", written=True)
-        w.line("out.copy_(y.transpose(1, 2))", "out[...] = y.mT")
+        longer = w.sometimes(3)
+        w.tensor("out", "B L+2 C" if longer else "B L C", "fraction", written=True)
+        w.line(*["out[:, 2:] = y.mT"] if longer else ["out.copy_(y.transpose(1, 2))", "out[...] = y.mT"])
         w.line("return out", "return out * 2")
     else:
         w.line("return y", "return y.transpose(1, 2)", "return y.mT.contiguous()", "return y.mT.cumsum(2)")

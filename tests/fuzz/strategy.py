@@ -48,15 +48,15 @@ def seeded(seed, count, **more):
 
 
 def drawn(strategy, seed, count):
-    """So many different programs."""
+    """So many different programs. Hypothesis follows each with near copies, which are thinned out."""
     found = {}
 
-    while len(found) < count:
+    while len(found) < 3 * count:
 
-        @seeded(f"{seed} {len(found)}", count + 10, phases=[hypothesis.Phase.generate])
+        @seeded(f"{seed} {len(found)}", 3 * count + 10, phases=[hypothesis.Phase.generate])
         @hypothesis.given(strategy)
         def collect(program):
             found[program] = None
 
         collect()
-    return list(found)[len(found) - count :]
+    return list(found)[::-3][:count]

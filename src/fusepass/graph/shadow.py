@@ -207,7 +207,7 @@ class _Shadow(compat.TorchDispatchMode):
     def _new_value(self, tensor: torch.Tensor, op: Op) -> Value:
         plain, storage = compat.is_plain(tensor), self._storage(tensor)
         handles = self.latest[id(tensor)][1].handles if id(tensor) in self.latest else []
-        shape, strides = tuple(tensor.shape), tensor.stride() if plain else ()
+        shape, strides = tuple(tensor.shape), tensor.stride() if plain else (0,) * tensor.ndim
         layout = shape, strides, tensor.storage_offset() if plain else 0
         value = Value(*layout, tensor.dtype, tensor.device, plain, storage, op, len(storage.writes), handles)
         self.latest[id(tensor)] = tensor, value
