@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch
+DEPTH ?= cubin
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench lengths models matching
+.PHONY: demo test chips lint bench lengths models matching
 
 demo: $(VENV)/installed
 	$(BIN)/fusepass demo
@@ -12,6 +13,10 @@ demo: $(VENV)/installed
 # The workers fill the cores already, and idle OpenMP and BLAS threads would spin beside them.
 test: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# Every launch configuration for every chip, further than `test` takes them. It needs hours of CPU time, and no GPU.
+chips: $(VENV)/installed
+	FUSEPASS_TEST_CHIPS=$(DEPTH) OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal tests/test_chips.py $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

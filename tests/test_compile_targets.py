@@ -1,4 +1,7 @@
-"""Every kernel builds for sm_80 and sm_90 and fits the chip's shared memory. No GPU is needed."""
+"""The kernels' optional parts build for sm_90, with the instructions that they are meant to have. No GPU is needed.
+
+`test_chips.py` has the other chips, and every choice of tiles.
+"""
 
 import importlib
 import pkgutil
@@ -8,55 +11,26 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton
+from offline import as_launched, needs_of, recording
 from support import BF16, FP16, FP32, rewritten
 from test_trimul_op import operands
-from triton.backends.compiler import GPUTarget
 
-from fusepass.kernels import program
 from fusepass.kernels.trimul import plan
 from fusepass.ops import _trimul, attention, conv1d, fused_gate_add_, fused_modulate_, segment_index, var_mean
 
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 take sm_80's tiles, and have less than it
-WITHOUT_PRODUCTS = {
-    "pack", "prepare", "survey", "schedule", "merge", "convolve", "differentiate", "add_parts",
-    "modulate", "unmodulate", "add_written", "moments", "merge_splits", "spread_back", "add_up", "transpose",
-}  # fmt: skip
 
+@pytest.fixture
+def build():
+    """Launches do not run. `build()` compiles those since the last time, and gives the kernels by name."""
 
-class Offline:
-    """Stands in for Triton's driver, so that a launch is specialised exactly as it would be on that chip."""
+    def build():
+        kernels = [(launch.name, as_launched(launch, 90)) for launch in launches]
+        launches.clear()
+        assert all(kernel.asm["cubin"] and needs_of(kernel).fit(90) for _, kernel in kernels)
+        return dict(kernels)
 
-    def __init__(self, capability):
-        self.capability = capability
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
-
-    def get_current_device(self):
-        return f"offline sm_{self.capability}"
-
-    def get_current_stream(self, device):
-        return 0
-
-
-@pytest.fixture(params=SHARED_BYTES, ids="sm_{}".format)
-def built(request, monkeypatch):
-    """Launches compile instead of running. Gives the kernels by name."""
-    kernels = {}
-
-    def compile_only(kernel, grid, device, args, options):
-        kernels[kernel.__name__] = compiled = kernel.run(*args, grid=grid, warmup=True, **options)
-        assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_BYTES[request.param]
-        if kernel.__name__ not in WITHOUT_PRODUCTS and not (
-            kernel.__name__ == "ungate_output" and args[-1].gate == "first"
-        ):
-            small = getattr(args[-1], "block_q", 64) < 64 or getattr(args[-1], "block_k", 64) < 64
-            assert ("mma" if small else "wgmma" if request.param == 90 else "mma.sync") in compiled.asm["ptx"]
-
-    monkeypatch.setattr(triton.runtime.driver, "_active", Offline(request.param))
-    monkeypatch.setattr(program, "launch_slowly", compile_only)
-    monkeypatch.setattr(program, "capability", lambda device: request.param)
-    return kernels
+    with recording(90) as launches:
+        yield build
 
 
 def run(given, dtype, precision=None, train=False, **form):
@@ -80,46 +54,45 @@ def launched_kernels(pattern):
     }
 
 
-def test_fp32_accuracy_launches_every_kernel(built):
+def test_training_at_fp32_accuracy_with_the_gate_first(build):
     run(operands(5, 128, 128, FP32, "first"), FP32, "highest", train=True, gate="first", incoming=True)
-    assert set(built) == launched_kernels("trimul") - {"_uncontract_both"}
+    assert set(build()) == launched_kernels("trimul") - {"_uncontract_both"}
 
 
-def test_bf16_with_a_residual_and_nothing_optional(built):
+def test_bf16_with_a_residual_and_nothing_optional(build):
     given = {
         name: tensor
         for name, tensor in operands(5, 128, 128, BF16).items()
         if name == "x" or ("weight" in name and "norm" not in name)
     }
     run(given | {"residual": given["x"]}, BF16, gate="last")
-    assert set(built) == {"pack", "project", "output"}
+    assert set(build()) == {"pack", "project", "output"}
 
 
-def test_ragged_widths_and_two_masks(built):
+def test_ragged_widths_and_two_masks(build):
     given = operands(5, 150, 72, FP32, "first")
     given["left_mask"], given["right_mask"] = given["mask"].bool(), given.pop("mask")
     run(given, FP32, "high", gate="first", select=True)
-    assert set(built) == {"pack", "project", "output"}
+    assert set(build()) == {"pack", "project", "output"}
 
 
-@pytest.mark.parametrize(("dim", "hidden", "dtype"), [(128, 128, BF16), (256, 256, BF16), (150, 600, FP16)])
-def test_training_in_half_precision(built, dim, hidden, dtype):
-    given = operands(5, dim, hidden, dtype)
-    run(given | {"keep": given["x"][:, :1] > 0}, dtype, train=True, gate="last")
-    assert set(built) == launched_kernels("trimul") - {"_uncontract" if dtype == BF16 else "_uncontract_both"}
+def test_training_in_fp16_at_ragged_widths(build):
+    given = operands(5, 150, 72, FP16)
+    run(given | {"keep": given["x"][:, :1] > 0}, FP16, train=True, gate="last")
+    assert set(build()) == launched_kernels("trimul") - {"_uncontract_both"}
 
 
-def test_long_inputs(built, monkeypatch):
+def test_long_inputs(build, monkeypatch):
     monkeypatch.setattr(plan, "LONG", 16)
     run(operands(17, 128, 128, BF16, "first"), BF16, gate="first")
-    assert set(built) == {"pack", "project", "output"}
+    assert set(build()) == {"pack", "project", "output"}
 
 
-def test_the_back_alone_at_the_widest(built):
+def test_the_back_alone_at_the_widest(build):
     given = operands(5, 16, 768, FP16)
     back = {"t": torch.zeros(2, 768, 5, 5), "logits": given["x"], "out_weight": given["out_weight"]}
     run(back, FP16, gate="last")
-    assert set(built) == {"pack", "output"}
+    assert set(build()) == {"pack", "output"}
 
 
 def attend(queries, keys, dim, dtype, train=False, bias=(), **settings):
@@ -133,17 +106,20 @@ def attend(queries, keys, dim, dtype, train=False, bias=(), **settings):
             result.sum().backward()
 
 
-def test_attention_launches_every_kernel(built, monkeypatch):
-    monkeypatch.setattr(program, "processors", lambda device: 132)
+def test_attention_with_everything_optional(build):
     attend(1000, 1100, 64, FP16, True, [(4, 1000, 1100)], causal=True, softcap=3.0, dropout=0.1, sinks=torch.empty(4))
+    assert set(build()) == launched_kernels("attention") - {"merge", "prepare"}
+
+
+def test_decoding_and_the_quick_path(build):
     attend(1, 2048, 128, BF16)
     attend(1024, 1024, 32, FP32)
-    assert set(built) == launched_kernels("attention")
+    assert set(build()) == {"attend", "merge", "prepare"}
 
 
-def test_triangle_attention(built):
+def test_triangle_attention(build):
     attend(2048, 512, 32, BF16, bias=[(4, 1, 1, 512), (4, 2048, 512)])
-    assert set(built) == {"attend"}
+    assert set(build()) == {"attend"}
 
 
 def convolve(x, group=1, taps=4, **settings):
@@ -154,24 +130,26 @@ def convolve(x, group=1, taps=4, **settings):
 
 
 @pytest.mark.parametrize(("channels_last", "vector"), [(True, r"ld\.global\.b32"), (False, r"ld\.global\.v4\.b32")])
-def test_conv1d_launches_every_kernel_and_loads_vectors(built, channels_last, vector):
+def test_conv1d_launches_every_kernel_and_loads_vectors(build, channels_last, vector):
     x = torch.empty(2, 256, 512, dtype=BF16)
     convolve(x.mT if channels_last else x, activation="silu")
+    built = build()
     assert set(built) == launched_kernels("conv1d")
     assert re.search(vector, built["convolve"].asm["ptx"]) and not built["convolve"].metadata.shared
 
 
-def test_conv1d_with_ragged_groups_a_dilation_and_a_change_of_order(built):
+def test_conv1d_with_ragged_groups_a_dilation_and_a_change_of_order(build):
     convolve(torch.empty(2, 15, 37), group=3, taps=1, dilation=3, channels_last=True)
-    assert set(built) == launched_kernels("conv1d")
+    assert set(build()) == launched_kernels("conv1d")
 
 
-def test_conv1d_with_gates(built):
+def test_conv1d_with_gates(build):
     def gated(packed, weight):
         b, c, x = packed.mT.chunk(3, 1)
         return c * F.conv1d(b * x, weight, padding=3, groups=256)[..., :-3]
 
     rewritten(gated)(torch.empty(2, 512, 768, dtype=BF16), torch.empty(256, 1, 4, dtype=BF16))
+    built = build()
     assert set(built) == {"convolve"} and not built["convolve"].metadata.shared
 
 
@@ -182,28 +160,27 @@ def arithmetic(kernel):
     return {name.partition(".")[0] for name in names}
 
 
-@pytest.mark.parametrize("built", [90], indirect=True)  # sm_80 spells every bf16 product and sum as an fma
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
-def test_no_fma_swallows_a_rounding_of_segments(built, dtype):
+def test_no_fma_swallows_a_rounding_of_segments(build, dtype):
     x, table = torch.empty(259, 1024, dtype=dtype), torch.empty(9, 1024)
     fused_modulate_(x, table, table, segment_index(259, [(0, 19, 1), (19, 259, 4)], "cpu"))
-    assert arithmetic(built.pop("modulate")) - {"cvt"} == {"mul", "add"}
+    assert arithmetic(build()["modulate"]) - {"cvt"} == {"mul", "add"}
 
     def gate(x, update, table):
         return torch.cat([x[a:b] + table[row] * update[a:b] for a, b, row in [(0, 19, 1), (19, 259, 4)]])
 
     rewritten(gate)(x, x.clone(), table.to(dtype))
-    assert arithmetic(built.pop("modulate")) - {"cvt"} == {"mul", "add"}
+    assert arithmetic(build()["modulate"]) - {"cvt"} == {"mul", "add"}
 
 
-def test_addcmul_is_one_fma(built):
+def test_addcmul_is_one_fma(build):
     x = torch.empty(259, 1024)
     fused_gate_add_(x, x.clone(), torch.empty(9, 1024), segment_index(259, [(0, 259, 4)], "cpu"))
-    assert arithmetic(built["modulate"]) == {"fma"}
+    assert arithmetic(build()["modulate"]) == {"fma"}
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(5376, BF16), (16384, FP32)])
-def test_segments_launch_every_kernel_and_load_vectors(built, width, dtype):
+def test_segments_launch_every_kernel_and_load_vectors(build, width, dtype):
     def block(x, weight, scale, shift):
         y = F.layer_norm(x, x.shape[-1:], weight, weight)
         return torch.cat([part * (1 + scale[row]) + shift[row] for row, part in enumerate(y.chunk(8))])
@@ -211,6 +188,7 @@ def test_segments_launch_every_kernel_and_load_vectors(built, width, dtype):
     with torch.enable_grad():
         x, table = (torch.empty(rows, width, dtype=dtype, requires_grad=True) for rows in (64, 9))
         rewritten(block)(x, table[0], table, table).backward(torch.empty_like(x))
+    built = build()
     assert set(built) == launched_kernels("segments")
     assert re.search(r"ld\.global\S*\.v4\.b32", built["modulate"].asm["ptx"])
 
@@ -218,9 +196,9 @@ def test_segments_launch_every_kernel_and_load_vectors(built, width, dtype):
 @pytest.mark.parametrize(
     ("shape", "dim", "dtype"), [((2**20,), 0, FP32), ((2**14, 64), 0, BF16), ((64, 3, 33, 33), (0, 2, 3), FP16)]
 )
-def test_var_mean_launches_every_kernel(built, monkeypatch, shape, dim, dtype):
-    monkeypatch.setattr(program, "processors", lambda device: 132)
+def test_var_mean_launches_every_kernel(build, shape, dim, dtype):
     with torch.enable_grad():
         var_mean(torch.empty(shape, dtype=dtype, requires_grad=True), dim)[0].sum().backward()
+    built = build()
     assert set(built) == launched_kernels("var_mean")
     assert not any(re.search(r"\b(atom|red)\.", kernel.asm["ptx"]) for kernel in built.values())

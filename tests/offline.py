@@ -1,0 +1,165 @@
+"""Records the launches of a call as they would be on some chip, and compiles them for it. No GPU is needed."""
+
+import functools
+import tempfile
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import pytest
+import triton
+from triton._C.libtriton import ir, nvidia, passes
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptx_version_from_options
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import MockTensor, create_function_from_signature
+
+from fusepass import compat
+from fusepass.kernels import program
+from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
+
+# The most that one block can have, from the CUDA programming guide's table of compute capabilities.
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+TENSOR_COLUMNS = 512  # of sm_100's tensor memory
+PROCESSORS = 132
+
+
+class Needs(NamedTuple):
+    shared_bytes: int
+    tensor_columns: int
+
+    def fit(self, chip):
+        return self.shared_bytes <= SHARED_BYTES[chip] and self.tensor_columns <= TENSOR_COLUMNS * (chip == 100)
+
+
+class Launch(NamedTuple):
+    """The kernel's arguments are also its attributes."""
+
+    kernel: Any
+    args: tuple
+    options: dict
+
+    @property
+    def name(self):
+        return self.kernel.__name__
+
+    def __getattr__(self, parameter):
+        return self.args[self.kernel.arg_names.index(parameter)]
+
+
+@contextmanager
+def recording(chip):
+    """Inside, ops on CPU tensors only list their launches. Memory that nothing touches costs nothing."""
+    launches = []
+
+    def launch(self, kernel, grid, *args, **options):
+        launches.append(Launch(kernel, args, options))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(program, "capability", lambda device: chip)
+        patch.setattr(program, "processors", lambda device: PROCESSORS)
+        patch.setattr(program.Program, "launch", launch)
+        patch.setattr(program.Program, "call", lambda *args: None)
+        patch.setattr(compat, "layout_check", lambda tensors: lambda *others: False)  # no program is used twice
+        yield launches
+
+
+def _with_pointers(arg):
+    if isinstance(arg, tuple):
+        return getattr(arg, "_make", tuple)([_with_pointers(item) for item in arg])
+    return MockTensor(arg.meta.dtype) if isinstance(arg, program.Buffer) else arg
+
+
+@functools.cache
+def _backend(chip):
+    return make_backend(GPUTarget("cuda", chip, 32))
+
+
+@functools.cache
+def _binder(kernel, chip):
+    return create_function_from_signature(kernel.signature, kernel.params, _backend(chip))
+
+
+def _specialised(launch, chip):
+    """The source and the options that Triton's own launch would compile."""
+    bound = _binder(launch.kernel, chip)(*_with_pointers(launch.args), **launch.options)
+    options, *specialisation = launch.kernel._pack_args(_backend(chip), launch.options, *bound)
+    return ASTSource(launch.kernel, *specialisation), options
+
+
+def compiled(launch, chip):
+    """All the way to a cubin."""
+    source, options = _specialised(launch, chip)
+    return triton.compile(source, _backend(chip).target, vars(options))
+
+
+def as_launched(launch, chip):
+    """Compiled a second time where `program.launch_slowly` would do so."""
+    kernel = compiled(launch, chip)
+    return (
+        compiled(launch._replace(options=launch.options | WITHOUT_DESCRIPTORS), chip) if is_at_risk(kernel) else kernel
+    )
+
+
+def needs_of(kernel):
+    return Needs(kernel.metadata.shared, kernel.metadata.tmem_size or 0)
+
+
+def _context(backend):
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    return context
+
+
+def _stages(backend, source, options):
+    backend.add_stages(stages := {}, options, source.language)
+    return stages
+
+
+def _ttir(source, options, backend):
+    helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+    module = source.make_ir(backend.target, options, *helpers, context := _context(backend))
+    module.context = context
+    return _stages(backend, source, options)["ttir"](module, {}).str_nodebug()
+
+
+def _allocated(ttir, launch, chip):
+    backend, (source, options) = _backend(chip), _specialised(launch, chip)
+    with tempfile.NamedTemporaryFile("w", suffix=".ttir") as file:
+        file.write(ttir)
+        file.flush()
+        module = ir.parse_mlir_module(file.name, context := _context(backend))
+    module.context = context
+    module = _stages(backend, source, options)["ttgir"](module, {})
+    manager = ir.pass_manager(context)
+    passes.ttgpuir.add_combine_tensor_select_and_if(manager)
+    passes.convert.add_scf_to_cf(manager)
+    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, chip, get_ptx_version_from_options(options, chip))
+    nvidia.passes.ttnvgpuir.add_allocate_tensor_memory(manager)
+    manager.run(module, "allocate")
+    return Needs(module.get_int_attr("ttg.shared"), module.get_int_attr("ttg.tensor_memory_size") or 0)
+
+
+def lowered(launches):
+    """Each chip's needs for its launch, from Triton's stages up to the allocation of memory.
+
+    Chips with the same launch share the front end, and those that are `alike` share the rest.
+    """
+    ttirs, known, needs = {}, {}, {}
+    for chip, launch in launches.items():
+        source, options = _specialised(launch, chip)
+        identity = source.hash(), repr(launch.options)
+        if identity not in ttirs:
+            ttirs[identity] = _ttir(source, options, _backend(chip))
+        stand_in = alike(chip, ttirs[identity])
+        if (identity, stand_in) not in known:
+            known[identity, stand_in] = _allocated(ttirs[identity], launch, stand_in)
+        needs[chip] = known[identity, stand_in]
+    return needs
+
+
+def alike(chip, ttir):
+    """The first chip for which Triton lays a kernel out as it does for this one."""
+    if "tt.dot" in ttir:
+        return 80 if chip < 90 else chip
+    return 80 if chip < 100 else 100
