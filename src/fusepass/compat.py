@@ -183,6 +183,13 @@ def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
+def schemas(function: Any) -> list[Any]:
+    """Of a library op, or of all its overloads. Any other function has none."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return [schema(getattr(function, name)) for name in function.overloads()]
+    return [schema(function)] if isinstance(function, OpOverload) else []
+
+
 def schema(op: OpOverload) -> Any:
     return op._schema
 

@@ -5,6 +5,7 @@ legality rule declined runs again without that rule, until each rule has one tha
 """
 
 import argparse
+import faulthandler
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -47,6 +48,7 @@ def main():
     parser.add_argument("--patterns", nargs="+", choices=SPELLINGS, default=list(SPELLINGS))
     parser.add_argument("--rules", action="store_true")
     cli, counts, declined, uncaught = parser.parse_args(), Counter(), Counter(), set(RULES)
+    faulthandler.enable()
     if DEVICE == "cpu":  # the interpreter's time goes by the number of programs
         mock.patch.object(plan, "_tokens", lambda *args: 256).start()
     for pattern in cli.patterns:

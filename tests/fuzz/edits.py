@@ -24,7 +24,6 @@ _KEYWORDS = {
     "silu": ("inplace=True",),
     "dropout": ("training=True",),
     "embedding": ("padding_idx=1", "scale_grad_by_freq=True"),
-    "empty_like": ("dtype=torch.float16",),
     "zeros_like": ("dtype=torch.float16", "memory_format=torch.contiguous_format"),
 }
 _SIBLINGS = {
@@ -230,6 +229,8 @@ def opaque(e):
         return replace(e.change_an_input(kind), gradients="")
     if kind == "host":
         return e.change_an_input(kind)
+    if kind in ("dual", "tangents") and "baddbmm" in e.program.body:  # torch itself crashes on it in float64
+        return e.done()
     if kind == "dual":
         first, result = next(iter(e.program.specs)), ast.unparse(e.tree.body.pop().value)
         lines = [f"{first} = forward_ad.make_dual({first}.clone(), {first}.sin())", *ast.unparse(e.tree).splitlines()]

@@ -171,7 +171,8 @@ def _check(program, fuses):
         warnings.simplefilter("error", FallbackWarning)
 
         def exact():
-            return "inductor" not in program.modes and all("bit-exact" in site.detail for site in report.fused)
+            rounds_anew = "inductor" in program.modes or "value=" in program.body  # Dynamo splits such an addcmul
+            return not rounds_anew and all("bit-exact" in site.detail for site in report.fused)
 
         _compare(program, compiled, 0, exact)
         if "dynamic" in program.modes and eager_accepts(program, 3):

@@ -34,6 +34,7 @@ def programs(draw, pattern, edited, inductor=False):
     if not edited:
         return program
     edit = w.one(*EDITS)
+    program = replace(program, body=program.body.replace("empty_like", "zeros_like"))  # rows may now stay unwritten
     unchanged = Editor(program, w).done()
     for _ in range(4):
         if (mutant := edit(Editor(program, w))) != unchanged and eager_accepts(mutant):

@@ -5,7 +5,7 @@ There casts are explicit, einsum, matmul and linear are all mm or bmm, and layer
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -43,6 +43,17 @@ def called_names(module: GraphModule) -> set[str]:
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
     return [compat.local_shard(leaf) for leaf in compat.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _declared_targets(function: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """The arguments that a library op says it writes."""
+    written = (
+        args[at] if at < len(args) else kwargs.get(parameter.name)
+        for schema in compat.schemas(function)
+        for at, parameter in enumerate(schema.arguments)
+        if parameter.alias_info is not None and parameter.alias_info.is_write
+    )
+    return list({id(tensor): tensor for tensor in _tensors(list(written))}.values())
 
 
 @contextmanager
@@ -113,7 +124,7 @@ class _Shadow(compat.TorchDispatchMode):
                 return self._call(node, args, kwargs)
         if name in compat.CHECKPOINTS and isinstance(body := node.args[0], Node):
             self.inner_traces += shadow(self.trace.module.get_submodule(str(body.target)))  # type: ignore[arg-type]
-        return self._opaque(node, example, _tensors((args, kwargs)))
+        return self._opaque(node, example, _tensors((args, kwargs)), _declared_targets(node.target, args, kwargs))
 
     @staticmethod
     def _call(node: Node, args: Any, kwargs: Any) -> Any:
@@ -143,7 +154,9 @@ class _Shadow(compat.TorchDispatchMode):
             return False
         return bool(tensors) or call_name(node) in ("setitem", "__setitem__")
 
-    def _opaque(self, node: Node, example: Any, inputs: list[torch.Tensor]) -> Any:
+    def _opaque(
+        self, node: Node, example: Any, inputs: list[torch.Tensor], targets: Sequence[torch.Tensor] = ()
+    ) -> Any:
         """Takes Dynamo's word for the result, and for which inputs it aliases."""
         op = self._new_op(inputs)
         op.opaque = op.live = True
@@ -155,8 +168,11 @@ class _Shadow(compat.TorchDispatchMode):
                 _tensors(compat.example_value(source)), _tensors(self.results[source]), strict=False
             ):
                 self.storages[compat.storage_key(theirs)] = self._storage(ours)
-        for tensor in _tensors(example):
+        for tensor in targets:
+            self._storage(tensor).writes.append(op)
+        for tensor in (*_tensors(example), *targets):
             self._new_value(tensor, op)
+        self.written += targets
         return example
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
