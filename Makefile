@@ -5,7 +5,7 @@ TORCH ?= torch
 DEPTH ?= cubin
 BIN = $(VENV)/bin
 
-.PHONY: demo test chips lint bench lengths models matching
+.PHONY: demo test chips fuzz lint bench lengths models matching
 
 demo: $(VENV)/installed
 	$(BIN)/fusepass demo
@@ -17,6 +17,9 @@ test: $(VENV)/installed
 # Every launch configuration for every chip, further than `test` takes them. It needs hours of CPU time, and no GPU.
 chips: $(VENV)/installed
 	FUSEPASS_TEST_CHIPS=$(DEPTH) OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal tests/test_chips.py $(ARGS)
+
+fuzz: $(VENV)/installed
+	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])
 @pytest.mark.parametrize("short", [0, 3], ids=["aligned", "ragged"])
-@pytest.mark.parametrize(("dim", "value_dim"), list(itertools.product([16, 32, 64, 128], repeat=2)))
+@pytest.mark.parametrize(("dim", "value_dim"), [*itertools.product([16, 32, 64, 128], repeat=2), (256, 32), (32, 256)])
 def test_heads(dim, value_dim, short, dtype):
     scenario = attention("", dtype, 67, 141, dim - short, value_dim=value_dim - short, causal=dim > value_dim)
     with scenario.running() as function:

@@ -15,7 +15,7 @@ from support import DEVICE
 
 from fusepass.kernels.trimul import plan
 from fuzz.oracle import check
-from fuzz.rules import RULES, refusing
+from fuzz.rules import RULES, refusing, without
 from fuzz.spellings import SPELLINGS
 from fuzz.strategy import drawn, programs
 
@@ -34,7 +34,7 @@ def attempt(program):
 def fails_without(name, program):
     if name.startswith("check_overwrite") and "inductor" not in program.modes:  # those rules are for its faults
         program = replace(program, modes=f"{program.modes} inductor".strip())
-    with RULES[name].removed():
+    with without(name):
         error = attempt(program)[1]
     if error:
         print(f"# without the rule {name!r}: {error}\n{program}", flush=True)

@@ -29,6 +29,16 @@ from fuzz.spellings import SPELLINGS
 DRAWS = 8  # of the inputs. The error of a few numbers scatters, so one that is over its bound is measured on more
 
 
+class AtenOnly(TwoTensor):
+    """Like a quantised tensor, it has no meaning for an op that it does not know."""
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args, kwargs):
+        if function.namespace == "fusepass":
+            raise NotImplementedError(function)
+        return TwoTensor.__torch_dispatch__(function, types, args, kwargs)
+
+
 @dataclass
 class Run:
     tensors: dict = field(default_factory=dict)
@@ -67,7 +77,7 @@ def run(program, function, seed=0, growth=0, wide=False):
                 tensors[name].copy_(leaves[name])
             elif program.gradients:
                 leaves[name] = tensors[name].requires_grad_()
-        given = {n: TwoTensor(x, -x) if "subclass" in program.specs[n][1] else x for n, x in tensors.items()}
+        given = {n: AtenOnly(x, -x) if "subclass" in program.specs[n][1] else x for n, x in tensors.items()}
         versions = [x._version for x in tensors.values()]
         with CastsToFloat64() if wide else autocast:
             outputs = tree_leaves(function(*given.values()))

@@ -83,6 +83,7 @@ class Program:
         exec(compile(source, path, "exec"), scope)
         return scope["program"]
 
+    @torch.enable_grad()  # a view that is made without could not be written in training
     def arguments(self, seed=0, growth=0, wide=False):
         """New tensors, by name. `wide` ones hold the same numbers in float64."""
         draw, numbers, tensors = torch.Generator().manual_seed(seed), self.numbers(growth), {}

@@ -6,33 +6,38 @@ import ast
 import inspect
 import traceback
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 from unittest import mock
 
 from fusepass.graph import legality, overwriting, replacement
 from fusepass.graph.refusal import Refusal
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     function: object
-    statement: ast.stmt
+    line: int
 
-    @contextmanager
-    def removed(self):
-        class Remove(ast.NodeTransformer):
-            def visit(remove, node):
-                is_it = _refuses(node) and node.lineno == self.statement.lineno
-                return ast.copy_location(ast.Pass(), node) if is_it else remove.generic_visit(node)
 
-        tree = ast.Module([Remove().visit(_definition(self.function))], [])
-        original, scope = self.function.__code__, {}
-        exec(compile(tree, original.co_filename, "exec", __future__.annotations.compiler_flag), scope)
-        self.function.__code__ = scope[self.function.__name__].__code__
-        try:
-            yield
-        finally:
-            self.function.__code__ = original
+@contextmanager
+def without(*names):
+    """Compiles their functions again, with `pass` in their place."""
+    rules = {RULES[name] for name in names}
+    originals = {rule.function: rule.function.__code__ for rule in rules}
+
+    class Remove(ast.NodeTransformer):
+        def visit(self, node):
+            is_gone = _refuses(node) and (function, node.lineno) in rules
+            return ast.copy_location(ast.Pass(), node) if is_gone else self.generic_visit(node)
+
+    try:
+        for function, code in originals.items():
+            tree, scope = ast.Module([Remove().visit(_definition(function))], []), {}
+            exec(compile(tree, code.co_filename, "exec", __future__.annotations.compiler_flag), scope)
+            function.__code__ = scope[function.__name__].__code__
+        yield
+    finally:
+        for function, code in originals.items():
+            function.__code__ = code
 
 
 def _refuses(node):
@@ -49,7 +54,7 @@ def _rules():
         for name, function in inspect.getmembers(owner, inspect.isfunction):
             if inspect.getmodule(function) is inspect.getmodule(owner):
                 statements = sorted(filter(_refuses, ast.walk(_definition(function))), key=lambda node: node.lineno)
-                yield from ((f"{name} {n}", Rule(function, node)) for n, node in enumerate(statements, 1))
+                yield from ((f"{name} {n}", Rule(function, node.lineno)) for n, node in enumerate(statements, 1))
 
 
 RULES = dict(_rules())  # by their function, and their place in it
@@ -59,7 +64,7 @@ RULES = dict(_rules())  # by their function, and their place in it
 def refusing():
     """Gives the names of the rules that decline something."""
     names = set()
-    places = {(rule.function.__code__.co_filename, rule.statement.lineno): name for name, rule in RULES.items()}
+    places = {(rule.function.__code__.co_filename, rule.line): name for name, rule in RULES.items()}
 
     def note(refusal, reason):
         frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe()))

@@ -1,0 +1,73 @@
+"""Programs that the fuzzer has failed on."""
+
+import pytest
+from fuzz.oracle import check
+from fuzz.program import Program
+
+FINDINGS = {
+    "a library op overwrites a table": Program(
+        pattern="segments",
+        sizes="L=4 C=4 T=4",
+        inputs="x: L C; shift: T C; scale: T C; index: L | index",
+        body="""
+            y = shift[index] + (scale[index] + 1.0) * x
+            negate_(scale)
+            return y
+            """,
+        gradients="plain",
+        edit="write",
+    ),
+    "a library op overwrites a table, through inductor": Program(
+        pattern="segments",
+        sizes="B=2 L=11 C=6 T=5",
+        inputs="x: B L C; shift: T C; scale: T C; w: C; index: L | index",
+        body="""
+            y = shift[index] + F.rms_norm(x, [C], w, 0.01) * (1 + scale[index])
+            negate_(shift)
+            return y
+            """,
+        gradients="plain",
+        modes="inductor",
+        edit="write",
+    ),
+    "a library op overwrites a view of a bias": Program(
+        pattern="conv1d",
+        sizes="B=4 L=4 C=4",
+        inputs="x: B C L; w: C 1 3; bias: C",
+        body="""
+            column = bias[:, None]
+            y = F.silu(column + F.conv1d(x, w, groups=C, padding="same"))
+            negate_(column)
+            return y.transpose(1, 2)
+            """,
+        gradients="plain",
+        edit="write",
+    ),
+    "a library op overwrites an input that shares x's memory": Program(
+        pattern="var_mean",
+        sizes="B=4 L=4",
+        inputs="x: B L; twin: x | twin",
+        body="""
+            x = x.float()
+            m, s = x.mean(1), x.std(1)
+            negate_(twin)
+            return s, m
+            """,
+        dtype="bfloat16",
+        gradients="plain",
+        edit="write",
+    ),
+    "an operand is of a subclass": Program(
+        pattern="attention",
+        sizes="L=7 C=4",
+        inputs="q: L C; k: L C; v: L C | subclass",
+        body="return (q @ k.mT).softmax(-1) @ v",
+        edit="opaque",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FINDINGS)
+def test_it_is_right_and_its_site_is_seen(name):
+    report = check(FINDINGS[name])
+    assert report.fused or report.declined

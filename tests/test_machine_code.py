@@ -1,0 +1,19 @@
+"""Which kernels are built without Hopper's descriptors. `test_widths_gpu.py` shows that they are then right."""
+
+import pytest
+import torch
+from offline import as_launched, compiled, needs_of, recording
+from support import BF16, FP32
+
+from fusepass.kernels.machine_code import is_at_risk
+from fusepass.ops import attention
+
+
+@pytest.mark.parametrize(("dim", "value_dim", "dtype", "at_risk"), [(19, 16, FP32, True), (64, 64, BF16, False)])
+def test_only_where_two_layouts_share_an_address(dim, value_dim, dtype, at_risk):
+    with recording(90) as launches:
+        attention(*(torch.empty(2, 77, width, dtype=dtype) for width in (dim, dim, value_dim)))
+    (launch,) = launches
+    assert is_at_risk(compiled(launch, 90)) == at_risk
+    kernel = as_launched(launch, 90)
+    assert ("wgmma" in kernel.asm["ptx"]) != at_risk and needs_of(kernel).fit(90)
