@@ -434,6 +434,14 @@ class TestLoweringToSdpa:
         assert torch.equal(seen[0].view_as(gradient), gradient)
         assert seen[0].is_contiguous() and seen[0].data_ptr() % 16 == 0
 
+    def test_its_backward_takes_a_batch_of_gradients(self):
+        args = tensors(((2, 4, 9, 64), (2, 2, 9, 64), (2, 2, 9, 64)), BF16, train=True)
+        with torch.enable_grad():
+            result = rewritten(self.model, force=False)(*args)
+            seeds = torch.stack([torch.randn_like(result) for _ in range(2)])
+            (both,) = torch.autograd.grad(result, args[0], seeds, is_grads_batched=True, retain_graph=True)
+            torch.testing.assert_close(both[1], torch.autograd.grad(result, args[0], seeds[1])[0])
+
     @pytest.mark.parametrize(("length", "runner"), [(8, "SDPA"), (9, "Triton")])
     def test_only_where_it_is_faster(self, monkeypatch, length, runner):
         monkeypatch.setattr(sdpa_call, "_OURS_FROM_LENGTH", 9)

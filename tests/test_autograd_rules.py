@@ -63,9 +63,8 @@ def check_double_backward_raises(result, args):
     """A sum hands the backward a constant. Beside another term, a second derivative of zero would go unnoticed."""
     x = args[0]
     for loss in (result.sum(), result.sum() + x.pow(3).sum(), result.square().sum() + x.pow(3).sum()):
-        with pytest.raises(RuntimeError, match=r"no second derivative|double backward"):
-            (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
-            torch.autograd.grad(gradient.square().sum() + x.sum(), args, allow_unused=True, retain_graph=True)
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(loss, x, create_graph=True)
 
 
 def check_a_retained_graph_gives_the_same_bits(result, args):
@@ -98,13 +97,44 @@ def test_the_rules(name, route):
         check_new_weights_are_read(result, args, function, case.model)
 
 
-@pytest.mark.parametrize("ending", [lambda y, out: y, lambda y, out: y.mT[0], lambda y, out: out.copy_(y)])
-def test_double_backward_raises_if_the_compiled_graph_saves_no_input(ending):
-    x, weight = randn(1, 2, 6).requires_grad_(), randn(2, 1, 2)
+ENDINGS = {
+    "the result": lambda y, out: [y],
+    "two chains of views": lambda y, out: [y.mT[0, 1:, :1].t(), y.mT[0, 1:, 1:].t()],
+    "only a write": lambda y, out: [out.copy_(y)][:0],
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_double_backward_raises_if_the_compiled_graph_saves_no_input(name):
+    x, weight, out = randn(1, 2, 6).requires_grad_(), randn(2, 1, 2), randn(1, 2, 5)
     with torch.enable_grad():
-        model = through_inductor(lambda x, out: ending(CASES["conv1d"].model(x.cumsum(2), weight), out))
-        result = model(x, randn(1, 2, 5))
-        check_double_backward_raises(result, [x])
+        model = through_inductor(lambda x, out: ENDINGS[name](CASES["conv1d"].model(x.cumsum(2), weight), out))
+        check_double_backward_raises([*model(x, out), out][0], [x])
+
+
+def test_an_earlier_graph_may_still_take_create_graph():
+    a, x, weight = randn(4).requires_grad_(), randn(1, 2, 6), randn(2, 1, 2)
+    with torch.enable_grad():
+        earlier = torch.compile(torch.sin, backend="aot_eager")(a)
+        through_inductor(lambda h: (CASES["conv1d"].model(x.cumsum(2), weight), h[1:]))(earlier)
+        torch.testing.assert_close(torch.autograd.grad(earlier.sum(), a, create_graph=True)[0], a.cos())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_short_training_run_follows_eagers(name):
+    case = CASES[name]
+    start, ends = leaves(case), []
+    for function in (rewritten(case.model), case.model):
+        args = [x.detach().clone().requires_grad_() for x in start]
+        optimiser = torch.optim.SGD(args, lr=0.05, momentum=0.5)
+        for _ in range(4):
+            optimiser.zero_grad()
+            with torch.enable_grad():
+                function(*args).sin().mean().backward()
+            optimiser.step()
+        ends.append([end - begin for end, begin in zip(args, start, strict=True)])
+    assert all(step.any() for step in ends[0])
+    torch.testing.assert_close(*ends)
 
 
 class Calls(compat.TorchDispatchMode):

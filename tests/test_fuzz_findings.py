@@ -57,6 +57,18 @@ FINDINGS = {
         gradients="plain",
         edit="write",
     ),
+    "an operand is given other data": Program(
+        pattern="attention",
+        sizes="L=6",
+        inputs="q: L L; k: L L; v: L L; bias: L L | fraction",
+        body="""
+            y = (q @ k.mT + bias).softmax(-1) @ v
+            bias.data = bias.data * 2
+            return y
+            """,
+        gradients="plain",
+        edit="write",
+    ),
     "an operand is of a subclass": Program(
         pattern="attention",
         sizes="L=7 C=4",

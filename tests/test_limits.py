@@ -206,3 +206,13 @@ def test_a_dilation_past_its_limit_is_declined():
         return [site.reason for site in report.fused + report.declined]
 
     assert reasons(2**24) == [None] and reasons(2**24 + 1) == [f"the dilation is above {2**24}"]
+
+
+def test_a_direct_function_exports_with_an_unbounded_length():
+    class Model(torch.nn.Module):
+        def forward(self, q):
+            return ops.attention(q, q, q)
+
+    shapes = {"q": {1: torch.export.Dim("length")}}
+    exported = torch.export.export(Model(), (torch.empty(2, 5, 16, device=DEVICE),), dynamic_shapes=shapes)
+    assert "fusepass.attention" in exported.graph_module.code

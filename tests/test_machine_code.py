@@ -1,11 +1,14 @@
 """Which kernels are built without Hopper's descriptors. `test_widths_gpu.py` shows that they are then right."""
 
+from unittest import mock
+
 import pytest
 import torch
 from offline import as_launched, compiled, needs_of, recording
 from support import BF16, FP32
 
-from fusepass.kernels.machine_code import is_at_risk
+from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
+from fusepass.kernels.program import launch_slowly
 from fusepass.ops import attention
 
 
@@ -17,3 +20,11 @@ def test_only_where_two_layouts_share_an_address(dim, value_dim, dtype, at_risk)
     assert is_at_risk(compiled(launch, 90)) == at_risk
     kernel = as_launched(launch, 90)
     assert ("wgmma" in kernel.asm["ptx"]) != at_risk and needs_of(kernel).fit(90)
+
+
+@pytest.mark.parametrize(("second", "options"), [(0x40000040, {}), (0x20000020, WITHOUT_DESCRIPTORS)])
+def test_the_launch_takes_the_other_build(second, options):
+    ptx = "wgmma; " + " ".join(f"add.s64 %rd2, %rd1, {layout << 32};" for layout in (0x40000040, second))
+    kernel = mock.Mock(**{"run.return_value.asm": {"ptx": ptx}})
+    launch_slowly(kernel, (1,), torch.device("cuda"), (), {})
+    assert kernel.run.call_args == mock.call(grid=(1,), warmup=False, **options)

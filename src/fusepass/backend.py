@@ -76,7 +76,8 @@ def compile_fused(
     if others <= _VIEWS:
         # Inductor's asserts protect the code that it generates. There is none, and our ops read real strides.
         inductor.config.setdefault("size_asserts", False)
-    trains = any(_has_history(compat.example_value(node)) for node in calls(module))
+    trains = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)
+    trains = trains or any(_has_history(compat.example_value(node)) for node in calls(module))
     compiled = split(inductor, module, inputs) if split else inductor(module, inputs)
     return first_order_only(compiled) if trains else compiled
 

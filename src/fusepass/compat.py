@@ -161,6 +161,15 @@ def is_read_only_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
 
 
+def next_node_number() -> int:
+    """Each thread numbers autograd's nodes in the order in which it makes them."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def is_compiled_backward(node: Any) -> bool:
     """Whether it is the autograd node of a graph that AOTAutograd compiled."""
     return type(node).__name__ == "CompiledFunctionBackward"

@@ -14,27 +14,27 @@ import torch
 
 from fusepass import compat
 
-_DEPTH = 4  # views and copies between a result and the graph's own autograd node
-
 
 def first_order_only(compiled: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compiled)
     def run(*inputs: Any) -> Any:
+        start = compat.next_node_number()
         results = compiled(*inputs)
-        if node := _own_node(results) or _own_node(inputs):  # it may only have written them
+        for node in filter(compat.is_compiled_backward, _nodes_since(start, (*results, *inputs))):
             node.register_prehook(_refuse)
         return results
 
     return run
 
 
-def _own_node(values: Iterable[Any]) -> Any:
-    nodes = [getattr(value, "grad_fn", None) for value in values]
-    for _ in range(_DEPTH):
-        if own := next(filter(compat.is_compiled_backward, nodes), None):
-            return own
-        nodes = [before for node in nodes if node for before, _ in node.next_functions]
-    return None
+def _nodes_since(start: int, values: Iterable[Any]) -> set[Any]:
+    """The call's own autograd nodes: one for each piece that DDP made of the graph, and the views and writes."""
+    found, pending = set(), [getattr(value, "grad_fn", None) for value in values]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found and compat.node_number(node) >= start:
+            found.add(node)
+            pending += (before for before, _ in node.next_functions)
+    return found
 
 
 def _refuse(gradients: Any) -> None:

@@ -123,6 +123,13 @@ def axis(e):
     return e.done()
 
 
+def size(e):
+    """An axis with one element, or none."""
+    numbers = e.program.numbers()
+    numbers[e.dice.one(*numbers)] = e.dice.one(1, 1, 0)
+    return e.done(sizes=" ".join(f"{letter}={number}" for letter, number in numbers.items()))
+
+
 def permutation(e):
     if e.dice.sometimes(3) and (call := e.find(ast.Call, lambda node: _called(node) in ("einsum", "permute"))):
         items = list(call.args[0].value) if _called(call) == "einsum" else call.args
@@ -187,7 +194,7 @@ def write(e):
         e.also_return("seen")
         e.at += 1
     writes = ["{}.neg_()", "{}[..., :1].mul_(2)", "{}[:1] = 1", "with torch.no_grad(): {}.neg_()", "negate_({})"]
-    e.insert(e.later(), e.dice.one(*writes).format(target))
+    e.insert(e.later(), e.dice.one(*writes, "{0}.data = {0}.data.neg()").format(target))
     return e.done(inputs=inputs)
 
 
@@ -243,7 +250,7 @@ def opaque(e):
     if kind == "function":
         return e.change_it("Reversed.apply(it)")
     lines = {
-        "hook": "if it.requires_grad: it.register_hook(torch.neg)",
+        "hook": "if it.requires_grad and it._base is None: it.register_hook(torch.neg)",  # torch crashes on some views
         "break": "torch._dynamo.graph_break()",
         "branch": "if it.sum() > 0: it = it.neg()",
     }
@@ -251,4 +258,4 @@ def opaque(e):
     return e.done()
 
 
-EDITS = [axis, permutation, keyword, dtype, user, write, write, in_place, alias, detach, opaque]
+EDITS = [axis, size, permutation, keyword, dtype, user, write, write, in_place, alias, detach, opaque]

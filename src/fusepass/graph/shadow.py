@@ -190,6 +190,8 @@ class _Shadow(compat.TorchDispatchMode):
         written = [p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write]
         name = func.overloadpacket.__name__
         bound = compat.tree_map(lambda leaf: self._read(leaf) if isinstance(leaf, torch.Tensor) else leaf, given)
+        targets = _tensors([given.get(parameter) for parameter in written])
+        before = list(map(self._storage, targets))  # `set_` moves a tensor to another
         result = func(*args, **kwargs)
         if not written and not _tensors(result):
             return result
@@ -199,9 +201,9 @@ class _Shadow(compat.TorchDispatchMode):
             op.args["number"] = compat.known_number(args[0])
         if func.namespace == "aten" and written in ([], ["self"]):
             op.name = name.removesuffix("_") if written else name
-        targets = _tensors([given.get(parameter) for parameter in written])
-        for tensor in targets:
-            self._storage(tensor).writes.append(op)
+        for tensor, old in zip(targets, before, strict=True):
+            for storage in {old, self._storage(tensor)}:
+                storage.writes.append(op)
         for tensor in {id(tensor): tensor for tensor in _tensors(result) + targets}.values():
             self._new_value(tensor, op)
         self.written += targets

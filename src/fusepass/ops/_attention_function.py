@@ -126,7 +126,7 @@ def _check_tensors(query: Any, key: Any, value: Any, biases: list[Any], mask: An
             raise ValueError(f"{name} must be [..., length, channels], not {list(tensor.shape)}")
         if not (name == "value" or tensor.shape[-1]) or tensor.shape[-1] > WIDEST:
             raise ValueError(f"{name} has {tensor.shape[-1]} channels, and attention takes 1 to {WIDEST}")
-        if tensor.shape[-2] > LONGEST:
+        if not torch.compiler.is_compiling() and tensor.shape[-2] > LONGEST:  # a graph's op checks it, with no guard
             raise ValueError(f"{name} has length {tensor.shape[-2]}, and attention takes up to {LONGEST}")
     if key.shape[-1] != query.shape[-1]:
         raise ValueError(f"key has {key.shape[-1]} channels, and query {query.shape[-1]}")

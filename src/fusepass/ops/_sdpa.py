@@ -15,13 +15,12 @@ from fusepass import compat
 
 
 def _with_strides(strides: tuple[int, ...], gradient: Tensor | None) -> Tensor | None:
+    """Compiled autograd cannot read an offset. The elements have two bytes."""
     if gradient is None:
         return None
-    is_real = compat.is_real(gradient)
-    start = gradient.data_ptr() if is_real else gradient.storage_offset() * gradient.element_size()
-    if gradient.stride() != strides or start % 16:
+    if torch.compiler.is_dynamo_compiling() or gradient.stride() != strides or gradient.storage_offset() % 8:
         gradient = gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
-    return gradient if is_real else compat.pin_strides(gradient)
+    return gradient if compat.is_real(gradient) else compat.pin_strides(gradient)
 
 
 def _watch(result: Tensor) -> Tensor:

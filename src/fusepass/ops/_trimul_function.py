@@ -131,7 +131,7 @@ def _check_sizes(x: Any, left_weight: Any) -> tuple[int, int]:
     if left_weight.ndim != 2:
         raise ValueError(f"left_weight must have shape [H, C], not {list(left_weight.shape)}")
     (n, c), h = x.shape[-2:], left_weight.shape[0]
-    if n > _trimul.LONGEST:
+    if not torch.compiler.is_compiling() and n > _trimul.LONGEST:  # a graph's op checks it, with no guard
         raise ValueError(f"x has N = {n}, and trimul takes N up to {_trimul.LONGEST}")
     if not 0 < c <= _trimul.WIDEST:
         raise ValueError(f"x has {c} channels, and trimul takes from 1 to {_trimul.WIDEST}")
