@@ -139,6 +139,14 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def restore_requires_grad(node: torch.fx.Node) -> None:
+    """After `x.data = y`, torch 2.14 leaves the example of an input x as if it needed no gradient."""
+    for user in node.users:
+        swaps = "shallow_copy_data_" in str(user.target) and user.args[0] is node
+        if swaps and example_value(user).requires_grad and not example_value(node).requires_grad:
+            example_value(node).requires_grad_()
+
+
 def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 

@@ -243,7 +243,7 @@ def opaque(e):
         lines = [f"{first} = forward_ad.make_dual({first}.clone(), {first}.sin())", *ast.unparse(e.tree).splitlines()]
         lines += [f"result = {result}", "result = result[0] if isinstance(result, tuple) else result"]
         lines += ["return tuple(forward_ad.unpack_dual(result))"]
-        return replace(e.program, body="\n    ".join(["with forward_ad.dual_level():", *lines]), gradients="")
+        return replace(e.program, body="\n    ".join(["with forward_ad.dual_level():", *lines]), gradients="", modes="")
     if kind == "tangents":
         return e.done(modes="tangents", gradients="")
     e.name_a_tensor()

@@ -129,7 +129,10 @@ def _errors(program, compiled, seed, growth, exact):
     errors = {}
     for name, theirs in eager.tensors.items():
         mine, finite = ours.tensors[name], theirs.isfinite()
-        if not theirs.is_floating_point() or (exact() and "put" in name.split()[0]):
+        is_computed = theirs.is_floating_point() or name.startswith(
+            "output"
+        )  # a cast to integers can flip on a rounding
+        if not is_computed or (exact() and "put" in name.split()[0]):
             assert_same_bits(mine.contiguous(), theirs.contiguous())
             continue
         for kind in (torch.isnan, torch.isposinf, torch.isneginf):

@@ -94,6 +94,7 @@ class _Shadow(compat.TorchDispatchMode):
         example, name = compat.example_value(node), call_name(node)
         args, kwargs = map_arg((node.args, node.kwargs), self.results.__getitem__)
         if node.op in ("placeholder", "get_attr"):
+            compat.restore_requires_grad(node)
             op = self._new_op([])
             for tensor in _tensors(example):
                 value = self._new_value(tensor, op)

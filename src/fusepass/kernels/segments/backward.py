@@ -166,7 +166,7 @@ def backward(
         unmodulate,
         [batch * stretches * P.blocks],
         *(plan.strided(dx), parts, written, plan.strided(dy), plan.strided(operands.x)),
-        plan.tables(program, operands.scales),
+        plan.tables(program, operands.scales, width),
         *(plan.strided(vector, 1) for vector in (operands.weight, operands.bias)),
         *(plan.chooser(operands, segments), length, stretch, stretches, count, form, P),
         num_warps=P.warps,

@@ -87,7 +87,7 @@ def _launch(program: Program, operands: Operands, y: Buffer, form: Form, segment
         modulate,
         [math.prod(y.shape[:-2]) * tiles * P.blocks],
         *(plan.strided(tensor) for tensor in (y, operands.x, operands.addend)),
-        *(plan.tables(program, tables) for tables in (operands.scales, operands.shifts)),
+        *(plan.tables(program, tables, P.width) for tables in (operands.scales, operands.shifts)),
         *(plan.strided(vector, 1) for vector in (operands.weight, operands.bias)),
         *(plan.chooser(operands, segments), length, tiles, table_rows(operands), form, P),
         num_warps=P.warps,

@@ -80,10 +80,11 @@ def strided(buffer: Buffer | None, rank: int = 3) -> tuple[Any, ...] | None:
     return (buffer, *_strides(buffer, rank)) if buffer else None
 
 
-def tables(program: Program, buffers: Sequence[Buffer]) -> tuple[Any, ...] | None:
+def tables(program: Program, buffers: Sequence[Buffer], width: int) -> tuple[Any, ...] | None:
     """The strides of rows and columns, which several vectors must share, then each tensor and its batch stride."""
     if len(buffers) > 1:
-        buffers = [buffer if _strides(buffer, 3)[2] <= 1 else program.contiguous(buffer) for buffer in buffers]
+        whole = (Buffer(buffer.slot, buffer.meta.expand(*buffer.shape[:-1], width)) for buffer in buffers)
+        buffers = [buffer if buffer.strides[-1] == 1 else program.contiguous(buffer) for buffer in whole]
         shared: tuple[int, ...] = (0, 1)
     elif buffers:
         shared = _strides(buffers[0], 3)[1:]
