@@ -248,7 +248,8 @@ def test_fp32_at_tf32_accuracy(as_if_large, train):
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
-def test_nan_and_inf_fall_where_eagers_do(as_if_large, dtype):
+def test_nan_and_inf_fall_where_eagers_do(as_if_large, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # with AMX, its bf16 product spreads NaN to other rows
     q, k, v = qkv(heads=4, dtype=dtype)
     q[0, 0, 3, 1], k[0, 1, 4, 2], v[0, 2, 5, 3], v[0, 3, 6, 4] = math.nan, math.inf, math.inf, math.nan
     compare(q, k, v, train=False)
