@@ -10,6 +10,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from fusepass.kernels import interpreter
 from fusepass.kernels.program import Program
+from fusepass.strides import reach
 
 _empty = Program.empty
 _filling = [True]
@@ -59,7 +60,7 @@ def within_bounds():
 
     def noting(kernel, grid, args):
         tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor) and x.numel()]
-        spans = sorted((x.data_ptr(), x.data_ptr() + _reach(x) * x.element_size()) for x in tensors)
+        spans = sorted((x.data_ptr(), x.data_ptr() + reach(x) * x.element_size()) for x in tensors)
         starts, ends = np.array([(0, 0), *spans], dtype=np.uint64).T
         launch.update(name=kernel.__name__, starts=starts, ends=np.maximum.accumulate(ends))
         interpret(kernel, grid, args)
@@ -83,7 +84,3 @@ def within_bounds():
         mock.patch.multiple(InterpreterBuilder, create_masked_load=checked_load, create_masked_store=checked_store),
     ):
         yield
-
-
-def _reach(x):
-    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))

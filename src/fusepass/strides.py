@@ -20,10 +20,15 @@ def order_of(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: (strides[axis] != 0, -strides[axis]))
 
 
+def reach(tensor: torch.Tensor) -> int:
+    """How many elements of memory lie from its first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
 def relocated(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """A copy with the same strides, also where they repeat elements or leave gaps."""
-    reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = tensor.as_strided((reach if tensor.numel() else 0,), (1,))
+    memory = tensor.as_strided((reach(tensor),), (1,))
     return memory.to(dtype or tensor.dtype, copy=True).as_strided(tensor.shape, tensor.stride())
 
 
