@@ -421,7 +421,7 @@ class TestLoweringToSdpa:
         args = tensors([(1, 2, 9, 64)] * 3, BF16, train=True)
         assert forms(check_training(model, *args, compiler=partial(rewritten, force=False))) == ["Triton: plain"]
 
-    @pytest.mark.parametrize("layout", LAYOUTS)
+    @pytest.mark.parametrize("layout", [*LAYOUTS, "foreign"])
     def test_its_backward_only_meets_aligned_gradients_with_the_results_strides(self, layout):
         q, k, v = tensors(((2, 4, 9, 64), (2, 2, 9, 64), (2, 2, 9, 64)), BF16, train=True)
         with torch.enable_grad():
@@ -430,7 +430,8 @@ class TestLoweringToSdpa:
             while "Attention" not in node.name():
                 node = node.next_functions[0][0]
             node.register_prehook(lambda gradients: seen.append(gradients[0]))
-            result.backward(gradient := laid_out(torch.randn_like(result), layout))
+            gradient = laid_out(torch.randn_like(result), layout.replace("foreign", "shifted"))
+            result.backward(torch.from_dlpack(gradient) if layout == "foreign" else gradient)
         assert torch.equal(seen[0].view_as(gradient), gradient)
         assert seen[0].is_contiguous() and seen[0].data_ptr() % 16 == 0
 

@@ -134,6 +134,11 @@ def is_real(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
 
 
+def has_address(tensor: torch.Tensor) -> bool:
+    """A traced or batched tensor has none."""
+    return is_real(tensor) and torch._C._has_storage(tensor)
+
+
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether it lives inside vmap, grad or another of torch.func's transforms."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)

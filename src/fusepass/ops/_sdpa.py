@@ -14,11 +14,18 @@ from torch import Tensor
 from fusepass import compat
 
 
+def _may_be_misaligned(gradient: Tensor) -> bool:
+    """Memory from another library can be so at offset 0. Compiled autograd cannot read an offset."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    start = gradient.data_ptr() if compat.has_address(gradient) else gradient.storage_offset() * gradient.element_size()
+    return bool(start % 16)
+
+
 def _with_strides(strides: tuple[int, ...], gradient: Tensor | None) -> Tensor | None:
-    """Compiled autograd cannot read an offset. The elements have two bytes."""
     if gradient is None:
         return None
-    if torch.compiler.is_dynamo_compiling() or gradient.stride() != strides or gradient.storage_offset() % 8:
+    if _may_be_misaligned(gradient) or gradient.stride() != strides:
         gradient = gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
     return gradient if compat.is_real(gradient) else compat.pin_strides(gradient)
 
