@@ -31,6 +31,7 @@ ASSERTIONS = frozenset({
 })  # fmt: skip
 CHECKPOINTS = frozenset({"tag_activation_checkpoint", "wrap_activation_checkpoint"})
 MAKE_DUAL = "_make_dual"
+TRITON_LAUNCH = "triton_kernel_wrapper_mutation"
 
 
 def inductor(mode: str | None, options: dict[str, Any]) -> Any:
@@ -214,6 +215,17 @@ def schemas(function: Any) -> list[Any]:
 
 def schema(op: OpOverload) -> Any:
     return op._schema
+
+
+def written_by_kernel(launch: dict[str, Any]) -> list[Any]:
+    """Given the keywords of a `TRITON_LAUNCH`. torch reads the kernel's code, and names every tensor if it cannot."""
+    from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors
+
+    given, descriptors = launch["kwargs"], launch["tma_descriptor_metadata"]
+    return [
+        given[name]
+        for name in get_mutated_tensors(launch["kernel_idx"], launch["constant_args_idx"], given, descriptors)
+    ]
 
 
 def is_composite(op: OpOverload) -> bool:

@@ -194,7 +194,8 @@ def write(e):
         e.also_return("seen")
         e.at += 1
     writes = ["{}.neg_()", "{}[..., :1].mul_(2)", "{}[:1] = 1", "with torch.no_grad(): {}.neg_()", "negate_({})"]
-    e.insert(e.later(), e.dice.one(*writes, "{0}.data = {0}.data.neg()").format(target))
+    writes += ["{0}.data = {0}.data.neg()", "Negating.apply({})"]
+    e.insert(e.later(), e.dice.one(*writes).format(target))
     return e.done(inputs=inputs)
 
 

@@ -27,13 +27,25 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
+class Negating(torch.autograd.Function):
+    """It overwrites its argument, and does not tell autograd."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.neg_().sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None
+
+
 @torch.library.custom_op("fuzz::negate_", mutates_args=["x"])
 def negate_(x: torch.Tensor) -> None:
     x.neg_()
 
 
 _NAMES = {"torch": torch, "F": F, "math": math, "Reversed": Reversed, "negate_": torch.ops.fuzz.negate_}
-_NAMES["forward_ad"] = torch.autograd.forward_ad
+_NAMES |= {"Negating": Negating, "forward_ad": torch.autograd.forward_ad}
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ There casts are explicit, einsum, matmul and linear are all mm or bmm, and layer
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from fusepass import compat
+from fusepass.graph.effects import written_by
 from fusepass.graph.expansion import UNEVALUATED
 from fusepass.graph.ir import Op, Storage, Trace, Value, call_name
 from fusepass.graph.sharding import is_boundary
@@ -43,17 +44,6 @@ def called_names(module: GraphModule) -> set[str]:
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
     return [compat.local_shard(leaf) for leaf in compat.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def _declared_targets(function: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    """The arguments that a library op says it writes."""
-    written = (
-        args[at] if at < len(args) else kwargs.get(parameter.name)
-        for schema in compat.schemas(function)
-        for at, parameter in enumerate(schema.arguments)
-        if parameter.alias_info is not None and parameter.alias_info.is_write
-    )
-    return list({id(tensor): tensor for tensor in _tensors(list(written))}.values())
 
 
 @contextmanager
@@ -123,9 +113,16 @@ class _Shadow(compat.TorchDispatchMode):
             # Dynamo has fall-backs for ops without a fake kernel; to us they are opaque.
             with suppress(Exception), self:
                 return self._call(node, args, kwargs)
-        if name in compat.CHECKPOINTS and isinstance(body := node.args[0], Node):
-            self.inner_traces += shadow(self.trace.module.get_submodule(str(body.target)))  # type: ignore[arg-type]
-        return self._opaque(node, example, _tensors((args, kwargs)), _declared_targets(node.target, args, kwargs))
+        written = self._region(node) if name in compat.CHECKPOINTS else written_by(node, self.trace.module)
+        return self._opaque(node, example, _tensors((args, kwargs)), written)
+
+    def _region(self, checkpoint: Node) -> set[int]:
+        """Traces its body, and gives the keys of the storages that it writes."""
+        body: Any = checkpoint.args[0]
+        inner = _Shadow(self.trace.module.get_submodule(body.target))  # type: ignore[arg-type]
+        with _modes_restored():
+            self.inner_traces += inner.run()
+        return {key for key, storage in inner.storages.items() if storage.writes}
 
     @staticmethod
     def _call(node: Node, args: Any, kwargs: Any) -> Any:
@@ -155,25 +152,21 @@ class _Shadow(compat.TorchDispatchMode):
             return False
         return bool(tensors) or call_name(node) in ("setitem", "__setitem__")
 
-    def _opaque(
-        self, node: Node, example: Any, inputs: list[torch.Tensor], targets: Sequence[torch.Tensor] = ()
-    ) -> Any:
-        """Takes Dynamo's word for the result, and for which inputs it aliases."""
+    def _opaque(self, node: Node, example: Any, inputs: list[torch.Tensor], written: Collection[int] = ()) -> Any:
+        """Takes Dynamo's word for the result, and for which inputs it aliases. `written` are its storage keys."""
         op = self._new_op(inputs)
         op.opaque = op.live = True
         self.trace.opaque.append(op)
         for value in op.inputs:
             value.storage.exposed = True
+        targets = []
         for source in node.all_input_nodes:
             for theirs, ours in zip(
                 _tensors(compat.example_value(source)), _tensors(self.results[source]), strict=False
             ):
                 self.storages[compat.storage_key(theirs)] = self._storage(ours)
-        for tensor in targets:
-            self._storage(tensor).writes.append(op)
-        for tensor in (*_tensors(example), *targets):
-            self._new_value(tensor, op)
-        self.written += targets
+                targets += [ours] * (compat.storage_key(theirs) in written)
+        self._record(op, example, targets)
         return example
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -202,13 +195,16 @@ class _Shadow(compat.TorchDispatchMode):
             op.args["number"] = compat.known_number(args[0])
         if func.namespace == "aten" and written in ([], ["self"]):
             op.name = name.removesuffix("_") if written else name
-        for tensor, old in zip(targets, before, strict=True):
-            for storage in {old, self._storage(tensor)}:
-                storage.writes.append(op)
+        self._record(op, result, targets, before)
+        return result
+
+    def _record(self, op: Op, result: Any, targets: list[torch.Tensor], left: Collection[Storage] = ()) -> None:
+        """Its writes and its outputs. `left` are the storages that the targets had before."""
+        for storage in {*left, *map(self._storage, targets)}:
+            storage.writes.append(op)
         for tensor in {id(tensor): tensor for tensor in _tensors(result) + targets}.values():
             self._new_value(tensor, op)
         self.written += targets
-        return result
 
     def _new_op(self, reads: list[torch.Tensor]) -> Op:
         return self._append([self._read(tensor) for tensor in reads])

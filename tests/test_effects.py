@@ -1,0 +1,115 @@
+"""An opaque node that overwrites an operand after a site, while the fused op's backward still needs it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from support import DEVICE, check_training, rewritten, through_inductor
+from torch.utils.checkpoint import checkpoint
+
+
+def function(forward=torch.neg, backward=torch.neg):
+    """A custom function that applies these to x, on the side."""
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            ctx.save_for_backward(x)
+            return y + forward(x).sum()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return None, gradient + backward(*ctx.saved_tensors).sum() * 0
+
+    return lambda x, y: Function.apply(x, y)
+
+
+@torch.compiler.allow_in_graph
+def without_a_result(x):
+    x.data.neg_()
+
+
+@triton.jit
+def _negate(source, target, count):
+    at = tl.arange(0, 128)
+    tl.store(target + at, -tl.load(source + at, at < count), at < count)
+
+
+def launch(source, target):
+    if source.dtype == torch.float64:
+        return target.copy_(-source)
+    _negate[(1,)](source, target, source.numel())
+    return target
+
+
+def before_the_sum(call):
+    def node(x, y):
+        call(x)
+        return y + x.sum()
+
+    return node
+
+
+def on_the_gpu(node):
+    return pytest.param(node, marks=pytest.mark.gpu)
+
+
+WRITERS = {
+    "a function": function(forward=lambda x: x.neg_()),
+    "a function, through data": function(forward=lambda x: x.data.neg_()),
+    "a function's backward": function(backward=lambda x: x.data.neg_()),
+    "a checkpoint": lambda x, y: y + checkpoint(lambda x: x[1:].neg_().sum(), x, use_reentrant=False),
+    "vmap": before_the_sum(torch.vmap(lambda row: row.neg_())),
+    "a call without a result": before_the_sum(without_a_result),
+    "a kernel": on_the_gpu(before_the_sum(lambda x: launch(x * 2, x))),
+    "a kernel in a function": on_the_gpu(function(forward=lambda x: launch(x * 2, x))),
+}
+READERS = {
+    "a function": function(),
+    "a checkpoint": lambda x, y: checkpoint(lambda x, y: y + x.sum(), x, y, use_reentrant=False),
+    "vmap": before_the_sum(torch.vmap(torch.neg)),
+    "a kernel": on_the_gpu(lambda x, y: y + launch(x, torch.empty_like(x)).sum()),
+    "a kernel in a function": on_the_gpu(function(forward=lambda x: launch(x, torch.empty_like(x)))),
+}
+
+
+def tensors():
+    return torch.randn(2, 4, 9, device=DEVICE), torch.randn(4, 1, 3, device=DEVICE, requires_grad=True)
+
+
+def gathered(node, prepare=torch.sin):
+    """Eager saves the rows that it gathers, and the fused op would save their table."""
+    index = torch.arange(9, device=DEVICE) % 4
+
+    def program(table, u):
+        table = prepare(table)
+        return node(table, (u.sin() + u * table[index]).cos())
+
+    return program, torch.randn(4, 8, device=DEVICE), torch.randn(9, 8, device=DEVICE, requires_grad=True)
+
+
+@pytest.mark.parametrize("compiler", [rewritten, through_inductor])
+@pytest.mark.parametrize("node", WRITERS.values(), ids=WRITERS)
+def test_a_convolution_keeps_the_padded_copy(node, compiler):
+    def program(x, weight):
+        x = x + 1
+        return node(x, F.conv1d(F.pad(x, (2, 0)), weight, groups=4))
+
+    assert len(check_training(program, *tensors(), compiler=compiler).fused) == 1
+
+
+@pytest.mark.parametrize("node", WRITERS.values(), ids=WRITERS)
+def test_a_site_declines_if_its_operand_is_written(node):
+    report = check_training(*gathered(node))
+    assert not report.fused and any("overwritten" in site.reason for site in report.declined)
+
+
+@pytest.mark.parametrize("node", READERS.values(), ids=READERS)
+def test_it_fuses_if_its_operand_is_only_read(node):
+    assert len(check_training(*gathered(node)).fused) == 1
+
+
+def test_a_checkpoint_may_read_an_operand_that_was_built_in_place():
+    program = gathered(READERS["a checkpoint"], lambda table: table.sin().neg_())
+    assert len(check_training(*program).fused) == 1
