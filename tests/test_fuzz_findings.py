@@ -81,6 +81,19 @@ FINDINGS = {
         gradients="plain",
         edit="write",
     ),
+    "a view is given other data after a graph break": Program(
+        pattern="conv1d",
+        sizes="B=4 L=4 C=4",
+        inputs="x: B L C; w: C 1 3",
+        body="""
+            view = x.permute(0, 2, 1)
+            y = F.silu(F.conv1d(F.pad(view.contiguous(), (2, 0)), w, groups=C))
+            view.data = view.data.neg()
+            return y
+            """,
+        gradients="plain",
+        edit="write",
+    ),
     "one segment's vector repeats a number": Program(
         pattern="segments",
         sizes="L=11 C=6 T=5",
