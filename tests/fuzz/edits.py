@@ -237,7 +237,7 @@ def opaque(e):
         return replace(e.change_an_input(kind), gradients="")
     if kind == "host":
         return e.change_an_input(kind)
-    if kind in ("dual", "tangents") and "baddbmm" in e.program.body:  # torch itself crashes on it in float64
+    if kind == "dual" and "layer_norm" in e.program.body:  # Dynamo fails on it, and may leave autograd switched off
         return e.done()
     if kind == "dual":
         first, result = next(iter(e.program.specs)), ast.unparse(e.tree.body.pop().value)

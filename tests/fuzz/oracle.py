@@ -65,7 +65,7 @@ def run(program, function, seed=0, growth=0, wide=False):
     def like(x, layout="plain"):
         return laid_out(torch.randn(x.shape, generator=draw).bfloat16().to(x), layout)
 
-    autocast = torch.autocast(DEVICE, BF16, enabled="autocast" in program.modes)
+    autocast = torch.autocast(DEVICE, BF16, enabled="autocast" in program.modes and not wide)
     tangents = "tangents" in program.modes
     with torch.set_grad_enabled(bool(program.gradients)), forward_ad.dual_level() if tangents else nullcontext():
         written = _written(program) if program.gradients else ()
@@ -79,7 +79,8 @@ def run(program, function, seed=0, growth=0, wide=False):
                 leaves[name] = tensors[name].requires_grad_()
         given = {n: AtenOnly(x, -x) if "subclass" in program.specs[n][1] else x for n, x in tensors.items()}
         versions = [x._version for x in tensors.values()]
-        with CastsToFloat64() if wide else autocast:
+        forward_mode = tangents or "forward_ad" in program.body  # torch can crash on it under a dispatch mode
+        with CastsToFloat64() if wide and not forward_mode else autocast:
             outputs = tree_leaves(function(*given.values()))
         found.facts["types"] = list(map(type, outputs))
         parts = (part for x in outputs for part in ((x.a, x.b) if isinstance(x, TwoTensor) else (x,)))
