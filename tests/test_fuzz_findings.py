@@ -81,18 +81,16 @@ FINDINGS = {
         gradients="plain",
         edit="write",
     ),
-    "a view is given other data after a graph break": Program(
-        pattern="conv1d",
-        sizes="B=4 L=4 C=4",
-        inputs="x: B L C; w: C 1 3",
+    "one key is allowed, so most gradients are zero": Program(
+        pattern="attention",
+        sizes="B=4 Q=1 K=4 D=4",
+        inputs="q: B B Q D; k: B B K D | repeated; v: B B K D",
         body="""
-            view = x.permute(0, 2, 1)
-            y = F.silu(F.conv1d(F.pad(view.contiguous(), (2, 0)), w, groups=C))
-            view.data = view.data.neg()
-            return y
+            s = (q * 0.4 @ k.mT).masked_fill(torch.ones(Q, K, dtype=torch.bool, device=q.device).triu(1), -math.inf)
+            return s.softmax(-1) @ v
             """,
         gradients="plain",
-        edit="write",
+        edit="size",
     ),
     "one segment's vector repeats a number": Program(
         pattern="segments",

@@ -194,7 +194,9 @@ def write(e):
         e.also_return("seen")
         e.at += 1
     writes = ["{}.neg_()", "{}[..., :1].mul_(2)", "{}[:1] = 1", "with torch.no_grad(): {}.neg_()", "negate_({})"]
-    writes += ["{0}.data = {0}.data.neg()", "Negating.apply({})"]
+    # Only an input's `.data` is assigned in the graph. The usage page says what a later assignment does.
+    given = [name for name in e.program.specs if f"{name} = " not in e.program.body]
+    writes += ["Negating.apply({})", *[f"{name}.data = {name}.data.neg()" for name in e.dice.shuffled(given)[:1]]]
     e.insert(e.later(), e.dice.one(*writes).format(target))
     return e.done(inputs=inputs)
 

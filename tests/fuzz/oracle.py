@@ -126,7 +126,8 @@ def _errors(program, compiled, seed, growth, exact):
         assert ours.facts[name] == fact, f"{name}: {ours.facts[name]}, and in eager {fact}"
     # A gradient that is zero in exact arithmetic is judged on the scale of the others.
     scales = [x.nan_to_num(0, 0, 0).square().mean().cpu() for name, x in truth.tensors.items() if "gradient" in name]
-    typical = float(torch.stack(scales).nanmedian()) if scales else 0.0
+    scales = [scale for scale in scales if scale > 0]
+    typical = float(torch.stack(scales).median()) if scales else 0.0
     errors = {}
     for name, theirs in eager.tensors.items():
         mine, finite = ours.tensors[name], theirs.isfinite()

@@ -6,7 +6,6 @@ root's later uses change: whatever else still needs a matched node keeps it.
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
@@ -70,8 +69,6 @@ def _splice(
             elif isinstance(source, Value):
                 tensors.append(replaced.get(source.handles[0], source.handles[0]))
                 copies[node] = unwrapped(tensors[-1], source, root)
-                if root.requires_grad and not replacement.target:
-                    copies[node] = _out_of_reach(copies[node])
             else:
                 handle, axis = source
                 copies[node] = replaced.get(handle, handle)
@@ -80,15 +77,6 @@ def _splice(
                     compat.set_example_value(copies[node], compat.example_value(node))
         results = zip(replacement.results, match.fusion.roots, strict=True)
         return [wrapped(copies[result], term.value, tensors) for result, term in results]
-
-
-def _out_of_reach(node: fx.Node) -> fx.Node:
-    """An alias, if the graph makes and returns the tensor. Assigning to its `.data` would change what was saved."""
-    if node.op == "placeholder" or all(user.op != "output" for user in node.users):
-        return node
-    alias = node.graph.call_function(operator.getitem, (node, ...))
-    compat.set_example_value(alias, compat.example_value(node))
-    return alias
 
 
 def _conceal(op: Op) -> None:
