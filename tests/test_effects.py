@@ -1,4 +1,4 @@
-"""An opaque node that overwrites an operand after a site, while the fused op's backward still needs it."""
+"""Opaque nodes that overwrite a site's operand, or only read it. The fused op's backward still needs it."""
 
 import pytest
 import torch
@@ -30,6 +30,16 @@ def without_a_result(x):
     x.data.neg_()
 
 
+def in_a_list(x):
+    torch._foreach_neg_([x])
+    return x
+
+
+def as_statistics(x):
+    flat = x.view(-1)
+    return F.batch_norm(torch.stack([flat, flat.sin()]), flat, torch.ones_like(flat), training=True)
+
+
 @triton.jit
 def _negate(source, target, count):
     at = tl.arange(0, 128)
@@ -58,6 +68,8 @@ def on_the_gpu(node):
 WRITERS = {
     "a function": function(forward=lambda x: x.neg_()),
     "a function, through data": function(forward=lambda x: x.data.neg_()),
+    "a function, in a list": function(forward=in_a_list),
+    "a function, as statistics": function(forward=as_statistics),
     "a function's backward": function(backward=lambda x: x.data.neg_()),
     "a checkpoint": lambda x, y: y + checkpoint(lambda x: x[1:].neg_().sum(), x, use_reentrant=False),
     "vmap": before_the_sum(torch.vmap(lambda row: row.neg_())),
@@ -68,6 +80,7 @@ WRITERS = {
 READERS = {
     "a function": function(),
     "a checkpoint": lambda x, y: checkpoint(lambda x, y: y + x.sum(), x, y, use_reentrant=False),
+    "a branch": lambda x, y: y + torch.cond(y.sum() > 0, torch.sin, torch.cos, (x,)).sum(),
     "vmap": before_the_sum(torch.vmap(torch.neg)),
     "a kernel": on_the_gpu(lambda x, y: y + launch(x, torch.empty_like(x)).sum()),
     "a kernel in a function": on_the_gpu(function(forward=lambda x: launch(x, torch.empty_like(x)))),
@@ -110,6 +123,16 @@ def test_it_fuses_if_its_operand_is_only_read(node):
     assert len(check_training(*gathered(node)).fused) == 1
 
 
-def test_a_checkpoint_may_read_an_operand_that_was_built_in_place():
-    program = gathered(READERS["a checkpoint"], lambda table: table.sin().neg_())
-    assert len(check_training(*program).fused) == 1
+@pytest.mark.parametrize("name", ["a function", "a checkpoint", "a branch"])
+def test_a_body_may_read_an_operand_that_was_built_in_place(name):
+    assert len(check_training(*gathered(READERS[name], lambda table: table.sin().neg_())).fused) == 1
+
+
+@pytest.mark.parametrize("name", ["a function", "a checkpoint", "vmap", "a call without a result"])
+def test_a_site_after_the_write_fuses(name):
+    def prepare(table):
+        table = table.sin()
+        WRITERS[name](table, table.sum())
+        return table
+
+    assert len(check_training(*gathered(lambda table, y: y, prepare)).fused) == 1

@@ -1,4 +1,4 @@
-"""What a node may overwrite, for the nodes that the shadow trace cannot run."""
+"""What a call may overwrite, if the shadow trace cannot run it."""
 
 from __future__ import annotations
 
@@ -6,26 +6,14 @@ import inspect
 from typing import Any
 
 from torch import Tensor
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Node, map_arg
 
 from fusepass import compat
 from fusepass.graph.ir import call_name
 
 
-def written_by(node: Node, module: GraphModule) -> set[int]:
-    """The storage keys, among Dynamo's example values. A custom function's backward counts too."""
-    bodies = [getattr(module, str(source.target), None) for source in node.all_input_nodes if source.op == "get_attr"]
-    if graphs := [body for body in bodies if isinstance(body, GraphModule)]:
-        inner = ((call, graph) for graph in graphs for call in graph.graph.nodes if call.op.startswith("call_"))
-        return {key for call, graph in inner for key in written_by(call, graph)}
-    return {compat.storage_key(compat.local_shard(tensor)) for tensor in _tensors(_targets(node))}
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in compat.tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _targets(node: Node) -> Any:
+def written_by(node: Node) -> list[Any]:
+    """The arguments, as Dynamo's example values."""
     arguments: Any = map_arg((node.args, node.kwargs), compat.example_value)
     args, kwargs = arguments
     if schemas := compat.schemas(node.target):
@@ -37,11 +25,12 @@ def _targets(node: Node) -> Any:
         ]
     if call_name(node) == compat.TRITON_LAUNCH:
         return compat.written_by_kernel(kwargs)
-    if node.op == "call_module" or (inspect.isfunction(node.target) and _package(node.target) != "torch"):
-        return arguments
-    # Dynamo has run the whole graph on these, so a version of 0 shows that none of torch's calls writes one.
-    return [tensor for tensor in _tensors(arguments) if tensor.is_inference() or compat.version(tensor)]
+    tensors = [leaf for leaf in compat.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    if node.op == "call_module" or _is_foreign(node.target) or call_name(node).startswith("_foreach"):
+        return tensors
+    # Dynamo has run the whole graph on these, and torch's other calls raise the version of what they write.
+    return [tensor for tensor in tensors if tensor.is_inference() or compat.version(tensor)]
 
 
-def _package(function: Any) -> str:
-    return str(function.__module__).partition(".")[0]
+def _is_foreign(function: Any) -> bool:
+    return inspect.isfunction(function) and str(function.__module__).partition(".")[0] != "torch"

@@ -68,6 +68,7 @@ class _Shadow(compat.TorchDispatchMode):
         self.results: dict[Node, Any] = {}
         self.latest: dict[int, tuple[torch.Tensor, Value]] = {}  # by id; holding the tensor keeps its id taken
         self.storages: dict[int, Storage] = {}
+        self.bodies: dict[GraphModule, set[int]] = {}  # with the storage keys that each writes
         self.written: list[torch.Tensor] = []  # by the present node
         self.node: Node
 
@@ -113,16 +114,24 @@ class _Shadow(compat.TorchDispatchMode):
             # Dynamo has fall-backs for ops without a fake kernel; to us they are opaque.
             with suppress(Exception), self:
                 return self._call(node, args, kwargs)
-        written = self._region(node) if name in compat.CHECKPOINTS else written_by(node, self.trace.module)
-        return self._opaque(node, example, _tensors((args, kwargs)), written)
+        return self._opaque(node, example, _tensors((args, kwargs)), self._written_by(node))
 
-    def _region(self, checkpoint: Node) -> set[int]:
-        """Traces its body, and gives the keys of the storages that it writes."""
-        body: Any = checkpoint.args[0]
-        inner = _Shadow(self.trace.module.get_submodule(body.target))  # type: ignore[arg-type]
-        with _modes_restored():
-            self.inner_traces += inner.run()
-        return {key for key, storage in inner.storages.items() if storage.writes}
+    def _written_by(self, node: Node) -> set[int]:
+        """The keys of Dynamo's storages. A custom function's bodies include its backward."""
+        attributes = (source.target for source in node.all_input_nodes if source.op == "get_attr")
+        parts = (getattr(self.trace.module, str(name), None) for name in attributes)
+        if bodies := [part for part in parts if isinstance(part, GraphModule)]:
+            return {key for body in bodies for key in self._written_in(body, call_name(node) in compat.CHECKPOINTS)}
+        return set(map(compat.storage_key, _tensors(written_by(node))))
+
+    def _written_in(self, body: GraphModule, may_fuse: bool) -> set[int]:
+        if body not in self.bodies:
+            inner = _Shadow(body)
+            with _modes_restored(), torch.set_grad_enabled(may_fuse and torch.is_grad_enabled()):
+                traces = inner.run()
+            self.inner_traces += traces if may_fuse else []
+            self.bodies[body] = {key for key, storage in inner.storages.items() if storage.writes}
+        return self.bodies[body]
 
     @staticmethod
     def _call(node: Node, args: Any, kwargs: Any) -> Any:
@@ -245,7 +254,9 @@ class _Shadow(compat.TorchDispatchMode):
     def _name_result(self, node: Node) -> None:
         while self.written:  # autograd has only now seen the write, and an assignment has no result
             tensor = self.written.pop()
-            self.latest[id(tensor)][1].requires_grad = tensor.requires_grad
+            value = self.latest[id(tensor)][1]
+            value.requires_grad = tensor.requires_grad
+            value.visible |= value.op.opaque and bool(value.handles)
         result = self.results[node]
         if isinstance(result, torch.Tensor):
             value = self._read(compat.local_shard(result))
