@@ -1,15 +1,17 @@
-"""Opaque nodes that overwrite a site's operand, or only read it. The fused op's backward still needs it."""
+"""Calls that the shadow trace cannot run or see into, and what they do to a site's operand."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from support import DEVICE, check_training, rewritten, through_inductor
+from support import DEVICE, check, check_training, rewritten, through_inductor
 from torch.utils.checkpoint import checkpoint
 
+from fusepass.graph.refusal import FallbackWarning
 
-def function(forward=torch.neg, backward=torch.neg):
+
+def function(forward=torch.neg, backward=torch.neg, traced=True):
     """A custom function that applies these to x, on the side."""
 
     class Function(torch.autograd.Function):
@@ -22,7 +24,22 @@ def function(forward=torch.neg, backward=torch.neg):
         def backward(ctx, gradient):
             return None, gradient + backward(*ctx.saved_tensors).sum() * 0
 
+    if not traced:
+        torch.compiler.allow_in_graph(Function)
     return lambda x, y: Function.apply(x, y)
+
+
+def library_op(name, backward):
+    @torch.library.custom_op(f"effects::{name}", mutates_args=())
+    def op(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return y + x.sum()
+
+    op.register_fake(lambda x, y: torch.empty_like(y))
+    op.register_autograd(
+        lambda ctx, gradient: (None, gradient + backward(*ctx.saved_tensors).sum() * 0),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]),
+    )
+    return lambda x, y: op(x, y)
 
 
 @torch.compiler.allow_in_graph
@@ -71,6 +88,9 @@ WRITERS = {
     "a function, in a list": function(forward=in_a_list),
     "a function, as statistics": function(forward=as_statistics),
     "a function's backward": function(backward=lambda x: x.data.neg_()),
+    "an untraced function's backward": function(backward=lambda x: x.neg_(), traced=False),
+    "a backward in an untraced call": torch.compiler.allow_in_graph(function(backward=lambda x: x.data.neg_())),
+    "a library op's backward": library_op("writes", lambda x: x.data.neg_()),
     "a checkpoint": lambda x, y: y + checkpoint(lambda x: x[1:].neg_().sum(), x, use_reentrant=False),
     "vmap": before_the_sum(torch.vmap(lambda row: row.neg_())),
     "a call without a result": before_the_sum(without_a_result),
@@ -79,6 +99,8 @@ WRITERS = {
 }
 READERS = {
     "a function": function(),
+    "an untraced function": function(traced=False),
+    "a library op": library_op("reads", torch.neg),
     "a checkpoint": lambda x, y: checkpoint(lambda x, y: y + x.sum(), x, y, use_reentrant=False),
     "a branch": lambda x, y: y + torch.cond(y.sum() > 0, torch.sin, torch.cos, (x,)).sum(),
     "vmap": before_the_sum(torch.vmap(torch.neg)),
@@ -136,3 +158,88 @@ def test_a_site_after_the_write_fuses(name):
         return table
 
     assert len(check_training(*gathered(lambda table, y: y, prepare)).fused) == 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="Dynamo rejects the program")
+@pytest.mark.parametrize("call", ["first", "second"])
+def test_each_call_of_a_region_writes_its_own_argument(call):
+    region = torch.compiler.nested_compile_region(function(backward=lambda x: x.neg_()))
+
+    def node(x, y):
+        first, second = (x, x * 2) if call == "first" else (x * 2, x)
+        return region(second, region(first, y))
+
+    report = check_training(*gathered(node))
+    assert not report.fused and any("overwritten" in site.reason for site in report.declined)
+
+
+def moments(x):
+    return x.var(-1) + x.mean(-1)
+
+
+@torch.compiler.allow_in_graph
+def add_into(buffer, x):
+    buffer.add_(x)
+
+
+FILLERS = {
+    "vmap": torch.vmap(lambda row, values: row.copy_(values)),
+    "a checkpoint": lambda buffer, x: checkpoint(lambda b, x: b.add_(x).sum(), buffer, x, use_reentrant=False),
+    "a call without a result": add_into,
+    "through a view": lambda buffer, x: add_into(buffer[1:], x[1:]),
+}
+
+
+@pytest.mark.parametrize("fill", FILLERS.values(), ids=FILLERS)
+def test_a_write_may_give_a_tensor_its_history(fill):
+    def program(x):
+        buffer = torch.zeros_like(x)
+        fill(buffer, x)
+        return moments(buffer.sin()) + x.sum(-1)
+
+    assert len(check_training(program, torch.randn(2, 4, 9, device=DEVICE, requires_grad=True)).fused) == 1
+
+
+MAKERS = {"a checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False), "vmap": torch.vmap(torch.sin)}
+RESHAPES = {"unsqueeze_": lambda x: x.unsqueeze_(0), "transpose_": lambda x: x.transpose_(1, 2)}
+
+
+@pytest.mark.parametrize("reshape", RESHAPES.values(), ids=RESHAPES)
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+def test_an_opaque_result_may_be_reshaped_in_place(make, reshape):
+    def program(x):
+        y = make(x)
+        before = moments(y * 2), moments(y)
+        reshape(y)
+        return before, moments(y * 3), moments(y)
+
+    assert len(check(program, torch.randn(2, 4, 9, device=DEVICE)).fused) == 2
+
+
+def test_a_checkpoint_may_read_a_tensor_that_is_reshaped_later():
+    def program(x):
+        y = x.sin()
+        return checkpoint(lambda y: moments(y) + moments(y * 2), y, use_reentrant=False), y.unsqueeze_(0)
+
+    assert len(check(program, torch.randn(2, 4, 9, device=DEVICE)).fused) == 1
+
+
+def test_multi_head_attention_may_have_its_result_reshaped_in_place():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = torch.nn.MultiheadAttention(16, 2)
+
+        def forward(self, x):
+            x = x.sin()
+            y = self.attention(x, x, x)[0]
+            return moments(y.unsqueeze_(0) * 2), x.unsqueeze_(0)
+
+    assert len(check(Model().to(DEVICE), torch.randn(5, 2, 16, device=DEVICE), mode=torch.no_grad).fused) == 1
+
+
+def test_a_function_that_reshapes_its_input_leaves_the_graph_to_inductor():
+    node = function(backward=lambda x: x.unsqueeze_(0))
+    with pytest.warns(FallbackWarning, match="reshapes its input"):
+        report = check_training(*gathered(lambda table, y: moments(node(table, y))))
+    assert not report.fused

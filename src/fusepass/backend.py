@@ -15,8 +15,7 @@ from torch.fx import GraphModule, Node
 from fusepass import compat
 from fusepass.driver import fuse, has_candidates
 from fusepass.first_order import first_order_only
-from fusepass.graph.ir import call_name
-from fusepass.graph.shadow import calls
+from fusepass.graph.ir import call_name, calls
 from fusepass.graph.sharding import is_distributed
 from fusepass.options import Options, parse, resolve
 from fusepass.report import publish

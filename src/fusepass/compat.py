@@ -30,6 +30,8 @@ ASSERTIONS = frozenset({
     "sym_constrain_range_for_size",
 })  # fmt: skip
 CHECKPOINTS = frozenset({"tag_activation_checkpoint", "wrap_activation_checkpoint"})
+CUSTOM_FUNCTION = "autograd_function_apply"
+REGION = "invoke_subgraph"  # its arguments are a body, a name, and the body's inputs
 MAKE_DUAL = "_make_dual"
 TRITON_LAUNCH = "triton_kernel_wrapper_mutation"
 
@@ -182,6 +184,11 @@ def next_node_number() -> int:
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def blank_gradients(node: Any) -> list[torch.Tensor]:
+    """One for each result of the autograd node's forward."""
+    return [torch.empty(like.shape, dtype=like.dtype, device=like.device) for like in node._input_metadata]
 
 
 def is_compiled_backward(node: Any) -> bool:

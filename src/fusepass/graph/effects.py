@@ -1,15 +1,32 @@
-"""What a call may overwrite, if the shadow trace cannot run it."""
+"""What a call changes in place, where the shadow trace cannot see it by running the call."""
 
 from __future__ import annotations
 
 import inspect
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.autograd.function import BackwardCFunction
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from fusepass import compat
-from fusepass.graph.ir import call_name
+from fusepass.graph.ir import call_name, calls
+
+RESHAPES = frozenset({
+    "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "resize_", "resize_as_",
+})  # fmt: skip
+
+
+def reshaped_in_place(module: GraphModule) -> dict[int, set[Graph]]:
+    """The ids of Dynamo's example values that show only their last layout, and the graphs that change each."""
+    graphs = defaultdict(set)
+    for node in calls(module):
+        if call_name(node) in RESHAPES and isinstance(example := compat.example_value(node), Tensor):
+            graphs[id(example)].add(node.graph)
+    return dict(graphs)
 
 
 def written_by(node: Node) -> list[Any]:
@@ -17,20 +34,69 @@ def written_by(node: Node) -> list[Any]:
     arguments: Any = map_arg((node.args, node.kwargs), compat.example_value)
     args, kwargs = arguments
     if schemas := compat.schemas(node.target):
-        return [
-            args[at] if at < len(args) else kwargs.get(parameter.name)
-            for schema in schemas
-            for at, parameter in enumerate(schema.arguments)
-            if parameter.alias_info is not None and parameter.alias_info.is_write
-        ]
+        return _declared(schemas, args, kwargs)
     if call_name(node) == compat.TRITON_LAUNCH:
         return compat.written_by_kernel(kwargs)
-    tensors = [leaf for leaf in compat.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    tensors = _tensors(arguments)
     if node.op == "call_module" or _is_foreign(node.target) or call_name(node).startswith("_foreach"):
         return tensors
     # Dynamo has run the whole graph on these, and torch's other calls raise the version of what they write.
     return [tensor for tensor in tensors if tensor.is_inference() or compat.version(tensor)]
 
 
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in compat.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _declared(schemas: list[Any], args: Any, kwargs: Any) -> list[Any]:
+    return [
+        args[at] if at < len(args) else kwargs.get(parameter.name)
+        for schema in schemas
+        for at, parameter in enumerate(schema.arguments)
+        if parameter.alias_info is not None and parameter.alias_info.is_write
+    ]
+
+
 def _is_foreign(function: Any) -> bool:
     return inspect.isfunction(function) and str(function.__module__).partition(".")[0] != "torch"
+
+
+def written_in_backward(arguments: Any, result: Any, first: int) -> set[int]:
+    """The keys of the storages that a call's Python backwards write. `first` is the number of its first autograd node.
+
+    Dynamo gives no body for the backward of a library op or of a function under `allow_in_graph`, so these are run.
+    """
+    inputs, results = _tensors(arguments), _tensors(result)
+    watcher = _Watcher(inputs)
+    for node in _python_nodes(results, first) if all(map(compat.is_plain, inputs + results)) else ():
+        try:
+            with torch.no_grad(), watcher:
+                node.apply(*compat.blank_gradients(node))
+        except Exception:
+            return set(map(compat.storage_key, inputs))
+    return watcher.written & set(map(compat.storage_key, inputs))
+
+
+def _python_nodes(results: list[Tensor], first: int) -> Iterator[Any]:
+    pending, seen = [result.grad_fn for result in results], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and compat.node_number(node) >= first:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            if isinstance(node, BackwardCFunction):
+                yield node
+
+
+class _Watcher(compat.TorchDispatchMode):
+    def __init__(self, inputs: list[Tensor]) -> None:
+        super().__init__()
+        self.inputs = inputs
+        self.written: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if func.overloadpacket.__name__ in RESHAPES and any(args[0] is tensor for tensor in self.inputs):
+            raise RuntimeError("the rest of the trace needs this input as it is")
+        self.written.update(map(compat.storage_key, _tensors(_declared(compat.schemas(func), args, kwargs))))
+        return func(*args, **kwargs)

@@ -18,7 +18,8 @@ import torch.nn.functional as F
 from torch import fx
 
 from fusepass import compat
-from fusepass.graph.ir import PROVENANCE
+from fusepass.graph.effects import reshaped_in_place
+from fusepass.graph.ir import PROVENANCE, calls
 
 UNEVALUATED = "fusepass_unevaluated"  # in a node's meta: the shadow has to work out its example value
 
@@ -45,17 +46,16 @@ def settle(expansions: list[Expansion], fused: Collection[fx.Node]) -> None:
 
 def expand(module: fx.GraphModule) -> list[Expansion]:
     """Without `need_weights` the call is one of SDPA, and is left as it is."""
-    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
-    calls = [node for graph in graphs for node in graph.nodes if node.target is F.multi_head_attention_forward]
-    expansions = []
-    for node in calls:
+    expansions, reshaped = [], reshaped_in_place(module)
+    for node in (node for node in calls(module) if node.target is F.multi_head_attention_forward):
         bound = inspect.signature(F.multi_head_attention_forward).bind(*node.args, **node.kwargs)
         bound.apply_defaults()
         given = bound.arguments
         sized = all(isinstance(given[name], int) for name in ("embed_dim_to_check", "num_heads"))
         unpacked = all(user.target is operator.getitem for user in node.users)
         plain = compat.is_plain(compat.example_value(node)[0])
-        if given["need_weights"] is True and sized and unpacked and plain:
+        known = not any(id(compat.example_value(near)) in reshaped for near in (*node.all_input_nodes, *node.users))
+        if given["need_weights"] is True and sized and unpacked and plain and known:
             expansions.append(_expansion(node, given))
     return expansions
 

@@ -105,6 +105,11 @@ class Op:
         return ":".join((own or frames)[-1]) if frames else "unknown"
 
 
+def calls(module: GraphModule) -> list[Node]:
+    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
+    return [node for graph in graphs for node in graph.nodes if node.op.startswith("call_")]
+
+
 def call_name(node: Node) -> str:
     return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
 

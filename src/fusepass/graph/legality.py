@@ -111,7 +111,8 @@ def _check_window(fusion: Fusion, replacement: Replacement, covered: list[Op], t
         is_rewritten = leaf is replacement.target or (leaf.value is fusion.before and not replacement.target)
         if not is_rewritten and (write := trace.overwrite(leaf.value, root)):
             until = "the backward reads it" if root.requires_grad else "the result is ready"
-            raise Refusal(f"an operand is overwritten at {write.source}, before {until}")
+            verb = "may be" if write.opaque else "is"
+            raise Refusal(f"an operand {verb} overwritten at {write.source}, before {until}")
 
 
 def _check_fresh(fusion: Fusion, trace: Trace) -> None:

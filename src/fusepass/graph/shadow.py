@@ -10,12 +10,12 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from fusepass import compat
-from fusepass.graph.effects import written_by
+from fusepass.graph.effects import reshaped_in_place, written_by, written_in_backward
 from fusepass.graph.expansion import UNEVALUATED
-from fusepass.graph.ir import Op, Storage, Trace, Value, call_name
+from fusepass.graph.ir import Op, Storage, Trace, Value, call_name, calls
 from fusepass.graph.sharding import is_boundary
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -30,12 +30,7 @@ _FROM_METADATA = frozenset({
 def shadow(module: GraphModule) -> list[Trace]:
     """The traces of `module` and of the checkpointed regions in it. Call it under `compat.faking`."""
     with _modes_restored():
-        return _Shadow(module).run()
-
-
-def calls(module: GraphModule) -> list[Node]:
-    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
-    return [node for graph in graphs for node in graph.nodes if node.op.startswith("call_")]
+        return _Shadow(module, reshaped_in_place(module)).run()
 
 
 def called_names(module: GraphModule) -> set[str]:
@@ -46,14 +41,33 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
     return [compat.local_shard(leaf) for leaf in compat.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def _keys(argument: Any) -> set[int]:
+    return set(map(compat.storage_key, _tensors(map_arg(argument, compat.example_value))))
+
+
+def _follow_history(ours: torch.Tensor, theirs: torch.Tensor) -> None:
+    """A write that we did not run may have made the tensor, and its other views, need a gradient."""
+    if theirs.requires_grad and not ours.requires_grad and not ours.is_inference():
+        with torch.enable_grad():
+            base = ours if (base := compat.base_of(ours)) is None else base
+            base.copy_(torch.empty_like(base, requires_grad=True))
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
 @contextmanager
 def _modes_restored() -> Iterator[None]:
     autocast = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
-    cache = torch.is_autocast_cache_enabled()
+    cache, depth = torch.is_autocast_cache_enabled(), _autocast_depth()
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
             yield
     finally:
+        for _ in range(_autocast_depth() - depth):
+            torch.autocast_decrement_nesting()
         torch.set_autocast_cache_enabled(cache)
         for kind, enabled, dtype in autocast:
             torch.set_autocast_enabled(kind, enabled)
@@ -61,8 +75,9 @@ def _modes_restored() -> Iterator[None]:
 
 
 class _Shadow(compat.TorchDispatchMode):
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, reshaped: dict[int, set[Graph]]) -> None:
         super().__init__()
+        self.reshaped = reshaped
         self.trace = Trace(module)
         self.inner_traces: list[Trace] = []
         self.results: dict[Node, Any] = {}
@@ -110,28 +125,51 @@ class _Shadow(compat.TorchDispatchMode):
             with self:
                 compat.set_example_value(node, self._call(node, args, kwargs))
             return compat.example_value(node)
-        if self._can_run(node, example):
+        if self._can_run(node, example) and all(map(self._knows_layout, node.all_input_nodes)):
             # Dynamo has fall-backs for ops without a fake kernel; to us they are opaque.
-            with suppress(Exception), self:
-                return self._call(node, args, kwargs)
+            with suppress(Exception):
+                return self._run(node, args, kwargs)
         return self._opaque(node, example, _tensors((args, kwargs)), self._written_by(node))
+
+    def _knows_layout(self, node: Node) -> bool:
+        """Whether its result is our own tensor, and we run every call that reshapes it in place."""
+        example = compat.example_value(node)
+        graphs = self.reshaped.get(id(example))
+        return not graphs or (self.results[node] is not example and graphs == {node.graph})
+
+    def _run(self, node: Node, args: Any, kwargs: Any) -> Any:
+        first = compat.next_node_number()
+        with self:
+            result = self._call(node, args, kwargs)
+        if compat.next_node_number() == first or self.trace.forward_mode:
+            return result
+        written = written_in_backward((args, kwargs), result, first)
+        return self._opaque(node, result, _tensors((args, kwargs)), written) if written else result
 
     def _written_by(self, node: Node) -> set[int]:
         """The keys of Dynamo's storages. A custom function's bodies include its backward."""
         attributes = (source.target for source in node.all_input_nodes if source.op == "get_attr")
         parts = (getattr(self.trace.module, str(name), None) for name in attributes)
         if bodies := [part for part in parts if isinstance(part, GraphModule)]:
-            return {key for body in bodies for key in self._written_in(body, call_name(node) in compat.CHECKPOINTS)}
+            return {key for body in bodies for key in self._written_in(body, node)}
         return set(map(compat.storage_key, _tensors(written_by(node))))
 
-    def _written_in(self, body: GraphModule, may_fuse: bool) -> set[int]:
+    def _written_in(self, body: GraphModule, node: Node) -> set[int]:
+        name = call_name(node)
+        reshaping = (self.reshaped.get(id(compat.example_value(source)), ()) for source in node.all_input_nodes)
+        if name == compat.CUSTOM_FUNCTION and any(body.graph in graphs for graphs in reshaping):
+            raise ValueError("a custom function reshapes its input in place, so Dynamo's later shapes may be wrong")
         if body not in self.bodies:
-            inner = _Shadow(body)
-            with _modes_restored(), torch.set_grad_enabled(may_fuse and torch.is_grad_enabled()):
+            inner = _Shadow(body, self.reshaped)
+            with _modes_restored(), torch.set_grad_enabled(name != compat.CUSTOM_FUNCTION and torch.is_grad_enabled()):
                 traces = inner.run()
-            self.inner_traces += traces if may_fuse else []
+            self.inner_traces += traces if name in compat.CHECKPOINTS else []
             self.bodies[body] = {key for key, storage in inner.storages.items() if storage.writes}
-        return self.bodies[body]
+        if name != compat.REGION:
+            return self.bodies[body]
+        # Its calls share one body, whose example values are those of the first.
+        pairs = zip(body.graph.find_nodes(op="placeholder"), node.args[2:], strict=True)
+        return {key for inside, given in pairs if _keys(inside) & self.bodies[body] for key in _keys(given)}
 
     @staticmethod
     def _call(node: Node, args: Any, kwargs: Any) -> Any:
@@ -162,7 +200,7 @@ class _Shadow(compat.TorchDispatchMode):
         return bool(tensors) or call_name(node) in ("setitem", "__setitem__")
 
     def _opaque(self, node: Node, example: Any, inputs: list[torch.Tensor], written: Collection[int] = ()) -> Any:
-        """Takes Dynamo's word for the result, and for which inputs it aliases. `written` are its storage keys."""
+        """Takes Dynamo's word for the result, and for which inputs it aliases. `written` are storage keys."""
         op = self._new_op(inputs)
         op.opaque = op.live = True
         self.trace.opaque.append(op)
@@ -174,7 +212,9 @@ class _Shadow(compat.TorchDispatchMode):
                 _tensors(compat.example_value(source)), _tensors(self.results[source]), strict=False
             ):
                 self.storages[compat.storage_key(theirs)] = self._storage(ours)
-                targets += [ours] * (compat.storage_key(theirs) in written)
+                if compat.storage_key(theirs) in written or compat.storage_key(ours) in written:
+                    targets.append(ours)
+                    _follow_history(ours, theirs)
         self._record(op, example, targets)
         return example
 
@@ -263,7 +303,7 @@ class _Shadow(compat.TorchDispatchMode):
             value.handles.append(node)
             value.visible, value.requires_grad = True, result.requires_grad
             for axis, size in enumerate(result.shape):
-                if isinstance(size, torch.SymInt):
+                if isinstance(size, torch.SymInt) and id(compat.example_value(node)) not in self.reshaped:
                     self.trace.numbers.setdefault(compat.expression(size), (node, axis))
         elif isinstance(result, torch.SymInt | torch.SymFloat):
             self.trace.numbers.setdefault(compat.expression(result), (node, None))
