@@ -6,7 +6,7 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -184,6 +184,16 @@ def next_node_number() -> int:
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def nodes_since(start: int, values: Iterable[Any]) -> set[Any]:
+    """The autograd nodes behind `values` that were made since `next_node_number` gave `start`."""
+    found, pending = set(), [getattr(value, "grad_fn", None) for value in values]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found and node_number(node) >= start:
+            found.add(node)
+            pending += (before for before, _ in node.next_functions)
+    return found
 
 
 def blank_gradients(node: Any) -> list[torch.Tensor]:

@@ -7,7 +7,7 @@ the second derivative would silently be zero.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,21 +20,12 @@ def first_order_only(compiled: Callable[..., Any]) -> Callable[..., Any]:
     def run(*inputs: Any) -> Any:
         start = compat.next_node_number()
         results = compiled(*inputs)
-        for node in filter(compat.is_compiled_backward, _nodes_since(start, (*results, *inputs))):
+        # There is one for each piece that DDP made of the graph, among the nodes of its views and writes.
+        for node in filter(compat.is_compiled_backward, compat.nodes_since(start, (*results, *inputs))):
             node.register_prehook(_refuse)
         return results
 
     return run
-
-
-def _nodes_since(start: int, values: Iterable[Any]) -> set[Any]:
-    """The call's own autograd nodes: one for each piece that DDP made of the graph, and the views and writes."""
-    found, pending = set(), [getattr(value, "grad_fn", None) for value in values]
-    while pending:
-        if (node := pending.pop()) is not None and node not in found and compat.node_number(node) >= start:
-            found.add(node)
-            pending += (before for before, _ in node.next_functions)
-    return found
 
 
 def _refuse(gradients: Any) -> None:

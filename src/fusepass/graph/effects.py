@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -67,25 +66,17 @@ def written_in_backward(arguments: Any, result: Any, first: int) -> set[int]:
     Dynamo gives no body for the backward of a library op or of a function under `allow_in_graph`, so these are run.
     """
     inputs, results = _tensors(arguments), _tensors(result)
-    watcher = _Watcher(inputs)
-    for node in _python_nodes(results, first) if all(map(compat.is_plain, inputs + results)) else ():
-        try:
-            with torch.no_grad(), watcher:
+    nodes = [node for node in compat.nodes_since(first, results) if isinstance(node, BackwardCFunction)]
+    if not nodes or not all(map(compat.is_plain, inputs + results)):
+        return set()
+    keys, watcher = set(map(compat.storage_key, inputs)), _Watcher(inputs)
+    try:
+        with torch.no_grad(), watcher:
+            for node in nodes:
                 node.apply(*compat.blank_gradients(node))
-        except Exception:
-            return set(map(compat.storage_key, inputs))
-    return watcher.written & set(map(compat.storage_key, inputs))
-
-
-def _python_nodes(results: list[Tensor], first: int) -> Iterator[Any]:
-    pending, seen = [result.grad_fn for result in results], set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen and compat.node_number(node) >= first:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-            if isinstance(node, BackwardCFunction):
-                yield node
+    except Exception:
+        return keys
+    return keys & watcher.written
 
 
 class _Watcher(compat.TorchDispatchMode):
