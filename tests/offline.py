@@ -15,6 +15,7 @@ from triton.runtime.jit import MockTensor, create_function_from_signature
 
 from fusepass import compat
 from fusepass.kernels import program
+from fusepass.kernels.launcher import as_compiled, replaced
 from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 
 # The most that one block can have, from the CUDA programming guide's table of compute capabilities.
@@ -63,12 +64,6 @@ def recording(chip):
         yield launches
 
 
-def _with_pointers(arg):
-    if isinstance(arg, tuple):
-        return getattr(arg, "_make", tuple)([_with_pointers(item) for item in arg])
-    return MockTensor(arg.meta.dtype) if isinstance(arg, program.Buffer) else arg
-
-
 @functools.cache
 def _backend(chip):
     return make_backend(GPUTarget("cuda", chip, 32))
@@ -81,7 +76,8 @@ def _binder(kernel, chip):
 
 def _specialised(launch, chip):
     """The source and the options that Triton's own launch would compile."""
-    bound = _binder(launch.kernel, chip)(*_with_pointers(launch.args), **launch.options)
+    arguments = replaced(as_compiled(launch.args), program.Buffer, lambda buffer: MockTensor(buffer.meta.dtype))
+    bound = _binder(launch.kernel, chip)(*arguments, **launch.options)
     options, *specialisation = launch.kernel._pack_args(_backend(chip), launch.options, *bound)
     return ASTSource(launch.kernel, *specialisation), options
 

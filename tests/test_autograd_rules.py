@@ -109,7 +109,8 @@ def test_double_backward_raises_if_the_compiled_graph_saves_no_input(name):
     x, weight, out = randn(1, 2, 6).requires_grad_(), randn(2, 1, 2), randn(1, 2, 5)
     with torch.enable_grad():
         model = through_inductor(lambda x, out: ENDINGS[name](CASES["conv1d"].model(x.cumsum(2), weight), out))
-        check_double_backward_raises([*model(x, out), out][0], [x])
+        for target in (out, randn(1, 2, 5)):  # only the first call looks for the graph's node
+            check_double_backward_raises([*model(x, target), target][0], [x])
 
 
 def test_an_earlier_graph_may_still_take_create_graph():

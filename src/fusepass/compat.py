@@ -201,6 +201,11 @@ def blank_gradients(node: Any) -> list[torch.Tensor]:
     return [torch.empty(like.shape, dtype=like.dtype, device=like.device) for like in node._input_metadata]
 
 
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` that made the node."""
+    return node._forward_cls
+
+
 def is_compiled_backward(node: Any) -> bool:
     """Whether it is the autograd node of a graph that AOTAutograd compiled."""
     return type(node).__name__ == "CompiledFunctionBackward"

@@ -8,7 +8,6 @@ A string of steps says what happens to a value on its way: "b" rounds it to bflo
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -65,14 +64,18 @@ class Form:
     updated: tuple[str, ...] = ()  # of "x" and "addend", those that are read from the result so far
 
     def operands(self, tensors: Sequence[Any]) -> Operands:
-        rest = iter(tensors)
-
-        def one(present: bool) -> Any:
-            return next(rest) if present else None
-
-        x, addend = one(True), one(self.addend)
-        scales, shifts = list(itertools.islice(rest, self.scales)), list(itertools.islice(rest, self.shifts))
-        return Operands(x, addend, scales, shifts, one(self.weight), one(self.bias), one(self.choice != "bounds"))
+        scales = 1 + self.addend
+        shifts = scales + self.scales
+        vectors = shifts + self.shifts
+        return Operands(
+            tensors[0],
+            tensors[1] if self.addend else None,
+            list(tensors[scales:shifts]),
+            list(tensors[shifts:vectors]),
+            tensors[vectors] if self.weight else None,
+            tensors[vectors + self.weight] if self.bias else None,
+            tensors[vectors + self.weight + self.bias] if self.choice != "bounds" else None,
+        )
 
     @property
     def sums(self) -> int:
@@ -87,6 +90,9 @@ class Form:
 
 def table_rows(operands: Operands) -> Any:
     """T."""
-    groups = filter(None, (operands.scales, operands.shifts))
-    first, *others = (len(tables) if len(tables) > 1 else tables[0].shape[-2] for tables in groups)
-    return others[0] if others and first == 1 else first
+    count = _rows_of(operands.scales)
+    return _rows_of(operands.shifts) if operands.shifts and count == 1 else count
+
+
+def _rows_of(tables: Sequence[Any]) -> Any:
+    return len(tables) if len(tables) > 1 else tables[0].shape[-2]

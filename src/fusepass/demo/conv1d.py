@@ -44,14 +44,14 @@ def conv1d(
     silu: bool = True,
     group: int = 1,
     train: bool = False,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> Workload:
-    """In bf16."""
     shapes = (
         (batch, length, channels) if channels_last else (batch, channels, length),
         (channels, group, taps),
         channels,
     )
-    args = tuple(torch.randn(shape, dtype=torch.bfloat16, requires_grad=train) for shape in shapes)
+    args = tuple(torch.randn(shape, dtype=dtype, requires_grad=train) for shape in shapes)
     return Workload(Convolution(channels_last, silu), args, args[0].nbytes * (5 if train else 2), 0)
 
 

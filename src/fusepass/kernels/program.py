@@ -17,11 +17,13 @@ import torch
 from torch import Tensor
 
 from fusepass import compat
+from fusepass.kernels.launcher import Address, Loose, as_compiled, direct_launcher, replaced
 from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 
 _MOST_KEYS = 1024  # for each op
 _MOST_LAYOUTS = 32  # under one key
 _LARGEST_GRID = 2**31 - 1, 65535, 65535  # so whatever grows with the data goes on the first axis
+_META = torch.device("meta")
 
 Step = Callable[[list[Any], list[int], int], None]  # given the slots' tensors, their addresses and the stream
 
@@ -48,6 +50,7 @@ class Buffer:
         return tensors[self.slot].view(torch.uint8).narrow(0, self.offset, self.meta.nbytes).view(self.meta.dtype)
 
 
+@functools.cache
 def capability(device: torch.device) -> int:
     """90 for sm_90. The interpreter runs with an H100's tiles, so that tests on a CPU cover those."""
     if device.type != "cuda":
@@ -56,6 +59,7 @@ def capability(device: torch.device) -> int:
     return 10 * major + minor
 
 
+@functools.cache
 def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
 
@@ -67,9 +71,10 @@ class Program:
         self._current_stream = compat.stream_getter(device)
         self._slots = 0
         self._steps: list[Step] = []
+        self._quickened = False
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Buffer:
-        meta = torch.empty(shape, dtype=dtype, device="meta")
+        meta = torch.empty(shape, dtype=dtype, device=_META)
         buffer = self._new_buffer(meta if strides is None else meta.as_strided(shape, strides))
         allocate = functools.partial(compat.allocator(self.device), tuple(shape), buffer.strides, dtype)
         slot = buffer.slot
@@ -83,7 +88,7 @@ class Program:
 
     def vectors(self, *kinds: tuple[int, torch.dtype]) -> list[Buffer]:
         """Vectors of these lengths and dtypes, in one allocation."""
-        metas = [torch.empty(length, dtype=dtype, device="meta") for length, dtype in kinds]
+        metas = [torch.empty(length, dtype=dtype, device=_META) for length, dtype in kinds]
         *offsets, end = itertools.accumulate((-(-meta.nbytes // 512) * 512 for meta in metas), initial=0)
         slot = self.empty([end // 4], torch.float32).slot
         return [Buffer(slot, meta, offset) for meta, offset in zip(metas, offsets, strict=True)]
@@ -128,7 +133,7 @@ class Program:
         return Buffer(self._slots - 1, meta)
 
     def _stand_in(self, tensor: Tensor) -> Buffer:
-        return self._new_buffer(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
+        return self._new_buffer(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META))
 
     def _run(self, inputs: list[Tensor], addresses: list[int], result: int | list[int]) -> Any:
         spare = [0] * (self._slots - len(inputs))
@@ -137,7 +142,12 @@ class Program:
         stream = self._current_stream()
         for step in self._steps:
             step(tensors, addresses, stream)
-        return tensors[result] if isinstance(result, int) else [tensors[slot] for slot in result]
+        return tensors[result] if type(result) is int else list(map(tensors.__getitem__, result))  # type: ignore[arg-type]
+
+    def _quicken(self) -> None:
+        """On the second call, since a growing sequence has many layouts that come only once."""
+        self._steps = [step.quickened() if isinstance(step, _Launch) else step for step in self._steps]
+        self._quickened = True
 
 
 def programmed(build: Callable[..., Buffer | list[Buffer]]) -> Callable[..., Any]:
@@ -154,17 +164,20 @@ def programmed(build: Callable[..., Buffer | list[Buffer]]) -> Callable[..., Any
         misaligned = functools.reduce(operator.or_, addresses) & 15 and tuple(address & 15 for address in addresses)
         distinct, repeats = (tensors, ()) if len(set(addresses)) == len(addresses) else _without_repeats(tensors)
         key = tensors[0].shape, len(tensors), misaligned, repeats, settings
-        known = programs.get(key, [])
+        known = programs.get(key, ())
         for same_layout, program, result in known:
             if same_layout(*distinct):
+                if not program._quickened:
+                    program._quicken()
                 return program._run(tensors, addresses, result)
         program = Program(tensors[0].device)
         built = build(program, [program._stand_in(tensor) for tensor in tensors], *settings)
         result = built.slot if isinstance(built, Buffer) else [buffer.slot for buffer in built]
         if len(programs) >= _MOST_KEYS:
             programs.clear()
+        results = program._run(tensors, addresses, result)  # first, so that every launch of a known one has its kernel
         programs[key] = [(compat.layout_check(distinct), program, result), *known][:_MOST_LAYOUTS]
-        return program._run(tensors, addresses, result)
+        return results
 
     return run
 
@@ -178,50 +191,35 @@ def _without_repeats(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[int, ..
 
 def launch_slowly(kernel: Any, grid: tuple[int, ...], device: torch.device, args: Sequence[Any], options: Any) -> Any:
     """Triton's own way in, which compiles if need be. Gives the compiled kernel, or None in the interpreter."""
-    if device.type == "cuda":
-        if is_at_risk(kernel.run(*args, grid=grid, warmup=True, **options)):
-            options = options | WITHOUT_DESCRIPTORS
-        return kernel.run(*args, grid=grid, warmup=False, **options)
-    from fusepass.kernels.interpreter import interpret
+    if device.type != "cuda":
+        from fusepass.kernels.interpreter import interpret
 
-    return interpret(kernel, grid, tuple(args))
+        return interpret(kernel, grid, tuple(replaced(args, Loose, int)))
+    build = functools.partial(kernel.run, *as_compiled(args), grid=grid, warmup=True)
+    compiled = build(**options)
+    if is_at_risk(compiled):
+        compiled = build(**options | WITHOUT_DESCRIPTORS)
+    compiled[grid](*args)
+    return compiled
 
 
 class _Launch:
-    """After the first time, it hands addresses straight to the compiled kernel."""
+    """A step that goes through Triton, and keeps the kernel that it got."""
 
     def __init__(
         self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any], device: torch.device
     ) -> None:
         self._slowly = functools.partial(launch_slowly, kernel, grid, device, options=options)
-        self._grid, self._args = grid, args
-        self._directly: Callable[[list[int], int], None] | None = None
+        self._grid, self._args, self._compiled = grid, args, None
 
     def __call__(self, tensors: list[Any], addresses: list[int], stream: int) -> None:
-        if self._directly is not None:
-            self._directly(addresses, stream)
-        elif (compiled := self._slowly([_with_tensors(arg, tensors) for arg in self._args])) is not None:
-            self._directly = _direct_launcher(compiled, self._grid, self._args)
+        self._compiled = self._slowly(replaced(self._args, Buffer, lambda buffer: buffer.tensor(tensors)))
+
+    def quickened(self) -> Step:
+        if self._compiled is None:
+            return self
+        return direct_launcher(self._compiled, self._grid, replaced(self._args, Buffer, _address))
 
 
-def _with_tensors(arg: Any, tensors: list[Any]) -> Any:
-    if isinstance(arg, tuple):
-        return getattr(arg, "_make", tuple)([_with_tensors(item, tensors) for item in arg])
-    return arg.tensor(tensors) if isinstance(arg, Buffer) else arg
-
-
-def _direct_launcher(compiled: Any, grid: tuple[int, ...], args: tuple[Any, ...]) -> Callable[[list[int], int], None]:
-    """The call that Triton's own launch ends in, generated as one expression so that nothing walks `args` again."""
-    names: dict[str, Any] = {"run": compiled.run}
-
-    def expression(arg: Any) -> str:
-        if isinstance(arg, Buffer):
-            return f"addresses[{arg.slot}]" + (f" + {arg.offset}" if arg.offset else "")
-        if isinstance(arg, tuple):
-            return f"({''.join(expression(item) + ', ' for item in arg)})"
-        names[name := f"constant_{len(names)}"] = arg
-        return name
-
-    no_hooks = (None, None, None)
-    after_stream = ", ".join(map(expression, (compiled.function, compiled.packed_metadata, *no_hooks, *args)))
-    return eval(f"lambda addresses, stream: run({', '.join(map(expression, grid))}, stream, {after_stream})", names)
+def _address(buffer: Buffer) -> Address:
+    return Address(f"addresses[{buffer.slot}]" + (f" + {buffer.offset}" if buffer.offset else ""))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fusepass import compat
 from fusepass.attention_form import MASKED_OUT, Form, Step
-from fusepass.ops._library import register, viewed_inputs
+from fusepass.ops._library import applied, needs_no_dispatch, register, viewed_inputs
 from fusepass.precision import torch_precision
 from fusepass.strides import dense_strides, order_of
 
@@ -115,14 +115,19 @@ def _run_backward(
     limits: list[int],
     wanted: list[int],
     orders: list[int],
-    unread: Any,
+    *unread: Any,
 ) -> list[Tensor]:
     return _programs()[1](operands, *_settings(form, numbers, limits), tuple(wanted), tuple(orders))
 
 
 def _gradient_orders(inputs: Sequence[Tensor]) -> list[int]:
     """Each input's own, one after another, so that the views behind it need no copy. Channels come last."""
-    return [axis for x in inputs for axis in (*order_of([*map(compat.hint, x.stride()[:-1])]), x.ndim - 1)]
+    return [axis for x in inputs for axis in _with_channels_last(tuple(map(compat.hint, x.stride())))]
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_channels_last(strides: tuple[int, ...]) -> tuple[int, ...]:
+    return *order_of(strides[:-1]), len(strides) - 1
 
 
 def _in_order(like: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
@@ -158,11 +163,12 @@ class _Differentiable(torch.autograd.Function):
     """`torch.library.register_autograd` would do, but its handling of tensor lists costs the host more than the op."""
 
     @staticmethod
-    def forward(ctx: Any, settings: tuple[Any, ...], *operands: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, run: Callable[..., Any], settings: tuple[Any, ...], *operands: Tensor) -> tuple[Tensor, ...]:
         form, *rest = settings
-        with compat.below_autograd():
-            out, *saved = _FORWARD(operands, form, *rest)
-        ctx.settings = form.replace("None", torch_precision()), *rest  # the backward must rebuild the same scores
+        if "None" in form:  # the backward must rebuild the same scores
+            form = form.replace("None", torch_precision())
+        ctx.settings = form, *rest
+        out, *saved = run(list(operands), *ctx.settings)
         ctx.mark_non_differentiable(*saved)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operands, *saved)
@@ -172,28 +178,35 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor | None, *unused: Any) -> tuple[Any, ...]:  # type: ignore[override]
         if torch.is_grad_enabled():
             raise RuntimeError("fusepass's attention has no second derivative, so it cannot take create_graph=True")
-        saved, needed, form = ctx.saved_tensors, ctx.needs_input_grad[1:], _parse(ctx.settings[0])
+        saved, needed, form = ctx.saved_tensors, ctx.needs_input_grad[2:], _parse(ctx.settings[0])
         gradients: list[Tensor | None] = [None] * len(needed)
         if d_out is None:
-            return None, *gradients
+            return None, None, *gradients
         count = sum(step.tensor for step in form.steps)
         wanted = [side for side in range(count) if needed[3 + side]]
-        orders = _gradient_orders(saved[:3])
-        deltas, *results = _BACKWARD([*saved, d_out], *ctx.settings, wanted, orders, viewed_inputs(saved))
+        tensors = [*saved, d_out]
+        args = tensors, *ctx.settings, wanted, _gradient_orders(saved[:3])
+        deltas, *results = (
+            _run_backward(*args) if needs_no_dispatch(tensors) else _BACKWARD(*args, viewed_inputs(saved))
+        )
         for position, gradient in zip([0, 1, 2, *(3 + side for side in wanted)], results, strict=True):
             gradients[position] = gradient if needed[position] else None
         if form.sinks and needed[3 + count]:
             sinks, (peak, log_mass) = saved[3 + count], saved[-1].mT.split(1, -1)
             weights = torch.exp2((sinks.float() - peak) * math.log2(math.e) - log_mass)
             gradients[3 + count] = -(weights * deltas.mT).sum_to_size(sinks.shape).to(sinks.dtype)
-        return None, *gradients
+        return None, None, *gradients
+
+
+def _below_autograd(operands: list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
+    with compat.below_autograd():
+        return _FORWARD(operands, *settings)
 
 
 def _with_autograd(operands: list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
     if torch.is_grad_enabled():
-        return _Differentiable.apply(settings, *operands)
-    with compat.below_autograd():
-        return _FORWARD(operands, *settings)
+        return applied(_Differentiable, _run_forward, _below_autograd, settings, operands)
+    return _below_autograd(operands, *settings)
 
 
 _ARGUMENTS = "Tensor[] operands, str form, float[] numbers, SymInt[] limits"

@@ -65,12 +65,14 @@ def attention(
         zero = torch.stack([x.flatten()[:0].sum().to(query.dtype) for x in learned]).sum()
         return zero + query.new_zeros((*scores[:-1], value.shape[-1]))
 
-    shared = [max(sizes) for sizes in zip(*(_lifted(x, len(scores)).shape[:-2] for x in (key, value)), strict=True)]
+    shared = list(map(max, _outer_sizes(key, len(scores)), _outer_sizes(value, len(scores))))
     groups = outer[-1] // shared[-1] if outer else 1
 
     def lined_up(tensor: Tensor, heads_share: int = groups) -> Tensor:
-        """With the heads as two axes: those of the keys, and the members of a group."""
+        """Heads in groups become two axes: those of the keys, and the members of a group."""
         tensor = _lifted(tensor, max(len(scores), 3))
+        if groups == 1:
+            return tensor
         return tensor.unsqueeze(-3) if tensor.shape[-3] == 1 else tensor.unflatten(-3, (-1, heads_share))
 
     scale = 1 / math.sqrt(dim) if scale is None else float(scale)
@@ -79,8 +81,11 @@ def attention(
     band = _band(causal, window, keys - queries)
     if mask is not None or band is not None:
         changes.append(Change("fill", -math.inf, None if mask is None else lined_up(mask), False, band))
-    q = lined_up(query.expand(*outer, queries, dim))
-    k, v = (lined_up(x.expand(*shared, *x.shape[-2:]), 1) for x in (key, value))
+    q, k, v = (
+        lined_up(_expanded(query, outer)),
+        lined_up(_expanded(key, shared), 1),
+        lined_up(_expanded(value, shared), 1),
+    )
     result = call(
         q,
         k,
@@ -94,7 +99,16 @@ def attention(
         order=range(q.ndim),
         differentiable=torch.is_grad_enabled() and any(tensor.requires_grad for tensor in learned),
     )
-    return result.view(*outer, queries, value.shape[-1])
+    return result if result.ndim == len(scores) else result.view(*outer, queries, value.shape[-1])
+
+
+def _outer_sizes(tensor: Tensor, rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - tensor.ndim) + tuple(tensor.shape)[:-2]
+
+
+def _expanded(tensor: Tensor, outer: Sequence[int]) -> Tensor:
+    """Even a view that changes nothing costs the host a few microseconds."""
+    return tensor if tuple(tensor.shape)[:-2] == tuple(outer) else tensor.expand(*outer, -1, -1)
 
 
 def _lifted(tensor: Tensor, rank: int) -> Tensor:
@@ -124,10 +138,11 @@ def _check_tensors(query: Any, key: Any, value: Any, biases: list[Any], mask: An
             raise TypeError(f"{name} is {tensor.dtype}, and query {query.dtype}")
         if tensor.ndim < 2:
             raise ValueError(f"{name} must be [..., length, channels], not {list(tensor.shape)}")
-        if not (name == "value" or tensor.shape[-1]) or tensor.shape[-1] > WIDEST:
-            raise ValueError(f"{name} has {tensor.shape[-1]} channels, and attention takes 1 to {WIDEST}")
-        if not torch.compiler.is_compiling() and tensor.shape[-2] > LONGEST:  # a graph's op checks it, with no guard
-            raise ValueError(f"{name} has length {tensor.shape[-2]}, and attention takes up to {LONGEST}")
+        *_, length, channels = tensor.shape
+        if not (name == "value" or channels) or channels > WIDEST:
+            raise ValueError(f"{name} has {channels} channels, and attention takes 1 to {WIDEST}")
+        if not torch.compiler.is_compiling() and length > LONGEST:  # a graph's op checks it, with no guard
+            raise ValueError(f"{name} has length {length}, and attention takes up to {LONGEST}")
     if key.shape[-1] != query.shape[-1]:
         raise ValueError(f"key has {key.shape[-1]} channels, and query {query.shape[-1]}")
     if value.shape[-2] != key.shape[-2]:
@@ -158,8 +173,7 @@ def _check_numbers(scale: Any, causal: Any, window: Any, softcap: Any, dropout: 
 def _outer_shape(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, ...]:
     rank = max(query.ndim, key.ndim, value.ndim)
     outer = []
-    for axis in range(rank - 2):
-        q, k, v = (_lifted(tensor, rank).shape[axis] for tensor in (query, key, value))
+    for axis, (q, k, v) in enumerate(zip(*[_outer_sizes(x, rank) for x in (query, key, value)], strict=True)):
         shared = v if k == 1 else k
         grouped = axis == rank - 3 and 0 < shared < q and q % shared == 0
         if v not in (1, shared) or not (grouped or q == 1 or shared in (1, q)):

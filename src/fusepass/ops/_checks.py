@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ def check_dense(name: str, tensor: Any, first_name: str, first: Tensor) -> None:
     """It must be on the device of the function's `first` tensor."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not {'a nested one' if tensor.is_nested else tensor.layout}")
     if tensor.device != first.device:
         raise ValueError(f"{name} is on {tensor.device}, and {first_name} on {first.device}")
@@ -42,5 +43,11 @@ def check_can_run(function: str, first_name: str, first: Tensor) -> None:
         return
     if compat.in_forward_mode():
         raise RuntimeError(f"fusepass's {function} does not support forward-mode differentiation")
-    if reason := obstacle(first.device, interpret=True):
+    if reason := lasting_obstacle(first.device):
         raise ValueError(f"{function} cannot run on {first_name}: {reason}")
+
+
+@functools.cache
+def lasting_obstacle(device: torch.device) -> str | None:
+    """Asking for the chip and for Triton would take as long as a launch."""
+    return obstacle(device, interpret=True)

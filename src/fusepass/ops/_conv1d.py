@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fusepass import compat
 from fusepass.conv1d_form import Form
-from fusepass.ops._library import Programs, needs_no_dispatch, register, viewed_inputs
+from fusepass.ops._library import Programs, applied, needs_no_dispatch, register, viewed_inputs
 from fusepass.strides import dense_strides
 
 MOST_DILATION = 2**24  # a lane reaches under 128 dilations from its start, and counts that in 32 bits
@@ -114,13 +114,8 @@ class _Differentiable(torch.autograd.Function):
         return None, None, *[None] * (not for_x), *gradients, *[None] * len(for_others) * (not parameters)
 
 
-_apply_to_plain = super(torch.autograd.Function, _Differentiable).apply  # without the checks for torch.func
-
-
 def _with_autograd(operands: list[Tensor], *settings: Any) -> Tensor:
-    if needs_no_dispatch(operands):
-        return _apply_to_plain(_run_forward, settings, *operands)
-    return _Differentiable.apply(_INFERENCE, settings, *operands)
+    return applied(_Differentiable, _run_forward, _INFERENCE, settings, operands)
 
 
 _ARGUMENTS = "Tensor[] operands, str form, SymInt left, SymInt outputs, SymInt gap"

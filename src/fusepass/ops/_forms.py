@@ -14,7 +14,15 @@ T = TypeVar("T")
 
 def spelled(dtype: torch.dtype, **fields: Any) -> str:
     """The other fields are numbers, strings and tuples of them. Dynamo can trace this."""
+    spell = _spell if torch.compiler.is_compiling() else _remembered
+    return spell(dtype, **fields)
+
+
+def _spell(dtype: torch.dtype, **fields: Any) -> str:
     return f"{dtype}:{tuple(fields.items())}"
+
+
+_remembered = functools.lru_cache(maxsize=1024, typed=True)(_spell)
 
 
 @functools.cache

@@ -30,6 +30,16 @@ def needs_no_dispatch(tensors: Sequence[torch.Tensor]) -> bool:
     return compat.go_straight_to_cuda(tensors) and tensors[0].get_device() == compat.current_gpu()
 
 
+def applied(function: Any, run: Callable[..., Any], op: Any, settings: tuple[Any, ...], operands: Sequence[Any]) -> Any:
+    """`function.apply(run or op, settings, *operands)`. Plain tensors skip the dispatcher and torch.func's checks.
+
+    An operand may be None.
+    """
+    if needs_no_dispatch([tensor for tensor in operands if tensor is not None]):
+        return super(torch.autograd.Function, function).apply(run, settings, *operands)  # type: ignore[attr-defined]
+    return function.apply(op, settings, *operands)
+
+
 def viewed_inputs(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """For a backward op to take, unread, beside these saved tensors.
 

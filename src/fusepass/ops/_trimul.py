@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fusepass import compat
 from fusepass.ops._forms import changed, parsed, spelled
-from fusepass.ops._library import needs_no_dispatch, register, viewed_inputs
+from fusepass.ops._library import applied, needs_no_dispatch, register, viewed_inputs
 from fusepass.precision import torch_precision
 from fusepass.trimul_form import Form, Half, is_of_the_front
 
@@ -203,11 +203,11 @@ def _take(step: _Step, held: dict[str, Tensor], eps: list[float]) -> dict[str, T
 
 
 def _with_autograd(operands: list[Tensor], *settings: Any) -> Tensor:
-    run, form = _run_saving if needs_no_dispatch(operands) else _SAVING, parsed(Form, settings[0])
+    form = parsed(Form, settings[0])
     given: list[Tensor | None] = [*operands]
     if "residual" in form.names and form.has_front and operands[at := form.names.index("residual")] is operands[0]:
         given[at] = None  # x gets one gradient, and compiled autograd would not take None for a second
-    return _Differentiable.apply(run, settings, *given)
+    return applied(_Differentiable, _run_saving, _SAVING, settings, given)
 
 
 _ARGUMENTS = "Tensor[] operands, str form, float eps, float out_eps"

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fusepass import compat
-from fusepass.hardware import obstacle
 from fusepass.ops import _trimul
-from fusepass.ops._checks import broadcasts, check_dense, check_float
+from fusepass.ops._checks import broadcasts, check_dense, check_float, lasting_obstacle
 from fusepass.precision import check_precision
 
 
@@ -163,5 +162,5 @@ def _check_can_run(operands: dict[str, Any]) -> None:
         for name, tensor in operands.items():
             if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
                 raise RuntimeError(f"{name} has a tangent, and trimul has no forward-mode derivative")
-    if not operands["x"].is_meta and (reason := obstacle(operands["x"].device, interpret=True)):
+    if not operands["x"].is_meta and (reason := lasting_obstacle(operands["x"].device)):
         raise RuntimeError(f"fusepass.ops.trimul cannot run on x: {reason}")

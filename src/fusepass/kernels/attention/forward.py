@@ -63,7 +63,8 @@ def _attend(
         totals, result = launch.matrices(exact, out)
         numbers = (launch.scene[3][EXPONENT], problem.queries, pieces, max(8, triton.next_power_of_2(pieces)))
         grid = (axes.count * problem.queries, 1)
-        problem.program.launch(merge, grid, totals, axes.argument(stats), result, axes.sizes, *numbers, plan)
+        tensors = totals, axes.loose_argument(stats), result
+        problem.program.launch(merge, grid, *tensors, axes.sizes, *numbers, plan.without_walk())
 
 
 def _with_heads_as_queries(problem: Problem, out: View) -> View:

@@ -51,7 +51,8 @@ def prepare_launch(
         plan = replace(plan, heads=heads, common_sides=common)
     # Contracting a product into a later sum would let a score differ from the maximum that was taken of it.
     options = {"num_warps": tiles.warps, "num_stages": 1, "maxnreg": tiles.registers, "enable_fp_fusion": False}
-    return Launch(plan, axes, problem.scene(axes, skipping.band, plan.late_scale, quick), axes.argument(lists), options)
+    scene = problem.scene(axes, skipping.band, plan.late_scale, quick)
+    return Launch(plan, axes, scene, axes.loose_argument(lists), options)
 
 
 def _plan(

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fusepass.kernels.launcher import aligned_together, loosened
 from fusepass.kernels.program import Buffer
 
 
@@ -66,5 +67,13 @@ class Axes:
         return (*([view.strides[axis] for axis in self._axes] or [0]), *view.strides[-2:])
 
     def argument(self, view: View, unit: int = 1) -> tuple[Any, ...]:
-        *strides, last = self.strides(view)
-        return (view.buffer, *(stride // unit for stride in strides), last)
+        """The outer strides change with the length, and in units of 8 the compiler knows enough of them."""
+        *outer, row, last = self.strides(view)
+        outer, row = [stride // unit for stride in outer], row // unit
+        if unit == 8:
+            return view.buffer, *loosened(outer), row, last
+        return view.buffer, *aligned_together((*outer, row, last))
+
+    def loose_argument(self, view: View) -> tuple[Any, ...]:
+        """For a small table, which is not read in vectors."""
+        return view.buffer, *loosened(self.strides(view))

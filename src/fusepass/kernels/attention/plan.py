@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import triton.language as tl
@@ -99,6 +99,11 @@ class Plan:
     pieces: bool = False  # several programs share a query's keys
     saves: bool = False
     unshifted: bool = False  # it first tries the softmax without a maximum
+
+    def without_walk(self, **changes: Any) -> Plan:
+        """For a kernel that walks no blocks, so that it is not built again for each class of length."""
+        walk = dict.fromkeys(("even_q", "even_k", "has_clear", "has_edges", "edge_stages", "unshifted"), False)
+        return replace(self, **walk | changes)
 
     @property
     def part_type(self) -> Any:

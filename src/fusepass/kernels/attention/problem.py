@@ -14,6 +14,7 @@ from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.plan import QUICK_SCALE, PlannedStep, Side
 from fusepass.kernels.attention.transposing import TILE, transpose
+from fusepass.kernels.launcher import aligned_together
 from fusepass.kernels.program import Buffer, Program
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -126,6 +127,8 @@ class Problem:
         drop_below = min(round(self.rate * 2**32), 2**32 - 1) - 2**31
         limits = (*band, drop_below, *(limit for band in self.bands for limit in band))
         sides = zip(self.sides, self.readable, strict=True)
-        layouts = tuple(number for view, readable in sides for number in (*axes.strides(view), *readable))
+        layouts = tuple(
+            number for view, readable in sides for number in (*aligned_together(axes.strides(view)), *readable)
+        )
         tensors = tuple(view.buffer for view in self.sides)
         return axes.sizes, tensors or (0,), layouts or (0,), numbers, limits, self.queries, self.keys

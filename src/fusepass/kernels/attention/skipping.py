@@ -91,11 +91,11 @@ class Skipping:
         lists = View.of(program.empty((*outer, owners, 2 + total), torch.int32))
         axes = Axes(outer, (table, lists, *(problem.sides[step.side.index] for step in self.surveyed)))
         read = self.surveyed + [replace(step, side=Side()) for step in self.banded if step not in self.surveyed]
-        plan = replace(plan, rank=len(axes.sizes), steps=Steps(tuple(read)))
+        plan = plan.without_walk(rank=len(axes.sizes), steps=Steps(tuple(read)))
 
-        args = axes.argument(table), *problem.scene(axes, self.band), rows, columns, plan
+        args = axes.loose_argument(table), *problem.scene(axes, self.band), rows, columns, plan
         program.launch(survey, (axes.count * rows * columns,), *args, num_warps=1 if flat else 4)
-        kinds = axes.argument(table if over_keys else table.exchanged(-2, -1))
+        kinds = axes.loose_argument(table if over_keys else table.exchanged(-2, -1))
         sizes = axes.sizes, owners, length // block, total
-        program.launch(schedule, (axes.count * owners,), kinds, axes.argument(lists), *sizes, plan, num_warps=1)
+        program.launch(schedule, (axes.count * owners,), kinds, axes.loose_argument(lists), *sizes, plan, num_warps=1)
         return lists

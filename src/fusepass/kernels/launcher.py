@@ -1,0 +1,95 @@
+"""The way from a launch's arguments to the compiled kernel, past what Triton would repeat on every call."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+class Loose(int):
+    """An argument that no kernel is built for. Triton would build anew for one that is 1 or a multiple of 16.
+
+    Its own `do_not_specialize` does not reach into tuples, and cannot depend on the other arguments.
+    """
+
+
+def loosened(numbers: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(Loose, numbers))
+
+
+def aligned_together(strides: Sequence[int]) -> tuple[int, ...]:
+    """Unless all are multiples of 16, it is of no use to the compiler that some are. It must still see a 1."""
+    if not any(stride & 15 for stride in strides if stride != 1):
+        return tuple(strides)
+    return tuple(stride if stride == 1 else Loose(stride) for stride in strides)
+
+
+def replaced(args: Sequence[Any], kind: type, replace: Callable[[Any], Any]) -> list[Any]:
+    """`args`, with `replace` applied to whatever is of this kind, also inside tuples."""
+    result = list(args)
+    for at, arg in enumerate(args):
+        if type(arg) is kind:
+            result[at] = replace(arg)
+        elif isinstance(arg, tuple):
+            result[at] = tuple.__new__(type(arg), replaced(arg, kind, replace))
+    return result
+
+
+def as_compiled(args: Sequence[Any]) -> list[Any]:
+    """The arguments for which the kernel is built. A loose number keeps only its width."""
+    return replaced(args, Loose, lambda number: 3 if -(2**31) <= number < 2**31 else 2**32 + 3)
+
+
+class Address(str):
+    """An expression over a replay's `addresses` and `stream`."""
+
+
+def direct_launcher(compiled: Any, grid: Sequence[int], args: Sequence[Any]) -> Callable[..., None]:
+    """A function of `(tensors, addresses, stream)`: the call that Triton's own launch ends in, as one expression."""
+    no_hooks = None, None, None
+    function, args = _innermost(
+        compiled.run, (*grid, Address("stream"), compiled.function, compiled.packed_metadata, *no_hooks, *args)
+    )
+    constants: list[Any] = []
+
+    def spelled(items: Sequence[Any]) -> str:
+        words = []
+        for item in items:
+            if isinstance(item, tuple) and _has_address(item):
+                words.append(f"({spelled(item)},)")
+            elif type(item) is Address:
+                words.append(item)
+            else:
+                words.append(f"_{len(constants)}")
+                constants.append(item)
+        return ", ".join(words)
+
+    return _factory(spelled(args), len(constants))(function, *constants)
+
+
+def _has_address(items: tuple[Any, ...]) -> bool:
+    kinds = set(map(type, items))
+    return Address in kinds or any(_has_address(item) for item in items if isinstance(item, tuple))
+
+
+def _innermost(launcher: Any, args: tuple[Any, ...]) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """The C function under Triton's launcher, and the arguments that it would be given, which differ by release.
+
+    A launcher that allocates scratch memory or instruments the kernel must run each time.
+    """
+    if launcher.global_scratch_size or launcher.profile_scratch_size or getattr(launcher, "gsan_enabled", False):
+        return launcher, args
+    given: list[tuple[Any, ...]] = []
+    spy = copy.copy(launcher)
+    spy.launch = lambda *inner: given.append(inner)
+    spy(*args)
+    return launcher.launch, given[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _factory(arguments: str, constants: int) -> Callable[..., Any]:
+    """Shared by all lengths, since compiling the expression takes longer than planning a launch."""
+    names = "".join(f", _{at}" for at in range(constants))
+    return eval(f"lambda launch{names}: lambda tensors, addresses, stream: launch({arguments})")
