@@ -74,11 +74,20 @@ def _binder(kernel, chip):
     return create_function_from_signature(kernel.signature, kernel.params, _backend(chip))
 
 
+def _bound(launch, chip):
+    arguments = replaced(as_compiled(launch.args), program.Buffer, lambda buffer: MockTensor(buffer.meta.dtype))
+    return _binder(launch.kernel, chip)(*arguments, **launch.options)
+
+
+def build_of(launch, chip):
+    """Launches with the same one share a compiled kernel."""
+    _, specialisation, options = _bound(launch, chip)
+    return launch.name, tuple(specialisation), repr(options)
+
+
 def _specialised(launch, chip):
     """The source and the options that Triton's own launch would compile."""
-    arguments = replaced(as_compiled(launch.args), program.Buffer, lambda buffer: MockTensor(buffer.meta.dtype))
-    bound = _binder(launch.kernel, chip)(*arguments, **launch.options)
-    options, *specialisation = launch.kernel._pack_args(_backend(chip), launch.options, *bound)
+    options, *specialisation = launch.kernel._pack_args(_backend(chip), launch.options, *_bound(launch, chip))
     return ASTSource(launch.kernel, *specialisation), options
 
 

@@ -36,13 +36,14 @@ def with_and_without_gradients(call, *inputs):
         torch.autograd.grad(result, inputs, torch.empty_like(result))
 
 
-def attend(dtype, precision, dim, queries, keys, bias_bytes, **settings):
+def attend(dtype, precision, dim, queries, keys, bias_bytes, key_mask=False, **settings):
     """The biases take so many bytes for each score. An odd one is a mask."""
     batch = max(2, PREPARE_FROM_SCORES // (2 * queries * keys) + 1)
     q, k = learned(batch, 2, queries, dim, dtype=dtype), learned(batch, 2, keys, dim, dtype=dtype)
     kinds = [FP32] * (bias_bytes // 4) + [BF16] * (bias_bytes // 2 % 2)
     biases = [learned(2, queries, keys, dtype=kind) for kind in kinds]
     mask = torch.empty(queries, keys, dtype=torch.bool) if bias_bytes % 2 else None
+    mask = torch.empty(keys, dtype=torch.bool) if key_mask else mask
     call = partial(attention, q, k, k, bias=biases, mask=mask, precision=precision, **settings)
     with_and_without_gradients(call, q, *biases[:1])
 
@@ -54,6 +55,7 @@ def attention_calls(dtype, precision):
             call(1104, 1104, bias_bytes, causal=True)
             call(16, 1104, bias_bytes)
         call(1104, 1104, 0)  # the unshifted softmax
+        call(1104, 1104, 0, key_mask=True)
         call(1104, 528, 4)  # too few keys for a survey, so heads share the bias
         call(1104, 1104, 0, softcap=3.0, dropout=0.1)
         call(1104, 1104, 4, softcap=3.0, dropout=0.1)
@@ -144,11 +146,11 @@ def segments_calls():
 
 
 def reduce(dtype, kept, reduced, rows):
-    """The backward's op is called directly, since autograd would first compute with the results."""
+    """The backward's op is called directly, since the forward's results are never computed."""
     x = torch.empty((kept, reduced) if rows else (reduced, kept), dtype=dtype)
     form = spelled(dtype, dims=(int(rows),), keepdim=False, correction=1, root=True)
     *_, saved = torch.ops.fusepass.var_mean([x], form, True)
-    torch.ops.fusepass.var_mean_backward([x, saved[0], saved[1], saved[1]], form)
+    torch.ops.fusepass.var_mean_backward([x, saved, saved[0], saved[1]], form)
 
 
 def var_mean_calls():

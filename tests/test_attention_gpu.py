@@ -140,9 +140,30 @@ def test_cuda_graphs_replay_with_new_masks_and_ranges():
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 def test_causal_half_precision_goes_to_sdpa_on_hopper(mode):
-    args = [x.requires_grad_() for x in qkv(1024, 1024, 128, 8, BF16)]
+    args = [x.requires_grad_() for x in qkv(1024, 1024, 128, 16, BF16)]
     report = check_training(causal, *args, compiler=lambda model: torch.compile(model, backend="fusepass", mode=mode))
     assert forms(report) == ["SDPA: causal" if torch.cuda.get_device_capability()[0] == 9 else "Triton: causal"]
+
+
+@pytest.mark.parametrize(("dim", "length"), [(40, 1024), (128, 1024), (160, 2048), (256, 2048)])
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_sdpa_keeps_the_contract_at_every_width(dim, length, dtype):
+    args = [randn(2, 8, length, dim, dtype=dtype).requires_grad_() for _ in "qkv"]
+    report = check_training(causal, *args, compiler=partial(torch.compile, backend="fusepass"))
+    assert forms(report) == ["SDPA: causal" if torch.cuda.get_device_capability()[0] == 9 else "Triton: causal"]
+
+
+@pytest.mark.parametrize(("dim", "dtype"), [(96, FP16), (128, BF16), (200, BF16), (256, BF16)])
+def test_wide_heads_with_padded_keys(dim, dtype):
+    """They have tiles of their own. One sequence is all padding."""
+
+    def model(q, k, v, padding):
+        return (q @ k.mT / 16 + padding).softmax(-1) @ v
+
+    args = [randn(4, 4, 1100, dim, dtype=dtype).requires_grad_() for _ in "qkv"]
+    beyond = torch.arange(1100, device="cuda") >= torch.tensor([1100, 700, 64, 0], device="cuda").view(4, 1, 1, 1)
+    padding = beyond.to(dtype) * torch.finfo(dtype).min
+    assert check_training(model, *args, padding).fused and check(model, *args, padding).fused
 
 
 @pytest.mark.parametrize("keys", [100, 1000])

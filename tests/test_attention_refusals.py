@@ -113,7 +113,7 @@ def test_unsupported(args, reason):
 def test_wide_fp32_heads_are_left_to_inductor_unless_forced():
     args = [torch.randn(1, 5, 136, device=DEVICE) for _ in range(3)]
     report = check(textbook, *args, compiler=lambda model: rewritten(model, force=False))
-    assert "inductor is faster" in report.declined[0].reason
+    assert "too small to pay: inference with float32 heads of 136" in report.declined[0].reason
     assert forms(check(textbook, *args)) == ["Triton: plain"]
 
 

@@ -414,6 +414,38 @@ class TestLoweringToSdpa:
         report = run(partial(self.model, **settings), *args, compiler=partial(rewritten, force=force))
         assert forms(report) == [f"{runner}: causal"]
 
+    @pytest.mark.parametrize(
+        ("model", "dim", "runner"),
+        [
+            (lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, 128, "SDPA"),
+            (lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, 32, "Triton"),
+            (lambda q, k, v: (q / 8 @ k.mT).softmax(-1) @ v, 128, "Triton"),
+            (lambda q, k, v: (torch.einsum("bhid,bhjd->bhij", q, k) / 8).softmax(-1) @ v, 128, "Triton"),
+        ],
+    )
+    def test_a_symbolic_length_only_where_inductor_would_call_it(self, model, dim, runner):
+        fast = torch.compile(model, backend="fusepass", options={"fusepass.interpret": True})
+
+        def marked(*args):
+            for arg in args:
+                torch._dynamo.mark_dynamic(arg, 2)
+            return fast(*args)
+
+        shapes = ([(1, 2, length, dim)] * 3 for length in (9, 12))
+        reports = [check_training(model, *tensors(own, BF16, train=True), compiler=lambda _: marked) for own in shapes]
+        assert list(map(forms, reports)) == [[f"{runner}: plain"], []]
+
+    @pytest.mark.parametrize(("dim", "runner"), [(64, "Triton"), (128, "SDPA")])
+    def test_dropout_in_wide_heads(self, dim, runner):
+        def model(q, v):
+            return F.dropout((q @ q.mT / 64).softmax(-1), 0.5) @ v
+
+        (q,), v = tensors([(1, 2, 32, dim)], BF16), torch.eye(32, dim, dtype=BF16, device=DEVICE).repeat(1, 2, 1, 1)
+        with fusepass.record() as report:
+            kept = rewritten(model, force=False)(q, v)[..., :32]
+        assert forms(report) == [f"{runner}: dropout"] and 0.4 < kept.eq(0).float().mean() < 0.6
+        torch.testing.assert_close(kept, 2 * (q @ q.mT / 64).softmax(-1) * kept.ne(0), rtol=0.04, atol=0)
+
     def test_not_where_its_result_is_overwritten_in_training(self):
         def model(q, k, v):
             return ((q @ k.mT).softmax(-1) @ v).add_(q)

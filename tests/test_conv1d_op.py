@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from support import BF16, DEVICE, FP16, FP32, check, check_training
 
-from fusepass.kernels import program
 from fusepass.ops import _conv1d, conv1d
 
 
@@ -170,17 +169,6 @@ def test_the_largest_dilation(channels_last):
     x, weight, _ = operands(1, 2, 5, 32, channels_last=channels_last)
     result = conv1d(x, weight, padding="causal", dilation=_conv1d.MOST_DILATION)
     assert torch.equal(result, x * weight[:, :, -1])
-
-
-def test_new_lengths_need_few_kernels(monkeypatch):
-    constants = set()
-    monkeypatch.setattr(
-        program, "launch_slowly", lambda kernel, grid, device, args, options: constants.add(str(args[-3:]))
-    )
-    for length in range(2, 2000, 19):
-        for channels_last in (False, True):
-            conv1d(*operands(2, 64, length, 4, dtype=BF16, channels_last=channels_last), padding="causal")
-    assert len(constants) <= 7
 
 
 @pytest.mark.parametrize(

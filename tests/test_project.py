@@ -1,13 +1,17 @@
 """The demo, the benchmarks and the package's shape."""
 
 import ast
+import json
 import pickle
 import re
 from pathlib import Path
 
 import pytest
+import sweep_table
+import table
 import torch
 from cases import CASES
+from sweep_cases import FITTED, HELD_OUT, Shape
 
 import fusepass
 from fusepass import cli
@@ -30,6 +34,21 @@ def test_version(capsys):
 
 def test_every_benchmark_case_can_go_to_a_worker_process():
     assert [case.name for case in pickle.loads(pickle.dumps(CASES))] == [case.name for case in CASES]
+
+
+def test_the_sweep_has_run_every_shape_and_none_is_slower():
+    rows = json.loads(table.SWEEP.read_text())["cases"]
+    assert list(rows) == FITTED + HELD_OUT and len(FITTED) >= 120 and len(HELD_OUT) == 30
+    assert not [name for name, row in rows.items() if sweep_table.fails(name, row)]
+    with torch.device("meta"):
+        assert all(Shape.named(name).build().args for name in rows)
+
+
+@pytest.mark.parametrize(("us", "noise", "fails"), [(105, 0.0, False), (106, 0.0, True), (108, 0.02, False)])
+def test_the_sweep_allows_a_twentieth_beyond_the_noise(us, noise, fails):
+    level = {"inductor": {"us": 100, "noise": noise}, "fusepass": {"us": 100, "noise": noise}}
+    row = {"calls": level, "graph": level | {"fusepass": {"us": us, "noise": noise}}}
+    assert sweep_table.fails("conv1d/", row) == fails and not sweep_table.fails("segments/", row)
 
 
 def test_the_public_names():

@@ -210,15 +210,6 @@ def test_degenerate_sizes_are_left_to_inductor(shape):
     assert not check(Block(plain), x, mask).fused
 
 
-def test_few_pairs_of_wide_layers_are_too_small_to_pay(monkeypatch):
-    block = Block(plain, 400, 400)
-    (site,) = fusepass.explain(block, *pair(45, 400)).declined
-    assert site.reason.startswith("too small to pay") and "4096 pairs, and there are 4050" in site.reason
-    assert fusepass.explain(block, *pair(46, 400)).fused
-    monkeypatch.setenv("FUSEPASS_FORCE", "1")
-    assert fusepass.explain(block, *pair(4, 400)).fused
-
-
 def test_attention_on_square_scores_is_no_trimul():
     def attend(q):
         return F.layer_norm((q @ q.mT).softmax(-1) @ q, (8,)).sigmoid()

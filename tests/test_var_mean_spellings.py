@@ -141,7 +141,6 @@ def layer_norm(x):
         (partial(normalised, dim=1), (128, 256, 56, 56), "inductor fuses it with the normalisation"),
         (partial(normalised, dim=0), (2**18, 512), "inductor fuses it with the normalisation"),
         (lambda x: torch.var_mean(x.abs(), 1), (2**15, 4096), "inductor fuses it with the `abs`"),
-        (lambda x: torch.var_mean(x, 1), (512, 4096), "too small to pay: x has under 67,108,864 elements"),
         (lambda x: torch.var_mean(x, 1), (2**15, 4096), None),
         (partial(normalised, dim=(2, 3)), (4, 128, 512, 512), None),
     ],

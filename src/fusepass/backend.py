@@ -17,6 +17,7 @@ from fusepass.driver import fuse, has_candidates
 from fusepass.first_order import first_order_only
 from fusepass.graph.ir import call_name, calls
 from fusepass.graph.sharding import is_distributed
+from fusepass.ops._library import skip_dispatch_in, skip_dispatch_in_inductor
 from fusepass.options import Options, parse, resolve
 from fusepass.report import publish
 from fusepass.retracing import join_graph
@@ -24,7 +25,8 @@ from fusepass.strides import relocated
 
 _VIEWS = {"getitem", "squeeze", "unsqueeze", "permute", "size"}
 _SDPA = "scaled_dot_product_attention"
-_BARE = _VIEWS | {"transpose", "expand", "view", "reshape", "getattr", _SDPA}
+_DRAW = {"new_empty", "randint_like", "narrow"}  # of the keys for attention's dropout
+_BARE = _VIEWS | {"transpose", "expand", "view", "reshape", "getattr", _SDPA} | _DRAW
 
 
 class Backend:
@@ -67,7 +69,9 @@ def compile_fused(
     """Hands over a graph that calls our ops. `inductor` is used up."""
     others = _other_calls(module)
     if not split and _is_bare(others, inputs) and compat.has_default_settings(inductor):
+        skip_dispatch_in(module)
         return _with_aligned_inputs(module.forward) if _SDPA in others else module.forward
+    skip_dispatch_in_inductor()
     compat.add_to_cache_key(inductor, "fusepass", f"{source_hash()} {options}")
     if options.fallback_random:
         # In torch 2.11 this pass moves each draw down to its first user, and a fused op can swap two of them.

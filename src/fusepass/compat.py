@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
@@ -39,6 +39,21 @@ TRITON_LAUNCH = "triton_kernel_wrapper_mutation"
 def inductor(mode: str | None, options: dict[str, Any]) -> Any:
     """The callable that `torch.compile(backend="inductor", mode=..., options=...)` would use."""
     return torch._TorchCompileInductorWrapper(mode, options or None, None)
+
+
+def call_directly_from_inductor(op: OpOverload, attribute: str) -> None:
+    """The Python code that inductor generates will call this attribute of the op in its place."""
+    from torch._inductor.codegen import custom_extern_kernel_codegen as custom
+    from torch._inductor.codegen.wrapper import ExternKernelAllocLine
+    from torch._inductor.virtualized import V
+
+    name = f"torch.ops.{op}"
+
+    def generate(node: Any, write: Callable[[Any], None]) -> None:
+        node.python_kernel_name = f"{name}.{attribute}"
+        write(ExternKernelAllocLine(V.graph.wrapper_code, node))
+
+    custom.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = custom.CustomCodegen(python=generate)
 
 
 def add_to_cache_key(compiler: Any, entry: str, key: str) -> None:
@@ -256,7 +271,21 @@ def is_composite(op: OpOverload) -> bool:
 
 def hint(number: Any) -> Any:
     """The value that a symbolic number has in the call being compiled; None if it depends on data."""
-    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
+
+
+def may_be_guarded(condition: torch.SymBool) -> bool:
+    """Not if it is settled anyway, nor if a size in it has a declared range, which a guard must not narrow."""
+    from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
+
+    declared, sizes = set(), cast(Any, condition.node.shape_env)
+    for tracked in sizes.tracked_fakes or ():
+        limits = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+        for size, limit in zip(getattr(tracked.fake, "shape", ()), limits, strict=False):
+            if isinstance(size, torch.SymInt) and isinstance(limit, StrictMinMaxConstraint):
+                declared |= size.node.expr.free_symbols
+    settled = statically_known_true(condition) or statically_known_true(torch.sym_not(condition))
+    return not settled and not declared & condition.node.expr.free_symbols
 
 
 def hint_if_bounded(size: Any) -> Any:
@@ -309,6 +338,16 @@ def go_straight_to_cuda(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether no mode, subclass, transform or lazy negation stands between an op on them and its CUDA kernel."""
     keys = map(torch._C._dispatch_keys, tensors)
     return not torch._C._len_torch_dispatch_stack() and all(map(_PLAIN_CUDA.__eq__, keys))
+
+
+def is_observed() -> bool:
+    """Whether a dispatch mode or the profiler expects to see each op."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._autograd._profiler_enabled()
+
+
+def has_lazy_values(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether one is negated or zero without its memory showing it, which only the dispatcher resolves."""
+    return any(map(torch.Tensor.is_neg, tensors)) or any(map(torch.Tensor._is_zerotensor, tensors))
 
 
 def current_gpu() -> int:

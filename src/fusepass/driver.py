@@ -6,11 +6,13 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from fusepass import compat
+from fusepass.graph import payoff
 from fusepass.graph.choice import choose
 from fusepass.graph.expansion import expand, settle
 from fusepass.graph.fusion import Context, Fusion, Pattern
@@ -37,6 +39,7 @@ class _Finding:
     anchor: Op
     legal: list[Legal] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)  # for the largest match first
+    conditions: list[Any] = field(default_factory=list)  # on symbolic sizes, for a match to pay
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Decision:
     sites: list[Site] = field(default_factory=list)
     fused: dict[Legal, Site] = field(default_factory=dict)
     rewrites: list[tuple[Trace, list[Legal], list[Op]]] = field(default_factory=list)  # `rewrite`'s arguments
+    conditions: list[Any] = field(default_factory=list)  # `payoff.guard`'s
 
 
 def fuse(module: GraphModule, options: Options) -> list[Site]:
@@ -51,6 +55,7 @@ def fuse(module: GraphModule, options: Options) -> list[Site]:
     decision = decide(module, options, obstacle)
     for trace, chosen, concealed in decision.rewrites:
         rewrite(trace, chosen, concealed)
+    payoff.guard(decision.conditions)
     return decision.sites
 
 
@@ -101,6 +106,7 @@ def _decide(findings: list[_Finding], trace: Trace, decision: Decision) -> None:
             legal: Site(name, source, None, legal.fusion.detail + rest) for legal in finding.legal if legal in taken
         }
         decision.fused |= fused
+        decision.conditions += finding.conditions
         decision.sites += fused.values()
         if not fused:
             concealed += filter(None, [finding.pattern.to_conceal(finding.anchor)])
@@ -120,7 +126,10 @@ def _find(patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obs
         finding = _Finding(pattern, anchor)
         for attempt in pattern.attempts(anchor, context):
             try:
-                legal = _accept(attempt(), pattern, trace, options, obstacle)
+                legal = _accept(attempt(), finding, trace, options, obstacle)
+            except payoff.TooSmall as refusal:
+                finding.reasons.insert(0, str(refusal))
+                break
             except Refusal as refusal:
                 if all(legal.fusion.partial for legal in finding.legal):  # otherwise nothing is left to explain
                     finding.reasons.append(f"{refusal}{collective_before(anchor)}")
@@ -133,10 +142,11 @@ def _find(patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obs
             yield finding
 
 
-def _accept(fusion: Fusion, pattern: Pattern, trace: Trace, options: Options, obstacle: Obstacle) -> Legal:
-    require(pattern.name not in options.disable, "disabled by the option fusepass.disable")
+def _accept(fusion: Fusion, finding: _Finding, trace: Trace, options: Options, obstacle: Obstacle) -> Legal:
+    require(finding.pattern.name not in options.disable, "disabled by the option fusepass.disable")
     if unsupported := obstacle(fusion.root.value.device, options.interpret):
         raise Refusal(unsupported)
     legal = check(fusion, trace)
-    require(options.force or not fusion.too_small, f"too small to pay: {fusion.too_small}")
+    if not options.force:
+        payoff.require_a_gain(fusion, finding.conditions)
     return legal

@@ -45,7 +45,8 @@ class Fusion:
     deduced: Sequence[Term] = ()  # tensors that the model reads and the replacement does not, since it knows them
     partial: bool = False  # it is only a part of the pattern, and another part may fuse beside it
     any_strides: bool = False  # `layout.later_uses` has shown that the result need not have the root's
-    too_small: str = ""  # the threshold that it misses, if it would not pay
+    too_small: str = ""  # the threshold below which it would not pay, if it has one
+    pays: Any = False  # whether its sizes reach that: a bool or a SymBool
     beside: Sequence[Term] = ()  # further results, none computed before the root. `function` then gives a tuple
     writes: Sequence[Op] = ()  # in-place ops that it takes the place of. The root is `Value.after` them
 

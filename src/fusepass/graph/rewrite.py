@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from fusepass import compat
-from fusepass.graph.ir import PROVENANCE, Op, Trace, Value
+from fusepass.graph.ir import PROVENANCE, Op, Storage, Trace, Value
 from fusepass.graph.legality import Legal
 from fusepass.graph.sharding import unwrapped, wrapped
 
@@ -95,9 +95,16 @@ def _conceal(op: Op) -> None:
             node.replace_input_with(source, negated)
 
 
+def _writes_for_others(op: Op, storage: Storage) -> bool:
+    """A call such as `rms_norm` writes only a temporary of its own."""
+    if op not in storage.writes:
+        return False
+    return storage.external or {value.op.node for value in storage.states[0]} != {op.node}
+
+
 def _drop_unused(trace: Trace, chosen: list[Legal]) -> None:
     """Saves AOTAutograd from tracing them. Dead writes stay here, and go once it has made them functional."""
-    writers = {op.node for op in trace.ops if any(op in value.storage.writes for value in op.outputs)}
+    writers = {op.node for op in trace.ops for value in op.outputs if _writes_for_others(op, value.storage)}
     values = [value for match in chosen for op in match.covered for value in op.outputs]
     matched = {node for value in values for node in (value.op.node, *value.handles)}
     made = {node for op in trace.ops for value in op.outputs for node in (op.node, *value.handles)}

@@ -185,7 +185,7 @@ class _Differentiable(torch.autograd.Function):
         count = sum(step.tensor for step in form.steps)
         wanted = [side for side in range(count) if needed[3 + side]]
         tensors = [*saved, d_out]
-        args = tensors, *ctx.settings, wanted, _gradient_orders(saved[:3])
+        args: Any = tensors, *ctx.settings, wanted, _gradient_orders(saved[:3])
         deltas, *results = (
             _run_backward(*args) if needs_no_dispatch(tensors) else _BACKWARD(*args, viewed_inputs(saved))
         )

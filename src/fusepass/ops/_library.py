@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from fusepass import compat
 
 _LIBRARY = torch.library.Library("fusepass", "DEF")
+_DIRECT: list[Any] = []  # the ops without autograd
 
 
 class Programs(NamedTuple):
@@ -78,15 +80,41 @@ def register(
         if plain is not target:
             target.copy_(plain)
 
+    def directly(tensors: list[torch.Tensor], *args: Any) -> Any:
+        """For compiled graphs, whose tensors are plain. Amid other work, dispatch takes as long as a launch."""
+        given = [*tensors, args[0]] if writes else tensors
+        if compat.is_observed() or compat.has_lazy_values(given):
+            return op(tensors, *args)
+        device = tensors[0].get_device()
+        return run(tensors, *args) if device < 0 or device == compat.current_gpu() else op(tensors, *args)
+
+    writes = schema.endswith("-> ()")
     tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.needs_fixed_stride_order] * takes_padding]
     name = _LIBRARY.define(schema, tags=tags)
     _LIBRARY.impl(name, run_on_their_gpu, "CUDA")
     _LIBRARY.impl(name, run, "CPU")
-    if schema.endswith("-> ()"):
+    if writes:
         _LIBRARY.impl(name, run_on_a_negated_target, "Negative")
     if autograd:
         _LIBRARY.impl(name, autograd, "Autograd")
     if fake:
         torch.library.register_fake(f"fusepass::{name}", fake, lib=_LIBRARY)
     op = getattr(torch.ops.fusepass, name).default
+    if not autograd:
+        op.directly = directly
+        _DIRECT.append(op)
     return op
+
+
+@functools.cache
+def skip_dispatch_in_inductor() -> None:
+    for op in _DIRECT:
+        compat.call_directly_from_inductor(op, "directly")
+
+
+def skip_dispatch_in(module: torch.fx.GraphModule) -> None:
+    """For a graph that is run as it is."""
+    for node in module.graph.nodes:
+        if node.target in _DIRECT:
+            node.target = node.target.directly
+    module.recompile()

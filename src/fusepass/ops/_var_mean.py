@@ -79,18 +79,20 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, dspread: Tensor | None, dmean: Tensor | None) -> tuple[Any, None]:  # type: ignore[override]
         if torch.is_grad_enabled():
             raise RuntimeError("fusepass's var_mean has no second derivative, so it cannot take create_graph=True")
-        (x, (spread, mean)), form = ctx.saved_tensors, parsed(Form, ctx.form)
+        (x, both), form = ctx.saved_tensors, parsed(Form, ctx.form)
         count = form.count(x.shape)
+        undefined = len(form.dims) == x.ndim and count <= form.correction
+        if dspread is not None and not undefined and compat.is_real(x):
+            return _BACKWARD([x, both, dspread, *[dmean] * (dmean is not None)], ctx.form), None
+        spread, mean = both
         shape = [1 if dim in form.dims else size for dim, size in enumerate(x.shape)]
         level = torch.zeros_like(mean) if dmean is None else dmean.float() / count
         if dspread is None:
             return level.to(x.dtype).reshape(shape).expand(x.shape), None
         dvar = torch.where(spread == 0, 0.0, dspread / (2 * spread)) if form.root else dspread.float()
         slope = 2 * dvar / (count - form.correction)  # eager's is not clamped either
-        if len(form.dims) == x.ndim and count <= form.correction:
+        if undefined:
             return dvar * torch.where(x == mean, math.nan, math.inf) + level, None
-        if compat.is_real(x):
-            return _BACKWARD([x, mean, slope, level], ctx.form), None
         # Inductor fuses this with whatever else adds to x's gradient, which saves three passes over it.
         mean, slope, level = (tensor.reshape(shape) for tensor in (mean, slope, level))
         return ((x - mean) * slope + level).to(x.dtype), None

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from fusepass import compat
 from fusepass.graph.fusion import Context, Fusion, Operand, Pattern, example
 from fusepass.graph.indices import Axis, Sizes, atoms, extent
 from fusepass.graph.ir import Op, Value
+from fusepass.graph.payoff import Rule, at_least, fields
 from fusepass.graph.refusal import found, require
 from fusepass.graph.sameness import same
 from fusepass.graph.terms import MOVES, RESHAPES, Term
@@ -23,7 +25,9 @@ _ELEMENTWISE = frozenset({
     "add", "sub", "rsub", "mul", "div", "neg", "abs", "pow", "sqrt", "rsqrt", "reciprocal", "exp", "log", "tanh",
     "sigmoid", "relu", "gelu", "silu", "clamp", "clamp_min", "where", "masked_fill", "addcmul", "maximum", "minimum",
 })  # fmt: skip
-_LEAST_ELEMENTS = 1 << 26  # inductor does fewer in the time that the host takes to call the op
+_LEAST_ELEMENTS = 10**8  # inductor does fewer in the time that the host takes for the op and one more launch
+_LEAST_IN_TRAINING = 25 * 10**7
+_SHORT_ROW = 1025  # inductor holds a shorter one in registers, and then reads at the memory's full rate
 _LONG_ROW = 1 << 17  # no cache keeps it for a normalisation, so inductor reads it twice as well
 
 
@@ -83,13 +87,11 @@ def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
     flat = [(part, dim in dims) for dim, axis in enumerate(axes) for part in _parts(axis)]
     axes, reduced = [part for part, _ in flat], [dim for dim, (_, is_reduced) in enumerate(flat) if is_reduced]
     free_to_decline = not context.force and all(map(sizes.hint, source.shape))  # inductor's mean of nothing is 0
-    if free_to_decline:
-        _require_a_gain(inputs[0], dims, [spread, mean])
+    threshold = _threshold(inputs[0].value, dims, [spread, mean]) if free_to_decline else {}
     named = sorted((at for at in range(2) if results[at].value.handles), key=lambda at: results[at].op.index)
     keepdim, root = anchor.args["keepdim"], anchor.name.startswith("std")
     settings = {"keepdim": keepdim, "correction": correction, "root": root, "dtype": spread.dtype}
     differentiable = any(result.value.requires_grad for result in results)
-    small = free_to_decline and sizes.at_most(math.prod(source.shape), _LEAST_ELEMENTS - 1)
     return Fusion(
         root=results[found(next(iter(named), None), "its results exist only inside another call")],
         beside=[results[at] for at in named[1:]],
@@ -100,7 +102,7 @@ def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
         replaces=[anchor, mean.op],
         deduced=[again],
         detail=f"{'std' if root else 'var'} and mean over axes {dims}" + ", from two calls" * (mean.op is not anchor),
-        too_small=f"x has under {_LEAST_ELEMENTS:,} elements" if small else "",
+        **threshold,
     )
 
 
@@ -125,21 +127,37 @@ def _kept(axes: list[Axis], dims: list[int], keepdim: bool | None) -> list[Axis]
     return [() if dim in dims else axis for dim, axis in enumerate(axes) if keepdim or dim not in dims]
 
 
-def _require_a_gain(x: Term, dims: list[int], results: list[Value]) -> None:
-    """Inductor can share one pass over x between the reduction and its neighbours, and an opaque op cannot."""
-    source = _source(x.value)
+def _threshold(x: Value, dims: list[int], results: list[Value]) -> dict[str, Any]:
+    """Inductor can share one pass over x between the reduction and its neighbours, and an opaque op cannot.
+
+    `make sweep` measured the sizes on an H100.
+    """
+    source, trains = _source(x), results[0].requires_grad
     require(source.op.name not in _ELEMENTWISE, f"inductor fuses it with the `{source.op.name}` that computes x")
-    after_x = set(_readers(source, MOVES | _ELEMENTWISE))
-    meeting = (op for result in results for op in _readers(result, MOVES | _ELEMENTWISE) if op in after_x)
-    if op := next((op for op in meeting if op.name in _ELEMENTWISE), None):
-        wins = not results[0].requires_grad and _has_long_rows(x, dims)
-        require(wins, f"inductor fuses it with the normalisation at {op.source}")
+    readers = [op for result in results for op in _readers(result, MOVES | _ELEMENTWISE) if op.name in _ELEMENTWISE]
+    elements, row, run = math.prod(x.shape), math.prod(x.shape[dim] for dim in dims), _contiguous_run(x, dims)
+    rules = [at_least(elements, _LEAST_IN_TRAINING if trains else _LEAST_ELEMENTS, "elements")]
+    after_x, exact = set(_readers(source, MOVES | _ELEMENTWISE)), x.dtype == torch.float32
+    if op := next((op for op in readers if op in after_x), None):
+        rules.append(at_least(row, _LONG_ROW, "elements in a row that is normalised"))
+        may_win = run is not None and not trains and rules[-1].met is not False
+        require(may_win, f"inductor fuses it with the normalisation at {op.source}")
+    if run is not None and (readers or not exact):
+        rules.append(at_least(row, _SHORT_ROW, "elements in a row"))
+    if run is not None and not (exact and same(run, row)):
+        rules.append(
+            Rule(run % 4 == 0, f"runs of a multiple of 4 adjacent elements, and they have {compat.hint(run):,}")
+        )
+    return fields("training" if trains else "inference", rules)
 
 
-def _has_long_rows(x: Term, dims: list[int]) -> bool:
-    shape, strides, sizes = x.value.shape, x.value.strides, x.sizes
-    contiguous = any(sizes.hint(strides[dim]) == 1 < sizes.hint(shape[dim]) for dim in dims)
-    return contiguous and not sizes.at_most(math.prod(shape[dim] for dim in dims), _LONG_ROW - 1)
+def _contiguous_run(x: Value, dims: list[int]) -> Any:
+    """How many reduced elements lie side by side. None if x's fastest axis is kept."""
+    run, strides = None, list(map(compat.hint, x.strides))
+    for dim in sorted(dims, key=strides.__getitem__):
+        if strides[dim] == (1 if run is None else compat.hint(run)) and compat.hint(x.shape[dim]) > 1:
+            run = x.shape[dim] if run is None else run * x.shape[dim]
+    return run
 
 
 def _call(x: Any, named: list[int], **settings: Any) -> Any:

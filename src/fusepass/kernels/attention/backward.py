@@ -75,6 +75,8 @@ def _side_gradient(
         math.prod(problem.outer) * triton.cdiv(problem.queries, tiles.queries) * triton.cdiv(problem.keys, tiles.keys)
     )
     pieces = max(1, min(16 * program.processors // programs, work // programs // tuning.TILES_IN_A_PIECE))
+    if pieces > 1:  # they are added up anyway, so there may as well be enough to fill the GPU
+        pieces = max(pieces, min(2 * program.processors // programs, work // programs))
     result = program.empty(shape, tensor.meta.dtype)
     sums = program.empty((pieces, *shape), torch.float32) if pieces > 1 else result
     target = View.of(sums, shape, result.strides)

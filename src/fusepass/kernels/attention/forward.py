@@ -63,8 +63,9 @@ def _attend(
         totals, result = launch.matrices(exact, out)
         numbers = (launch.scene[3][EXPONENT], problem.queries, pieces, max(8, triton.next_power_of_2(pieces)))
         grid = (axes.count * problem.queries, 1)
+        warps = 1 if numbers[-1] * plan.value_dim <= 2048 else 4
         tensors = totals, axes.loose_argument(stats), result
-        problem.program.launch(merge, grid, *tensors, axes.sizes, *numbers, plan.without_walk())
+        problem.program.launch(merge, grid, *tensors, axes.sizes, *numbers, plan.without_walk(), num_warps=warps)
 
 
 def _with_heads_as_queries(problem: Problem, out: View) -> View:
@@ -78,10 +79,8 @@ def _with_heads_as_queries(problem: Problem, out: View) -> View:
 
 
 def _pieces(problem: Problem) -> int:
-    """Into how many the keys are cut, so that a few queries still fill the GPU."""
-    programs = math.prod(problem.outer) * triton.cdiv(problem.queries, problem.tiles("attend").queries)
-    most = problem.keys // tuning.KEYS_IN_A_PIECE if problem.keys >= 4 * tuning.KEYS_IN_A_PIECE else 1
-    return min((4 if problem.queries <= 16 else 2) * problem.program.processors // programs, most, 128)
+    sizes = problem.width, math.prod(problem.outer), problem.queries, problem.keys
+    return tuning.pieces(problem.tiles("attend"), problem.parts(False), *sizes, problem.program.processors)
 
 
 def _in_pieces(problem: Problem, out: View, pieces: int) -> None:

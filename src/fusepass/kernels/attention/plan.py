@@ -102,7 +102,7 @@ class Plan:
 
     def without_walk(self, **changes: Any) -> Plan:
         """For a kernel that walks no blocks, so that it is not built again for each class of length."""
-        walk = dict.fromkeys(("even_q", "even_k", "has_clear", "has_edges", "edge_stages", "unshifted"), False)
+        walk: Any = dict.fromkeys(("even_q", "even_k", "has_clear", "has_edges", "edge_stages", "unshifted"), False)
         return replace(self, **walk | changes)
 
     @property

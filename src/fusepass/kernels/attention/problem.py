@@ -31,6 +31,7 @@ class Problem:
         limits = [min(max(limit, -self.queries), self.keys) for limit in limits]
         self.bands = list(zip(limits[::2], limits[1::2], strict=False))
         self.readable = [(self.queries, self.keys)] * len(self.sides)
+        self._step_sides = sum(step.tensor for step in form.steps)
 
     @property
     def outer(self) -> tuple[int, ...]:
@@ -43,6 +44,15 @@ class Problem:
     @property
     def scores(self) -> int:
         return math.prod(self.outer) * self.queries * self.keys
+
+    @property
+    def width(self) -> int:
+        """Of the wider kind of head, padded."""
+        return tuning.padded(max(self.q.shape[-1], self.v.shape[-1]))
+
+    @property
+    def may_be_surveyed(self) -> bool:
+        return self.keys >= tuning.SURVEY_FROM_KEYS and self.scores >= tuning.PREPARE_FROM_SCORES
 
     @property
     def groups(self) -> list[int]:
@@ -70,11 +80,12 @@ class Problem:
             kernel,
             arithmetic="quick" if quick else "fp32" if self.dtype == torch.float32 else "half",
             parts=self.parts(quick),
-            width=tuning.padded(max(self.q.shape[-1], self.v.shape[-1])),
+            width=self.width,
             tile_bytes=sum(view.buffer.meta.element_size() for view in self.sides if all(view.strides[-2:])),
             queries=self.queries,
             keys=self.keys,
             light=len(self.form.steps) <= 2 and not self.form.dropout,
+            masks_keys=self.may_be_surveyed and any(view.strides[-1] for view in self.sides[: self._step_sides]),
         )
         return tuning.tiles(work, self.program.capability)
 

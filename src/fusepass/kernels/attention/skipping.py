@@ -9,7 +9,6 @@ import torch
 import triton
 
 from fusepass.attention_form import MASKED_OUT
-from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.plan import Plan, PlannedStep, Side, Steps
 from fusepass.kernels.attention.problem import Problem
@@ -17,11 +16,11 @@ from fusepass.kernels.attention.walk import schedule, survey
 
 
 class Skipping:
-    def __init__(self, problem: Problem, enabled: bool = True) -> None:
+    def __init__(self, problem: Problem, enabled: bool = True, over_keys: bool = True) -> None:
         self._problem = problem
         self._removers = self._find_removers() if enabled else []
         self.banded = [step for step in self._removers if step.has_lower or step.has_upper]
-        self.surveyed = self._worth_surveying()
+        self.surveyed = self._worth_surveying(over_keys)
         bands = [problem.bands[step.index] for step in self.banded] or [(-problem.queries, problem.keys)]
         self.band = max(lower for lower, _ in bands), min(upper for _, upper in bands)
 
@@ -43,9 +42,9 @@ class Skipping:
         """What all heads share is likely a mask. A bias for each head would leave no block clear."""
         return math.prod(self._shape(step)[-3:-2])
 
-    def _worth_surveying(self) -> list[PlannedStep]:
+    def _worth_surveying(self, over_keys: bool) -> list[PlannedStep]:
         problem = self._problem
-        if problem.keys < tuning.SURVEY_FROM_KEYS or problem.scores < tuning.PREPARE_FROM_SCORES:
+        if not problem.may_be_surveyed:
             return []
         chosen: list[PlannedStep] = []
         candidates = [step for step in self._removers if step.side.along_keys]
@@ -53,7 +52,9 @@ class Skipping:
             joint = math.prod(map(max, zip(*map(self._shape, (*chosen, step)), strict=True)))
             if step.is_mask or (2 * joint <= problem.scores and not (chosen and self._heads(step) > 1)):
                 chosen.append(step)
-        return chosen
+        # A list slows a wide head's walk over the queries by a quarter, and a key mask tells it nothing about those.
+        is_flat = not any(step.side.along_queries for step in chosen)
+        return [] if is_flat and not over_keys and problem.width > 64 else chosen
 
     @property
     def seldom_read(self) -> list[int]:

@@ -11,6 +11,8 @@ PREPARE_FROM_SCORES = 1 << 24
 QUICK_FROM_QUERIES = 256  # that read each block of K and V
 KEYS_IN_A_PIECE = 128
 TILES_IN_A_PIECE = 8
+MERGE_IN_KEYS = 384  # a program walks through so many in the time of `merge`'s launch
+ROWS_IN_A_KEY = 6  # and through one more while it joins so many rows
 
 FITS_L2 = 16 << 20  # bytes of a bias that stay in L2 whatever the order of the programs
 
@@ -33,6 +35,7 @@ class Work(NamedTuple):
     queries: int
     keys: int
     light: bool  # few steps, and no dropout
+    masks_keys: bool = False  # it is large, and a side varies along the keys
 
 
 # For widths up to 32, 64, 128 and 256.
@@ -54,6 +57,12 @@ _HALF_WITH_A_BIAS: Sequence[tuple[int, ...]] = [
     (128, 64, 8, 2, 128),
     (128, 32, 8, 2),
 ]
+_HALF_WITH_A_KEY_MASK: dict[tuple[str, int], tuple[int, ...]] = {
+    ("attend", 128): (128, 64, 8, 2, 128),
+    ("query_gradient", 128): (64, 64, 4, 2),
+    ("query_gradient", 256): (128, 32, 8, 2),
+    ("key_gradients", 256): (64, 64, 8, 2),
+}
 
 
 def padded(width: int) -> int:
@@ -65,9 +74,19 @@ def unshifted_pays(width: int, queries: int, keys: int) -> bool:
     return queries >= 64 and width <= 64 and keys >= (256 if width <= 32 else 1024)
 
 
+def pieces(tiles: Tiles, parts: int, width: int, heads: int, queries: int, keys: int, processors: int) -> int:
+    """Into how many the keys are cut, so that a few queries still fill the GPU. Merging costs more with each row."""
+    slowness = parts**2 * (2 if tiles.queries <= 16 else 1) * (2 if width > 128 else 1)  # of one key
+    most = min(keys // max(tiles.keys, KEYS_IN_A_PIECE // slowness), 128)
+    count = max(1, min((4 if queries <= 16 else 2) * processors // (heads * -(-queries // tiles.queries)), most))
+    return count if (keys - keys // count) * slowness > MERGE_IN_KEYS + heads * queries // ROWS_IN_A_KEY else 1
+
+
 def tiles(work: Work, capability: int) -> Tiles:
     row = _HALF_WITH_A_BIAS if work[:2] == ("attend", "half") and work.tile_bytes else _TABLE[work[:2]]
     chosen = Tiles(*row[max(work.width.bit_length() - 6, 0)])
+    if work.masks_keys and work.arithmetic == "half" and not work.tile_bytes:
+        chosen = Tiles(*_HALF_WITH_A_KEY_MASK.get((work.kernel, work.width), chosen))  # type: ignore[arg-type]
     if work.kernel == "attend" and work.queries <= 16 and work.keys > 32:  # decoding
         chosen = Tiles(16, 32, 2, 3)
     if not work.light or capability != 90 or (work.arithmetic == "quick" and work.tile_bytes):

@@ -78,4 +78,4 @@ def backward(task: Task) -> Tiles:
 def _along_time(task: Task, warps: int, steps: int, tile: int, programs: int = Tiles.programs) -> Tiles:
     """Short sequences share a program among channels. Each class of length is one more kernel to compile."""
     lanes, runs = 32 * warps, triton.cdiv(task.length, steps)
-    return Tiles(lanes, warps, steps, tile, 8 if runs <= 16 else lanes, True, programs)
+    return Tiles(lanes, warps, steps, tile, 1 if runs <= 1 else 8 if runs <= 16 else lanes, True, programs)

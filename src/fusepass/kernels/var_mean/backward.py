@@ -1,6 +1,8 @@
-"""The backward kernel and its launch: dx = (x − mean) · slope + level, with one of each for every result."""
+"""The backward kernel and its launch: dx = (x − mean) · 2 · dvar / (n − correction) + dmean / n."""
 
 from __future__ import annotations
+
+import math
 
 import triton
 import triton.language as tl
@@ -12,27 +14,37 @@ from fusepass.strides import dense_strides, order_of
 from fusepass.var_mean_form import Form
 
 
-@triton.jit(do_not_specialize=["kept_count", "reduced_count", "span"])
+@triton.jit(do_not_specialize=["kept_count", "reduced_count", "span", "size"])
 def spread_back(
-    dx, x, mean, slope, level, x_kept, x_reduced, dx_kept, dx_reduced, places, kept_count, reduced_count, span,
-    P: tl.constexpr,
+    dx, x, saved, dspread, dmean, x_kept, x_reduced, dx_kept, dx_reduced, places, kept_count, reduced_count, span,
+    size, slope_factor, level_factor, ROOT: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
     _, kept, reduced, end = tile_of(kept_count, reduced_count, span, P)
     live = kept < kept_count
     place, inside = offset(result_of(kept, P), places), live & (reduced < end)
     values = tl.load(addresses(x, offset(kept, x_kept) + offset(reduced, x_reduced), P), inside).to(tl.float32)
-    gradient = (values - tl.load(mean + place, live)) * tl.load(slope + place, live) + tl.load(level + place, live)
+    dvar = tl.load(dspread + place, live).to(tl.float32)
+    if ROOT:
+        spread = tl.load(saved + place, live, 0.0)
+        dvar = tl.where(spread == 0, 0.0, tl.div_rn(dvar, 2 * spread))
+    gradient = (values - tl.load(saved + size + place, live)) * (dvar * slope_factor)
+    if dmean is not None:
+        gradient += tl.load(dmean + place, live).to(tl.float32) * level_factor
     tl.store(addresses(dx, offset(kept, dx_kept) + offset(reduced, dx_reduced), P), gradient, inside)
 
 
 @programmed
 def backward(program: Program, buffers: list[Buffer], form: Form) -> Buffer:
-    """The buffers are x, then the mean, the slope and the level in fp32."""
+    """The buffers are x, what the forward saved, the spread's gradient and perhaps the mean's."""
     x, *others = buffers
     dx = program.empty(x.shape, x.meta.dtype, dense_strides(x.shape, order_of(x.strides)))
     if x.meta.numel():
         walk = plan.walk([x, dx], form.dims, program.processors, writes=True)
-        numbers = *walk.indices(0), *walk.indices(1), walk.places, *walk.counts, walk.span
-        others = [program.contiguous(buffer) for buffer in others]
-        program.launch(spread_back, [walk.programs], dx, x, *others, *numbers, walk.plan, num_warps=walk.warps)
+        count = form.count(x.shape)
+        factors = 2 / (count - form.correction) if count != form.correction else math.inf, 1 / count
+        numbers = *walk.indices(0), *walk.indices(1), walk.places, *walk.counts, walk.span, x.meta.numel() // count
+        tensors = dx, x, *[*map(program.contiguous, others), None][:3]
+        program.launch(
+            spread_back, [walk.programs], *tensors, *numbers, *factors, form.root, walk.plan, num_warps=walk.warps
+        )
     return dx

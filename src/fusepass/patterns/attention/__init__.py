@@ -33,7 +33,7 @@ def _match(root: Value, side: int, context: Context, proves: bool) -> Fusion:
     changes = Changes(attention.axes, proves)
     for edit in scores.edits:
         changes.add(edit)
-    if proves and not context.force and sdpa_call.applies(attention, scores, changes):
+    if proves and not context.force and sdpa_call.applies(attention, scores, changes, context):
         return sdpa_call.fusion(attention, scores, changes)
     return triton_call.fusion(attention, scores, changes, context)
 

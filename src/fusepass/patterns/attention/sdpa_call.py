@@ -9,20 +9,24 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fusepass.graph.fusion import Fusion, Operand, example
+from fusepass import compat
+from fusepass.graph.fusion import Context, Fusion, Operand, example
 from fusepass.graph.indices import extent
+from fusepass.graph.sameness import same
 from fusepass.ops._attention import UNLIMITED, Change
 from fusepass.ops._sdpa import watched
 from fusepass.patterns.attention.changes import Changes
+from fusepass.patterns.attention.payoff import inductor_calls_sdpa, threshold
 from fusepass.patterns.attention.reading import Attention
 from fusepass.patterns.attention.scores import Scores
 from fusepass.patterns.attention.triton_call import describe, dtypes
 
 # Measured on an H100. Below these, our kernels and their cheaper launch are level or ahead.
-_WIDTHS = range(64, 129, 8)
+_WIDTHS = range(40, 257, 8)
 _LEAST_LENGTH = 192
 _LEAST_SCORES = 1 << 23
-_LEAST_FOR_ONE_QUERY = 512  # keys, from which ours take two launches
+_LEAST_FOR_ONE_QUERY = 257  # keys, from which ours take two launches
+_LEAST_FOR_WIDE_HEADS = 65  # as a length, for heads of over 64 channels
 _OURS_FROM_LENGTH = 4096  # for plain bf16 inference with heads of 64, where ours needs no maximum
 
 
@@ -34,37 +38,51 @@ def has_cudnn(device: torch.device) -> bool:
     return torch.backends.cudnn.is_available() and torch.backends.cuda.cudnn_sdp_enabled() and not deterministic
 
 
-def applies(attention: Attention, scores: Scores, changes: Changes) -> bool:
-    """Symbolic sizes stay with our kernels, since cuDNN builds a new plan for every shape."""
-    sizes = [extent(axis) for axis in (*changes.axes, scores.product.summed, attention.channels)]
-    if not all(isinstance(size, int) for size in sizes) or not has_cudnn(attention.root.value.device):
+def applies(attention: Attention, scores: Scores, changes: Changes, context: Context) -> bool:
+    """cuDNN plans again for every shape, so it gets symbolic sizes only where inductor would call it too."""
+    root, weights = attention.root.value, attention.weights
+    *sizes, dim, value_dim = (extent(axis) for axis in (*changes.axes, scores.product.summed, attention.channels))
+    if not (isinstance(dim, int) and isinstance(value_dim, int) and dim == value_dim and dim in _WIDTHS):
         return False
-    root = attention.root.value
     if root.requires_grad and (root.storage.exposed or root.storage.writes[root.writes_seen :]):
         return False  # SDPA's backward reads its result
-    *_, queries, keys, dim, value_dim = sizes
     dtype = scores.product.op.outputs[0].dtype
     half = dtype != torch.float32 and dtypes(attention, scores) == (dtype, dtype)
-    plain = not attention.weights.sinks and not attention.weights.dropout and scores.scale > 0
-    causal = len(changes.items) == 1 and queries == keys and _is_causal(changes.items[0], dtype)
+    if not (half and has_cudnn(root.device)) or weights.sinks or scores.scale <= 0:
+        return False
+    if weights.dropout or not all(isinstance(size, int) for size in sizes):
+        gains = dim > 64 or not (weights.dropout or (dim == 64 and not root.requires_grad))
+        draws_freely = not (weights.dropout and context.fallback_random)
+        if changes.items or not (gains and draws_freely and inductor_calls_sdpa(attention)):
+            return False
+    elif changes.items and not (
+        len(changes.items) == 1 and sizes[-2] == sizes[-1] and _is_causal(changes.items[0], dtype)
+    ):
+        return False
     held = [set(term.core().indices) & set(attention.outer) for term in (scores.query, scores.key, attention.value)]
     heads = held[0] == set(attention.outer) and held[1] == held[2]
-    large = min(queries, keys) >= _LEAST_LENGTH and math.prod(sizes[:-2]) >= _LEAST_SCORES
-    large |= queries == 1 and held[0] == held[1] and keys >= _LEAST_FOR_ONE_QUERY
-    unshifted = dtype == torch.bfloat16 and dim == 64 and not (changes.items or root.requires_grad)
-    large &= not (unshifted and min(queries, keys) >= _OURS_FROM_LENGTH)
     operands = (term for start in (scores.query, scores.key, attention.value) for term in start.history())
     aligned = all(isinstance(term.value.offset, int) and term.value.offset % 8 == 0 for term in operands)
-    return (
-        half
-        and aligned
-        and plain
-        and (causal or not changes.items)
-        and heads
-        and large
-        and dim == value_dim
-        and dim in _WIDTHS
-    )
+    unshifted = dtype == torch.bfloat16 and dim == 64 and not (changes.items or root.requires_grad)
+    return heads and aligned and _is_large(sizes, dim, root.requires_grad, held[0] != held[1], unshifted)
+
+
+def _is_large(sizes: list[Any], dim: int, trains: bool, grouped: bool, unshifted: bool) -> bool:
+    """A symbolic size counts as large, so that no guard is needed. Decoding meets too many lengths for that."""
+
+    def reaches(size: Any, least: int) -> bool:
+        return not isinstance(size, int) or size >= least
+
+    *_, queries, keys = sizes
+    if not reaches(queries, 2):
+        return isinstance(math.prod(sizes), int) and keys >= _LEAST_FOR_ONE_QUERY and not grouped
+    if dim > 128:
+        return reaches(keys, _LEAST_FOR_WIDE_HEADS)
+    if unshifted and reaches(queries, _OURS_FROM_LENGTH) and reaches(keys, _OURS_FROM_LENGTH):
+        return False
+    least = _LEAST_LENGTH if dim <= 64 else min(_LEAST_LENGTH, _LEAST_FOR_WIDE_HEADS)
+    long = reaches(keys, least) and (trains or reaches(queries, least))
+    return long and reaches(math.prod(sizes), _LEAST_SCORES)
 
 
 def _is_causal(change: Change, dtype: torch.dtype) -> bool:
@@ -86,6 +104,7 @@ def fusion(attention: Attention, scores: Scores, changes: Changes) -> Fusion:
     ]
     root = attention.root.value
     settings = {"scale": scores.scale, "is_causal": bool(changes.items), "enable_gqa": bool(group)}
+    settings["dropout_p"] = attention.weights.dropout
     return Fusion(
         root=attention.root,
         axes=(batch, heads + group, attention.queries, attention.channels),
@@ -95,6 +114,7 @@ def fusion(attention: Attention, scores: Scores, changes: Changes) -> Fusion:
         replaces=[scores.product.op, attention.weights.softmax, attention.product.op],
         deduced=[*scores.deduced, *changes.deduced],
         detail=describe("SDPA", attention, changes),
+        **threshold(attention, changes, dtype, None),
     )
 
 
@@ -102,7 +122,7 @@ def _call(operands: list[Any], working: torch.dtype, dtype: torch.dtype, trains:
     def ready(tensor: Any) -> Any:
         fake = example(tensor)
         *strides, last = fake.stride()
-        aligned = last == 1 and not any(stride % 8 or not stride for stride in strides)
+        aligned = same(last, 1) and all(same(stride % 8, 0) and compat.hint(stride) for stride in strides)
         tensor = tensor if fake.dtype == working else tensor.to(working)
         return tensor if aligned else tensor.contiguous()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -11,12 +10,12 @@ import torch
 
 from fusepass import compat
 from fusepass.graph.fusion import Context, Fusion, Operand, example
-from fusepass.graph.indices import Axis, extent
+from fusepass.graph.indices import extent
 from fusepass.graph.layout import memory_order
 from fusepass.graph.refusal import require
-from fusepass.graph.terms import MOVES, Term
 from fusepass.ops import _attention as ops
 from fusepass.patterns.attention.changes import Changes, made
+from fusepass.patterns.attention.payoff import steps_between, threshold
 from fusepass.patterns.attention.reading import Attention
 from fusepass.patterns.attention.scores import Scores
 
@@ -37,8 +36,6 @@ def fusion(attention: Attention, scores: Scores, changes: Changes, context: Cont
         require(sizes.at_most(length, ops.LONGEST), f"there are over {ops.LONGEST} queries or keys")
     axes = (*outer, queries, attention.channels)
     working, computed = dtypes(attention, scores)
-    if computed == torch.float32 and not context.force:
-        _check_fp32_pays(attention, changes, (dim, attention.channels))
     operands = {
         "tensors": [
             Operand(term, (*outer, *inner), broadcasts=True)
@@ -55,7 +52,7 @@ def fusion(attention: Attention, scores: Scores, changes: Changes, context: Cont
         "sinks": weights.sinks and Operand(weights.sinks, (*outer, queries, ()), broadcasts=True),
     }
     settings = {"scale": scores.scale, "dropout": weights.dropout, "precision": context.precision}
-    settings |= {"rounds": all(dtype == computed for dtype in _dtypes_between(scores, weights.scores))}
+    settings |= {"rounds": all(term.value.dtype == computed for term in steps_between(attention))}
     settings |= {"order": memory_order(root, axes), "differentiable": root.value.requires_grad}
     return Fusion(
         root=root,
@@ -66,21 +63,8 @@ def fusion(attention: Attention, scores: Scores, changes: Changes, context: Cont
         replaces=[scores.product.op, weights.softmax, attention.product.op],
         deduced=[*scores.deduced, *changes.deduced],
         detail=describe("Triton", attention, changes),
+        **threshold(attention, changes, computed, context.precision),
     )
-
-
-def _check_fp32_pays(attention: Attention, changes: Changes, widths: tuple[Axis, Axis]) -> None:
-    """Wide fp32 heads spill from the registers. On an H100 inductor is then ahead, unless a band halves our work.
-
-    Symbolic sizes always fuse, and so do scores that would take inductor 4 GiB or more.
-    """
-    sizes = [extent(axis) for axis in (*changes.axes, *widths)]
-    if not all(isinstance(size, int) for size in sizes) or math.prod(sizes[:-2]) >= 2**30:
-        return
-    trains = attention.root.value.requires_grad and all(change.band is None for change in changes.items)
-    widest = 64 if trains else 128
-    reason = f"inductor is faster for float32 heads of over {widest} channels{' in training' * trains}"
-    require(max(sizes[-2:]) <= widest, f"{reason}; fusepass.force fuses them, which saves memory")
 
 
 def dtypes(attention: Attention, scores: Scores) -> tuple[torch.dtype, torch.dtype]:
@@ -93,15 +77,6 @@ def dtypes(attention: Attention, scores: Scores) -> tuple[torch.dtype, torch.dty
     widened = all(any(step.value.dtype == second for step in term.history()) for term in (scores.query, scores.key))
     narrow = first == second or (widened and all(edit.kind != "cap" for edit in scores.edits))
     return working, second if narrow else torch.float32
-
-
-def _dtypes_between(scores: Scores, last: Term) -> Iterator[torch.dtype]:
-    """In which the model computes the first product, and the steps after it."""
-    term = scores.product.left.via
-    while term is not None and term is not last.via:
-        if term.op.name not in MOVES:
-            yield term.value.dtype
-        term = term.via
 
 
 def describe(runner: str, attention: Attention, changes: Changes) -> str:

@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 
+from fusepass import compat
 from fusepass.graph.fusion import Context, Fusion, Operand, Pattern
 from fusepass.graph.indices import Axis, extent, indices
 from fusepass.graph.ir import Op, Value
+from fusepass.graph.payoff import at_least, fields
 from fusepass.graph.queries import CONTRACTIONS, Linear, downstream, layer_norm, linear, product
 from fusepass.graph.refusal import Refusal, found, require
 from fusepass.graph.sameness import same_axes
@@ -26,6 +28,9 @@ from fusepass.patterns.trimul.planes import Planes, read_planes, whole_product
 
 _AFTER = CONTRACTIONS | {"native_layer_norm", "mul", "div", "add"}
 _LONGEST_BACK = 9  # scale, norm, sum, gate, projection, bias, gate, keep, residual
+_NARROW = 256 * 256  # weights in a layer. Each counts twice at fp32 accuracy, and twice again in training
+_WEIGHTS_FOR_A_PAIR = 32
+_WIDEST_TILE = 768  # channels. With more, a tile holds half as many pairs, and only long contractions make up for that
 
 
 def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
@@ -115,7 +120,7 @@ def _whole(root: Value, anchor: Op, precision: str) -> Fusion:
         dtype=dtype,
         replaces=[*(op for own in backs for op in own.planes.ops), *(layer.op for layer in layers)],
         detail=f"{' and '.join(own.form for own in fronts)}, {back.form}",
-        too_small=_too_small(front.pair_axes, front.channels, front.hidden),
+        **_threshold(front.pair_axes, front.channels, front.hidden, settings[0]),
     )
 
 
@@ -124,17 +129,17 @@ def _front_only(root: Value, precision: str) -> Fusion:
     t = found(read_planes(term), "the product is used only through a view that cannot be followed")
     front = read_front(t, [])
     dtype = _one_dtype(front.layers)
-    *leading, row, column = front.pair_axes
+    (*leading, row, column), settings = front.pair_axes, _settings(root, dtype, precision, front, None)
     return Fusion(
         root=term,
         axes=(*leading, front.hidden, row, column),
-        function=partial(calls.call, **_settings(root, dtype, precision, front, None)),
+        function=partial(calls.call, **settings),
         operands=calls.front_operands(front, root),
         dtype=dtype,
         replaces=[*t.ops, *(layer.op for layer in front.layers)],
         detail=f"{front.form}, up to the product",
-        too_small=_too_small(front.pair_axes, front.channels, front.hidden),
         partial=True,
+        **_threshold(front.pair_axes, front.channels, front.hidden, settings),
     )
 
 
@@ -145,28 +150,33 @@ def _back_only(root: Value, anchor: Op, precision: str) -> Fusion:
     *leading, row, column = pair_axes
     logits = first.logits and Operand(first.logits, (*pair_axes, first.gated_axis(hidden)), broadcasts=True)
     given = [{"t": Operand(back.norm.input, (*leading, hidden, row, column)), "logits": logits} for back in backs]
+    settings = [_settings(root, dtype, precision, None, back) for back in backs]
     return Fusion(
         root=first.root,
         axes=(*pair_axes, first.channels),
-        function=partial(calls.summed, settings=[_settings(root, dtype, precision, None, back) for back in backs]),
+        function=partial(calls.summed, settings=settings),
         operands=[own | calls.back_operands(back, pair_axes, hidden) for own, back in zip(given, backs, strict=True)],
         dtype=dtype,
         replaces=[first.layer.op],
         detail=f"from the product on, {first.form}",
-        too_small=_too_small(pair_axes, first.channels, hidden),
         partial=True,
+        **_threshold(pair_axes, first.channels, hidden, settings[0]),
     )
 
 
-def _too_small(pair_axes: list[Axis], channels: Axis, hidden: Axis) -> str:
+def _threshold(pair_axes: list[Axis], channels: Axis, hidden: Axis, settings: dict[str, Any]) -> dict[str, Any]:
     """Each tile of pairs walks through all the weights, so wide layers need enough pairs to fill the GPU.
 
-    On an H100 at C = H = 768, inductor is ahead at 1,024 pairs and behind at 9,216. Symbolic sizes always fuse.
+    `make sweep` measured this on an H100.
     """
-    pairs, weights = math.prod(map(extent, pair_axes)), extent(channels) * extent(hidden)
-    if isinstance(pairs, int) and isinstance(weights, int) and pairs < 4096 and weights > 384 * 384:
-        return f"layers with C · H above 384² need 4096 pairs, and there are {pairs}"
-    return ""
+    pairs, widths = math.prod(map(extent, pair_axes)), [compat.hint(extent(axis)) for axis in (channels, hidden)]
+    exact = settings["working"] == torch.float32 and settings["precision"] == "highest"
+    weights = math.prod(widths) * (1 + exact) * (1 + settings["differentiable"])
+    if weights <= _NARROW and math.prod(widths) < _NARROW:
+        return {}
+    least = weights // _WEIGHTS_FOR_A_PAIR * (16 if max(widths) > _WIDEST_TILE else 1)
+    subject = f"{'training with ' * settings['differentiable']}a layer of {widths[0]} × {widths[1]}"
+    return fields(subject, [at_least(pairs, least, "pairs")])
 
 
 def _one_dtype(layers: list[Linear]) -> torch.dtype:
