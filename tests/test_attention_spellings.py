@@ -446,6 +446,13 @@ class TestLoweringToSdpa:
         assert forms(report) == [f"{runner}: dropout"] and 0.4 < kept.eq(0).float().mean() < 0.6
         torch.testing.assert_close(kept, 2 * (q @ q.mT / 64).softmax(-1) * kept.ne(0), rtol=0.04, atol=0)
 
+    def test_not_where_dropout_takes_everything(self):
+        def model(q):
+            return F.dropout((q @ q.mT / 64).softmax(-1), 1.0) @ q
+
+        report = check(model, *tensors([(1, 2, 32, 128)], BF16), compiler=partial(rewritten, force=False))
+        assert forms(report) == ["Triton: dropout"]
+
     def test_not_where_its_result_is_overwritten_in_training(self):
         def model(q, k, v):
             return ((q @ k.mT).softmax(-1) @ v).add_(q)

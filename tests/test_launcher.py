@@ -1,5 +1,6 @@
 """The short cuts from a graph to an op, and from a launch to the kernel."""
 
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,9 +9,11 @@ import torch
 import torch.nn.functional as F
 import triton
 from support import DEVICE, OPTIONS, check, through_inductor
+from torch.testing._internal.two_tensor import TwoTensor
 from triton.backends.nvidia.driver import CudaLauncher
 
-from fusepass import backend
+import fusepass
+from fusepass import backend, ops
 from fusepass.kernels.launcher import Address, Loose, aligned_together, as_compiled, direct_launcher, replaced
 from fusepass.ops._forms import spelled
 
@@ -88,6 +91,25 @@ def test_values_that_memory_does_not_show_still_take_the_dispatcher(lazy):
     form = spelled(x.dtype, dims=(1,), keepdim=False, correction=1, root=False)
     results = torch.ops.fusepass.var_mean.default.directly([x], form, False)
     torch.testing.assert_close(results, torch.var_mean(x.clone(), 1))
+
+
+def test_a_graph_without_inductor_dispatches_for_a_subclass(monkeypatch):
+    def model(x, pair):
+        return *torch.var_mean(x, 1), *ops.var_mean(pair, 1)
+
+    monkeypatch.setattr(backend, "_is_bare", lambda others, inputs: True)
+    x, y = (torch.randn(4, 9, device=DEVICE) for _ in "xy")
+    with fusepass.record() as report:
+        *ours, _, mean = torch.compile(model, backend="fusepass", options=OPTIONS)(x, TwoTensor(x, y))
+    assert report.fused
+    torch.testing.assert_close((*ours, mean.a, mean.b), (*torch.var_mean(x, 1), x.mean(1), y.mean(1)))
+
+
+def test_a_guard_on_sizes_does_not_bring_inductor_back(monkeypatch):
+    monkeypatch.setattr(backend, "_is_bare", lambda others, inputs: True)
+    monkeypatch.setattr(backend, "skip_dispatch_in_inductor", lambda: pytest.fail("inductor was called"))
+    fast = partial(through_inductor, dynamic=True)
+    assert check(lambda q: (q @ q.mT).softmax(-1) @ q, torch.randn(2, 5, 8, device=DEVICE), compiler=fast).fused
 
 
 def test_a_fused_norm_leaves_nothing_for_inductor(monkeypatch):

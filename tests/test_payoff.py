@@ -1,8 +1,10 @@
 """Sites that are too small to pay: the thresholds, `force`, and the one guard under dynamic shapes."""
 
+from unittest import mock
+
 import pytest
 import torch
-from support import DEVICE, FP32, assert_as_accurate, in_float64
+from support import BF16, DEVICE, FP32, assert_as_accurate, in_float64
 from sweep_cases import Shape
 
 import fusepass
@@ -121,6 +123,59 @@ def test_a_declared_range_is_decided_by_the_first_call(first, small_threshold):
     for length in (first, 7, 40):
         counted.check(rows(length, min=2, max=64))
     assert counted.fused == [first >= 20]
+
+
+def test_a_threshold_next_to_the_least_size_does_not_fix_the_size(small_threshold):
+    counted = Counted(lambda x: torch.var_mean(x, 1))
+    for length in (3, 2, 3, 9):
+        counted.check(rows(length, 70))
+    assert counted.fused == [1, 0]
+
+
+def attend(q):
+    return torch.einsum("hij,hjd->hid", torch.einsum("hid,hjd->hij", q, q).softmax(-1), q)
+
+
+def decisions(model, *calls, **limits):
+    """How many sites each compilation would fuse in training. Each call gives its tensors' heads and lengths."""
+    counts = []
+
+    def backend(module, example_inputs):
+        counts.append(sum(site.reason is None for site in fuse(module, Options())))
+        return lambda *args: [torch.empty(0)] * len(calls[0])
+
+    fast = torch.compile(model, backend=backend)
+    for shapes in calls:
+        args = [torch.empty(*shape, 64, dtype=BF16, device="meta", requires_grad=True) for shape in shapes]
+        for arg in args:
+            torch._dynamo.mark_dynamic(arg, 1, **limits)
+        with torch.enable_grad(), mock.patch("fusepass.driver.obstacle", return_value=None):
+            fast(*args)
+    return counts
+
+
+@pytest.mark.parametrize(("longest", "fused"), [(8192, 0), (65536, 1)])
+def test_a_declared_range_that_could_run_out_of_memory_fuses(longest, fused):
+    assert decisions(attend, [(8, 256)], [(8, longest)], min=2, max=longest) == [fused]
+
+
+def test_memory_is_worth_one_more_compilation():
+    def model(first, second):
+        return attend(first), attend(second)
+
+    calls = [[(64, 300), (8, length)] for length in (256, 8192, 65536)]
+    assert decisions(model, *calls[:2]) == [1]
+    torch.compiler.reset()
+    assert decisions(model, *calls) == [1, 2]
+
+
+@pytest.mark.parametrize(("backend", "length"), [("inductor", 5), ("fusepass", 5), ("fusepass", 30)])
+def test_the_caches_hand_the_guard_to_no_graph_that_cannot_take_it(backend, length, small_threshold, monkeypatch):
+    monkeypatch.setenv("FUSEPASS_INTERPRET", "1")
+    for name, limits in (("fusepass", {}), (backend, {"min": 2, "max": 64})):
+        torch.compiler.reset()
+        fast, x = torch.compile(lambda x: torch.std_mean(x, 1), backend=name), rows(length, **limits)
+        torch.testing.assert_close(fast(x), torch.std_mean(x, 1))
 
 
 def test_the_guard_outlasts_inductors_caches(small_threshold):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 from torch.fx import GraphModule, Node
+from torch.nn import Parameter
 
 from fusepass import compat
 from fusepass.driver import fuse, has_candidates
@@ -51,7 +52,11 @@ class Backend:
         if compat.dtensor_type() and any(map(is_distributed, calls(module))):
             # Ranks trace DTensors differently, and on a warm start torch's cache would give one another's graph.
             compat.add_to_cache_key(inductor, "fusepass rank", str(torch.distributed.get_rank()))
+        earlier = len(compat.size_guards())
         sites = fuse(module, ours)
+        if added := compat.size_guards()[earlier:]:
+            # torch's caches would hand them on to a compilation that cannot take them, even to plain inductor's.
+            compat.add_to_cache_key(inductor, "fusepass guards", str([guard.expr for guard in added]))
         if any(site.reason is None for site in sites):
             compiled = compile_fused(module, example_inputs, inductor, ours, split)
         else:
@@ -69,7 +74,8 @@ def compile_fused(
     """Hands over a graph that calls our ops. `inductor` is used up."""
     others = _other_calls(module)
     if not split and _is_bare(others, inputs) and compat.has_default_settings(inductor):
-        skip_dispatch_in(module)
+        if all(type(value) in (Tensor, Parameter) for value in inputs if isinstance(value, Tensor)):
+            skip_dispatch_in(module)
         return _with_aligned_inputs(module.forward) if _SDPA in others else module.forward
     skip_dispatch_in_inductor()
     compat.add_to_cache_key(inductor, "fusepass", f"{source_hash()} {options}")

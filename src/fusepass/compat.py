@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
@@ -35,6 +35,8 @@ REGION = "invoke_subgraph"  # its arguments are a body, a name, and the body's i
 MAKE_DUAL = "_make_dual"
 TRITON_LAUNCH = "triton_kernel_wrapper_mutation"
 
+_KEYED = "unsafe_marked_cacheable_functions"  # an entry of inductor's config that is part of its caches' keys
+
 
 def inductor(mode: str | None, options: dict[str, Any]) -> Any:
     """The callable that `torch.compile(backend="inductor", mode=..., options=...)` would use."""
@@ -57,18 +59,17 @@ def call_directly_from_inductor(op: OpOverload, attribute: str) -> None:
 
 
 def add_to_cache_key(compiler: Any, entry: str, key: str) -> None:
-    """This config entry is part of the key of inductor's cache and of AOTAutograd's."""
+    """Of inductor's cache and of AOTAutograd's."""
     from torch._inductor import config
 
-    name = "unsafe_marked_cacheable_functions"
-    compiler.config[name] = {**compiler.config.get(name, getattr(config, name)), entry: key}
+    compiler.config[_KEYED] = {**compiler.config.get(_KEYED, getattr(config, _KEYED)), entry: key}
 
 
 def has_default_settings(compiler: Any) -> bool:
     """Whether the user has asked inductor for no mode, no option and no CUDA graphs."""
     from torch._inductor import config
 
-    return not compiler.config and not config.triton.cudagraphs
+    return compiler.config.keys() <= {_KEYED} and not config.triton.cudagraphs
 
 
 def fallback_random(options: dict[str, Any]) -> bool:
@@ -274,18 +275,40 @@ def hint(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
 
 
-def may_be_guarded(condition: torch.SymBool) -> bool:
-    """Not if it is settled anyway, nor if a size in it has a declared range, which a guard must not narrow."""
-    from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
+def is_settled(condition: Any) -> bool:
+    """Whether a bool or a SymBool is the same for all the sizes that the graph may get."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    declared, sizes = set(), cast(Any, condition.node.shape_env)
+    return statically_known_true(condition) or statically_known_true(torch.sym_not(condition))
+
+
+def may_be_guarded(condition: Any) -> bool:
+    """Not if it is settled. Nor if it would narrow a declared range, or leave a size one value, which would raise."""
+    from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
+
+    if is_settled(condition):
+        return False
+    formula, sizes = condition.node.expr, condition.node.shape_env
     for tracked in sizes.tracked_fakes or ():
         limits = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
         for size, limit in zip(getattr(tracked.fake, "shape", ()), limits, strict=False):
-            if isinstance(size, torch.SymInt) and isinstance(limit, StrictMinMaxConstraint):
-                declared |= size.node.expr.free_symbols
-    settled = statically_known_true(condition) or statically_known_true(torch.sym_not(condition))
-    return not settled and not declared & condition.node.expr.free_symbols
+            declared = isinstance(size, torch.SymInt) and isinstance(limit, StrictMinMaxConstraint)
+            if declared and size.node.expr.free_symbols & formula.free_symbols:
+                return False
+    (symbol, *others), bounds = formula.free_symbols, sizes.var_to_range
+    if others or "Mod(" in str(formula):
+        return True
+    present = int(sizes.size_hint(symbol))
+    neighbours = (size for size in (present - 1, present + 1) if size in bounds[symbol])
+    return any(bool(formula.subs(symbol, size)) == hint(condition) for size in neighbours)
+
+
+def size_guards() -> list[Any]:
+    """The live list of them for the frame that is being compiled. Each has an `expr`."""
+    from torch._guards import TracingContext
+
+    sizes = getattr(getattr(TracingContext.try_get(), "fake_mode", None), "shape_env", None)
+    return sizes.guards if sizes else []
 
 
 def hint_if_bounded(size: Any) -> Any:

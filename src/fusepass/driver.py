@@ -6,18 +6,17 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from fusepass import compat
-from fusepass.graph import payoff
 from fusepass.graph.choice import choose
 from fusepass.graph.expansion import expand, settle
 from fusepass.graph.fusion import Context, Fusion, Pattern
 from fusepass.graph.ir import Op, Trace
 from fusepass.graph.legality import Legal, check
+from fusepass.graph.payoff import Payoff, TooSmall
 from fusepass.graph.refusal import FallbackWarning, Refusal, require
 from fusepass.graph.rewrite import rewrite
 from fusepass.graph.shadow import called_names, shadow
@@ -39,7 +38,6 @@ class _Finding:
     anchor: Op
     legal: list[Legal] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)  # for the largest match first
-    conditions: list[Any] = field(default_factory=list)  # on symbolic sizes, for a match to pay
 
 
 @dataclass
@@ -47,7 +45,7 @@ class Decision:
     sites: list[Site] = field(default_factory=list)
     fused: dict[Legal, Site] = field(default_factory=dict)
     rewrites: list[tuple[Trace, list[Legal], list[Op]]] = field(default_factory=list)  # `rewrite`'s arguments
-    conditions: list[Any] = field(default_factory=list)  # `payoff.guard`'s
+    payoff: Payoff = field(default_factory=Payoff)
 
 
 def fuse(module: GraphModule, options: Options) -> list[Site]:
@@ -55,7 +53,7 @@ def fuse(module: GraphModule, options: Options) -> list[Site]:
     decision = decide(module, options, obstacle)
     for trace, chosen, concealed in decision.rewrites:
         rewrite(trace, chosen, concealed)
-    payoff.guard(decision.conditions)
+    decision.payoff.guard()
     return decision.sites
 
 
@@ -82,7 +80,7 @@ def decide(module: GraphModule, options: Options, obstacle: Obstacle) -> Decisio
         expansions = expand(module)
         with compat.faking(compat.fake_mode_of(module.graph)):
             for trace in shadow(module):
-                _decide(list(_find(patterns, trace, options, obstacle)), trace, decision)
+                _decide(list(_find(patterns, trace, options, obstacle, decision.payoff)), trace, decision)
     except Exception as error:
         logger.debug("matching failed", exc_info=True)
         warnings.warn(f"fusepass failed on a graph and left it to inductor: {error!r}", FallbackWarning, stacklevel=1)
@@ -106,7 +104,6 @@ def _decide(findings: list[_Finding], trace: Trace, decision: Decision) -> None:
             legal: Site(name, source, None, legal.fusion.detail + rest) for legal in finding.legal if legal in taken
         }
         decision.fused |= fused
-        decision.conditions += finding.conditions
         decision.sites += fused.values()
         if not fused:
             concealed += filter(None, [finding.pattern.to_conceal(finding.anchor)])
@@ -117,7 +114,9 @@ def _decide(findings: list[_Finding], trace: Trace, decision: Decision) -> None:
         decision.rewrites.append((trace, chosen, concealed))
 
 
-def _find(patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obstacle) -> Iterator[_Finding]:
+def _find(
+    patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obstacle, payoff: Payoff
+) -> Iterator[_Finding]:
     context = Context(options.precision or torch_precision(), options.force, options.fallback_random)
     claimed: set[Op] = set()
     for anchor, pattern in itertools.product(trace.ops, patterns):
@@ -126,8 +125,10 @@ def _find(patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obs
         finding = _Finding(pattern, anchor)
         for attempt in pattern.attempts(anchor, context):
             try:
-                legal = _accept(attempt(), finding, trace, options, obstacle)
-            except payoff.TooSmall as refusal:
+                legal = _accept(attempt(), pattern, trace, options, obstacle)
+                if not options.force:
+                    payoff.require_a_gain(legal.fusion)
+            except TooSmall as refusal:
                 finding.reasons.insert(0, str(refusal))
                 break
             except Refusal as refusal:
@@ -142,11 +143,8 @@ def _find(patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obs
             yield finding
 
 
-def _accept(fusion: Fusion, finding: _Finding, trace: Trace, options: Options, obstacle: Obstacle) -> Legal:
-    require(finding.pattern.name not in options.disable, "disabled by the option fusepass.disable")
+def _accept(fusion: Fusion, pattern: Pattern, trace: Trace, options: Options, obstacle: Obstacle) -> Legal:
+    require(pattern.name not in options.disable, "disabled by the option fusepass.disable")
     if unsupported := obstacle(fusion.root.value.device, options.interpret):
         raise Refusal(unsupported)
-    legal = check(fusion, trace)
-    if not options.force:
-        payoff.require_a_gain(fusion, finding.conditions)
-    return legal
+    return check(fusion, trace)

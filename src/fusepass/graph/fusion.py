@@ -47,6 +47,7 @@ class Fusion:
     any_strides: bool = False  # `layout.later_uses` has shown that the result need not have the root's
     too_small: str = ""  # the threshold below which it would not pay, if it has one
     pays: Any = False  # whether its sizes reach that: a bool or a SymBool
+    saves_memory: Any = False  # likewise, whether inductor's version could run out of it. It then counts as paying
     beside: Sequence[Term] = ()  # further results, none computed before the root. `function` then gives a tuple
     writes: Sequence[Op] = ()  # in-place ops that it takes the place of. The root is `Value.after` them
 

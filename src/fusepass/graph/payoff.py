@@ -10,9 +10,8 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-import torch
 
 from fusepass import compat
 from fusepass.graph.fusion import Fusion
@@ -32,25 +31,36 @@ def at_least(size: Any, least: Any, unit: str) -> Rule:
     return Rule(size >= least, f"{compat.hint(least):,} {unit}, and there are {compat.hint(size):,}")
 
 
-def fields(subject: str, rules: Sequence[Rule]) -> dict[str, Any]:
-    """Those of a `Fusion` that pays if it meets all the rules."""
+def fields(subject: str, rules: Sequence[Rule], saves_memory: Any = False) -> dict[str, Any]:
+    """Those of a `Fusion` that pays if it meets all the rules, or if it `saves_memory` that few GPUs have."""
     if not rules:
         return {}
     missed = next((rule for rule in rules if not compat.hint(rule.met)), rules[0])
-    pays = functools.reduce(operator.and_, (rule.met for rule in rules))
-    return {"pays": pays, "too_small": f"{subject} needs {missed.text}"}
+    pays = functools.reduce(operator.and_, (rule.met for rule in rules)) | saves_memory
+    return {"too_small": f"{subject} needs {missed.text}", "pays": pays, "saves_memory": saves_memory}
 
 
-def require_a_gain(fusion: Fusion, conditions: list[Any]) -> None:
-    """Adds to the `conditions` that the graph is to guard."""
-    if not fusion.too_small:
-        return
-    if isinstance(fusion.pays, torch.SymBool) and compat.may_be_guarded(fusion.pays):
-        conditions.append(fusion.pays)
-    if not compat.hint(fusion.pays):
+@dataclass
+class Payoff:
+    """Of one graph's sites."""
+
+    _pays: list[Any] = field(default_factory=list)
+    _memory: list[Any] = field(default_factory=list)  # of declined sites
+
+    def require_a_gain(self, fusion: Fusion) -> None:
+        if not fusion.too_small:
+            return
+        if guarded := compat.may_be_guarded(fusion.pays):
+            self._pays.append(fusion.pays)
+        if compat.hint(fusion.pays):
+            return
+        if not compat.is_settled(fusion.saves_memory):
+            if not (guarded and compat.may_be_guarded(fusion.saves_memory)):
+                return  # a later call could run out of memory
+            self._memory.append(fusion.saves_memory)
         raise TooSmall(f"too small to pay: {fusion.too_small}")
 
-
-def guard(conditions: Sequence[Any]) -> None:
-    """Call it outside `compat.faking`."""
-    bool(functools.reduce(operator.or_, conditions, False))
+    def guard(self) -> None:
+        """Call it outside `compat.faking`. Beside a site that pays, memory alone is worth another compilation."""
+        if functools.reduce(operator.or_, self._pays, False):
+            bool(functools.reduce(operator.or_, self._memory, False))

@@ -71,7 +71,7 @@ def threshold(attention: Attention, changes: Changes, dtype: torch.dtype, precis
     subject = (
         f"{'training' if trains else 'inference'} with {str(dtype).removeprefix('torch.')} heads of {dim} channels"
     )
-    return fields(subject, [Rule(rule.met | (scores >= most), rule.text) for rule in rules])
+    return fields(subject, rules, saves_memory=scores >= most)
 
 
 def _fills_the_gpu(attention: Attention, scores: Any, queries: Any, keys: Any, width: int, head_bytes: int) -> Rule:

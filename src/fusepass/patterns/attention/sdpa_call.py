@@ -52,7 +52,7 @@ def applies(attention: Attention, scores: Scores, changes: Changes, context: Con
         return False
     if weights.dropout or not all(isinstance(size, int) for size in sizes):
         gains = dim > 64 or not (weights.dropout or (dim == 64 and not root.requires_grad))
-        draws_freely = not (weights.dropout and context.fallback_random)
+        draws_freely = not (weights.dropout and context.fallback_random) and weights.dropout < 1
         if changes.items or not (gains and draws_freely and inductor_calls_sdpa(attention)):
             return False
     elif changes.items and not (
