@@ -61,6 +61,8 @@ def attention_calls(dtype, precision):
         call(1104, 1104, 4, softcap=3.0, dropout=0.1)
         for queries, keys, bias_bytes in itertools.product((16, 32, 64, 1104), (16, 32, 1104), (0, 4)):
             call(queries, keys, bias_bytes)
+    with torch.no_grad():
+        attention(*[torch.empty(128, 256, 64, dtype=dtype)] * 3, precision=precision)  # tall tiles
     for keys in powers(1024, 16384):  # a lone query's keys are cut into pieces
         k = torch.empty(1, 1, keys, _attention.WIDEST, dtype=dtype)
         attention(torch.empty(1, 4, 1, _attention.WIDEST, dtype=dtype), k, k, precision=precision)

@@ -166,6 +166,13 @@ def test_wide_heads_with_padded_keys(dim, dtype):
     assert check_training(model, *args, padding).fused and check(model, *args, padding).fused
 
 
+@pytest.mark.parametrize(("length", "dim", "scale"), [(256, 64, 0.125), (333, 40, 0.125), (333, 64, 4.0)])
+def test_many_plain_heads_of_middling_length(length, dim, scale):
+    """They have tiles of their own. The large scale makes the unshifted softmax start again."""
+    args = [randn(16, 8, length, dim, dtype=BF16) for _ in "qkv"]
+    assert forms(check(lambda q, k, v: (q @ k.mT * scale).softmax(-1) @ v, *args)) == ["Triton: plain"]
+
+
 @pytest.mark.parametrize("keys", [100, 1000])
 def test_one_query_trains(keys):
     def model(q, k, v):

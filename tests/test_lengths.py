@@ -68,7 +68,7 @@ FORMS = {
 def documented(form):
     """For 100 lengths and for any, in inference and then in training."""
     page = (Path(__file__).parents[1] / "docs" / "sizes.md").read_text(encoding="utf-8")
-    return list(map(int, re.search(rf"^\| {form} \|(.*)\|$", page, re.MULTILINE)[1].split("|")))
+    return list(map(int, re.search(rf"^\| {form} \|([\d |]*)\|$", page, re.MULTILINE)[1].split("|")))
 
 
 def count_builds(form, trains):

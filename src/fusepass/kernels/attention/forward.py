@@ -35,6 +35,8 @@ def forward(
         _attend(problem, problem.k, problem.v, *map(View.of, results), saves=True)
         return results
     out = _with_heads_as_queries(problem, View.of(results[0]))
+    if problem.dtype == torch.bfloat16 and not (form.steps or problem.sides):
+        problem.tall = tuning.tall_tiles_pay(problem.width, math.prod(problem.outer), problem.queries, problem.keys)
     if _may_be_quick(problem):
         _quick_or_not(problem, out)
     elif (pieces := _pieces(problem)) > 1:
@@ -52,9 +54,8 @@ def _attend(
     launch = prepare_launch(problem, "attend", matrices, [stats], quick=quick)
     axes, plan = launch.axes, replace(launch.plan, saves=saves, pieces=pieces > 1, gated=unusual is not None)
     if problem.dtype == torch.bfloat16 and not (saves or plan.pieces or plan.banded or plan.dropout or plan.has_sinks):
-        plan = replace(
-            plan, unshifted=tuning.unshifted_pays(max(plan.dim, plan.value_dim), problem.queries, problem.keys)
-        )
+        pays = tuning.unshifted_pays(max(plan.dim, plan.value_dim), problem.queries, problem.keys)
+        plan = replace(plan, unshifted=pays or problem.tall)
     tensors = (*launch.matrices(*matrices), axes.argument(stats), launch.lists)
     groups = math.prod(axes.sizes[:-1]) * triton.cdiv(axes.sizes[-1], plan.heads)
     grid = (groups * triton.cdiv(problem.queries, plan.block_q), pieces)

@@ -31,6 +31,7 @@ class Problem:
         limits = [min(max(limit, -self.queries), self.keys) for limit in limits]
         self.bands = list(zip(limits[::2], limits[1::2], strict=False))
         self.readable = [(self.queries, self.keys)] * len(self.sides)
+        self.tall = False  # the forward sets it
         self._step_sides = sum(step.tensor for step in form.steps)
 
     @property
@@ -86,6 +87,7 @@ class Problem:
             keys=self.keys,
             light=len(self.form.steps) <= 2 and not self.form.dropout,
             masks_keys=self.may_be_surveyed and any(view.strides[-1] for view in self.sides[: self._step_sides]),
+            tall=self.tall,
         )
         return tuning.tiles(work, self.program.capability)
 

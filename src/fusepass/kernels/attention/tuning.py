@@ -36,6 +36,7 @@ class Work(NamedTuple):
     keys: int
     light: bool  # few steps, and no dropout
     masks_keys: bool = False  # it is large, and a side varies along the keys
+    tall: bool = False  # see `tall_tiles_pay`
 
 
 # For widths up to 32, 64, 128 and 256.
@@ -74,6 +75,11 @@ def unshifted_pays(width: int, queries: int, keys: int) -> bool:
     return queries >= 64 and width <= 64 and keys >= (256 if width <= 32 else 1024)
 
 
+def tall_tiles_pay(width: int, heads: int, queries: int, keys: int) -> bool:
+    """For bfloat16 inference without steps. With the unshifted softmax they keep up with cuDNN at middling lengths."""
+    return width == 64 and queries >= 256 and 256 <= keys < 4096 and heads * queries >= 1 << 15
+
+
 def pieces(tiles: Tiles, parts: int, width: int, heads: int, queries: int, keys: int, processors: int) -> int:
     """Into how many the keys are cut, so that a few queries still fill the GPU. Merging costs more with each row."""
     slowness = parts**2 * (2 if tiles.queries <= 16 else 1) * (2 if width > 128 else 1)  # of one key
@@ -85,6 +91,8 @@ def pieces(tiles: Tiles, parts: int, width: int, heads: int, queries: int, keys:
 def tiles(work: Work, capability: int) -> Tiles:
     row = _HALF_WITH_A_BIAS if work[:2] == ("attend", "half") and work.tile_bytes else _TABLE[work[:2]]
     chosen = Tiles(*row[max(work.width.bit_length() - 6, 0)])
+    if work.tall:
+        chosen = Tiles(128, 64, 8, 3, 128)
     if work.masks_keys and work.arithmetic == "half" and not work.tile_bytes:
         chosen = Tiles(*_HALF_WITH_A_KEY_MASK.get((work.kernel, work.width), chosen))  # type: ignore[arg-type]
     if work.kernel == "attend" and work.queries <= 16 and work.keys > 32:  # decoding

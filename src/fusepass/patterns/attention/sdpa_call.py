@@ -50,8 +50,9 @@ def applies(attention: Attention, scores: Scores, changes: Changes, context: Con
     half = dtype != torch.float32 and dtypes(attention, scores) == (dtype, dtype)
     if not (half and has_cudnn(root.device)) or weights.sinks or scores.scale <= 0:
         return False
+    unshifted = dtype == torch.bfloat16 and dim == 64 and not (changes.items or root.requires_grad)
     if weights.dropout or not all(isinstance(size, int) for size in sizes):
-        gains = dim > 64 or not (weights.dropout or (dim == 64 and not root.requires_grad))
+        gains = dim > 64 or not (weights.dropout or unshifted)
         draws_freely = not (weights.dropout and context.fallback_random) and weights.dropout < 1
         if changes.items or not (gains and draws_freely and inductor_calls_sdpa(attention)):
             return False
@@ -63,7 +64,6 @@ def applies(attention: Attention, scores: Scores, changes: Changes, context: Con
     heads = held[0] == set(attention.outer) and held[1] == held[2]
     operands = (term for start in (scores.query, scores.key, attention.value) for term in start.history())
     aligned = all(isinstance(term.value.offset, int) and term.value.offset % 8 == 0 for term in operands)
-    unshifted = dtype == torch.bfloat16 and dim == 64 and not (changes.items or root.requires_grad)
     return heads and aligned and _is_large(sizes, dim, root.requires_grad, held[0] != held[1], unshifted)
 
 
