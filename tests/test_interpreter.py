@@ -1,5 +1,7 @@
 """The mends to Triton's interpreter, on which every test without a GPU rests."""
 
+import inspect
+
 import torch
 import triton
 import triton.language as tl
@@ -47,8 +49,13 @@ def test_fma_rounds_once():
 
 
 def test_no_patch_outlives_a_launch():
+    """Triton's first launch puts an inherited `__repr__` back as the class's own, and reads its annotations."""
+
+    def attributes(owner):
+        return {name: inspect.getattr_static(owner, name) for name in dir(owner) if name != "__annotations__"}
+
     def state():
-        return [dict(vars(owner)) for owner in (tl, tl.math, tl.tensor, tl.constexpr, triton.JITFunction)], tl.core.load
+        return list(map(attributes, (tl, tl.math, tl.tensor, tl.constexpr, triton.JITFunction))), tl.core.load
 
     before = state()
     test_bf16_is_torchs()
