@@ -5,7 +5,7 @@ TORCH ?= torch
 DEPTH ?= cubin
 BIN = $(VENV)/bin
 
-.PHONY: demo test chips fuzz lint bench lengths models matching
+.PHONY: demo test chips fuzz lint bench sweep host lengths models matching
 
 demo: $(VENV)/installed
 	$(BIN)/fusepass demo
@@ -28,6 +28,12 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python bench/run.py $(ARGS)
+
+sweep: $(VENV)/installed
+	$(BIN)/python bench/sweep.py $(ARGS)
+
+host: $(VENV)/installed
+	$(BIN)/python bench/host.py $(ARGS)
 
 lengths: $(VENV)/installed
 	$(BIN)/python bench/lengths.py $(ARGS)

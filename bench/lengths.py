@@ -102,9 +102,7 @@ def main() -> int:
             print(f"{error}\nNothing was written.", file=sys.stderr)
             return 1
         print(f"N = {n}: {rows[n]['inference']['ms']:.3f} ms, training {rows[n]['training']['ms']:.3f} ms", flush=True)
-    table.replace_file(args.out, json.dumps({**setup, "lengths": rows}, indent=1) + "\n")
-    if args.out.resolve() == table.LENGTHS:
-        table.main()
+    table.publish(args.out, json.dumps({**setup, "lengths": rows}, indent=1) + "\n")
     return 0
 
 

@@ -135,9 +135,7 @@ def main() -> int:
         print(f"{error}\nNothing was written.", file=sys.stderr)
         return 1
     results = {**setup, "models": {name: rows[name] for name in MODELS if name in rows}}
-    table.replace_file(args.out, json.dumps(results, indent=1) + "\n")
-    if args.out.resolve() == table.MODELS:
-        table.main()
+    table.publish(args.out, json.dumps(results, indent=1) + "\n")
     return 0
 
 

@@ -160,10 +160,8 @@ def main() -> int:
 
     rows = {case.name: rows[case.name] for case in CASES if case.name in rows}
     results = {**setup, **limits, "cases": rows}
-    table.replace_file(args.out, json.dumps(results, indent=1) + "\n")
+    table.publish(args.out, json.dumps(results, indent=1) + "\n")
     print(table.render(results))
-    if args.out.resolve() == table.RESULTS:
-        table.main()
     return 0
 
 

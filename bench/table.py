@@ -9,11 +9,15 @@ from statistics import geometric_mean
 from typing import Any
 
 import chart
+import sweep_table
+from markdown_table import line
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "bench" / "results.json"
 LENGTHS = ROOT / "bench" / "lengths.json"
 MODELS = ROOT / "bench" / "models.json"
+SWEEP = ROOT / "bench" / "sweep.json"
+HOST = ROOT / "bench" / "host.json"
 CHART = ROOT / "docs" / "models.svg"
 MODES = ("inference", "training")
 CONTENDERS = ("eager", "inductor", "fusepass")
@@ -39,10 +43,6 @@ def _groups(results: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return groups
 
 
-def _line(*cells: object) -> str:
-    return "| " + " | ".join(map(str, cells)) + " |"
-
-
 def _times(rows: list[dict[str, Any]]) -> list[str]:
     """Geometric means, and the speed-up over inductor."""
     eager, inductor, ours = (geometric_mean(row[name]["ms"] for row in rows) for name in CONTENDERS)
@@ -60,12 +60,12 @@ def render(results: dict[str, Any]) -> str:
     for group, rows in _groups(results).items():
         columns = [column for column in _COLUMNS if any(_cell(row, *column[1:]) for row in rows.values())]
         head = ("eager ms", "inductor ms", "fusepass ms", "speed-up", "floor ms", *(title for title, *_ in columns))
-        lines += ["", f"### {group}", "", _line("case", *head), _line("---", *["--:"] * len(head))]
+        lines += ["", f"### {group}", "", line("case", *head), line("---", *["--:"] * len(head))]
         for name, row in rows.items():
             cells = (_cell(row, *column[1:]) for column in columns)
-            lines.append(_line(f"`{name}`", *_times([row]), f"{row['floor_ms']:.3f}", *cells))
+            lines.append(line(f"`{name}`", *_times([row]), f"{row['floor_ms']:.3f}", *cells))
         floor = geometric_mean(row["floor_ms"] for row in rows.values())
-        lines.append(_line("geometric mean", *_times(list(rows.values())), f"{floor:.3f}", *[""] * len(columns)))
+        lines.append(line("geometric mean", *_times(list(rows.values())), f"{floor:.3f}", *[""] * len(columns)))
     return "\n".join(lines) + "\n"
 
 
@@ -75,23 +75,23 @@ def _cell(row: dict[str, Any], contender: str, key: str) -> str:
 
 
 def headline(results: dict[str, Any]) -> str:
-    lines = [_line(f"{results['gpu']}, geometric means", "eager ms", "inductor ms", "fusepass ms", "speed-up")]
-    lines.append(_line("---", *["--:"] * 4))
+    lines = [line(f"{results['gpu']}, geometric means", "eager ms", "inductor ms", "fusepass ms", "speed-up")]
+    lines.append(line("---", *["--:"] * 4))
     fused = {group: rows for group, rows in _groups(results).items() if group != DECLINED}
-    lines += [_line(group, *_times(list(rows.values()))) for group, rows in fused.items()]
+    lines += [line(group, *_times(list(rows.values()))) for group, rows in fused.items()]
     return "\n".join(lines) + "\n"
 
 
 def render_lengths(results: dict[str, Any]) -> str:
     titles = "ms", "GPU ms", "TFLOP/s", "MiB", "× input"
     head = [f"{mode} {titles[0]}" if title == "ms" else title for mode in ("inference", "training") for title in titles]
-    lines = [_setup(results), "", _line("N", *head), _line(*["--:"] * (1 + len(head)))]
+    lines = [_setup(results), "", line("N", *head), line(*["--:"] * (1 + len(head)))]
     for n, row in results["lengths"].items():
         cells = []
         for run in row["inference"], row["training"]:
             rate, share = run["flops"] / run["gpu_ms"] / 1e9, run["peak_mib"] / row["input_mib"]
             cells += [f"**{run['ms']:.3f}**", f"{run['gpu_ms']:.3f}", f"{rate:.0f}", run["peak_mib"], f"{share:.2f}"]
-        lines.append(_line(n, *cells))
+        lines.append(line(n, *cells))
     return "\n".join(lines) + "\n"
 
 
@@ -99,14 +99,14 @@ def render_models(results: dict[str, Any]) -> str:
     head = "eager ms", "inductor ms", "fusepass ms", "speed-up", "GPU ms", "MiB", "first call, s", "fused sites"
     lines = [_setup(results)]
     for mode in MODES:
-        lines += ["", _line(mode, *head), _line("---", *["--:"] * (len(head) - 1), "---")]
+        lines += ["", line(mode, *head), line("---", *["--:"] * (len(head) - 1), "---")]
         for model in results["models"].values():
             row = model[mode]
             inductor, ours = row["inductor"], row["fusepass"]
             pairs = (f"{inductor[key]:.{n}f} → {ours[key]:.{n}f}" for key, n in _PAIRS)
             sites = ", ".join(f"{count} {pattern}" for pattern, count in row["fused"].items())
             times = f"{row['eager']['ms']:.2f}", f"{inductor['ms']:.2f}", f"**{ours['ms']:.2f}**"
-            lines.append(_line(model["title"], *times, f"{inductor['ms'] / ours['ms']:.2f}×", *pairs, sites))
+            lines.append(line(model["title"], *times, f"{inductor['ms'] / ours['ms']:.2f}×", *pairs, sites))
     return "\n".join(lines) + "\n"
 
 
@@ -120,6 +120,20 @@ def speed_up(results: dict[str, Any], pattern: str) -> str:
     return ", ".join(f"{mean:.1f}×" for mean in means)
 
 
+def _sizes() -> dict[str, str]:
+    sweep, host = (json.loads(path.read_text()) for path in (SWEEP, HOST))
+    tables = {
+        "sweep": [_setup(sweep), "", *sweep_table.render(sweep["cases"])],
+        "slower": sweep_table.render_slower(sweep["cases"]),
+        "host": [
+            f"{_setup(host)} There `x + x` takes {host['torch_add']:.0f} µs.",
+            "",
+            *sweep_table.render_host(host["ops"]),
+        ],
+    }
+    return {name: "\n".join(lines) + "\n" for name, lines in tables.items()}
+
+
 def pages() -> dict[Path, str]:
     """What each page should hold."""
     results, lengths, models = (json.loads(path.read_text()) for path in (RESULTS, LENGTHS, MODELS))
@@ -127,6 +141,7 @@ def pages() -> dict[Path, str]:
     blocks = {
         ROOT / "docs" / "performance.md": tables,
         ROOT / "docs" / "fusions.md": {pattern: speed_up(results, pattern) for pattern in _PATTERNS},
+        ROOT / "docs" / "sizes.md": _sizes(),
         ROOT / "README.md": {"results": headline(results)},
     }
     return {
@@ -140,6 +155,13 @@ def replace_file(path: Path, text: str) -> None:
     temporary = path.with_name(path.name + ".part")
     temporary.write_text(text, encoding="utf-8")
     temporary.replace(path)
+
+
+def publish(out: Path, text: str) -> None:
+    """Writes a results file, and the docs if it is one of theirs."""
+    replace_file(out, text)
+    if out.resolve() in (RESULTS, LENGTHS, MODELS, SWEEP, HOST):
+        main()
 
 
 def main() -> None:

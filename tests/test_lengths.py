@@ -19,7 +19,8 @@ from fusepass.kernels import program
 HUNDRED = random.Random(0).sample(range(2, 4097), 100)
 # Every short one, and then every alignment on either side of each power of two and between two of them.
 BASES = 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096
-MANY = [*range(2, 150), *(base + step for base in BASES for step in (-64, -16, -8, -4, -2, -1, 0, 1, 2, 4, 8, 16, 64))]
+STEPS = -64, -16, -8, -4, -2, -1, 0, 1, 2, 4, 8, 16, 64
+MANY = [*range(2, 150), *(min(base + step, 4096) for base in BASES for step in STEPS)]
 
 
 def empty(*shape, dtype=BF16):
