@@ -7,6 +7,7 @@ import torch
 from filelock import FileLock, Timeout
 from memory import poisoning
 
+from fusepass.kernels import hopper
 from fusepass.kernels.attention import backward as attention_backward
 from fusepass.kernels.attention import forward as attention_forward
 from fusepass.kernels.attention import tuning
@@ -24,16 +25,20 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
-@pytest.fixture(autouse=True)
-def fresh_state(monkeypatch):
-    for name in ("DISABLE", "PRECISION", "FORCE", "INTERPRET"):
-        monkeypatch.delenv(f"FUSEPASS_{name}", raising=False)
-    # So that no test runs a program built under another's patches.
+def forget_programs(monkeypatch):
+    """So that no call runs a program built under other patches."""
     programs = programmed(attention_forward.forward.__wrapped__), programmed(attention_backward.backward.__wrapped__)
     monkeypatch.setattr(_attention, "_programs", lambda: programs)
     for module, builders in BUILDERS.items():
         fresh = type(builders)(*(programmed(builder.__wrapped__) for builder in builders))
         monkeypatch.setattr(module, "_programs", lambda fresh=fresh: fresh)
+
+
+@pytest.fixture(autouse=True)
+def fresh_state(monkeypatch):
+    for name in ("DISABLE", "PRECISION", "FORCE", "INTERPRET"):
+        monkeypatch.delenv(f"FUSEPASS_{name}", raising=False)
+    forget_programs(monkeypatch)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # eager's convolutions are the yardstick
     torch.compiler.reset()
     torch.manual_seed(0)
@@ -78,6 +83,19 @@ def as_if_large(monkeypatch):
         monkeypatch.setattr(tuning, name, 0)
     monkeypatch.setattr(tuning, "unshifted_pays", lambda *sizes: True)
     monkeypatch.setattr(tuning, "KEYS_IN_A_PIECE", 1 << 20)
+
+
+@pytest.fixture
+def portably():
+    """`portably(call)` runs it without the Gluon kernels."""
+
+    def run(call):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(hopper, "runs_on", lambda *device: False)
+            forget_programs(patch)
+            return call()
+
+    return run
 
 
 @pytest.fixture

@@ -11,10 +11,11 @@ from triton._C.libtriton import ir, nvidia, passes
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptx_version_from_options
 from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import MockTensor, create_function_from_signature
 
 from fusepass import compat
-from fusepass.kernels import program
+from fusepass.kernels import hopper, program
 from fusepass.kernels.launcher import as_compiled, replaced
 from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 
@@ -48,7 +49,7 @@ class Launch(NamedTuple):
 
 
 @contextmanager
-def recording(chip):
+def recording(chip, gluon=False):
     """Inside, ops on CPU tensors only list their launches. Memory that nothing touches costs nothing."""
     launches = []
 
@@ -58,6 +59,7 @@ def recording(chip):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(program, "capability", lambda device: chip)
         patch.setattr(program, "processors", lambda device: PROCESSORS)
+        patch.setattr(hopper, "runs_on", lambda *device: gluon)
         patch.setattr(program.Program, "launch", launch)
         patch.setattr(program.Program, "call", lambda *args: None)
         patch.setattr(compat, "layout_check", lambda tensors: lambda *others: False)  # no program is used twice
@@ -88,7 +90,7 @@ def build_of(launch, chip):
 def _specialised(launch, chip):
     """The source and the options that Triton's own launch would compile."""
     options, *specialisation = launch.kernel._pack_args(_backend(chip), launch.options, *_bound(launch, chip))
-    return ASTSource(launch.kernel, *specialisation), options
+    return (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(launch.kernel, *specialisation), options
 
 
 def compiled(launch, chip):

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from fusepass import compat
+from fusepass.kernels import hopper
 from fusepass.kernels.launcher import Address, Loose, as_compiled, direct_launcher, replaced
 from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 
@@ -67,7 +68,7 @@ def processors(device: torch.device) -> int:
 class Program:
     def __init__(self, device: torch.device) -> None:
         self.device, self.capability = device, capability(device)
-        self.processors = processors(device)
+        self.processors, self.hopper = processors(device), hopper.runs_on(device.type, self.capability)
         self._current_stream = compat.stream_getter(device)
         self._slots = 0
         self._steps: list[Step] = []
