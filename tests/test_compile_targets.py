@@ -41,17 +41,17 @@ def run(given, dtype, precision=None, train=False, **form):
             result.backward(torch.empty_like(result))
 
 
-def launched_kernels(pattern):
-    """The names of a pattern's Triton functions that no other calls."""
+def launched_kernels(pattern, gluon=False):
+    """The names of a pattern's Triton functions that no other calls; with `gluon`, also those in that language."""
     package = importlib.import_module(f"fusepass.kernels.{pattern}")
     modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
     values = [value for module in modules for value in vars(importlib.import_module(module.name)).values()]
-    functions = {value.__name__: value.src for value in values if isinstance(value, triton.JITFunction)}
-    return {
-        name
-        for name in functions
-        if not any(re.search(rf"\b{name}\(", src) for other, src in functions.items() if other != name)
-    }
+    functions = {value for value in values if isinstance(value, triton.JITFunction)}
+
+    def is_called(name):  # a partition's function is not called, but paired with its arguments
+        return any(re.search(rf"(?<!def )\b{name}\(|\({name},\s+[(\w]", other.src) for other in functions if other.__name__ != name)
+
+    return {f.__name__ for f in functions if (gluon or not f.is_gluon()) and not is_called(f.__name__)}
 
 
 def test_training_at_fp32_accuracy_with_the_gate_first(build):

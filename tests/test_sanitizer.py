@@ -7,8 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from test_compile_targets import launched_kernels
 from test_memory import PATTERNS
+
+from fusepass.kernels import hopper, program
 
 SANITIZER = shutil.which("compute-sanitizer")
 CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "0 hazards displayed (0 errors, 0 warnings)"}
@@ -26,7 +29,8 @@ def sanitized(tool, *arguments):
 @pytest.mark.parametrize("tool", CLEAN)
 def test_every_kernel_is_clean(tool, pattern):
     output = sanitized(tool, "scenarios.py", pattern)
-    assert CLEAN[tool] in output and f"launched: {' '.join(sorted(launched_kernels(pattern)))}\n" in output, output
+    gluon = hopper.runs_on("cuda", program.capability(torch.device("cuda")))
+    assert CLEAN[tool] in output and f"launched: {' '.join(sorted(launched_kernels(pattern, gluon)))}\n" in output, output
 
 
 def test_it_finds_a_read_of_one_element_too_many():
