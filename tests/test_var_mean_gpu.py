@@ -38,6 +38,24 @@ def test_far_from_zero_and_the_same_bits_on_every_run(shape, dim):
     assert (first[0] - x.double().var(dim)).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize("graph", [False, True])
+def test_a_merge_that_starts_early_waits_for_the_moments(launches, graph):
+    """The workspace is reused, so one that did not wait would merge the moments of the call before."""
+    x = randn((3, 2**23))
+    var_mean(x, 1)
+
+    def rounds():
+        return torch.stack([var_mean(x.add_(1), 1)[1] for _ in range(20)])
+
+    expected = x.mean(1) + torch.arange(1, 21, device="cuda")[:, None]
+    if graph:
+        with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+            means = rounds()
+        captured.replay()
+    torch.testing.assert_close(means if graph else rounds(), expected, rtol=0, atol=1e-4)
+    assert "merge_splits" in launches
+
+
 @pytest.mark.parametrize("dim", [0, 1, None])
 @pytest.mark.gigabytes(10)
 def test_offsets_past_2_to_the_31(dim):

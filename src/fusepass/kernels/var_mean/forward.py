@@ -7,6 +7,7 @@ import math
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fusepass.kernels.program import Buffer, Program, programmed
 from fusepass.kernels.var_mean import plan
@@ -19,8 +20,10 @@ LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 @triton.jit(do_not_specialize=["kept_count", "reduced_count", "span"])
 def moments(
     results, parts, x, kept_axes, reduced_axes, places, kept_count, reduced_count, span, divisor,
-    ROOT: tl.constexpr, P: tl.constexpr,
+    ROOT: tl.constexpr, EARLY: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
+    if EARLY:
+        gdc_launch_dependents()
     split, kept, first, end = tile_of(kept_count, reduced_count, span, P)
     start, live = offset(kept, kept_axes), kept < kept_count
     dtype: tl.constexpr = results[0].dtype.element_ty
@@ -98,13 +101,16 @@ def _finish(results, index, live, places, size, mean, squares, divisor, ROOT: tl
 
 @triton.jit(do_not_specialize=["size", "count", "span"])
 def merge_splits(
-    results, parts, places, size, count, span, divisor, ROOT: tl.constexpr, SPLITS: tl.constexpr, KEPT: tl.constexpr
-):
+    results, parts, places, size, count, span, divisor,
+    ROOT: tl.constexpr, EARLY: tl.constexpr, SPLITS: tl.constexpr, KEPT: tl.constexpr,
+):  # fmt: skip
     index = (tl.program_id(0).to(size.dtype) * KEPT + tl.arange(0, KEPT))[None, :]
     split = tl.arange(0, SPLITS).to(tl.int64)[:, None]
     counts = tl.minimum(tl.maximum(count - split * span, 0), span).to(tl.float32)
     live, means = index < size, parts + split * 2 * size + index
     inside = live & (counts > 0)
+    if EARLY:
+        gdc_wait()
     mean, total = _merged(None, tl.load(means, inside, 0.0), tl.load(means + size, inside, 0.0), counts, count, 0)
     _finish(results, index, live, places, size, mean, total, divisor, ROOT)
 
@@ -123,14 +129,14 @@ def forward(program: Program, buffers: list[Buffer], form: Form, for_backward: b
     divisor = float(max(0, count - form.correction))
     parts = program.empty((walk.splits, 2, size), torch.float32) if walk.splits > 1 else None
     numbers = *walk.indices(0), walk.places, *walk.counts, walk.span, divisor
-    program.launch(
-        moments, [walk.programs], tuple(results), parts, x, *numbers, form.root, walk.plan, num_warps=walk.warps
-    )
+    early = program.hopper and parts is not None  # the merge is then launched while the moments still run
+    flags = form.root, early
+    tensors = tuple(results), parts
+    program.launch(moments, [walk.programs], *tensors, x, *numbers, *flags, walk.plan, num_warps=walk.warps)
     if parts:
         splits = max(16, triton.next_power_of_2(walk.splits))
         kept = max(1, min(triton.next_power_of_2(size), 1024 // splits))
         numbers = walk.places, size, count, walk.span * (count // walk.counts[1]), divisor
-        program.launch(
-            merge_splits, [triton.cdiv(size, kept)], tuple(results), parts, *numbers, form.root, splits, kept
-        )
+        grid = [triton.cdiv(size, kept)]
+        program.launch(merge_splits, grid, *tensors, *numbers, *flags, splits, kept, launch_pdl=early)
     return results
