@@ -8,6 +8,9 @@ from fusepass.kernels.program import Buffer, Program, programmed
 from fusepass.kernels.stagger import plan_stagger
 from fusepass.kernels.trimul import pack, plan
 from fusepass.kernels.trimul.contract import contract
+from fusepass.kernels.trimul.hopper import plan as hopper
+from fusepass.kernels.trimul.hopper.output import output_in_groups
+from fusepass.kernels.trimul.hopper.project import project_in_roles
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.output import output
 from fusepass.kernels.trimul.project import project
@@ -31,10 +34,12 @@ def forward(
 class _Forward(Stages):
     held: dict[str, Buffer]
     x: Pairs | None
+    roles: hopper.Roles | None
 
     def run(self, cublas: bool, training: bool) -> Buffer:
         program, layout = self.program, self.layout
         self.x, in_pieces = self.pairs("x", layout.dim), not training and layout.n > plan.LONG
+        self.roles = None if in_pieces else hopper.roles(program, layout, self.x)
         self._allocate(training, in_pieces)
         self._pack()
         cublas = cublas and not (training and layout.n <= plan.SHORT)
@@ -65,20 +70,26 @@ class _Forward(Stages):
         targets = map(self.held.get, ("weights", "plain", "table"))
         args = (*layers, self._norm("norm"), self._norm("out_norm"), *masks[:2], *targets)
         sizes = (layout.batch, layout.n, plan.round_up(layout.n, plan.PITCH_STEP))
+        grid = pack.grid(from_x * layout.batch * layout.area, self.plan)
         self.program.launch(
-            pack.pack, pack.grid(from_x * layout.batch * layout.area, self.plan), *args, *sizes, self.plan
+            pack.pack, grid, *args, *sizes, bool(self.roles), self.plan, num_warps=8 if self.roles else 4
         )
 
     def _project(
         self, a: Buffer | None, b: Buffer | None, channels: range, logits: Buffer | None, band: Band | None
     ) -> None:
         layout, registers = self.layout, self.plan.project_registers
+        args = (self.x, self.eps, self.held["weights"], self.held["table"], a, b, logits)
+        sizes, constants = (layout.batch, layout.n, layout.pitch), (len(layout.masks), self.form.select, self.plan)
+        if self.roles:
+            grid = (min(*self.tiles(hopper.PROJECT_TOKENS), self.program.processors),)
+            options = {"maxnreg": 168, "launch_pdl": True}  # all that three warpgroups can start with
+            self.program.launch(project_in_roles, grid, *args, *sizes, *constants, self.roles, **options)
+            return
         grid = self.tiles(self.plan.project_tokens, band.places if band else None)
         delays = plan_stagger(self.program, grid[0], registers, self.plan.stagger_ns)
-        args = (self.x, self.eps, self.held["weights"], self.held["table"], a, b, logits)
-        sizes = (layout.batch, layout.n, layout.pitch, band, delays)
-        constants = (channels.start, len(channels), len(layout.masks), self.form.select, self.plan)
-        self.program.launch(project, grid, *args, *sizes, *constants, **one_warpgroup(registers))
+        share = (band, delays, channels.start, len(channels))
+        self.program.launch(project, grid, *args, *sizes, *share, *constants, **one_warpgroup(registers))
 
     def _sides(self, channels: int) -> tuple[Buffer, Buffer]:
         kind = self.layout.planes(self.plan.parts * channels), self.layout.operand_dtype
@@ -124,7 +135,13 @@ class _Forward(Stages):
         layout, (keep, by_channel) = self.layout, self.keep()
         x, residual = self.x if self.plan.gate_from == "recomputed" else None, self.pairs("residual", layout.dim)
         args = (t, self.out_eps, x, self.eps, logits, keep, residual, self.held["weights"], self.held["table"], out)
-        sizes, constants = (layout.n, layout.pitch, layout.area, band), (by_channel, self.form.has_front, self.plan)
+        sizes = (layout.n, layout.pitch, layout.area)
+        if not band and (groups := hopper.groups(self.program, layout, self.x)):
+            (tiles,) = self.tiles(hopper.OUTPUT_TOKENS)
+            grid, options = (min(tiles, 2 // groups * self.program.processors),), {"maxnreg": 248, "launch_pdl": True}
+            self.program.launch(output_in_groups, grid, *args, tiles, *sizes, groups, by_channel, self.plan, **options)
+            return out
+        constants = (band, by_channel, self.form.has_front, self.plan)
         grid = self.tiles(self.plan.output_tokens, band.places if band else None)
         self.program.launch(output, grid, *args, *sizes, *constants, **one_warpgroup(self.plan.output_registers))
         return out

@@ -33,7 +33,7 @@ def packed_offset(row, column, PADDED: tl.constexpr):
 
 
 @triton.jit
-def _unpacked(flat):
+def unpacked(flat):
     """The inverse of `packed_offset` for one chunk. It only renames registers."""
     CHUNK: tl.constexpr = flat.shape[0] // ROWS
     return flat.reshape(CHUNK // 16, 4, 8, 4, 2, 2, 2).permute(1, 5, 2, 0, 4, 3, 6).reshape(ROWS, CHUNK)
@@ -62,11 +62,11 @@ def product(weights, block, queue, activations, W: tl.constexpr, P: tl.constexpr
     total = tl.zeros((ROWS, activations[0][0].shape[1]), tl.float32)
     small = total  # kept apart, since tensor cores truncate what they add to a large sum
     for step in tl.static_range(tl.constexpr(W.chunks)):
-        high = _unpacked(queue[step][0])
+        high = unpacked(queue[step][0])
         total = tl.dot(high, activations[step][0], total)
         if P.parts == 2:
             small = tl.dot(high, activations[step][1], small)
-            small = tl.dot(_unpacked(queue[step][1]), activations[step][0], small)
+            small = tl.dot(unpacked(queue[step][1]), activations[step][0], small)
         queue += (_fetch(weights, block * W.chunks + step + W.ahead, W, P),)
     if P.parts == 2:
         total += small

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from fusepass.kernels.program import Buffer
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
@@ -175,12 +176,15 @@ def _pack_mask(mask, table, batch, n, pitch, index, SIDE: tl.constexpr, P: tl.co
 @triton.jit(do_not_specialize=["batch", "n"])
 def pack(
     left, left_gate, right, right_gate, gate, out, norm, out_norm, mask, right_mask, weights, plain, table, batch, n,
-    pitch, P: tl.constexpr,
+    pitch, LEADS: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
     """Each row of the grid does one job. Absent layers are None, and so is `right_mask` where `mask` serves both.
 
     For training, `plain` gets the weights in the same rows, but row-major, unscaled and with no norm folded in.
+    If it `LEADS`, the next kernel may start at once.
     """
+    if LEADS:
+        gdc_launch_dependents()
     index, job = tl.program_id(0), tl.program_id(1)
     if mask is not None:
         if job == 0:

@@ -43,8 +43,7 @@ def scaled_mask(loaded, P: tl.constexpr):
 
 
 @triton.jit
-def _publish_unscale(table, left_peak, right_peak, P: tl.constexpr):
-    channels = tl.arange(0, P.hidden.block)
+def publish_unscale(table, channels, left_peak, right_peak, P: tl.constexpr):
     inside = channels < P.hidden.size
     left = tl.load(table + P.unit_at + channels, inside, 0.0) * left_peak
     right = tl.load(table + P.unit_at + P.side_rows // 2 + channels, inside, 0.0) * right_peak
@@ -89,7 +88,7 @@ def project(
         if MASKS == 2:
             right_mask, right_peak = scaled_mask(right, P)
         if tl.program_id(0) == 0:
-            _publish_unscale(table, left_peak, right_peak, P)
+            publish_unscale(table, tl.arange(0, P.hidden.block), left_peak, right_peak, P)
         for side in range(2):
             planes = tl.where(side == 0, a, b)
             mask = left_mask if MASKS == 1 else tl.where(side == 0, left_mask, right_mask)

@@ -45,13 +45,19 @@ class Tile(NamedTuple):
 @triton.jit
 def locate(index, n, pitch, band, TOKENS: tl.constexpr):
     """Tiles run through each [pitch, pitch] plane in memory order, so a ragged N wastes only its padding."""
+    return locate_some(index, n, pitch, band, tl.arange(0, TOKENS), TOKENS)
+
+
+@triton.jit
+def locate_some(index, n, pitch, band, offsets, TOKENS: tl.constexpr):
+    """The tokens at these `offsets` in a tile."""
     if band is None:
         tiles = tl.cdiv(pitch * pitch, TOKENS)
         start = index % tiles * TOKENS
     else:
         tiles = band.places // TOKENS
         start = band.first + index % tiles * TOKENS
-    column = start % pitch + tl.arange(0, TOKENS)
+    column = start % pitch + offsets
     wraps = ((column.to(tl.float32) + 0.5) * (1.0 / pitch)).to(tl.int32)  # column // pitch, far cheaper
     i = start // pitch + wraps
     j = column - wraps * pitch
