@@ -7,7 +7,7 @@ import triton.language as tl
 from layouts import LAYOUTS, far_apart, laid_out
 from memory import within_bounds
 from scenarios import SCENARIOS
-from support import DEVICE
+from support import DEVICE, GLUON
 from test_compile_targets import launched_kernels
 
 from fusepass.kernels.program import programmed
@@ -21,7 +21,7 @@ def test_the_scenarios_launch_every_kernel_within_bounds(pattern, launches):
     for scenario in (scenario for scenario in SCENARIOS if scenario.name.startswith(pattern)):
         with within_bounds(), scenario.running() as function:
             scenario.check(function, scenario.tensors())
-    assert set(launches) == launched_kernels(pattern)
+    assert set(launches) == launched_kernels(pattern, GLUON)
 
 
 @every_scenario

@@ -1,38 +1,71 @@
 """NVIDIA's compute-sanitizer finds no bad access and no race in any kernel, with the allocator's cache off."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
+from support import GLUON
 from test_compile_targets import launched_kernels
 from test_memory import PATTERNS
 
-from fusepass.kernels import hopper, program
+from fusepass import kernels
 
 SANITIZER = shutil.which("compute-sanitizer")
-CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "0 hazards displayed (0 errors, 0 warnings)"}
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not SANITIZER, reason="needs compute-sanitizer")]
+needs_it = pytest.mark.skipif(not SANITIZER, reason="needs compute-sanitizer")
 
 
 def sanitized(tool, *arguments):
-    command = [SANITIZER, "--tool", tool, "--padding", "256", "--print-limit", "5", sys.executable, *arguments]
+    command = [SANITIZER, "--tool", tool, "--padding", "256", "--print-limit", "200", sys.executable, *arguments]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parent, capture_output=True, text=True)
     return done.stdout + done.stderr
 
 
+def dispatch_lines():
+    """Where Triton puts its own code that starts the warps: at `warp_specialize`, and at the kernel's `def`."""
+    places = set()
+    for path in Path(kernels.__file__).parent.glob("*/hopper/*.py"):
+        for number, line in enumerate(path.read_text().splitlines(), 1):
+            if line.startswith("def "):
+                start = number
+            if "gl.warp_specialize(" in line:
+                places |= {f"{path.name}:{start}", f"{path.name}:{number}"}
+    return places
+
+
+def races(output):
+    """The reports, less those that lie wholly in that code: racecheck does not follow its barrier."""
+    reports, excused = output.split("Race reported between")[1:], dispatch_lines()
+    assert f"({len(reports)} errors, 0 warnings)" in output.replace("(1 error,", "(1 errors,"), output
+    accesses = (re.findall(r"access at .*?([^/\s]+)(?: \[\d+ hazards?\])?$", report, re.M) for report in reports)
+    return [report for report, places in zip(reports, accesses, strict=True) if not (places and set(places) <= excused)]
+
+
+@pytest.mark.gpu
+@needs_it
 @pytest.mark.parametrize("pattern", PATTERNS)
-@pytest.mark.parametrize("tool", CLEAN)
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_every_kernel_is_clean(tool, pattern):
     output = sanitized(tool, "scenarios.py", pattern)
-    gluon = hopper.runs_on("cuda", program.capability(torch.device("cuda")))
-    assert CLEAN[tool] in output and f"launched: {' '.join(sorted(launched_kernels(pattern, gluon)))}\n" in output, output
+    assert "ERROR SUMMARY: 0 errors" in output if tool == "memcheck" else not races(output), output
+    assert f"launched: {' '.join(sorted(launched_kernels(pattern, GLUON)))}\n" in output, output
 
 
+def test_a_race_is_excused_only_if_all_its_accesses_are_in_tritons_dispatch():
+    def output(*places):
+        lines = [f"Write access at kernel+0x40 in {place} [4 hazards]\n" for place in places]
+        return f"Error: Race reported between {'and '.join(lines)}SUMMARY: 1 hazard displayed (1 error, 0 warnings)"
+
+    first, second, *_ = sorted(dispatch_lines())
+    assert not races(output(first, second)) and races(output(first, second, "rings.py:1")) and races(output())
+
+
+@pytest.mark.gpu
+@needs_it
 def test_it_finds_a_read_of_one_element_too_many():
     code = "import torch, test_memory; test_memory.faulty_copy([torch.ones(5, device='cuda')], 6, 5).cpu()"
     assert "Invalid __global__ read" in sanitized("memcheck", "-c", code)
@@ -52,6 +85,8 @@ torch.cuda.synchronize()
 """
 
 
+@pytest.mark.gpu
+@needs_it
 def test_it_finds_a_race(tmp_path):
     (tmp_path / "race.py").write_text(RACE)
-    assert "Race reported" in sanitized("racecheck", tmp_path / "race.py")
+    assert races(sanitized("racecheck", tmp_path / "race.py"))
