@@ -92,6 +92,7 @@ def test_small_inputs_other_widths_and_pieces_are_left_alone(monkeypatch):
     assert gluon_launches(on_the_cpu(256)) == {OUTPUT} and not gluon_launches(on_the_cpu(256, 256))
 
 
+@pytest.mark.gpu
 @on_hopper
 @pytest.mark.parametrize("name", FORMS)
 def test_it_agrees_with_the_portable_kernels(name, any_size, portably, launches):
@@ -106,6 +107,7 @@ def test_it_agrees_with_the_portable_kernels(name, any_size, portably, launches)
         assert all(torch.equal(result, results[0]) for result in results)
 
 
+@pytest.mark.gpu
 @on_hopper
 @pytest.mark.parametrize(
     ("dim", "precision", "gate"), [(128, "highest", "first"), (128, "high", "first"), (384, "high", "first")]
@@ -116,6 +118,7 @@ def test_ranges(dim, precision, gate, any_size, launches):
     assert PROJECT in launches and "project" not in launches
 
 
+@pytest.mark.gpu
 @on_hopper
 @pytest.mark.parametrize("dim", [128, 256])
 def test_nan_inf_zero_eps_and_strides(dim, any_size, launches):
@@ -129,12 +132,14 @@ def test_nan_inf_zero_eps_and_strides(dim, any_size, launches):
     assert set(launches) == {"pack", *BOTH}
 
 
+@pytest.mark.gpu
 @on_hopper
 def test_the_backward_reads_what_they_save(any_size, launches):
     check_gradients(operands(19, 256, 256, BF16))
     assert set(launches) > BOTH
 
 
+@pytest.mark.gpu
 @on_hopper
 def test_a_kernel_that_starts_early_sees_what_those_before_it_wrote(launches):
     """Each call's input and weights come from the launch just before it, in plain calls and in a CUDA graph."""
