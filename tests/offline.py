@@ -16,7 +16,7 @@ from triton.runtime.jit import MockTensor, create_function_from_signature
 
 from fusepass import compat
 from fusepass.kernels import hopper, program
-from fusepass.kernels.launcher import as_compiled, replaced
+from fusepass.kernels.launcher import Descriptor, as_compiled, replaced
 from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 
 # The most that one block can have, from the CUDA programming guide's table of compute capabilities.
@@ -78,6 +78,7 @@ def _binder(kernel, chip):
 
 def _bound(launch, chip):
     arguments = replaced(as_compiled(launch.args), program.Buffer, lambda buffer: MockTensor(buffer.meta.dtype))
+    arguments = replaced(arguments, Descriptor, Descriptor.for_triton)
     return _binder(launch.kernel, chip)(*arguments, **launch.options)
 
 

@@ -23,13 +23,21 @@ import fusepass
 from fusepass import ops
 from fusepass.kernels import program
 from fusepass.kernels.attention import tuning
+from fusepass.kernels.attention.hopper import tuning as hopper_tuning
 from fusepass.kernels.trimul import plan
 from fusepass.kernels.trimul.hopper import plan as hopper_plan
 
 _SURVEYS = [(tuning, name, 0) for name in ("SURVEY_FROM_KEYS", "PREPARE_FROM_SCORES", "QUICK_FROM_QUERIES")]
 _SPLITS = [(program, "processors", lambda device: 132)]
 # Small calls take the Gluon kernels wherever they can run, with several tiles for each program.
-_ON_HOPPER = [(hopper_plan, "FEWEST_PAIRS", 0), (program, "processors", lambda device: 4)]
+ON_HOPPER = [
+    (hopper_plan, "FEWEST_PAIRS", 0),
+    (hopper_tuning, "pays", lambda *work: True),
+    (program, "processors", lambda device: 4),
+    (tuning, "KEYS_IN_A_PIECE", 1 << 20),
+    (tuning, "PREPARE_FROM_SCORES", 0),
+    (tuning, "QUICK_FROM_QUERIES", 0),
+]
 
 
 @dataclass(frozen=True)
@@ -85,13 +93,13 @@ def _random(dtype, *shapes):
     return [torch.randn(shape, device=DEVICE).to(dtype) for shape in shapes]
 
 
-def attention(name, dtype, queries, keys, dim, sides=False, trains=True, rules=(), value_dim=None, **settings):
+def attention(name, dtype, queries, keys, dim, sides=False, trains=True, rules=(), value_dim=None, kv=1, **settings):
     def call(function, q, k, v, *sides):
         given = {"bias": sides[:2], "sinks": sides[2], "mask": sides[3]} if sides else {}
         return function(q, k, v, **given, **settings)
 
     def tensors():
-        made = _random(dtype, (4, 2, queries, dim), (4, 1, keys, dim), (4, 1, keys, value_dim or dim))
+        made = _random(dtype, (4, 2, queries, dim), (4, kv, keys, dim), (4, kv, keys, value_dim or dim))
         if not sides:
             return made
         keep = (torch.rand(4, 1, 1, keys, device=DEVICE) < 0.8) | (torch.arange(keys, device=DEVICE) < 70)
@@ -99,6 +107,21 @@ def attention(name, dtype, queries, keys, dim, sides=False, trains=True, rules=(
 
     functions = partial(call, written_attention), partial(call, ops.attention)
     return Scenario(f"attention {name}", *functions, tensors, trains, rules)
+
+
+def triangle_attention(rows, length):
+    """One row of pairs is all padding, so that its tiles are done again."""
+
+    def call(function, q, k, v, *biases):
+        return function(q, k, v, bias=biases)
+
+    def tensors():
+        *made, padding = _random(BF16, *[(rows, 1, length, 32)] * 3, (1, 1, length, length), (rows, 1, 1, length))
+        padding[1] = -1e9
+        return [*made, padding]
+
+    functions = partial(call, written_attention), partial(call, ops.attention)
+    return Scenario("attention of triangles", *functions, tensors, False, ON_HOPPER)
 
 
 def trimul(name, dtype, n, dim, hidden, trains=True, rules=(), precision=None, batch=2, **form):
@@ -193,7 +216,11 @@ SCENARIOS = [
     indexed_segments("by an index", BF16, 3, 37, 50),
 ]
 if GLUON:
-    SCENARIOS.append(trimul("on Hopper", BF16, 19, 128, 128, False, _ON_HOPPER))
+    SCENARIOS += [
+        attention("causal, on Hopper", BF16, 72, 75, 64, rules=ON_HOPPER, kv=2, causal=True),
+        triangle_attention(5, 72),
+        trimul("on Hopper", BF16, 19, 128, 128, False, ON_HOPPER),
+    ]
 
 
 def main(prefix):

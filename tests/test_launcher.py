@@ -14,7 +14,16 @@ from triton.backends.nvidia.driver import CudaLauncher
 
 import fusepass
 from fusepass import backend, ops
-from fusepass.kernels.launcher import Address, Loose, aligned_together, as_compiled, direct_launcher, replaced
+from fusepass.kernels import hopper
+from fusepass.kernels.launcher import (
+    Address,
+    Descriptor,
+    Loose,
+    aligned_together,
+    as_compiled,
+    direct_launcher,
+    replaced,
+)
 from fusepass.ops._forms import spelled
 
 
@@ -44,6 +53,24 @@ def test_a_direct_launch_ends_in_the_same_call_as_tritons(any_driver):
         launch([], addresses, 9)
         kernel.run(3, 2, 1, 9, 77, (4, 1, 0), None, None, None, *arguments(addresses[0], addresses[1] + 8))
         assert calls[-2] == calls[-1]
+
+
+@pytest.mark.skipif(not hopper.is_tested_release(), reason="needs a release of Triton whose Gluon is tested")
+def test_descriptors_are_encoded_on_each_launch_as_triton_does_it():
+    from triton.backends.nvidia.driver import wrap_handle_tensordesc
+
+    formats = [{"swizzle": 64, "elem_size": 2, "elem_type": 10, "block_size": [8, 32], "fp4_padded": False}]
+    kernel = kernel_that_notes(calls := [])
+    kernel.run.launch = wrap_handle_tensordesc(kernel.run.launch, {0: "i32", 1: "tensordesc<bf16[8, 32]>"}, formats)
+    kernel.metadata = SimpleNamespace(tensordesc_meta=formats)
+    encoding = SimpleNamespace(utils=SimpleNamespace(fill_tma_descriptor=lambda *args: args))
+    described = partial(Descriptor, shape=[20, 32], strides=[48, 1], block=[8, 32])
+    with mock.patch.object(type(triton.runtime.driver), "active", encoding):
+        launch = direct_launcher(kernel, (3, 1, 1), (5, described(Address("addresses[0]"))))
+        for x in [torch.empty(20, 48, dtype=torch.bfloat16) for _ in range(2)]:
+            launch([], [x.data_ptr()], 9)
+            kernel.run(3, 1, 1, 9, 77, (4, 1, 0), None, None, None, 5, described(x).for_triton())
+            assert calls[-2] == calls[-1] and calls[-1][-5][0] == x.data_ptr()
 
 
 def test_scratch_memory_is_allocated_for_every_launch(any_driver):

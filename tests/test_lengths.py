@@ -9,12 +9,12 @@ import pytest
 import torch
 import triton
 from offline import build_of, recording
-from support import BF16, FP32
+from support import BF16, FP32, GLUON
 from sweep_cases import Shape
 
 import fusepass
 from fusepass import ops
-from fusepass.kernels import program
+from fusepass.kernels import hopper, program
 
 HUNDRED = random.Random(0).sample(range(2, 4097), 100)
 # Every short one, and then every alignment on either side of each power of two and between two of them.
@@ -72,15 +72,15 @@ def documented(form):
     return list(map(int, re.search(rf"^\| {form} \|([\d |]*)\|$", page, re.MULTILINE)[1].split("|")))
 
 
-def count_builds(form, trains):
+def count_builds(form, trains, gluon=False):
     builds, counts = set(), []
     for lengths in (HUNDRED, MANY):
-        with recording(90) as launches, torch.set_grad_enabled(trains):
+        with recording(90, gluon) as launches, torch.set_grad_enabled(trains):
             for length in lengths:
                 result, leaf = FORMS[form](length)
                 if trains:
                     torch.autograd.grad(result, leaf, torch.empty_like(result))
-        assert all(type(launch.kernel) is triton.JITFunction for launch in launches)  # and no Autotuner
+        assert all(isinstance(launch.kernel, triton.JITFunction) for launch in launches)  # and no Autotuner
         builds.update(build_of(launch, 90) for launch in launches)
         counts.append(len(builds))
     return counts
@@ -89,6 +89,13 @@ def count_builds(form, trains):
 @pytest.mark.parametrize("form", FORMS)
 def test_the_builds_are_those_in_the_docs(form):
     assert count_builds(form, False) + count_builds(form, True) == documented(form)
+
+
+@pytest.mark.skipif(not hopper.is_tested_release(), reason="the Gluon kernels are off with this Triton")
+@pytest.mark.parametrize("form", ["attention, causal", "attention in float32"])
+def test_the_gluon_kernels_add_at_most_four(form):
+    counts = count_builds(form, False, True) + count_builds(form, True, True)
+    assert 0 < max(ours - portable for ours, portable in zip(counts, documented(form), strict=True)) <= 4
 
 
 @pytest.mark.gpu
@@ -119,4 +126,4 @@ def test_a_hundred_lengths_through_torch_compile(name, form, monkeypatch):
                 model, fast = workload.model, torch.compile(workload.model, backend=fusepass.make_backend(force=True))
             torch.testing.assert_close(fast(*workload.args), model(*workload.args), atol=0.2, rtol=0.05)
     assert len(report.fused) == 2  # with the first length, and then with any
-    assert 0 < len(built) <= documented(form)[0]
+    assert 0 < len(built) <= documented(form)[0] + 4 * (GLUON and "attention" in form)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -26,14 +28,39 @@ def aligned_together(strides: Sequence[int]) -> tuple[int, ...]:
     return tuple(stride if stride == 1 else Loose(stride) for stride in strides)
 
 
+@dataclass(frozen=True)
+class Descriptor:
+    """A tensor of which a Gluon kernel copies blocks by TMA. It must be a whole argument, and not inside a tuple.
+
+    Its base and all strides but the last, which is 1, are multiples of 16 bytes. What lies outside `shape` reads as 0.
+    """
+
+    base: Any
+    shape: Sequence[int]
+    strides: Sequence[int]
+    block: Sequence[int]
+
+    def for_triton(self) -> Any:
+        """Blocks of 8 rows or more are swizzled, as the tensor cores want them."""
+        from triton.experimental.gluon.language import NVMMASharedLayout
+        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+        size = self.base.dtype.itemsize
+        swizzle = min(128, self.block[-1] * size) if self.block[-2] >= 8 else 0
+        layout = NVMMASharedLayout(swizzle, 8 * size, len(self.block))
+        return TensorDescriptor(self.base, list(self.shape), list(self.strides), list(self.block), layout)
+
+
 def replaced(args: Sequence[Any], kind: type, replace: Callable[[Any], Any]) -> list[Any]:
-    """`args`, with `replace` applied to whatever is of this kind, also inside tuples."""
+    """`args`, with `replace` applied to whatever is of this kind, also inside tuples and descriptors."""
     result = list(args)
     for at, arg in enumerate(args):
         if type(arg) is kind:
             result[at] = replace(arg)
         elif isinstance(arg, tuple):
             result[at] = tuple.__new__(type(arg), replaced(arg, kind, replace))
+        elif type(arg) is Descriptor and type(arg.base) is kind:
+            result[at] = Descriptor(replace(arg.base), arg.shape, arg.strides, arg.block)
     return result
 
 
@@ -46,12 +73,22 @@ class Address(str):
     """An expression over a replay's `addresses` and `stream`."""
 
 
+@dataclass(frozen=True)
+class _Call:
+    """One that is made on each replay."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
 def direct_launcher(compiled: Any, grid: Sequence[int], args: Sequence[Any]) -> Callable[..., None]:
     """A function of `(tensors, addresses, stream)`: the call that Triton's own launch ends in, as one expression."""
     no_hooks = None, None, None
     function, args = _innermost(
         compiled.run, (*grid, Address("stream"), compiled.function, compiled.packed_metadata, *no_hooks, *args)
     )
+    if Descriptor in map(type, args):
+        function, args = _encoding(function, args, compiled.metadata.tensordesc_meta)
     constants: list[Any] = []
 
     def spelled(items: Sequence[Any]) -> str:
@@ -61,6 +98,8 @@ def direct_launcher(compiled: Any, grid: Sequence[int], args: Sequence[Any]) -> 
                 words.append(f"({spelled(item)},)")
             elif type(item) is Address:
                 words.append(item)
+            elif type(item) is _Call:
+                words.append(f"{spelled([item.function])}({spelled(item.args)})")
             else:
                 words.append(f"_{len(constants)}")
                 constants.append(item)
@@ -86,6 +125,24 @@ def _innermost(launcher: Any, args: tuple[Any, ...]) -> tuple[Callable[..., None
     spy.launch = lambda *inner: given.append(inner)
     spy(*args)
     return launcher.launch, given[0]
+
+
+def _encoding(launch: Any, args: tuple[Any, ...], formats: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
+    """Goes past the wrapper in which Triton 3.6 encodes descriptors, and does the same with what is known by now."""
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+    from triton.runtime import driver
+
+    flat: list[Any] = []
+    remaining = iter(formats)
+    for arg in args:
+        if type(arg) is not Descriptor:
+            flat.append(arg)
+            continue
+        form = next(remaining)
+        element = form["swizzle"], form["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]]
+        given = arg.base, *element, form["block_size"], list(arg.shape), list(arg.strides), 0
+        flat += _Call(driver.active.utils.fill_tma_descriptor, given), *arg.shape, *arg.strides
+    return inspect.getclosurevars(launch).nonlocals["launcher"], tuple(flat)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fusepass import compat
 from fusepass.kernels import hopper
-from fusepass.kernels.launcher import Address, Loose, as_compiled, direct_launcher, replaced
+from fusepass.kernels.launcher import Address, Descriptor, Loose, as_compiled, direct_launcher, replaced
 from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 
 _MOST_KEYS = 1024  # for each op
@@ -110,9 +110,11 @@ class Program:
         self._steps.append(lambda tensors, addresses, stream: function(*[buffer.tensor(tensors) for buffer in buffers]))
 
     def launch(self, kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None:
-        """Buffers among `args`, also in tuples, become pointers."""
+        """Buffers among `args`, also in tuples, become pointers. A `Descriptor` has one as its base."""
         if any(map(operator.gt, grid, _LARGEST_GRID)):
             raise ValueError(f"the tensors are too large for one launch of {kernel.__name__}: split their batch")
+        if Descriptor in map(type, args):  # encoding one needs the thread to have a context, which this gives it
+            self.call(torch.cuda.is_current_stream_capturing)
         self._steps.append(_Launch(kernel, (*grid, 1, 1)[:3], args, options, self.device))
 
     def contiguous(self, buffer: Buffer) -> Buffer:
@@ -203,6 +205,7 @@ def launch_slowly(kernel: Any, grid: tuple[int, ...], device: torch.device, args
         from fusepass.kernels.interpreter import interpret
 
         return interpret(kernel, grid, tuple(replaced(args, Loose, int)))
+    args = replaced(args, Descriptor, Descriptor.for_triton)
     build = functools.partial(kernel.run, *as_compiled(args), grid=grid, warmup=True)
     compiled = build(**options)
     if is_at_risk(compiled):

@@ -16,11 +16,12 @@ from torch import Tensor
 
 from fusepass import compat
 from fusepass.attention_form import MASKED_OUT, Form, Step
+from fusepass.hardware import obstacle
 from fusepass.ops._library import applied, needs_no_dispatch, register, viewed_inputs
 from fusepass.precision import torch_precision
 from fusepass.strides import dense_strides, order_of
 
-__all__ = ["LONGEST", "MASKED_OUT", "UNLIMITED", "WIDEST", "Change", "call"]
+__all__ = ["LONGEST", "MASKED_OUT", "UNLIMITED", "WIDEST", "Change", "beats_cudnn", "call"]
 
 WIDEST = 256  # channels in a head
 UNLIMITED = 2**30  # as a limit of a band
@@ -86,6 +87,21 @@ def _programs() -> tuple[Callable[..., Any], Callable[..., Any]]:
     from fusepass.kernels.attention.forward import forward
 
     return forward, backward
+
+
+def beats_cudnn(
+    device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int], dim: int, causal: bool, trains: bool
+) -> bool:
+    """Whether the Gluon kernels run, and are ahead, at so many matrices, queries and keys in half precision."""
+    if obstacle(device, interpret=False):
+        return False
+    from fusepass.kernels import hopper, program
+    from fusepass.kernels.attention.hopper import tuning
+
+    if not hopper.runs_on(device.type, program.capability(device)):
+        return False
+    work = tuning.Work(*sizes, program.processors(device))
+    return tuning.beats_cudnn(tuning.kind_of(dtype, trains), dim, causal, work)
 
 
 def _settings(form: str, numbers: list[float], limits: list[int]) -> tuple[Any, ...]:

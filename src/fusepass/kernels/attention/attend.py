@@ -42,12 +42,12 @@ _LIFT = tl.constexpr(15.0)  # the quick path's weights are 2¹⁵ times too larg
 
 
 @triton.jit
-def _finite(peak):
+def finite(peak):
     return tl.where(peak == _NONE, 0.0, peak)
 
 
 @triton.jit
-def _weights(s, shift, numbers, P: tl.constexpr):
+def weights_of(s, shift, numbers, P: tl.constexpr):
     """exp(s − shift). Half-precision scores can afford one fma, which is off by the rounding of shift · log₂e.
 
     Past 2²², where fp32 holds no fraction of a score anyway, a power of two stands in for log₂e and nothing rounds.
@@ -91,8 +91,8 @@ def _absorb(state, head, i, j, CLEAR: tl.constexpr, P: tl.constexpr):
     CHECK_J: tl.constexpr = not (CLEAR or P.even_k)
     s, keys, exponent = _scores(head, i, j, CLEAR, P), scene[4], scene[1][EXPONENT]
     new_peak = tl.maximum(peak, tl.max(s, 1))
-    shift = _finite(new_peak)
-    weights = _weights(s, shift[:, None], scene[1], P)
+    shift = finite(new_peak)
+    weights = weights_of(s, shift[:, None], scene[1], P)
     fade = tl.exp2((peak - shift) * exponent)
     mass = tl.fma(mass, fade, tl.sum(weights, 1))
     if P.dropout:
@@ -154,7 +154,7 @@ def _start(scene, i, P: tl.constexpr):
     if P.has_sinks:
         sink = load_side(scene, i[:, None], 0, tl.constexpr(P.sinks), True, False).to(tl.float32)
         peak = tl.where(tl.program_id(1) == 0, tl.reshape(tl.broadcast_to(sink, (ROWS, 1)), (ROWS,)), peak)
-        mass = tl.exp2(peak - _finite(peak) + (_LIFT if P.quick else 0.0))
+        mass = tl.exp2(peak - finite(peak) + (_LIFT if P.quick else 0.0))
     return zeros(ROWS, P.value_dim), peak, mass
 
 
@@ -171,7 +171,7 @@ def _finish(state, head, i, out, exact, stats, P: tl.constexpr):
         store_rows(matrix(out, at, P.unit), i, queries, total, P.value_dim, P)
         if P.saves:
             store_rows(matrix(exact, at, P.unit), i, queries, total, P.value_dim, P)
-            _store_stats(stats, at, i, i < queries, _finite(peak), tl.log2(mass))
+            _store_stats(stats, at, i, i < queries, finite(peak), tl.log2(mass))
 
 
 @triton.jit
@@ -242,7 +242,7 @@ def merge(totals, stats, out, sizes, exponent, queries, pieces, LENGTH: tl.const
     rows = piece * queries + query
     base, stride, _ = matrix(stats, at, 1)
     peak, mass = tl.load(base + rows, piece < pieces, _NONE), tl.load(base + stride + rows, piece < pieces, 0.0)
-    fade = tl.exp2((peak - _finite(tl.max(peak))) * exponent)
+    fade = tl.exp2((peak - finite(tl.max(peak))) * exponent)
     total = load_rows(matrix(totals, at, P.unit), rows, pieces * queries, P.value_dim, True, P)
     result = tl.sum(total * fade[:, None], 0, keep_dims=True) / tl.sum(mass * fade)
     store_rows(matrix(out, at, P.unit), positions(query, 1, P), queries, result, P.value_dim, P)

@@ -12,6 +12,7 @@ import triton
 from fusepass.attention_form import Form
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.gradients import key_gradients, query_gradient, side_gradient
+from fusepass.kernels.attention.hopper.launch import for_key_gradients
 from fusepass.kernels.attention.launch import prepare_launch
 from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.plan import PlannedStep
@@ -56,6 +57,9 @@ def backward(
     steps = {step.side.index: step for step in problem.steps()}
     results += [_side_gradient(problem, inputs, rows, steps[side], operands[3 + side]) for side in wanted]
 
+    if on_hopper := for_key_gradients(problem, (d_out, *rows, d_k, d_v)):
+        on_hopper.key_gradients(d_out, rows, (d_k, d_v))
+        return results
     problem.align_sides(-2, but=Skipping(problem).seldom_read)
     launch = prepare_launch(problem, "key_gradients", (*inputs, d_k, d_v), rows)
     tensors = (*launch.matrices(*inputs, d_k, d_v), *map(launch.axes.argument, rows), launch.lists)

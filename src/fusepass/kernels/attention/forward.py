@@ -12,6 +12,7 @@ import triton
 from fusepass.attention_form import Form
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.attend import attend, merge
+from fusepass.kernels.attention.hopper.launch import for_attend
 from fusepass.kernels.attention.launch import prepare_launch
 from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.problem import Problem
@@ -32,7 +33,7 @@ def forward(
     problem.align_sides()
     if saves:
         results += [program.empty(s, torch.float32) for s in (shape, (*problem.outer, 2, problem.queries))]
-        _attend(problem, problem.k, problem.v, *map(View.of, results), saves=True)
+        _whole(problem, [View.of(result) for result in results], saves=True)
         return results
     out = _with_heads_as_queries(problem, View.of(results[0]))
     if problem.dtype == torch.bfloat16 and not (form.steps or problem.sides):
@@ -42,8 +43,15 @@ def forward(
     elif (pieces := _pieces(problem)) > 1:
         _in_pieces(problem, out, pieces)
     else:
-        _attend(problem, problem.k, problem.v, out, out, out)
+        _whole(problem, [out] * 3, saves=False)
     return results
+
+
+def _whole(problem: Problem, targets: Sequence[View], saves: bool) -> None:
+    if on_hopper := for_attend(problem, targets, saves):
+        on_hopper.attend(problem.k, problem.v, targets)
+    else:
+        _attend(problem, problem.k, problem.v, *targets, saves=saves)
 
 
 def _attend(
@@ -115,8 +123,12 @@ def _quick_or_not(problem: Problem, out: View) -> None:
     launch = prepare_launch(problem, "prepare", matrices, quick=True)
     axes, caps = launch.axes, zip(problem.form.steps, problem.numbers, strict=True)
     gain = abs(problem.scale) * math.prod(abs(number) for step, number in caps if step.kind == "cap")
-    sizes = (axes.sizes, problem.queries, problem.keys, axes.shared, LARGEST / max(1.0, gain))
+    bound, on_hopper = LARGEST / max(1.0, gain), for_attend(problem, [out] * 3, parts=(k_parts, v_parts))
+    sizes = (axes.sizes, 0 if on_hopper else problem.queries, problem.keys, axes.shared, bound)  # it checks Q itself
     grid = (axes.count // axes.shared * triton.cdiv(problem.keys, launch.plan.block_k),)
     program.launch(prepare, grid, *launch.matrices(*matrices), unusual, *sizes, launch.plan, **launch.options)
-    _attend(problem, k_parts, v_parts, out, out, out, unusual=unusual, quick=True)
+    if on_hopper:
+        on_hopper.attend(k_parts, v_parts, [out] * 3, (unusual, bound))
+    else:
+        _attend(problem, k_parts, v_parts, out, out, out, unusual=unusual, quick=True)
     _attend(problem, problem.k, problem.v, out, out, out, unusual=unusual)

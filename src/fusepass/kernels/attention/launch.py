@@ -87,7 +87,7 @@ def _plan(
         sides=sides,
         steps=_paired(problem, steps),
         clear_steps=_paired(problem, skipping.in_a_clear_block(steps)),
-        late_scale=_may_scale_late(problem, steps, quick) and not absorbs,
+        late_scale=may_scale_late(problem, steps, quick) and not absorbs,
         rounds=form.rounds and problem.dtype != torch.float32,
         sinks=problem.side(sides - 1 - 2 * form.dropout) if form.sinks else Side(),
         row_keys=problem.side(sides - 2) if form.dropout else Side(),
@@ -100,7 +100,7 @@ def _plan(
     )
 
 
-def _may_scale_late(problem: Problem, steps: list[PlannedStep], quick: bool) -> bool:
+def may_scale_late(problem: Problem, steps: list[PlannedStep], quick: bool) -> bool:
     """The masks' numbers are then divided by the scale. One may be cut to fp32's range, but two would become equal."""
     if not 2**-40 < problem.scale < 2**40 or problem.form.sinks or not all(step.is_mask for step in steps):
         return False

@@ -60,7 +60,7 @@ def load_side(scene, i, j, SIDE: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: t
 
 
 @triton.jit
-def _widened(x):
+def widened(x):
     """To fp32. For bf16 this takes one instruction a number, where the compiler's conversion takes one and a half."""
     if x.dtype == tl.bfloat16:
         ASM: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
@@ -83,7 +83,7 @@ def _operand(scene, i, j, STEP: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl
         tile = keep
     elif STEP.has_side:
         loaded = load_side(scene, i, j, tl.constexpr(STEP.side), CHECK_I, CHECK_J)
-        tile = loaded if STEP.narrow else _widened(loaded) * tile if STEP.scaled else _widened(loaded)
+        tile = loaded if STEP.narrow else widened(loaded) * tile if STEP.scaled else widened(loaded)
     return tile
 
 
@@ -117,7 +117,7 @@ def _apply(s, tile, held, scene, STEP: tl.constexpr, SCALE_FIRST: tl.constexpr, 
         s *= scene[1][SCALE]
     saved = s
     if STEP.joins:
-        tile = _widened(held + tile)
+        tile = widened(held + tile)
     if STEP.kind == "hold":
         held = tile
     elif STEP.kind == "add":

@@ -11,9 +11,11 @@ import torch.nn.functional as F
 
 from fusepass import compat
 from fusepass.graph.fusion import Context, Fusion, Operand, example
-from fusepass.graph.indices import extent
+from fusepass.graph.indices import Axis, extent, indices
+from fusepass.graph.layout import memory_order
 from fusepass.graph.sameness import same
-from fusepass.ops._attention import UNLIMITED, Change
+from fusepass.graph.terms import Term
+from fusepass.ops._attention import UNLIMITED, Change, beats_cudnn
 from fusepass.ops._sdpa import watched
 from fusepass.patterns.attention.changes import Changes
 from fusepass.patterns.attention.payoff import inductor_calls_sdpa, threshold
@@ -64,7 +66,46 @@ def applies(attention: Attention, scores: Scores, changes: Changes, context: Con
     heads = held[0] == set(attention.outer) and held[1] == held[2]
     operands = (term for start in (scores.query, scores.key, attention.value) for term in start.history())
     aligned = all(isinstance(term.value.offset, int) and term.value.offset % 8 == 0 for term in operands)
-    return heads and aligned and _is_large(sizes, dim, root.requires_grad, held[0] != held[1], unshifted)
+    grouped = held[0] != held[1]
+    if not (heads and aligned and _is_large(sizes, dim, root.requires_grad, grouped, unshifted)):
+        return False
+    return not _ours_are_ahead(attention, scores, changes, dtype, grouped)
+
+
+def _ours_are_ahead(attention: Attention, scores: Scores, changes: Changes, dtype: torch.dtype, grouped: bool) -> bool:
+    """Only the Gluon kernels are, so the call must be certain to meet their needs."""
+    root, (*outer, queries, keys) = attention.root, map(extent, changes.axes)
+    if attention.weights.dropout or not all(isinstance(size, int) for size in (*outer, queries, keys)):
+        return False
+    trains, dim, axes = root.value.requires_grad, scores.product.summed, (*changes.axes[:-1], attention.channels)
+    if sum(size > 1 for size in outer) > 3 or memory_order(root, axes)[-1] != len(axes) - 1:
+        return False
+    if (trains and (grouped or queries % 8)) or any(dtype == torch.float16 and c.kind != "fill" for c in changes.items):
+        return False
+    operands = (
+        (scores.query, attention.queries, dim),
+        (scores.key, attention.keys, dim),
+        (attention.value, attention.keys, attention.channels),
+    )
+    for start, rows, channels in operands:
+        if not all(_has_rows_in_line(term, rows, channels) for term in start.history() if term.value.visible):
+            return False
+    sizes = math.prod(outer), queries, keys
+    return beats_cudnn(root.value.device, dtype, sizes, extent(dim), bool(changes.items), trains)
+
+
+def _has_rows_in_line(term: Term, rows: Axis, channels: Axis) -> bool:
+    """Whether the channels are adjacent, all other strides are multiples of 8, and the rows do not repeat."""
+    own = indices(channels)
+    for size, stride, axis in zip(term.value.shape, term.value.strides, map(indices, term.axes), strict=True):
+        if set(axis) & set(own):
+            fits = axis[-len(own) :] == own and same(stride, 1)
+        else:
+            repeats = same(stride, 0) and set(axis) & set(indices(rows))
+            fits = same(size, 1) or (same(stride % 8, 0) and not repeats)
+        if not fits:
+            return False
+    return True
 
 
 def _is_large(sizes: list[Any], dim: int, trains: bool, grouped: bool, unshifted: bool) -> bool:

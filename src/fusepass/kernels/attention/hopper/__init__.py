@@ -1,0 +1,8 @@
+"""Gluon kernels for Hopper, which stand in for the portable ones in the plain, causal and triangle forms.
+
+There is one program for each processor. In it, one warp copies tiles into shared memory by TMA. Each of the other
+warpgroups owns 64 rows and runs at its own pace, so that one's softmax overlaps another's products.
+
+`launch` decides which calls they take. `rota` deals out the tiles, `rings` passes them between the warps, and
+`fragments` has their forms in registers.
+"""

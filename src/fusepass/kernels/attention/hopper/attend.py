@@ -1,0 +1,238 @@
+"""The forward kernel. A pair bias stays in shared memory while the matrices that share it pass by.
+
+With `P.unshifted` a warpgroup takes exp(s) as it is, until the sums of a tile leave the safe range. From then on it
+subtracts the running maximum, and that one tile is done again at the end.
+
+`memory` holds the tiles of Q, K, V, the pair bias and the key bias, and a tile of ones. The `rings` are those of Q, of
+the keys and of the pair bias.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from fusepass.kernels.attention.attend import finite
+from fusepass.kernels.attention.hopper.fragments import (
+    eight_sums,
+    in_eights,
+    left_layout,
+    matrix_at,
+    rows_layout,
+    store_tile,
+    sums_layout,
+)
+from fusepass.kernels.attention.hopper.rings import (
+    UNSWIZZLED,
+    await_filled,
+    close_turns,
+    fetch,
+    first_place,
+    meet,
+    new_ring,
+    new_tiles,
+    next_place,
+    open_turns,
+    release,
+    release_loaded,
+    reserve,
+    swizzled,
+)
+from fusepass.kernels.attention.hopper.rota import own_tiles, run_at, run_length
+from fusepass.kernels.attention.hopper.softmax import walk_keys
+from fusepass.kernels.attention.tiles import QUICK_SCALE, split_scaled
+
+_NO_TILE = gl.constexpr(2**31 - 1)
+
+
+@gluon.jit
+def _steps(first, work, P: gl.constexpr):
+    return gl.cdiv(gl.minimum(work[2], first + P.rows + work[3]) if P.causal else work[2], P.step)
+
+
+@gluon.jit
+def _failed_after(tile, failures, WARPS: gl.constexpr):
+    """The next tile that is to be done again."""
+    listed = failures._reinterpret(gl.int32, [4], failures.layout).load(gl.BlockedLayout([4], [32], [WARPS], [0]))
+    return gl.min(gl.where(listed > tile, listed, _NO_TILE), 0)
+
+
+@gluon.jit
+def _fetch_keys(sources, memory, ring, place, at, first_key, P: gl.constexpr):
+    _q, k, v, _pair, key_bias = sources
+    BYTES: gl.constexpr = 2 * P.parts * k.block_type.nbytes + P.key_bias * key_bias.block_type.nbytes
+    filled = reserve(ring, place, P.matrices * BYTES)
+    for m in gl.static_range(gl.constexpr(P.matrices)):
+        own, slot = (at[0], at[1], at[2] + m), place[0] * P.matrices + m
+        for n in gl.static_range(gl.constexpr(P.parts)):
+            fetch(k, own, first_key, n * P.dim, filled, memory[1].index(slot * P.parts + n))
+            fetch(v, own, first_key, n * P.dim, filled, memory[2].index(slot * P.parts + n))
+        if P.key_bias:
+            fetch(key_bias, own, 0, first_key, filled, memory[4].index(slot))
+
+
+@gluon.jit
+def _supply(sources, memory, rings, failures, work, P: gl.constexpr):
+    q, pair = sources[0], sources[3]
+    q_place, key_place, pair_place = first_place(), first_place(), first_place()
+    begin, end = own_tiles(work, P)
+    each, again = run_length(work, P), -1
+    while begin != _NO_TILE:
+        for run in range(begin // each, gl.cdiv(end, each)):
+            home, first = run_at(run, work, False, P)
+            if P.pair_steps:
+                filled = reserve(rings[2], pair_place, P.pair_steps * P.stacked * pair.block_type.nbytes)
+                for n in range(P.pair_steps * P.stacked):
+                    fetch(pair, home, first + n % P.stacked * 64, n // P.stacked * P.step, filled, memory[3].index(n))
+                pair_place = next_place(pair_place, 1)
+            for tile in range(gl.maximum(begin, run * each), gl.minimum(end, (run + 1) * each)):
+                at = home[0], home[1], home[2] + (tile - run * each) * P.matrices
+                filled = reserve(rings[0], q_place, P.groups * q.block_type.nbytes)
+                for g in gl.static_range(gl.constexpr(P.groups)):
+                    own, target = (at[0], at[1], at[2] + g // P.stacked), memory[0].index(q_place[0] * P.groups + g)
+                    fetch(q, own, first + g % P.stacked * 64, 0, filled, target)
+                q_place = next_place(q_place, P.own_stages)
+                for block in range(_steps(first, work, P) - 1, -1, -1):
+                    _fetch_keys(sources, memory, rings[1], key_place, at, block * P.step, P)
+                    key_place = next_place(key_place, P.stages)
+        if P.unshifted:
+            if again < 0:
+                meet(P)
+        again = _failed_after(again, failures, 1) if P.unshifted else _NO_TILE
+        begin, end = again, again + 1
+
+
+@gluon.jit
+def _queries(memory, ring, place, check, G: gl.constexpr, P: gl.constexpr):
+    """The quick path checks their range here. The launch that follows then does all the work again."""
+    await_filled(ring, place)
+    q = (memory[0].index(place[0] * P.groups + G),)
+    if P.holds:
+        rows = q[0].load(left_layout(P.step))
+        release_loaded(ring, place[0])
+        if P.quick:
+            beyond = gl.max(in_eights((~(gl.abs(rows) < check[1])).to(gl.int32)), 1)
+            gl.store(check[0] + 0 * beyond, 2, beyond != 0)
+        q = split_scaled(rows, P) if P.quick else (rows,)
+    return q
+
+
+@gluon.jit
+def _finish_shifted(state, targets, at, i, inside, P: gl.constexpr):
+    out, exact, stats = targets
+    mass = gl.convert_layout(gl.sum(state[2], 1), rows_layout(P.dim), assert_trivial=True)
+    total = state[0] * ((1.0 / QUICK_SCALE if P.quick else 1.0) / mass)[:, None]
+    store_tile(out, at, i, inside, total)
+    if P.saves:
+        store_tile(exact, at, i, inside, total)
+        base, stride = matrix_at(stats, at, 1)
+        gl.store(base + i, gl.convert_layout(finite(state[1]), rows_layout(P.dim), assert_trivial=True), inside)
+        gl.store(base + stride + i, gl.log2(mass), inside)
+
+
+@gluon.jit
+def _finish_unshifted(state, out, at, i, inside, P: gl.constexpr):
+    """Says whether the sums were in the safe range."""
+    total, mass = in_eights(state[0]), state[2]
+    factor = gl.convert_layout(1.0 / mass, gl.SliceLayout(1, total.type.layout), assert_trivial=True)
+    result = gl.reshape(total * factor[:, None, :], (64, P.dim))
+    store_tile(out, at, i, inside, gl.convert_layout(result, sums_layout(P.dim), assert_trivial=True))
+    largest = eight_sums(gl.abs(state[0]))
+    fine = (mass > 2.0**-64) & (mass < 2.0**120) & (largest > 2.0**-100) & (largest < 2.0**127)
+    return gl.min(gl.reshape(fine.to(gl.int32), (512,)), 0) != 0
+
+
+@gluon.jit
+def _attend_tiles(targets, memory, rings, failures, work, numbers, check, G: gl.constexpr, P: gl.constexpr):
+    q_place, key_place, pair_place = first_place(), first_place(), first_place()
+    begin, end = own_tiles(work, P)
+    each, again, failed = run_length(work, P), -1, gl.to_tensor(_NO_TILE)
+    open_turns(G, P)
+    while begin != _NO_TILE:
+        for run in range(begin // each, gl.cdiv(end, each)):
+            home, first = run_at(run, work, False, P)
+            count, scene = _steps(first, work, P), (first + G % P.stacked * 64, work, numbers)
+            if P.pair_steps:
+                await_filled(rings[2], pair_place)
+            for tile in range(gl.maximum(begin, run * each), gl.minimum(end, (run + 1) * each)):
+                at = home[0], home[1], home[2] + (tile - run * each) * P.matrices + G // P.stacked
+                i = scene[0] + gl.arange(0, 64, rows_layout(P.dim))
+                inside = (i < work[1]) & (at[2] < work[0][2])
+                q = _queries(memory, rings[0], q_place, check, G, P)
+                if (failed == _NO_TILE) & (again < 0) if P.unshifted else False:
+                    sums, key_place = walk_keys(q, memory, rings[1], key_place, count, scene, False, G, P)
+                    failed = gl.where(_finish_unshifted(sums, targets[0], at, i, inside, P), failed, tile)
+                else:
+                    state, key_place = walk_keys(q, memory, rings[1], key_place, count, scene, True, G, P)
+                    _finish_shifted(state, targets, at, i, inside, P)
+                if not P.holds:
+                    release(rings[0], q_place[0])
+                q_place = next_place(q_place, P.own_stages)
+            if P.pair_steps:
+                release(rings[2], 0)
+                pair_place = next_place(pair_place, 1)
+        if P.unshifted:
+            if again < 0:
+                failures.index(G).store(gl.full((1,), failed, gl.int32, gl.BlockedLayout([1], [32], [4], [0])))
+                meet(P)
+        again = _failed_after(again, failures, 4) if P.unshifted else _NO_TILE
+        begin, end = again, again + 1
+    close_turns(G, P)
+
+
+@gluon.jit
+def _new_failures():
+    """A tile for each warpgroup."""
+    nothing = gl.full((4,), _NO_TILE, gl.int32, gl.BlockedLayout([1], [32], [4], [0]))
+    return gl.allocate_shared_memory(gl.int32, [4], UNSWIZZLED, nothing)._reinterpret(gl.int32, [4, 1], UNSWIZZLED)
+
+
+@gluon.jit
+def _new_memory(q_type: gl.constexpr, dtype: gl.constexpr, P: gl.constexpr):
+    q = new_tiles(q_type, P.own_stages * P.groups, 64, P.dim)
+    k = new_tiles(dtype, P.stages * P.matrices * P.parts, P.step, P.dim)
+    v = new_tiles(dtype, P.stages * P.matrices * P.parts, P.step, P.dim)
+    pair, key_bias, ones = q, q, q  # stand-ins
+    if P.pair_steps:
+        pair = new_tiles(dtype, P.pair_steps * P.stacked, 64, P.step)
+    if P.key_bias:
+        key_bias = gl.allocate_shared_memory(dtype, [P.stages * P.matrices, P.step], UNSWIZZLED)
+    if P.unshifted:
+        filling = gl.full((8, P.step), 1.0, dtype, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
+        ones = gl.allocate_shared_memory(dtype, [8, P.step], swizzled(dtype, P.step), filling)
+    return q, k, v, pair, key_bias, ones
+
+
+@gluon.jit
+def attend_on_hopper(q, k, v, pair, key_bias, targets, work, numbers, check, P: gl.constexpr):
+    """The first five are descriptors, and the `targets` are the portable kernel's `out`, `exact` and `stats`.
+
+    On the quick path `check` is the flag, which `prepare` sets to 1 and this kernel to 2, and the bound for Q.
+    """
+    if P.quick:
+        if gl.load(check[0]) == 1:
+            return
+    memory, failures = _new_memory(q.dtype, k.dtype, P), _new_failures()
+    rings = new_ring(P.own_stages, P), new_ring(P.stages, P), new_ring(1, P)
+    fence_async_shared()
+    sources = q, k, v, pair if P.pair_steps else k, key_bias if P.key_bias else k
+    if P.groups == 2:
+        gl.warp_specialize([
+            (_attend_tiles, (targets, memory, rings, failures, work, numbers, check, 0, P)),
+            (_attend_tiles, (targets, memory, rings, failures, work, numbers, check, 1, P)),
+            (_supply, (sources, memory, rings, failures, work, P)),
+        ], [4, 1], [232, 40])  # fmt: skip
+    elif P.groups == 3:
+        gl.warp_specialize([
+            (_attend_tiles, (targets, memory, rings, failures, work, numbers, check, 0, P)),
+            (_attend_tiles, (targets, memory, rings, failures, work, numbers, check, 1, P)),
+            (_attend_tiles, (targets, memory, rings, failures, work, numbers, check, 2, P)),
+            (_supply, (sources, memory, rings, failures, work, P)),
+        ], [4, 4, 1], [160, 160, 32])  # fmt: skip
+    else:
+        gl.warp_specialize([
+            (_attend_tiles, (targets, memory, rings, failures, work, numbers, check, 0, P)),
+            (_attend_tiles, (targets, memory, rings, failures, work, numbers, check, 1, P)),
+            (_attend_tiles, (targets, memory, rings, failures, work, numbers, check, 2, P)),
+            (_attend_tiles, (targets, memory, rings, failures, work, numbers, check, 3, P)),
+            (_supply, (sources, memory, rings, failures, work, P)),
+        ], [4, 4, 4, 1], [112, 112, 112, 32])  # fmt: skip

@@ -1,0 +1,152 @@
+"""One warpgroup's walk over the keys, from the last block to the first.
+
+Its state is (the weighted sums of V, the maxima, the masses). Without `SHIFTS` there are no maxima, and a product with
+ones gives the mass of the rounded weights in each of eight columns. Otherwise the eight add up to the mass.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from fusepass.kernels.attention.attend import finite, weights_of
+from fusepass.kernels.attention.hopper.fragments import (
+    as_left,
+    beside,
+    columns_layout,
+    columns_up_to,
+    eight_sums,
+    left_layout,
+    no_sums,
+    rows_layout,
+    start_product,
+    sums_layout,
+)
+from fusepass.kernels.attention.hopper.rings import await_filled, next_place, pass_turn, release, take_turn
+from fusepass.kernels.attention.scores import EXPONENT, SCALE, widened
+
+_NONE = gl.constexpr(float("-inf"))
+
+
+@gluon.jit
+def _start_scores(q, memory, slot, G: gl.constexpr, P: gl.constexpr):
+    return start_product(q, memory[1], slot * P.matrices + G // P.stacked, no_sums(P.step), True, False)
+
+
+@gluon.jit
+def _bias(memory, slot, block, G: gl.constexpr, P: gl.constexpr):
+    """The two are added in half precision, as in the portable kernels."""
+    bias = 0.0
+    if P.pair_steps:
+        bias = memory[3].index(block * P.stacked + G % P.stacked).load(sums_layout(P.step))
+        if P.key_bias:
+            bias += memory[4].index(slot * P.matrices + G // P.stacked).load(columns_layout(P.step))[None, :]
+    return bias
+
+
+@gluon.jit
+def _weigh(s, bias, peak, block, scene, EDGE: gl.constexpr, SHIFTS: gl.constexpr, P: gl.constexpr):
+    """One block's weights, and the new maxima."""
+    first, work, numbers = scene
+    keys, diagonal = work[2], first + work[3]
+    if P.pair_steps:
+        s = gl.fma(s, numbers[SCALE], widened(bias))
+    if EDGE:
+        if (block + 1) * P.step > (gl.minimum(keys, diagonal + 1) if P.causal else keys):
+            last = gl.full((64,), keys - 1, gl.int32, rows_layout(P.step))
+            if P.causal:
+                last = gl.minimum(last, diagonal + gl.arange(0, 64, rows_layout(P.step)))
+            s = gl.where(columns_up_to(last - block * P.step, P.step), s, _NONE)
+    if SHIFTS:
+        peak = gl.maximum(peak, gl.max(s, 1))
+        weights = weights_of(s, finite(peak)[:, None], numbers, P)
+    else:
+        weights = gl.exp2(s * numbers[EXPONENT])
+    return weights, peak
+
+
+@gluon.jit
+def _faded(state, weighed, numbers, SHIFTS: gl.constexpr, P: gl.constexpr):
+    """The weights as an operand, and the state to which their products are to be added."""
+    total, peak, mass = state
+    weights, higher = weighed
+    if SHIFTS:
+        fade = gl.exp2((peak - finite(higher)) * numbers[EXPONENT])
+        total, mass = total * beside(fade, total), gl.fma(mass, beside(fade, mass), eight_sums(weights))
+    return as_left(weights, P), (total, higher, mass)
+
+
+@gluon.jit
+def _start_values(weights, state, memory, slot, SHIFTS: gl.constexpr, G: gl.constexpr, P: gl.constexpr):
+    """A long fp32 sum is kept out of the tensor cores, where it would drift towards zero."""
+    slot, total = slot * P.matrices + G // P.stacked, no_sums(P.dim) if P.quick else state[0]
+    started = (start_product(weights, memory[2], slot, total, False, not P.quick),)
+    if not SHIFTS:
+        rounded = gl.convert_layout(weights[0], left_layout(8), assert_trivial=True)
+        started += (warpgroup_mma(rounded, memory[5].permute((1, 0)), state[2], is_async=True),)
+    return started
+
+
+@gluon.jit
+def _absorbed(started, state, P: gl.constexpr):
+    total, peak, mass = state
+    if len(started) == 2:
+        total, mass = warpgroup_mma_wait(0, deps=started)
+    elif P.quick:
+        total += warpgroup_mma_wait(0, deps=started)
+    else:
+        total = warpgroup_mma_wait(0, deps=started)
+    return total, peak, mass
+
+
+@gluon.jit
+def _pinned(weighed, ring, place):
+    """Keeps the compilers from moving the softmax past the wait that follows. The slot is filled already."""
+    weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [weighed[0]], gl.float32, False, 1)
+    await_filled(ring, place)
+    return weights, weighed[1]
+
+
+@gluon.jit
+def walk_keys(q, memory, ring, place, count, scene, SHIFTS: gl.constexpr, G: gl.constexpr, P: gl.constexpr):
+    """Gives the state, and the next place in the ring.
+
+    A step starts the product with a block's values, and the next block's scores. `P.order` says how: "together";
+    "apart", which needs the fewest registers; or "overlapped", where the softmax runs while the values are multiplied.
+    """
+    state = no_sums(P.dim), gl.full((64,), _NONE, gl.float32, rows_layout(P.step)), no_sums(8)
+    await_filled(ring, place)
+    take_turn(G, P)
+    started_scores = _start_scores(q, memory, place[0], G, P)
+    pass_turn(G, P)
+    bias = _bias(memory, place[0], count - 1, G, P)
+    s = warpgroup_mma_wait(0, deps=[started_scores])
+    weighed = _weigh(s, bias, state[1], count - 1, scene, P.causal or P.ragged, SHIFTS, P)
+    weights, state = _faded(state, weighed, scene[2], SHIFTS, P)
+    for done in range(1, count):
+        before, place, block = place[0], next_place(place, P.stages), count - 1 - done
+        await_filled(ring, place)
+        take_turn(G, P)
+        if P.order == "overlapped":
+            next_scores = _start_scores(q, memory, place[0], G, P)
+        started = _start_values(weights, state, memory, before, SHIFTS, G, P)
+        if P.order == "apart":
+            state = _absorbed(started, state, P)
+        if P.order != "overlapped":
+            next_scores = _start_scores(q, memory, place[0], G, P)
+        pass_turn(G, P)
+        bias = _bias(memory, place[0], block, G, P)
+        if P.order == "overlapped":
+            s = warpgroup_mma_wait(1 if SHIFTS else 2, deps=[next_scores])
+            weighed = _pinned(_weigh(s, bias, state[1], block, scene, P.causal, SHIFTS, P), ring, place)
+            state = _absorbed(started, state, P)
+            release(ring, before)
+        else:
+            if P.order == "together":
+                state = _absorbed(started, state, P)
+            s = warpgroup_mma_wait(0, deps=[next_scores])
+            release(ring, before)
+            weighed = _weigh(s, bias, state[1], block, scene, P.causal, SHIFTS, P)
+        weights, state = _faded(state, weighed, scene[2], SHIFTS, P)
+    state = _absorbed(_start_values(weights, state, memory, place[0], SHIFTS, G, P), state, P)
+    release(ring, place[0])
+    return state, next_place(place, P.stages)

@@ -1,0 +1,92 @@
+"""The Gluon kernels' tiles, and the sizes at which they pay. The numbers were measured on an H100."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+
+class Tiles(NamedTuple):
+    """`Plan` explains them."""
+
+    step: int
+    stacked: int
+    matrices: int
+    stages: int
+    own_stages: int
+    holds: bool
+    turns: bool
+    order: str = "together"
+
+
+class Work(NamedTuple):
+    """A program owns `rows`, which are queries in the forward, and walks over the other length."""
+
+    matrices: int
+    rows: int
+    walked: int
+    processors: int
+
+
+class _Entry(NamedTuple):
+    tiles: Tiles
+    pays_from: int  # the shorter length, from which it is ahead of the portable kernel
+    beats_cudnn_from: float = math.inf
+    least_scores: int = 1 << 26  # below which encoding the descriptors costs more than it gains
+    least_fill: float = 0.8  # the portable kernels have smaller tiles, and lose less to ragged ones
+
+
+PAIR_KEYS = 512  # the pair bias of a tile's queries fills the shared memory that the rings leave
+_NARROW, _WIDE = Tiles(128, 2, 1, 4, 1, True, True), Tiles(128, 2, 1, 3, 1, True, True)
+_OF_THREE = Tiles(128, 3, 1, 4, 2, False, True)
+# By kind, head size and whether there is a causal mask.
+_TABLE = {
+    ("triangle", 32, False): _Entry(Tiles(64, 2, 2, 4, 1, True, False, "apart"), 256, least_fill=0.9),
+    ("quick", 64, False): _Entry(_WIDE, 512, least_scores=1 << 24),
+    ("unshifted", 64, False): _Entry(Tiles(64, 4, 1, 8, 2, False, False), 1024, 1024),
+    ("unshifted", 64, True): _Entry(_NARROW._replace(order="overlapped"), 1024, 1536),
+    ("unshifted", 128, False): _Entry(_WIDE, 1024, 4096),
+    ("unshifted", 128, True): _Entry(_WIDE, 1024, 2048),
+    ("shifted", 64, False): _Entry(_OF_THREE, 2048),
+    ("shifted", 64, True): _Entry(_NARROW, 2048, 4096),
+    ("shifted", 128, False): _Entry(_WIDE, 1024),
+    ("shifted", 128, True): _Entry(_WIDE, 1024),
+    ("saving", 64, False): _Entry(_OF_THREE, 1024),
+    ("saving", 64, True): _Entry(_NARROW, 1024, 1024),
+    ("key_gradients", 64, False): _Entry(_NARROW._replace(step=64), 1024),
+    ("key_gradients", 64, True): _Entry(_NARROW._replace(step=64), 1024),
+}
+
+
+def kind_of(dtype: torch.dtype, saves: bool) -> str:
+    """Of a forward in half precision without a pair bias."""
+    return "saving" if saves else "unshifted" if dtype == torch.bfloat16 else "shifted"
+
+
+def tiles(kind: str, dim: int, causal: bool) -> Tiles | None:
+    entry = _TABLE.get((kind, dim, causal))
+    return entry.tiles if entry else None
+
+
+def pays(kind: str, dim: int, causal: bool, work: Work) -> bool:
+    entry = _TABLE[kind, dim, causal]
+    large = min(work.rows, work.walked) >= entry.pays_from and math.prod(work[:3]) >= entry.least_scores
+    return large and _fill(entry.tiles, causal, work) >= entry.least_fill
+
+
+def beats_cudnn(kind: str, dim: int, causal: bool, work: Work) -> bool:
+    entry = _TABLE.get((kind, dim, causal))
+    return bool(entry and min(work.rows, work.walked) >= entry.beats_cudnn_from and pays(kind, dim, causal, work))
+
+
+def _fill(tiles: Tiles, causal: bool, work: Work) -> float:
+    """The share of the processors' time that goes into scores that exist. Causal tiles even out only in pairs."""
+
+    def share(size: int, unit: int) -> float:
+        return size / (math.ceil(size / unit) * unit)
+
+    count = math.ceil(work.matrices / tiles.matrices) * math.ceil(work.rows / (64 * tiles.stacked))
+    busy = min(1.0, count / (2 * work.processors)) if causal else share(count, work.processors)
+    return share(work.rows, 64 * tiles.stacked) * share(work.walked, tiles.step) * busy
