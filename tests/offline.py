@@ -1,6 +1,7 @@
 """Records the launches of a call as they would be on some chip, and compiles them for it. No GPU is needed."""
 
 import functools
+import re
 import tempfile
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -131,20 +132,34 @@ def _ttir(source, options, backend):
     return _stages(backend, source, options)["ttir"](module, {}).str_nodebug()
 
 
-def _allocated(ttir, launch, chip):
-    backend, (source, options) = _backend(chip), _specialised(launch, chip)
-    with tempfile.NamedTemporaryFile("w", suffix=".ttir") as file:
-        file.write(ttir)
+def _parsed(text, backend):
+    with tempfile.NamedTemporaryFile("w", suffix=".mlir") as file:
+        file.write(text)
         file.flush()
         module = ir.parse_mlir_module(file.name, context := _context(backend))
     module.context = context
-    module = _stages(backend, source, options)["ttgir"](module, {})
-    manager = ir.pass_manager(context)
+    return module
+
+
+def _allocate(module, options, chip):
+    manager = ir.pass_manager(module.context)
     passes.ttgpuir.add_combine_tensor_select_and_if(manager)
     passes.convert.add_scf_to_cf(manager)
     nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, chip, get_ptx_version_from_options(options, chip))
     nvidia.passes.ttnvgpuir.add_allocate_tensor_memory(manager)
     manager.run(module, "allocate")
+
+
+def float_tile_starts(kernel, chip):
+    """Where in shared memory its buffers of floating-point numbers start."""
+    _allocate(module := _parsed(kernel.asm["ttgir"], _backend(chip)), kernel.metadata, chip)
+    found = re.findall(r"local_alloc .*allocation.offset = (\d+).*-> !ttg.memdesc<[\dx]+b?f\d", module.str_nodebug())
+    return list(map(int, found))
+
+
+def _allocated(ttir, launch, chip):
+    backend, (source, options) = _backend(chip), _specialised(launch, chip)
+    _allocate(module := _stages(backend, source, options)["ttgir"](_parsed(ttir, backend), {}), options, chip)
     return Needs(module.get_int_attr("ttg.shared"), module.get_int_attr("ttg.tensor_memory_size") or 0)
 
 

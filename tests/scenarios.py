@@ -109,8 +109,8 @@ def attention(name, dtype, queries, keys, dim, sides=False, trains=True, rules=(
     return Scenario(f"attention {name}", *functions, tensors, trains, rules)
 
 
-def triangle_attention(rows, length):
-    """One row of pairs is all padding, so that its tiles are done again."""
+def triangle_attention(name, rows, length, trains):
+    """One row of pairs is all padding, so that in inference its tiles are done again."""
 
     def call(function, q, k, v, *biases):
         return function(q, k, v, bias=biases)
@@ -121,7 +121,7 @@ def triangle_attention(rows, length):
         return [*made, padding]
 
     functions = partial(call, written_attention), partial(call, ops.attention)
-    return Scenario("attention of triangles", *functions, tensors, False, ON_HOPPER)
+    return Scenario(f"attention {name}", *functions, tensors, trains, ON_HOPPER)
 
 
 def trimul(name, dtype, n, dim, hidden, trains=True, rules=(), precision=None, batch=2, **form):
@@ -218,7 +218,8 @@ SCENARIOS = [
 if GLUON:
     SCENARIOS += [
         attention("causal, on Hopper", BF16, 72, 75, 64, rules=ON_HOPPER, kv=2, causal=True),
-        triangle_attention(5, 72),
+        triangle_attention("of triangles", 5, 72, False),
+        triangle_attention("of triangles, in training", 5, 72, True),
         trimul("on Hopper", BF16, 19, 128, 128, False, ON_HOPPER),
     ]
 

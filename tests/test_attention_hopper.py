@@ -10,7 +10,7 @@ import pytest
 import torch
 import triton
 from layouts import laid_out
-from offline import compiled, needs_of, recording
+from offline import compiled, float_tile_starts, needs_of, recording
 from scenarios import ON_HOPPER
 from support import BF16, DEVICE, FLOOR, FP16, FP32, check, check_training, forms, rewritten
 from test_attention_op import compare, randn
@@ -22,7 +22,8 @@ from fusepass.kernels.machine_code import is_at_risk
 from fusepass.ops import _attention, attention
 from fusepass.patterns.attention import sdpa_call
 
-FORWARD, BACKWARD = "attend_on_hopper", "key_gradients_on_hopper"
+FORWARD, PAIR, BACKWARD = "attend_on_hopper", "pair_gradient_on_hopper", "key_gradients_on_hopper"
+GLUON_KERNELS = {FORWARD, PAIR, BACKWARD}
 HALF = [(dtype, dim, causal) for dtype in (BF16, FP16) for dim in (64, 128) for causal in (False, True)]
 
 
@@ -48,9 +49,10 @@ def triangle(rows=7, length=200, batch=2):
 
 
 def results(tensors, train, **settings):
-    q, k, v = tensors = [x.detach().requires_grad_(train) for x in tensors]
+    """Any tensors after q, k and v are biases."""
+    q, k, v, *bias = tensors = [x.detach().requires_grad_(train) for x in tensors]
     with torch.set_grad_enabled(train):
-        out = attention(q, k, v, **settings)
+        out = attention(q, k, v, **{"bias": bias} | settings)
         return [out.detach(), *torch.autograd.grad(out, tensors, out.detach().cos())] if train else [out]
 
 
@@ -69,19 +71,45 @@ def empty(*shape, dtype=BF16):
 def kernels_for(*tensors, train=False, **settings):
     with recording(90, gluon=True) as launches:
         results(tensors, train, **settings)
-    return [launch for launch in launches if launch.name in (FORWARD, BACKWARD)]
+    return [launch for launch in launches if launch.name in GLUON_KERNELS]
 
 
 @pytest.mark.skipif(not hopper.is_tested_release(), reason="needs a release of Triton whose Gluon is tested")
 @pytest.mark.usefixtures("at_any_size")
-@pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in tuning._TABLE if key[0] != "key_gradients"])
+@pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in tuning._TABLE if "key_gradients" not in key[0]])
 def test_every_entry_of_the_table_builds(kind, dim, causal):
-    dtype, train = {"quick": FP32, "shifted": FP16}.get(kind, BF16), kind == "saving"
-    bias = [empty(4, 1, 1, 200), empty(2, 200, 200)] * (kind == "triangle")
-    launches = kernels_for(*[empty(4, 2, 200, dim, dtype=dtype)] * 3, train=train, causal=causal, bias=bias)
-    assert [launch.name for launch in launches] == [FORWARD, BACKWARD][: 1 + train]
+    dtype = {"quick": FP32, "shifted": FP16}.get(kind, BF16)
+    expected = {"saving": [FORWARD, BACKWARD], "pair_gradient": [PAIR, BACKWARD]}.get(kind, [FORWARD])
+    bias = [empty(4, 1, 1, 200), empty(2, 200, 200)] * (dim == 32)
+    launches = kernels_for(*[empty(4, 2, 200, dim, dtype=dtype)] * 3, *bias, train=BACKWARD in expected, causal=causal)
+    assert [launch.name for launch in launches] == expected
     for kernel in (compiled(launch, 90) for launch in launches):
         assert needs_of(kernel).fit(90) and not is_at_risk(kernel) and "cp.async.bulk.tensor" in kernel.asm["ptx"]
+        starts = float_tile_starts(kernel, 90)
+        assert starts and not any(start % 128 for start in starts), "TMA faults on any other"
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "pair", "expected"),
+    [
+        (384, 384, (4, 384, 384), [PAIR, BACKWARD]),
+        (320, 320, (4, 320, 320), [PAIR]),  # ragged tiles cost dK and dV all that they gain
+        (384, 384, (384, 4, 384, 384), []),  # no matrices share it
+        (384, 384, (1, 384, 384), [PAIR, BACKWARD]),
+        (384, 384, (384, 1, 384, 384), []),  # too few do
+        (384, 380, (4, 380, 380), []),  # the statistics' rows are out of line
+        (640, 640, (4, 640, 640), []),
+    ],
+)
+def test_which_triangle_steps_they_take(rows, length, pair, expected):
+    launches = kernels_for(*[empty(rows, 4, length, 32)] * 3, empty(*pair), train=True)
+    assert [launch.name for launch in launches] == expected
+
+
+def test_a_pair_bias_that_only_repeats_in_memory_gets_a_gradient_for_each_matrix():
+    x = empty(384, 4, 384, 32)
+    launches = kernels_for(x, x, x, empty(4, 384, 384).expand(384, 4, 384, 384), train=True)
+    assert PAIR not in [launch.name for launch in launches]
 
 
 @pytest.mark.usefixtures("at_any_size")
@@ -101,7 +129,6 @@ def test_every_entry_of_the_table_builds(kind, dim, causal):
         ((4, 2, 200, 32), {"bias": [empty(2, 200, 200)] * 2}),
         ((4, 2, 200, 32), {"bias": [empty(2, 200, 200), empty(4, 1, 200, 1)]}),
         ((4, 2, 200, 32), {"bias": empty(2, 200, 200), "causal": True}),
-        ((4, 2, 200, 32), {"bias": empty(2, 200, 200), "train": True}),
         ((4, 2, 520, 32), {"bias": empty(2, 520, 520)}),
     ],
 )
@@ -207,11 +234,12 @@ class TestOnHopper:
         """Holds a call to the contract, and to the portable kernels' results."""
 
         def run(q, k, v, *bias, train=False, **settings):
-            call = partial(results, (q, k, v), train, bias=bias, **settings)
+            call = partial(results, (q, k, v, *bias), train, **settings)
             theirs = portably(call)
-            assert not {FORWARD, BACKWARD} & set(launches)
+            assert not GLUON_KERNELS & set(launches)
             ours = call()
-            assert FORWARD in launches and (BACKWARD in launches) == train
+            expected = [PAIR if bias else FORWARD, BACKWARD] if train else [FORWARD]
+            assert [name for name in launches if name in GLUON_KERNELS] == expected
             for mine, other, replayed in zip(ours, theirs, call(), strict=True):
                 torch.testing.assert_close(replayed, mine, rtol=0, atol=0, equal_nan=True)
                 finite = other.isfinite() & mine.isfinite()
@@ -299,15 +327,33 @@ class TestOnHopper:
     def test_triangle(self, agree, length, rows):
         agree(*triangle(rows, length))
 
-    def test_a_pair_bias_alone(self, agree):
-        q, k, v, _, pair = triangle()
-        agree(q, k, v, pair)
+    @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (40, 9)])
+    def test_triangle_in_training(self, agree, length, rows):
+        agree(*triangle(rows, length), train=True)
 
+    @pytest.mark.parametrize("processors", [8, 24, 132])
+    def test_the_pair_biases_gradient_in_pieces(self, agree, monkeypatch, processors):
+        monkeypatch.setattr(program, "processors", lambda device: processors)
+        agree(*triangle(29, 136), train=True)
+
+    def test_a_long_triangle_step_has_the_same_bits_each_time(self, launches, monkeypatch):
+        monkeypatch.setattr(program, "processors", lambda device: 132)
+        call = partial(results, triangle(300, 72), True)
+        first = call()
+        differing = sum((a != b).sum() for _ in range(100) for a, b in zip(first, call(), strict=True))
+        assert differing == 0 and {PAIR, BACKWARD} <= set(launches)
+
+    @pytest.mark.parametrize("train", [False, True])
+    def test_a_pair_bias_alone(self, agree, train):
+        q, k, v, _, pair = triangle()
+        agree(q, k, v, pair, train=train)
+
+    @pytest.mark.parametrize("train", [False, True])
     @pytest.mark.parametrize("low", [-1e9, torch.finfo(BF16).min, -math.inf])
-    def test_triangle_with_wholly_masked_rows(self, agree, low):
+    def test_triangle_with_wholly_masked_rows(self, agree, low, train):
         q, k, v, mask, pair = triangle()
         mask[0, 2] = mask[1, 4:] = mask[0, 0, ..., 64:] = mask[0, 1, ..., :130] = low
-        agree(q, k, v, mask, pair)
+        agree(q, k, v, mask, pair, train=train)
 
     @pytest.mark.parametrize("large", [None, 0, 1, 2])
     def test_float32_in_and_beyond_the_quick_range(self, agree, large):

@@ -12,7 +12,7 @@ import triton
 from fusepass.attention_form import Form
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.gradients import key_gradients, query_gradient, side_gradient
-from fusepass.kernels.attention.hopper.launch import for_key_gradients
+from fusepass.kernels.attention.hopper.launch import for_key_gradients, for_pair_gradient
 from fusepass.kernels.attention.launch import prepare_launch
 from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.plan import PlannedStep
@@ -49,13 +49,13 @@ def backward(
     inputs, rows = (problem.q, problem.k, problem.v, d_out), (stats, deltas)
     problem.align_sides()
 
-    launch = prepare_launch(problem, "query_gradient", (*inputs, exact, d_q), rows)
-    tensors = (*launch.matrices(*inputs, exact, d_q), *map(launch.axes.argument, rows), launch.lists)
-    programs = launch.axes.count * triton.cdiv(problem.queries, launch.plan.block_q)
-    program.launch(query_gradient, (programs,), *tensors, *launch.scene, launch.plan, **launch.options)
-
+    d_sides = {side: program.empty(operands[3 + side].shape, operands[3 + side].meta.dtype) for side in wanted}
+    results += d_sides.values()
+    done = _query_gradient(problem, inputs, (exact, *rows), d_q, d_sides)
     steps = {step.side.index: step for step in problem.steps()}
-    results += [_side_gradient(problem, inputs, rows, steps[side], operands[3 + side]) for side in wanted]
+    for side, result in d_sides.items():
+        if side != done:
+            _side_gradient(problem, inputs, rows, steps[side], result)
 
     if on_hopper := for_key_gradients(problem, (d_out, *rows, d_k, d_v)):
         on_hopper.key_gradients(d_out, rows, (d_k, d_v))
@@ -69,10 +69,27 @@ def backward(
     return results
 
 
+def _query_gradient(
+    problem: Problem, inputs: Sequence[View], others: Sequence[View], d_q: View, d_sides: dict[int, Buffer]
+) -> int | None:
+    """dQ and δ. If a side's gradient comes with them, it says which."""
+    exact, stats, deltas = others
+    for side, result in d_sides.items():
+        saved, targets = (inputs[3], exact, stats), (d_q, deltas, View.of(result))
+        if on_hopper := for_pair_gradient(problem, side, saved, targets):
+            on_hopper.pair_gradient(saved, targets)
+            return side
+    launch = prepare_launch(problem, "query_gradient", (*inputs, exact, d_q), (stats, deltas))
+    tensors = (*launch.matrices(*inputs, exact, d_q), *map(launch.axes.argument, (stats, deltas)), launch.lists)
+    programs = launch.axes.count * triton.cdiv(problem.queries, launch.plan.block_q)
+    problem.program.launch(query_gradient, (programs,), *tensors, *launch.scene, launch.plan, **launch.options)
+    return None
+
+
 def _side_gradient(
-    problem: Problem, inputs: Sequence[View], rows: Sequence[View], step: PlannedStep, tensor: Buffer
-) -> Buffer:
-    program, tiles, shape = problem.program, problem.tiles("side_gradient"), tuple(tensor.shape)
+    problem: Problem, inputs: Sequence[View], rows: Sequence[View], step: PlannedStep, result: Buffer
+) -> None:
+    program, tiles, shape = problem.program, problem.tiles("side_gradient"), tuple(result.shape)
     *outer, height, width = shape
     programs = math.prod(outer) * triton.cdiv(height, tiles.queries) * triton.cdiv(width, tiles.keys)
     work = (
@@ -81,7 +98,6 @@ def _side_gradient(
     pieces = max(1, min(16 * program.processors // programs, work // programs // tuning.TILES_IN_A_PIECE))
     if pieces > 1:  # they are added up anyway, so there may as well be enough to fill the GPU
         pieces = max(pieces, min(2 * program.processors // programs, work // programs))
-    result = program.empty(shape, tensor.meta.dtype)
     sums = program.empty((pieces, *shape), torch.float32) if pieces > 1 else result
     target = View.of(sums, shape, result.strides)
     broadcast = [axis for axis, size in enumerate(outer) if size == 1]
@@ -91,4 +107,3 @@ def _side_gradient(
     program.launch(side_gradient, (programs, pieces), *tensors, *launch.scene, *settings, **launch.options)
     if pieces > 1:
         program.call(lambda result, sums: result.copy_(sums.sum(0)), result, sums)
-    return result

@@ -30,6 +30,7 @@ from fusepass.kernels.attention.hopper.rings import (
     meet,
     new_ring,
     new_tiles,
+    new_vectors,
     next_place,
     open_turns,
     release,
@@ -195,7 +196,7 @@ def _new_memory(q_type: gl.constexpr, dtype: gl.constexpr, P: gl.constexpr):
     if P.pair_steps:
         pair = new_tiles(dtype, P.pair_steps * P.stacked, 64, P.step)
     if P.key_bias:
-        key_bias = gl.allocate_shared_memory(dtype, [P.stages * P.matrices, P.step], UNSWIZZLED)
+        key_bias = new_vectors(dtype, P.stages * P.matrices, P.step)
     if P.unshifted:
         filling = gl.full((8, P.step), 1.0, dtype, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
         ones = gl.allocate_shared_memory(dtype, [8, P.step], swizzled(dtype, P.step), filling)

@@ -1,6 +1,7 @@
 """dK and dV, as in the portable `key_gradients`. A warpgroup holds 64 keys and values, and walks over the queries.
 
-`memory` holds the tiles of K and V, of Q and of dO, and the queries' maxima, log masses and δ.
+`memory` holds the tiles of K and V, of Q and of dO, the queries' maxima, log masses and δ, the pair bias and the key
+bias. The `rings` are those of the keys, of the queries and of the pair bias.
 """
 
 from triton.experimental import gluon
@@ -16,15 +17,16 @@ from fusepass.kernels.attention.hopper.fragments import (
     rows_layout,
     start_product,
     store_tile,
+    sums_layout,
 )
 from fusepass.kernels.attention.hopper.rings import (
-    UNSWIZZLED,
     await_filled,
     close_turns,
     fetch,
     first_place,
     new_ring,
     new_tiles,
+    new_vectors,
     next_place,
     open_turns,
     pass_turn,
@@ -33,8 +35,8 @@ from fusepass.kernels.attention.hopper.rings import (
     reserve,
     take_turn,
 )
-from fusepass.kernels.attention.hopper.rota import own_tiles, run_at
-from fusepass.kernels.attention.scores import EXPONENT, GRADIENT_SCALE
+from fusepass.kernels.attention.hopper.rota import own_tiles, run_at, run_length
+from fusepass.kernels.attention.scores import EXPONENT, GRADIENT_SCALE, SCALE, widened
 
 
 @gluon.jit
@@ -45,31 +47,60 @@ def _query_blocks(first_key, work, P: gl.constexpr):
 
 
 @gluon.jit
+def _fetch_own(sources, memory, ring, place, at, first, P: gl.constexpr):
+    k, v, key_bias = sources[1], sources[2], sources[7]
+    filled = reserve(ring, place, P.groups * (2 * k.block_type.nbytes + P.key_bias * key_bias.block_type.nbytes))
+    for g in gl.static_range(gl.constexpr(P.groups)):
+        fetch(k, at, first + 64 * g, 0, filled, memory[0].index(2 * g))
+        fetch(v, at, first + 64 * g, 0, filled, memory[0].index(2 * g + 1))
+        if P.key_bias:
+            fetch(key_bias, at, 0, first + 64 * g, filled, memory[5].index(g))
+
+
+@gluon.jit
+def _fetch_queries(sources, memory, ring, place, at, first, P: gl.constexpr):
+    q, d_out, stats, deltas = sources[0], sources[3], sources[4], sources[5]
+    filled = reserve(ring, place, 2 * q.block_type.nbytes + 3 * stats.block_type.nbytes)
+    fetch(q, at, first, 0, filled, memory[1].index(place[0]))
+    fetch(d_out, at, first, 0, filled, memory[2].index(place[0]))
+    for n in gl.static_range(3):
+        fetch(stats if n < 2 else deltas, at, n % 2, first, filled, memory[3].index(3 * place[0] + n))
+
+
+@gluon.jit
 def _supply_queries(sources, memory, rings, work, P: gl.constexpr):
-    q, k, v, d_out, stats, deltas = sources
-    key_place, place = first_place(), first_place()
-    for tile in range(own_tiles(work, P)[1]):
-        at, first = run_at(tile, work, True, P)
-        filled = reserve(rings[0], key_place, 2 * P.groups * k.block_type.nbytes)
-        for g in gl.static_range(gl.constexpr(P.groups)):
-            fetch(k, at, first + 64 * g, 0, filled, memory[0].index(2 * g))
-            fetch(v, at, first + 64 * g, 0, filled, memory[0].index(2 * g + 1))
-        key_place = next_place(key_place, 1)
-        begin, end = _query_blocks(first, work, P)
-        for block in range(begin, end):
-            filled = reserve(rings[1], place, 2 * q.block_type.nbytes + 3 * stats.block_type.nbytes)
-            fetch(q, at, block * P.step, 0, filled, memory[1].index(place[0]))
-            fetch(d_out, at, block * P.step, 0, filled, memory[2].index(place[0]))
-            for n in gl.static_range(3):
-                fetch(stats if n < 2 else deltas, at, n % 2, block * P.step, filled, memory[3].index(3 * place[0] + n))
-            place = next_place(place, P.stages)
+    key_place, place, pair_place = first_place(), first_place(), first_place()
+    begin, end = own_tiles(work, P)
+    each, pair = run_length(work, P), sources[6]
+    for run in range(begin // each, gl.cdiv(end, each)):
+        home, first = run_at(run, work, True, P)
+        if P.pair_steps:
+            filled = reserve(rings[2], pair_place, P.pair_steps * P.groups * pair.block_type.nbytes)
+            for n in range(P.pair_steps * P.groups):
+                fetch(pair, home, n // P.groups * P.step, first + n % P.groups * 64, filled, memory[4].index(n))
+            pair_place = next_place(pair_place, 1)
+        blocks = _query_blocks(first, work, P)
+        for tile in range(gl.maximum(begin, run * each), gl.minimum(end, (run + 1) * each)):
+            at = home[0], home[1], home[2] + tile - run * each
+            _fetch_own(sources, memory, rings[0], key_place, at, first, P)
+            key_place = next_place(key_place, 1)
+            for block in range(blocks[0], blocks[1]):
+                _fetch_queries(sources, memory, rings[1], place, at, block * P.step, P)
+                place = next_place(place, P.stages)
+
+
+@gluon.jit
+def _own_rows(memory, G: gl.constexpr, P: gl.constexpr):
+    """K and V as operands, and the key bias."""
+    k, v = memory[0].index(2 * G).load(left_layout(P.step)), memory[0].index(2 * G + 1).load(left_layout(P.step))
+    return k, v, memory[5].index(G).load(rows_layout(P.step)) if P.key_bias else 0.0
 
 
 @gluon.jit
 def _start_rebuilding(own, memory, slot, P: gl.constexpr):
     """K Qᵀ and V dOᵀ."""
     s = start_product(own[:1], memory[1], slot, no_sums(P.step), True, False)
-    return s, start_product(own[1:], memory[2], slot, no_sums(P.step), True, False)
+    return s, start_product(own[1:2], memory[2], slot, no_sums(P.step), True, False)
 
 
 @gluon.jit
@@ -78,9 +109,22 @@ def _vector(memory, slot, N: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def _rebuilt(s, d_weights, memory, slot, block, limits, numbers, P: gl.constexpr):
+def _bias(own, memory, block, G: gl.constexpr, P: gl.constexpr):
+    """The two are added in half precision, as in the forward."""
+    bias = 0.0
+    if P.pair_steps:
+        bias = memory[4].index(block * P.groups + G).permute((1, 0)).load(sums_layout(P.step))
+        if P.key_bias:
+            bias += own[2][:, None]
+    return bias
+
+
+@gluon.jit
+def _rebuilt(s, d_weights, bias, memory, slot, block, limits, numbers, P: gl.constexpr):
     """pᵀ and dSᵀ. The `limits` are the last query that does not read the first key, and the last of all."""
     unread, last = limits[0] - block * P.step, limits[1] - block * P.step
+    if P.pair_steps:
+        s = gl.fma(s, numbers[SCALE], widened(bias))
     peak, log_mass = _vector(memory, slot, 0, P), _vector(memory, slot, 1, P)
     weights = gl.exp2(gl.fma(s - peak, numbers[EXPONENT], log_mass * -1.0))
     d_scores = weights * (d_weights - _vector(memory, slot, 2, P))
@@ -102,55 +146,82 @@ def _start_adding(rebuilt, totals, memory, slot):
 
 
 @gluon.jit
-def _sum_tiles(targets, memory, rings, work, numbers, G: gl.constexpr, P: gl.constexpr):
-    key_place, place = first_place(), first_place()
-    open_turns(G, P)
-    for tile in range(own_tiles(work, P)[1]):
-        at, first = run_at(tile, work, True, P)
-        begin, end = _query_blocks(first, work, P)
-        first += 64 * G
-        await_filled(rings[0], key_place)
-        own = memory[0].index(2 * G).load(left_layout(P.step)), memory[0].index(2 * G + 1).load(left_layout(P.step))
-        release_loaded(rings[0], 0)
-        key_place, limits = next_place(key_place, 1), (first - work[3] - 1, work[2] - 1)
-        await_filled(rings[1], place)
+def _walk_queries(own, memory, ring, place, first, work, numbers, G: gl.constexpr, P: gl.constexpr):
+    """Gives dK without its scale, dV, and the next place in the ring. `first` is the tile's first key."""
+    begin, end = _query_blocks(first, work, P)
+    limits = first + 64 * G - work[3] - 1, work[2] - 1
+    await_filled(ring, place)
+    take_turn(G, P)
+    started = _start_rebuilding(own, memory, place[0], P)
+    pass_turn(G, P)
+    bias = _bias(own, memory, begin, G, P)
+    s, d_weights = warpgroup_mma_wait(0, deps=started)
+    rebuilt = _rebuilt(s, d_weights, bias, memory, place[0], begin, limits, numbers, P)
+    d_k, d_v = no_sums(P.dim), no_sums(P.dim)
+    for block in range(begin + 1, end):
+        before, place = place[0], next_place(place, P.stages)
+        await_filled(ring, place)
         take_turn(G, P)
-        started = _start_rebuilding(own, memory, place[0], P)
+        adding = _start_adding(rebuilt, (d_k, d_v), memory, before)
+        rebuilding = _start_rebuilding(own, memory, place[0], P)
         pass_turn(G, P)
-        s, d_weights = warpgroup_mma_wait(0, deps=started)
-        rebuilt = _rebuilt(s, d_weights, memory, place[0], begin, limits, numbers, P)
-        d_k, d_v = no_sums(P.dim), no_sums(P.dim)
-        for block in range(begin + 1, end):
-            before, place = place[0], next_place(place, P.stages)
-            await_filled(rings[1], place)
-            take_turn(G, P)
-            adding = _start_adding(rebuilt, (d_k, d_v), memory, before)
-            rebuilding = _start_rebuilding(own, memory, place[0], P)
-            pass_turn(G, P)
-            d_k, d_v, s, d_weights = warpgroup_mma_wait(0, deps=adding + rebuilding)
-            release(rings[1], before)
-            rebuilt = _rebuilt(s, d_weights, memory, place[0], block, limits, numbers, P)
-        d_k, d_v = warpgroup_mma_wait(0, deps=_start_adding(rebuilt, (d_k, d_v), memory, place[0]))
-        release(rings[1], place[0])
-        place, j = next_place(place, P.stages), first + gl.arange(0, 64, rows_layout(P.dim))
-        store_tile(targets[0], at, j, j < work[1], d_k * numbers[GRADIENT_SCALE])
-        store_tile(targets[1], at, j, j < work[1], d_v)
+        bias = _bias(own, memory, block, G, P)
+        d_k, d_v, s, d_weights = warpgroup_mma_wait(0, deps=adding + rebuilding)
+        release(ring, before)
+        rebuilt = _rebuilt(s, d_weights, bias, memory, place[0], block, limits, numbers, P)
+    d_k, d_v = warpgroup_mma_wait(0, deps=_start_adding(rebuilt, (d_k, d_v), memory, place[0]))
+    release(ring, place[0])
+    return d_k, d_v, next_place(place, P.stages)
+
+
+@gluon.jit
+def _sum_tiles(targets, memory, rings, work, numbers, G: gl.constexpr, P: gl.constexpr):
+    key_place, place, pair_place = first_place(), first_place(), first_place()
+    begin, end = own_tiles(work, P)
+    each = run_length(work, P)
+    open_turns(G, P)
+    for run in range(begin // each, gl.cdiv(end, each)):
+        home, first = run_at(run, work, True, P)
+        if P.pair_steps:
+            await_filled(rings[2], pair_place)
+        for tile in range(gl.maximum(begin, run * each), gl.minimum(end, (run + 1) * each)):
+            await_filled(rings[0], key_place)
+            own = _own_rows(memory, G, P)
+            release_loaded(rings[0], 0)
+            key_place = next_place(key_place, 1)
+            d_k, d_v, place = _walk_queries(own, memory, rings[1], place, first, work, numbers, G, P)
+            at = home[0], home[1], home[2] + tile - run * each
+            j = first + 64 * G + gl.arange(0, 64, rows_layout(P.dim))
+            store_tile(targets[0], at, j, j < work[1], d_k * numbers[GRADIENT_SCALE])
+            store_tile(targets[1], at, j, j < work[1], d_v)
+        if P.pair_steps:
+            release(rings[2], 0)
+            pair_place = next_place(pair_place, 1)
     close_turns(G, P)
 
 
 @gluon.jit
-def key_gradients_on_hopper(q, k, v, d_out, stats, deltas, targets, work, numbers, P: gl.constexpr):
-    """The first six are descriptors, and the `targets` are dK and dV."""
-    memory = (
-        new_tiles(k.dtype, 2 * P.groups, 64, P.dim),
-        new_tiles(q.dtype, P.stages, P.step, P.dim),
-        new_tiles(q.dtype, P.stages, P.step, P.dim),
-        gl.allocate_shared_memory(gl.float32, [3 * P.stages, P.step], UNSWIZZLED),
-    )
-    rings, sources = (new_ring(1, P), new_ring(P.stages, P)), (q, k, v, d_out, stats, deltas)
+def _new_memory(dtype: gl.constexpr, P: gl.constexpr):
+    own = new_tiles(dtype, 2 * P.groups, 64, P.dim)
+    q = new_tiles(dtype, P.stages, P.step, P.dim)
+    d_out = new_tiles(dtype, P.stages, P.step, P.dim)
+    rows = new_vectors(gl.float32, 3 * P.stages, P.step)
+    pair, key_bias = own, own  # stand-ins
+    if P.pair_steps:
+        pair = new_tiles(dtype, P.pair_steps * P.groups, P.step, 64)
+    if P.key_bias:
+        key_bias = new_vectors(dtype, P.groups, 64)
+    return own, q, d_out, rows, pair, key_bias
+
+
+@gluon.jit
+def key_gradients_on_hopper(q, k, v, d_out, stats, deltas, pair, key_bias, targets, work, numbers, P: gl.constexpr):
+    """The first eight are descriptors, and the `targets` are dK and dV."""
+    memory, rings = _new_memory(k.dtype, P), (new_ring(1, P), new_ring(P.stages, P), new_ring(1, P))
+    sources = q, k, v, d_out, stats, deltas, pair if P.pair_steps else k, key_bias if P.key_bias else k
     fence_async_shared()
     gl.warp_specialize([
         (_sum_tiles, (targets, memory, rings, work, numbers, 0, P)),
         (_sum_tiles, (targets, memory, rings, work, numbers, 1, P)),
         (_supply_queries, (sources, memory, rings, work, P)),
-    ], [4, 1], [240, 24])  # fmt: skip
+    ], [4, 1], [232, 40])  # fmt: skip

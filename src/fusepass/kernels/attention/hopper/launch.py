@@ -13,6 +13,7 @@ import triton
 from fusepass.kernels.attention.hopper import tuning
 from fusepass.kernels.attention.hopper.attend import attend_on_hopper
 from fusepass.kernels.attention.hopper.gradients import key_gradients_on_hopper
+from fusepass.kernels.attention.hopper.pair_gradient import SLAB_STRIP, SLAB_TILE, add_slabs, pair_gradient_on_hopper
 from fusepass.kernels.attention.hopper.plan import Plan
 from fusepass.kernels.attention.launch import may_scale_late
 from fusepass.kernels.attention.layout import Axes, View
@@ -40,6 +41,8 @@ class Launch:
     plan: Plan
     steps: _Steps
     axes: Axes
+    rows: int  # as in `tuning.Work`
+    walked: int
 
     def attend(self, k: View, v: View, targets: Sequence[View], check: tuple[Buffer, float] | None = None) -> None:
         """The `targets` are the result, the same in fp32, and the statistics. `check` is for the quick path."""
@@ -50,26 +53,54 @@ class Launch:
             key_bias and self._blocks(key_bias, 1, plan.step),
         )
         written = tuple(map(self._target, targets, (8, 8, 1)))
-        self._launch(attend_on_hopper, problem.queries, problem.keys, (*sources, written), check or loosened((0, 0)))
+        self._launch(attend_on_hopper, self._programs, (*sources, written), check or loosened((0, 0)))
 
     def key_gradients(self, d_out: View, rows: Sequence[View], targets: Sequence[View]) -> None:
         """The `rows` are the statistics and δ, and the `targets` are dK and dV."""
-        problem, plan = self.problem, self.plan
+        problem, plan, (_, pair, key_bias) = self.problem, self.plan, self.steps
         heights = (problem.q, plan.step), (problem.k, 64), (problem.v, 64), (d_out, plan.step)
         sources = [self._blocks(view, height, plan.dim) for view, height in heights]
         sources += [self._blocks(view, 1, plan.step) for view in rows]
+        biases = pair and self._blocks(pair, plan.step, 64), key_bias and self._blocks(key_bias, 1, 64)
         written = tuple(self._target(view, 8) for view in targets)
-        self._launch(key_gradients_on_hopper, problem.keys, problem.queries, (*sources, written))
+        self._launch(key_gradients_on_hopper, self._programs, (*sources, *biases, written))
 
-    def _launch(self, kernel: Any, rows: int, walked: int, tensors: Sequence[Any], *rest: Any) -> None:
-        problem, plan, blocks = self.problem, self.plan, triton.cdiv(rows, self.plan.rows)
-        work = loosened(self._sizes), *loosened((rows, walked, self.steps.upper or 0))
+    def pair_gradient(self, saved: Sequence[View], targets: Sequence[View]) -> None:
+        """`saved` is dO, the fp32 result and the statistics, and the `targets` are dQ, δ and the bias's gradient."""
+        problem, plan, (_, pair, key_bias), program = self.problem, self.plan, self.steps, self.problem.program
+        sources = (
+            *(self._blocks(view, 64, plan.dim) for view in (problem.q, *saved[:2])),
+            self._blocks(saved[2], 1, 64),
+            *(self._blocks(view, plan.step, plan.dim) for view in (problem.k, problem.v)),
+            pair and self._blocks(pair, 64, plan.step),
+            key_bias and self._blocks(key_bias, 1, plan.step),
+        )
+        team = math.prod(self._sizes[:2]) * triton.cdiv(self.rows, plan.rows)
+        pieces = max(1, min(program.processors // team, self._sizes[2] // 2))
+        size = team * plan.groups * triton.cdiv(self.walked, plan.step) * SLAB_TILE.value
+        slabs, (*written, result) = program.empty((pieces, size), torch.float32), map(self._target, targets, (8, 1, 1))
+        self._launch(pair_gradient_on_hopper, team * pieces, (*sources, tuple(written), slabs))
+        arguments = slabs, result, self._work, *loosened([pieces]), plan
+        program.launch(add_slabs, (size // SLAB_STRIP.value,), *arguments, num_warps=8)
+        program.free(slabs)
+
+    def _launch(self, kernel: Any, programs: int, tensors: Sequence[Any], *rest: Any) -> None:
+        problem, plan = self.problem, self.plan
         numbers = problem.scene(self.axes, (0, 0), not plan.pair_steps, plan.quick)[3][: FIRST_STEP.value]
-        tiles = math.prod(self._sizes[:2]) * triton.cdiv(self._sizes[2], plan.matrices) * blocks
-        team = blocks if plan.pair_steps else 1
-        programs = min(problem.program.processors // team * team, tiles)
         options = {"num_warps": 4, "maxnreg": _REGISTERS[plan.groups], "enable_fp_fusion": False}
-        problem.program.launch(kernel, (programs,), *tensors, work, numbers, *rest, plan, **options)
+        problem.program.launch(kernel, (programs,), *tensors, self._work, numbers, *rest, plan, **options)
+
+    @property
+    def _work(self) -> tuple[Any, ...]:
+        return loosened(self._sizes), *loosened((self.rows, self.walked, self.steps.upper or 0))
+
+    @property
+    def _programs(self) -> int:
+        """Of a kernel that follows the rota."""
+        blocks = triton.cdiv(self.rows, self.plan.rows)
+        tiles = math.prod(self._sizes[:2]) * triton.cdiv(self._sizes[2], self.plan.matrices) * blocks
+        team = blocks if self.plan.pair_steps else 1
+        return min(self.problem.program.processors // team * team, tiles)
 
     @property
     def _sizes(self) -> tuple[int, ...]:
@@ -97,44 +128,56 @@ def for_attend(
     steps, views = _read_steps(problem, quick), (problem.q, *(parts or (problem.k, problem.v)), *problem.sides)
     if steps is None or (saves and steps.pair) or not _have_rows_in_line(problem, *views, *targets[:2]):
         return None
-    pair, unshifted = steps.pair, problem.dtype == torch.bfloat16 and not saves
-    inner = [axis for axis, stride in enumerate(pair.strides[:-2]) if not stride] if pair else problem.groups
-    axes = Axes(problem.outer, (*views, *targets), inner)
-    kind = "triangle" if pair else "quick" if quick else tuning.kind_of(problem.dtype, saves)
-    if pair and (axes.strides(pair)[-3] or problem.keys > tuning.PAIR_KEYS):
+    kind = "triangle" if steps.pair else "quick" if quick else tuning.kind_of(problem.dtype, saves)
+    if not (launch := _planned(problem, kind, steps, (*views, *targets), problem.queries, problem.keys)):
         return None
-    if not (launch := _planned(problem, kind, steps, axes)):
-        return None
-    pair_steps = tuning.PAIR_KEYS // launch.plan.step if pair else 0
-    changes: Any = {"pair_steps": pair_steps, "key_bias": bool(steps.key_bias), "saves": saves, "unshifted": unshifted}
-    ragged = problem.keys % launch.plan.step != 0 and not launch.plan.causal
-    return replace(launch, plan=replace(launch.plan, quick=quick, ragged=ragged, **changes))
+    unshifted, ragged = problem.dtype == torch.bfloat16 and not saves, launch.plan.ragged and not launch.plan.causal
+    return replace(launch, plan=replace(launch.plan, quick=quick, ragged=ragged, saves=saves, unshifted=unshifted))
 
 
 def for_key_gradients(problem: Problem, others: Sequence[View]) -> Launch | None:
     """The `others` are dO, the statistics, δ, dK and dV."""
-    if not problem.program.hopper or problem.dtype == torch.float32 or problem.groups or problem.sides:
+    if not problem.program.hopper or problem.dtype == torch.float32 or problem.groups:
         return None
-    steps, views = _read_steps(problem, False), (problem.q, problem.k, problem.v, *others)
+    steps, views = _read_steps(problem, False), (problem.q, problem.k, problem.v, *problem.sides, *others)
     if steps is None or not _have_rows_in_line(problem, *views):
         return None
-    launch = _planned(problem, "key_gradients", steps, Axes(problem.outer, views))
-    return launch and replace(launch, plan=replace(launch.plan, ragged=problem.queries % launch.plan.step != 0))
+    kind = "key_gradients_with_pairs" if steps.pair else "key_gradients"
+    return _planned(problem, kind, steps, views, problem.keys, problem.queries)
 
 
-def _planned(problem: Problem, kind: str, steps: _Steps, axes: Axes) -> Launch | None:
-    dim, causal, fp32 = problem.q.shape[-1], steps.upper is not None, problem.dtype == torch.float32
-    rows = axes.count * max(problem.queries, problem.keys)
-    if len(axes.sizes) > 3 or dim != problem.v.shape[-1] or rows > _MOST_ROWS:
+def for_pair_gradient(problem: Problem, side: int, saved: Sequence[View], targets: Sequence[View]) -> Launch | None:
+    """Only if that side is a pair bias. The others are the arguments of `Launch.pair_gradient`."""
+    steps = _read_steps(problem, False) if problem.program.hopper else None
+    if not steps or steps.pair is not problem.sides[side] or targets[2].shape != steps.pair.distinct:
         return None
-    lengths = (problem.keys, problem.queries) if kind == "key_gradients" else (problem.queries, problem.keys)
-    tiles, work = tuning.tiles(kind, dim, causal), tuning.Work(axes.count, *lengths, problem.program.processors)
-    if not (tiles and tuning.pays(kind, dim, causal, work)):
+    views = (problem.q, problem.k, problem.v, *problem.sides, *saved, targets[0])
+    if not _have_rows_in_line(problem, *views):
         return None
-    if steps.pair and triton.cdiv(problem.queries, 64 * tiles.stacked) > problem.program.processors:
+    launch = _planned(problem, "pair_gradient", steps, (*views, *targets), problem.queries, problem.keys)
+    return launch if launch and launch.axes.shared == launch.axes.sizes[-1] else None
+
+
+def _planned(
+    problem: Problem, kind: str, steps: _Steps, views: Sequence[View], rows: int, walked: int
+) -> Launch | None:
+    (upper, pair, key_bias), dim, processors = steps, problem.q.shape[-1], problem.program.processors
+    inner = [axis for axis, stride in enumerate(pair.strides[:-2]) if not stride] if pair else problem.groups
+    axes, causal = Axes(problem.outer, views, inner), upper is not None
+    if len(axes.sizes) > 3 or dim != problem.v.shape[-1] or axes.count * max(rows, walked) > _MOST_ROWS:
+        return None
+    tiles = tuning.tiles(kind, dim, causal)
+    if not (
+        tiles and tuning.pays(kind, dim, causal, tuning.Work(axes.count, rows, walked, processors, axes.sizes[-1]))
+    ):
+        return None
+    if pair and (axes.strides(pair)[-3] or walked > tuning.PAIR_LENGTH or rows > 64 * tiles.stacked * processors):
         return None
     part_name = "bfloat16" if problem.dtype == torch.bfloat16 else "float16"
-    return Launch(problem, Plan(dim, part_name, causal, problem.form.rounds and not fp32, *tiles), steps, axes)
+    plan = Plan(dim, part_name, causal, problem.form.rounds and problem.dtype != torch.float32, *tiles)
+    pair_steps = tuning.PAIR_LENGTH // tiles.step if pair else 0
+    plan = replace(plan, ragged=walked % tiles.step != 0, pair_steps=pair_steps, key_bias=bool(key_bias))
+    return Launch(problem, plan, steps, axes, rows, walked)
 
 
 def _read_steps(problem: Problem, quick: bool) -> _Steps | None:

@@ -24,6 +24,14 @@ def new_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLU
 
 
 @gluon.jit
+def new_vectors(dtype: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr):
+    """A copy's target must start at a multiple of 128 bytes, which Triton sees to only in the tensor cores' layouts."""
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(0, dtype.primitive_bitwidth)
+    rows = gl.allocate_shared_memory(dtype, [COUNT, 1, LENGTH], LAYOUT)
+    return rows._reinterpret(dtype, [COUNT, LENGTH], UNSWIZZLED)
+
+
+@gluon.jit
 def new_ring(SLOTS: gl.constexpr, P: gl.constexpr):
     filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())

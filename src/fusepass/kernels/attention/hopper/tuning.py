@@ -28,6 +28,7 @@ class Work(NamedTuple):
     rows: int
     walked: int
     processors: int
+    sharing: int = 1  # matrices that follow one another with the same pair bias
 
 
 class _Entry(NamedTuple):
@@ -36,26 +37,32 @@ class _Entry(NamedTuple):
     beats_cudnn_from: float = math.inf
     least_scores: int = 1 << 26  # below which encoding the descriptors costs more than it gains
     least_fill: float = 0.8  # the portable kernels have smaller tiles, and lose less to ragged ones
+    least_sharing: int = 1
 
 
-PAIR_KEYS = 512  # the pair bias of a tile's queries fills the shared memory that the rings leave
+PAIR_LENGTH = 512  # the longest walk. The pair bias of a tile's rows then fills the shared memory that the rings leave
 _NARROW, _WIDE = Tiles(128, 2, 1, 4, 1, True, True), Tiles(128, 2, 1, 3, 1, True, True)
 _OF_THREE = Tiles(128, 3, 1, 4, 2, False, True)
+_TRIANGLE = _Entry(Tiles(64, 2, 1, 6, 1, True, False), 256, least_fill=0.9, least_sharing=64)
 # By kind, head size and whether there is a causal mask.
 _TABLE = {
-    ("triangle", 32, False): _Entry(Tiles(64, 2, 2, 4, 1, True, False, "apart"), 256, least_fill=0.9),
+    ("triangle", 32, False): _TRIANGLE._replace(
+        tiles=Tiles(64, 2, 2, 4, 1, True, False, "apart"), least_scores=1 << 27
+    ),
+    ("pair_gradient", 32, False): _TRIANGLE._replace(tiles=Tiles(64, 2, 1, 4, 1, True, False), least_fill=0.8),
+    ("key_gradients_with_pairs", 32, False): _TRIANGLE,
     ("quick", 64, False): _Entry(_WIDE, 512, least_scores=1 << 24),
-    ("unshifted", 64, False): _Entry(Tiles(64, 4, 1, 8, 2, False, False), 1024, 1024),
+    ("unshifted", 64, False): _Entry(Tiles(64, 4, 1, 8, 2, False, False), 1024, 1024, 1 << 27, least_fill=0.9),
     ("unshifted", 64, True): _Entry(_NARROW._replace(order="overlapped"), 1024, 1536),
     ("unshifted", 128, False): _Entry(_WIDE, 1024, 4096),
     ("unshifted", 128, True): _Entry(_WIDE, 1024, 2048),
-    ("shifted", 64, False): _Entry(_OF_THREE, 2048),
+    ("shifted", 64, False): _Entry(_OF_THREE, 2048, least_fill=0.9),
     ("shifted", 64, True): _Entry(_NARROW, 2048, 4096),
     ("shifted", 128, False): _Entry(_WIDE, 1024),
     ("shifted", 128, True): _Entry(_WIDE, 1024),
-    ("saving", 64, False): _Entry(_OF_THREE, 1024),
+    ("saving", 64, False): _Entry(_OF_THREE, 1024, least_fill=0.9),
     ("saving", 64, True): _Entry(_NARROW, 1024, 1024),
-    ("key_gradients", 64, False): _Entry(_NARROW._replace(step=64), 1024),
+    ("key_gradients", 64, False): _Entry(_NARROW._replace(step=64), 1024, least_fill=0.9),
     ("key_gradients", 64, True): _Entry(_NARROW._replace(step=64), 1024),
 }
 
@@ -73,7 +80,7 @@ def tiles(kind: str, dim: int, causal: bool) -> Tiles | None:
 def pays(kind: str, dim: int, causal: bool, work: Work) -> bool:
     entry = _TABLE[kind, dim, causal]
     large = min(work.rows, work.walked) >= entry.pays_from and math.prod(work[:3]) >= entry.least_scores
-    return large and _fill(entry.tiles, causal, work) >= entry.least_fill
+    return large and work.sharing >= entry.least_sharing and _fill(entry.tiles, causal, work) >= entry.least_fill
 
 
 def beats_cudnn(kind: str, dim: int, causal: bool, work: Work) -> bool:

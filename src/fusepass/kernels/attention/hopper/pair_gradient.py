@@ -1,0 +1,237 @@
+"""dQ, δ and a pair bias's gradient, from one rebuilding of the weights.
+
+A warpgroup owns 64 queries in two matrices that share the bias. For each block of keys it sums their dS in
+registers, and adds that to a slab of its own in L2. One thread makes all additions to an element, in a fixed order, so
+every run has the same bits. `add_slabs` then joins the pieces into which the matrices were cut.
+
+`memory` holds the tiles of Q, of dO and of the fp32 result, the statistics, and the tiles of K, V, the pair bias and
+the key bias. The `rings` are those of the queries and of the keys.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
+
+from fusepass.kernels.attention.hopper.fragments import (
+    as_left,
+    columns_layout,
+    columns_up_to,
+    left_layout,
+    matrix_at,
+    no_sums,
+    rows_layout,
+    start_product,
+    store_tile,
+    sums_layout,
+)
+from fusepass.kernels.attention.hopper.rings import (
+    await_filled,
+    close_turns,
+    fetch,
+    first_place,
+    new_ring,
+    new_tiles,
+    new_vectors,
+    next_place,
+    open_turns,
+    pass_turn,
+    release,
+    release_loaded,
+    reserve,
+    take_turn,
+)
+from fusepass.kernels.attention.scores import EXPONENT, GRADIENT_SCALE, SCALE, widened
+
+SLAB_TILE, SLAB_STRIP = gl.constexpr(64 * 64), gl.constexpr(16 * 64)  # a warpgroup's sums, and a warp's
+
+
+@gluon.jit
+def _place_of(program, work, P: gl.constexpr):
+    """Its first two outer coordinates and its first query, and how many programs make a piece."""
+    sizes, blocks = work[0], gl.cdiv(work[1], P.rows)
+    outer = program // blocks % (sizes[0] * sizes[1])
+    return (outer // sizes[1], outer % sizes[1]), program % blocks * P.rows, sizes[0] * sizes[1] * blocks
+
+
+@gluon.jit
+def _share(work, P: gl.constexpr):
+    """This program's place, its first tile and the end."""
+    home, first, team = _place_of(gl.program_id(0), work, P)
+    piece, pieces, tiles = gl.program_id(0) // team, gl.num_programs(0) // team, gl.cdiv(work[0][2], 2)
+    begin = tiles // pieces * piece + gl.minimum(piece, tiles % pieces)
+    return home, first, begin, begin + tiles // pieces + (piece < tiles % pieces).to(gl.int32)
+
+
+@gluon.jit
+def _fetch_queries(sources, memory, ring, place, home, tile, first, P: gl.constexpr):
+    q, exact, stats = sources[0], sources[2], sources[3]
+    BYTES: gl.constexpr = 2 * q.block_type.nbytes + exact.block_type.nbytes + 2 * stats.block_type.nbytes
+    filled = reserve(ring, place, 2 * P.groups * BYTES)
+    for slot in range(2 * P.groups):
+        at, row = (home[0], home[1], 2 * tile + slot % 2), first + slot // 2 * 64
+        for n in gl.static_range(3):
+            fetch(sources[n], at, row, 0, filled, memory[n].index(slot))
+        for n in gl.static_range(2):
+            fetch(stats, at, n, row, filled, memory[3].index(2 * slot + n))
+
+
+@gluon.jit
+def _fetch_keys(sources, memory, ring, place, home, tile, first, key, P: gl.constexpr):
+    k, v, pair, key_bias = sources[4], sources[5], sources[6], sources[7]
+    BYTES: gl.constexpr = 2 * k.block_type.nbytes + P.key_bias * key_bias.block_type.nbytes
+    filled = reserve(ring, place, 2 * BYTES + P.groups * pair.block_type.nbytes)
+    for m in gl.static_range(2):
+        at, slot = (home[0], home[1], 2 * tile + m), 2 * place[0] + m
+        fetch(k, at, key, 0, filled, memory[4].index(slot))
+        fetch(v, at, key, 0, filled, memory[5].index(slot))
+        if P.key_bias:
+            fetch(key_bias, at, 0, key, filled, memory[7].index(slot))
+    for g in gl.static_range(gl.constexpr(P.groups)):
+        fetch(pair, (home[0], home[1], 0), first + 64 * g, key, filled, memory[6].index(place[0] * P.groups + g))
+
+
+@gluon.jit
+def _supply_keys(sources, memory, rings, work, P: gl.constexpr):
+    own_place, place = first_place(), first_place()
+    home, first, begin, end = _share(work, P)
+    for tile in range(begin, end):
+        _fetch_queries(sources, memory, rings[0], own_place, home, tile, first, P)
+        own_place = next_place(own_place, 1)
+        for key in range(0, work[2], P.step):
+            _fetch_keys(sources, memory, rings[1], place, home, tile, first, key, P)
+            place = next_place(place, P.stages)
+
+
+@gluon.jit
+def _own_rows(memory, slot, P: gl.constexpr):
+    """Q and dO as operands, the maxima, the log masses and δ."""
+    q, d_out = memory[0].index(slot).load(left_layout(P.step)), memory[1].index(slot).load(left_layout(P.step))
+    exact = memory[2].index(slot).load(sums_layout(P.dim))
+    delta = gl.sum(widened(gl.convert_layout(d_out, sums_layout(P.dim), assert_trivial=True)) * exact, 1)
+    peak = memory[3].index(2 * slot).load(rows_layout(P.step))
+    log_mass = memory[3].index(2 * slot + 1).load(rows_layout(P.step))
+    return q, d_out, peak, log_mass, gl.convert_layout(delta, rows_layout(P.step), assert_trivial=True)
+
+
+@gluon.jit
+def _start_rebuilding(own, memory, slot, P: gl.constexpr):
+    """Q Kᵀ and dO Vᵀ."""
+    s = start_product(own[:1], memory[4], slot, no_sums(P.step), True, False)
+    return s, start_product(own[1:2], memory[5], slot, no_sums(P.step), True, False)
+
+
+@gluon.jit
+def _with_key_bias(pair, memory, slot, P: gl.constexpr):
+    return pair + memory[7].index(slot).load(columns_layout(P.step))[None, :] if P.key_bias else pair
+
+
+@gluon.jit
+def _d_scores(s, d_weights, bias, own, last, numbers, P: gl.constexpr):
+    """`last` is the block's last key that exists."""
+    s = gl.fma(s, numbers[SCALE], widened(bias))
+    weights = gl.exp2(gl.fma(s - own[2][:, None], numbers[EXPONENT], own[3][:, None] * -1.0))
+    d_scores = weights * (d_weights - own[4][:, None])
+    if last + 1 < P.step:
+        d_scores = gl.where(columns_up_to(last + gl.zeros((64,), gl.int32, rows_layout(P.step)), P.step), d_scores, 0.0)
+    return d_scores
+
+
+@gluon.jit
+def _in_slab(tile):
+    """In the order of the registers, so that a warp adds to 512 adjacent bytes at once."""
+    flat = gl.reshape(gl.permute(gl.reshape(tile, (4, 2, 8, 8, 4, 2)), (0, 3, 2, 4, 1, 5)), (SLAB_TILE,))
+    return flat, gl.arange(0, SLAB_TILE, flat.type.layout)
+
+
+@gluon.jit
+def _add_block(totals, own, target, memory, stage, last, both, numbers, G: gl.constexpr, P: gl.constexpr):
+    """One block of keys. The `totals` are the matrices' dQ, and the second one counts only if `both` exist."""
+    take_turn(G, P)
+    started = _start_rebuilding(own[0], memory, 2 * stage, P)
+    pass_turn(G, P)
+    pair = memory[6].index(stage * P.groups + G).load(sums_layout(P.step))
+    bias, other_bias = _with_key_bias(pair, memory, 2 * stage, P), _with_key_bias(pair, memory, 2 * stage + 1, P)
+    s, d_weights = warpgroup_mma_wait(0, deps=started)
+    d_scores = _d_scores(s, d_weights, bias, own[0], last, numbers, P)
+
+    take_turn(G, P)
+    adding = start_product(as_left(d_scores, P), memory[4], 2 * stage, totals[0], False, True)
+    started = _start_rebuilding(own[1], memory, 2 * stage + 1, P)
+    pass_turn(G, P)
+    total, s, d_weights = warpgroup_mma_wait(0, deps=(adding,) + started)
+    others = _d_scores(s, d_weights, other_bias, own[1], gl.where(both, last, -1), numbers, P)
+
+    adding = start_product(as_left(others, P), memory[4], 2 * stage + 1, totals[1], False, True)
+    summed, offsets = _in_slab(d_scores + others)
+    gl.atomic_add(target + offsets, summed, sem="relaxed")
+    return total, warpgroup_mma_wait(0, deps=[adding])
+
+
+@gluon.jit
+def _sum_blocks(targets, slabs, memory, rings, work, numbers, G: gl.constexpr, P: gl.constexpr):
+    home, first, begin, end = _share(work, P)
+    slab = slabs + (gl.program_id(0) * P.groups + G).to(gl.int64) * gl.cdiv(work[2], P.step) * SLAB_TILE
+    nothing, offsets = _in_slab(no_sums(P.step))
+    for key in range(0, work[2], P.step):
+        gl.store(slab + key * 64 + offsets, nothing)
+    own_place, place = first_place(), first_place()
+    open_turns(G, P)
+    for tile in range(begin, end):
+        await_filled(rings[0], own_place)
+        own = _own_rows(memory, 2 * G, P), _own_rows(memory, 2 * G + 1, P)
+        release_loaded(rings[0], 0)
+        own_place, both = next_place(own_place, 1), 2 * tile + 1 < work[0][2]
+        totals = no_sums(P.dim), no_sums(P.dim)
+        for key in range(0, work[2], P.step):
+            await_filled(rings[1], place)
+            totals = _add_block(totals, own, slab + key * 64, memory, place[0], work[2] - 1 - key, both, numbers, G, P)
+            release(rings[1], place[0])
+            place = next_place(place, P.stages)
+        i = first + 64 * G + gl.arange(0, 64, rows_layout(P.step))
+        for m in gl.static_range(2):
+            at = home[0], home[1], 2 * tile + m
+            inside = (i < work[1]) & (at[2] < work[0][2])
+            store_tile(targets[0], at, i, inside, totals[m] * numbers[GRADIENT_SCALE])
+            gl.store(matrix_at(targets[1], at, 1)[0] + i, own[m][4], inside)
+    close_turns(G, P)
+
+
+@gluon.jit
+def pair_gradient_on_hopper(
+    q, d_out, exact, stats, k, v, pair, key_bias, targets, slabs, work, numbers, P: gl.constexpr
+):
+    """The first eight are descriptors, and the `targets` are dQ and δ."""
+    memory = (
+        new_tiles(q.dtype, 2 * P.groups, 64, P.dim),
+        new_tiles(q.dtype, 2 * P.groups, 64, P.dim),
+        new_tiles(gl.float32, 2 * P.groups, 64, P.dim),
+        new_vectors(gl.float32, 4 * P.groups, 64),
+        new_tiles(q.dtype, 2 * P.stages, P.step, P.dim),
+        new_tiles(q.dtype, 2 * P.stages, P.step, P.dim),
+        new_tiles(q.dtype, P.groups * P.stages, 64, P.step),
+        new_vectors(q.dtype, 2 * P.stages, P.step),
+    )
+    rings = new_ring(1, P), new_ring(P.stages, P)
+    sources = q, d_out, exact, stats, k, v, pair, key_bias if P.key_bias else k
+    fence_async_shared()
+    gl.warp_specialize([
+        (_sum_blocks, (targets, slabs, memory, rings, work, numbers, 0, P)),
+        (_sum_blocks, (targets, slabs, memory, rings, work, numbers, 1, P)),
+        (_supply_keys, (sources, memory, rings, work, P)),
+    ], [4, 1], [232, 40])  # fmt: skip
+
+
+@gluon.jit
+def add_slabs(slabs, result, work, pieces, P: gl.constexpr):
+    """One program takes a warp's 16 queries in one block of keys."""
+    steps, strip = gl.cdiv(work[2], P.step), gl.program_id(0)
+    owner = strip // 4 // steps  # among the warpgroups of the first piece
+    home, first, _ = _place_of(owner // P.groups, work, P)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([4], [32], [8], [0])
+    at, total = gl.arange(0, SLAB_STRIP, LAYOUT), gl.zeros((SLAB_STRIP,), gl.float32, LAYOUT)
+    for piece in range(pieces):
+        total += gl.load(slabs + (piece * gl.num_programs(0) + strip).to(gl.int64) * SLAB_STRIP + at)
+    i = first + owner % P.groups * 64 + strip % 4 * 16 + at // 2 % 2 * 8 + at // 16 % 8
+    j = strip // 4 % steps * P.step + at // 128 * 8 + at // 4 % 4 * 2 + at % 2
+    base, stride = matrix_at(result, (home[0], home[1], gl.to_tensor(0)), 1)
+    gl.store(base + i * stride + j, total.to(base.dtype.element_ty), (i < work[1]) & (j < work[2]))
