@@ -43,13 +43,13 @@ class _Entry(NamedTuple):
 PAIR_LENGTH = 512  # the longest walk. The pair bias of a tile's rows then fills the shared memory that the rings leave
 _NARROW, _WIDE = Tiles(128, 2, 1, 4, 1, True, True), Tiles(128, 2, 1, 3, 1, True, True)
 _OF_THREE = Tiles(128, 3, 1, 4, 2, False, True)
-_TRIANGLE = _Entry(Tiles(64, 2, 1, 6, 1, True, False), 256, least_fill=0.9, least_sharing=64)
+_TRIANGLE = _Entry(Tiles(64, 2, 1, 6, 1, True, True), 256, least_fill=0.9, least_sharing=64)
 # By kind, head size and whether there is a causal mask.
 _TABLE = {
     ("triangle", 32, False): _TRIANGLE._replace(
         tiles=Tiles(64, 2, 2, 4, 1, True, False, "apart"), least_scores=1 << 27
     ),
-    ("pair_gradient", 32, False): _TRIANGLE._replace(tiles=Tiles(64, 2, 1, 4, 1, True, False), least_fill=0.8),
+    ("pair_gradient", 32, False): _TRIANGLE._replace(tiles=Tiles(64, 2, 1, 4, 1, True, True), least_fill=0.8),
     ("key_gradients_with_pairs", 32, False): _TRIANGLE,
     ("quick", 64, False): _Entry(_WIDE, 512, least_scores=1 << 24),
     ("unshifted", 64, False): _Entry(Tiles(64, 4, 1, 8, 2, False, False), 1024, 1024, 1 << 27, least_fill=0.9),
