@@ -64,6 +64,10 @@ def written(q, k, v, causal=False):
     return (scores.masked_fill(~keep, -math.inf) if causal else scores).softmax(-1) @ v
 
 
+def with_biases(summed_first, q, k, v, mask, pair):
+    return (q @ k.mT + (mask + pair) if summed_first else q @ k.mT + mask + pair).softmax(-1) @ v
+
+
 def empty(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype)
 
@@ -191,6 +195,19 @@ def test_sdpa_gives_way_only_where_the_gluon_kernels_run(at_any_size, monkeypatc
     assert forms(report) == [f"{runner}: causal"]
     expected = [FORWARD, "query_gradient", BACKWARD][: 3 if train else 1] if runner == "Triton" else []
     assert [launch.name for launch in launches] == expected
+
+
+@pytest.mark.parametrize("summed_first", [False, True])
+def test_biases_that_the_portable_forward_adds_in_float32_stay_with_it(at_any_size, monkeypatch, summed_first):
+    """A backward that rounded their sum would not meet the saved maxima."""
+    monkeypatch.setattr(_attention, "obstacle", lambda device, interpret: None)
+    args = [x.requires_grad_() for x in (*(empty(6, 2, 72, 32) for _ in "qkv"), empty(6, 1, 1, 72), empty(2, 72, 72))]
+    with recording(90, gluon=True) as launches, torch.enable_grad():
+        result = rewritten(partial(with_biases, summed_first))(*args)
+        result.backward(torch.empty_like(result))
+    forward = next(launch for launch in launches if launch.name == "attend")
+    assert [step.narrow for step in forward.P.steps.items] == [not summed_first] * 2
+    assert [launch.name for launch in launches if launch.name in GLUON_KERNELS] == [PAIR, BACKWARD] * (not summed_first)
 
 
 @pytest.mark.parametrize("programs", [1, 2, 7, 114, 132])
@@ -330,6 +347,15 @@ class TestOnHopper:
     @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (40, 9)])
     def test_triangle_in_training(self, agree, length, rows):
         agree(*triangle(rows, length), train=True)
+
+    @pytest.mark.parametrize("summed_first", [False, True])
+    def test_rows_under_a_mild_mask_get_gradients_that_fit_the_forward(self, launches, summed_first):
+        """A row's weights sum to 1, so dV sums to the number of queries."""
+        q, k, v, mask, pair = (x.contiguous().requires_grad_() for x in triangle())
+        with torch.enable_grad():
+            out = rewritten(partial(with_biases, summed_first))(q, k, v, mask.detach().fill_(-1e4), 16 * pair)
+            (d_v,) = torch.autograd.grad(out, v, torch.ones_like(out))
+        assert (d_v.float().sum(-2) / q.shape[-2] - 1).abs().max() < 0.01 and (PAIR in launches) != summed_first
 
     @pytest.mark.parametrize("processors", [8, 24, 132])
     def test_the_pair_biases_gradient_in_pieces(self, agree, monkeypatch, processors):

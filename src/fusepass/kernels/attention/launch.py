@@ -85,8 +85,8 @@ def _plan(
         parts=problem.parts(quick),
         quick=quick,
         sides=sides,
-        steps=_paired(problem, steps),
-        clear_steps=_paired(problem, skipping.in_a_clear_block(steps)),
+        steps=paired(problem, steps),
+        clear_steps=paired(problem, skipping.in_a_clear_block(steps)),
         late_scale=may_scale_late(problem, steps, quick) and not absorbs,
         rounds=form.rounds and problem.dtype != torch.float32,
         sinks=problem.side(sides - 1 - 2 * form.dropout) if form.sinks else Side(),
@@ -108,7 +108,7 @@ def may_scale_late(problem: Problem, steps: list[PlannedStep], quick: bool) -> b
     return sum(limit < abs(number) < math.inf for number in problem.numbers) <= 1
 
 
-def _paired(problem: Problem, steps: list[PlannedStep]) -> Steps:
+def paired(problem: Problem, steps: list[PlannedStep]) -> Steps:
     """Adds two half-precision biases to each other first, which takes one instruction for two scores."""
 
     def pairs(step: PlannedStep) -> bool:

@@ -82,6 +82,13 @@ def start_product(left, tiles, slot, total, TRANSPOSED: gl.constexpr, ADDS: gl.c
 
 
 @gluon.jit
+def start_rebuilding(own, others, slot, P: gl.constexpr):
+    """The scores and dO Vᵀ, or their transposes: the first two of `own`, times a tile of each of the `others`."""
+    s = start_product(own[:1], others[0], slot, no_sums(P.step), True, False)
+    return s, start_product(own[1:2], others[1], slot, no_sums(P.step), True, False)
+
+
+@gluon.jit
 def matrix_at(tensor, at, UNIT: gl.constexpr):
     """The base and the row stride, from (pointer, three outer strides, row stride)."""
     offset = at[0].to(gl.int64) * tensor[1] + at[1].to(gl.int64) * tensor[2] + at[2].to(gl.int64) * tensor[3]

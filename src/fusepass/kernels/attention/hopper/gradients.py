@@ -16,6 +16,7 @@ from fusepass.kernels.attention.hopper.fragments import (
     no_sums,
     rows_layout,
     start_product,
+    start_rebuilding,
     store_tile,
     sums_layout,
 )
@@ -97,13 +98,6 @@ def _own_rows(memory, G: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def _start_rebuilding(own, memory, slot, P: gl.constexpr):
-    """K Qᵀ and V dOᵀ."""
-    s = start_product(own[:1], memory[1], slot, no_sums(P.step), True, False)
-    return s, start_product(own[1:2], memory[2], slot, no_sums(P.step), True, False)
-
-
-@gluon.jit
 def _vector(memory, slot, N: gl.constexpr, P: gl.constexpr):
     return memory[3].index(3 * slot + N).load(columns_layout(P.step))[None, :]
 
@@ -152,7 +146,7 @@ def _walk_queries(own, memory, ring, place, first, work, numbers, G: gl.constexp
     limits = first + 64 * G - work[3] - 1, work[2] - 1
     await_filled(ring, place)
     take_turn(G, P)
-    started = _start_rebuilding(own, memory, place[0], P)
+    started = start_rebuilding(own, memory[1:3], place[0], P)
     pass_turn(G, P)
     bias = _bias(own, memory, begin, G, P)
     s, d_weights = warpgroup_mma_wait(0, deps=started)
@@ -163,7 +157,7 @@ def _walk_queries(own, memory, ring, place, first, work, numbers, G: gl.constexp
         await_filled(ring, place)
         take_turn(G, P)
         adding = _start_adding(rebuilt, (d_k, d_v), memory, before)
-        rebuilding = _start_rebuilding(own, memory, place[0], P)
+        rebuilding = start_rebuilding(own, memory[1:3], place[0], P)
         pass_turn(G, P)
         bias = _bias(own, memory, block, G, P)
         d_k, d_v, s, d_weights = warpgroup_mma_wait(0, deps=adding + rebuilding)

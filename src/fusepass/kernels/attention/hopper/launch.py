@@ -15,7 +15,7 @@ from fusepass.kernels.attention.hopper.attend import attend_on_hopper
 from fusepass.kernels.attention.hopper.gradients import key_gradients_on_hopper
 from fusepass.kernels.attention.hopper.pair_gradient import SLAB_STRIP, SLAB_TILE, add_slabs, pair_gradient_on_hopper
 from fusepass.kernels.attention.hopper.plan import Plan
-from fusepass.kernels.attention.launch import may_scale_late
+from fusepass.kernels.attention.launch import may_scale_late, paired
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.scores import FIRST_STEP
@@ -68,11 +68,12 @@ class Launch:
     def pair_gradient(self, saved: Sequence[View], targets: Sequence[View]) -> None:
         """`saved` is dO, the fp32 result and the statistics, and the `targets` are dQ, δ and the bias's gradient."""
         problem, plan, (_, pair, key_bias), program = self.problem, self.plan, self.steps, self.problem.program
+        assert pair and plan.step == 64
         sources = (
             *(self._blocks(view, 64, plan.dim) for view in (problem.q, *saved[:2])),
             self._blocks(saved[2], 1, 64),
             *(self._blocks(view, plan.step, plan.dim) for view in (problem.k, problem.v)),
-            pair and self._blocks(pair, 64, plan.step),
+            self._blocks(pair, 64, plan.step),
             key_bias and self._blocks(key_bias, 1, plan.step),
         )
         team = math.prod(self._sizes[:2]) * triton.cdiv(self.rows, plan.rows)
@@ -139,7 +140,7 @@ def for_key_gradients(problem: Problem, others: Sequence[View]) -> Launch | None
     """The `others` are dO, the statistics, δ, dK and dV."""
     if not problem.program.hopper or problem.dtype == torch.float32 or problem.groups:
         return None
-    steps, views = _read_steps(problem, False), (problem.q, problem.k, problem.v, *problem.sides, *others)
+    steps, views = _read_backward_steps(problem), (problem.q, problem.k, problem.v, *problem.sides, *others)
     if steps is None or not _have_rows_in_line(problem, *views):
         return None
     kind = "key_gradients_with_pairs" if steps.pair else "key_gradients"
@@ -148,7 +149,7 @@ def for_key_gradients(problem: Problem, others: Sequence[View]) -> Launch | None
 
 def for_pair_gradient(problem: Problem, side: int, saved: Sequence[View], targets: Sequence[View]) -> Launch | None:
     """Only if that side is a pair bias. The others are the arguments of `Launch.pair_gradient`."""
-    steps = _read_steps(problem, False) if problem.program.hopper else None
+    steps = _read_backward_steps(problem) if problem.program.hopper else None
     if not steps or steps.pair is not problem.sides[side] or targets[2].shape != steps.pair.distinct:
         return None
     views = (problem.q, problem.k, problem.v, *problem.sides, *saved, targets[0])
@@ -171,7 +172,9 @@ def _planned(
         tiles and tuning.pays(kind, dim, causal, tuning.Work(axes.count, rows, walked, processors, axes.sizes[-1]))
     ):
         return None
-    if pair and (axes.strides(pair)[-3] or walked > tuning.PAIR_LENGTH or rows > 64 * tiles.stacked * processors):
+    if pair and (
+        axes.strides(pair)[-3] or max(rows, walked) > min(tuning.PAIR_LENGTH, 64 * tiles.stacked * processors)
+    ):
         return None
     part_name = "bfloat16" if problem.dtype == torch.bfloat16 else "float16"
     plan = Plan(dim, part_name, causal, problem.form.rounds and problem.dtype != torch.float32, *tiles)
@@ -196,6 +199,13 @@ def _read_steps(problem: Problem, quick: bool) -> _Steps | None:
     is_causal = len(steps) == 1 and step.has_upper and not step.has_lower and upper >= 0 and low
     absorbed = problem.dtype == torch.float16 and step.kind == "penalty" and form.rounds
     return _Steps(upper) if is_causal and not (quick or absorbed) else None
+
+
+def _read_backward_steps(problem: Problem) -> _Steps | None:
+    """The saved statistics fit only if the portable forward added two biases in half precision too."""
+    steps = _read_steps(problem, False)
+    differs = steps and steps.key_bias and not all(step.narrow for step in paired(problem, problem.steps()).items)
+    return None if differs else steps
 
 
 def _read_biases(problem: Problem) -> _Steps | None:

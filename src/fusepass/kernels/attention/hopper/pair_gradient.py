@@ -21,6 +21,7 @@ from fusepass.kernels.attention.hopper.fragments import (
     no_sums,
     rows_layout,
     start_product,
+    start_rebuilding,
     store_tile,
     sums_layout,
 )
@@ -40,6 +41,7 @@ from fusepass.kernels.attention.hopper.rings import (
     reserve,
     take_turn,
 )
+from fusepass.kernels.attention.hopper.rota import even_share
 from fusepass.kernels.attention.scores import EXPONENT, GRADIENT_SCALE, SCALE, widened
 
 SLAB_TILE, SLAB_STRIP = gl.constexpr(64 * 64), gl.constexpr(16 * 64)  # a warpgroup's sums, and a warp's
@@ -57,9 +59,8 @@ def _place_of(program, work, P: gl.constexpr):
 def _share(work, P: gl.constexpr):
     """This program's place, its first tile and the end."""
     home, first, team = _place_of(gl.program_id(0), work, P)
-    piece, pieces, tiles = gl.program_id(0) // team, gl.num_programs(0) // team, gl.cdiv(work[0][2], 2)
-    begin = tiles // pieces * piece + gl.minimum(piece, tiles % pieces)
-    return home, first, begin, begin + tiles // pieces + (piece < tiles % pieces).to(gl.int32)
+    begin, end = even_share(gl.cdiv(work[0][2], 2), gl.num_programs(0) // team, gl.program_id(0) // team)
+    return home, first, begin, end
 
 
 @gluon.jit
@@ -114,13 +115,6 @@ def _own_rows(memory, slot, P: gl.constexpr):
 
 
 @gluon.jit
-def _start_rebuilding(own, memory, slot, P: gl.constexpr):
-    """Q Kᵀ and dO Vᵀ."""
-    s = start_product(own[:1], memory[4], slot, no_sums(P.step), True, False)
-    return s, start_product(own[1:2], memory[5], slot, no_sums(P.step), True, False)
-
-
-@gluon.jit
 def _with_key_bias(pair, memory, slot, P: gl.constexpr):
     return pair + memory[7].index(slot).load(columns_layout(P.step))[None, :] if P.key_bias else pair
 
@@ -147,7 +141,7 @@ def _in_slab(tile):
 def _add_block(totals, own, target, memory, stage, last, both, numbers, G: gl.constexpr, P: gl.constexpr):
     """One block of keys. The `totals` are the matrices' dQ, and the second one counts only if `both` exist."""
     take_turn(G, P)
-    started = _start_rebuilding(own[0], memory, 2 * stage, P)
+    started = start_rebuilding(own[0], memory[4:6], 2 * stage, P)
     pass_turn(G, P)
     pair = memory[6].index(stage * P.groups + G).load(sums_layout(P.step))
     bias, other_bias = _with_key_bias(pair, memory, 2 * stage, P), _with_key_bias(pair, memory, 2 * stage + 1, P)
@@ -156,7 +150,7 @@ def _add_block(totals, own, target, memory, stage, last, both, numbers, G: gl.co
 
     take_turn(G, P)
     adding = start_product(as_left(d_scores, P), memory[4], 2 * stage, totals[0], False, True)
-    started = _start_rebuilding(own[1], memory, 2 * stage + 1, P)
+    started = start_rebuilding(own[1], memory[4:6], 2 * stage + 1, P)
     pass_turn(G, P)
     total, s, d_weights = warpgroup_mma_wait(0, deps=(adding,) + started)
     others = _d_scores(s, d_weights, other_bias, own[1], gl.where(both, last, -1), numbers, P)

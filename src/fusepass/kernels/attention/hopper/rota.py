@@ -23,6 +23,13 @@ def _dealt(number):
 
 
 @gluon.jit
+def even_share(total, shares, share):
+    """Its first number and its end."""
+    first = total // shares * share + gl.minimum(share, total % shares)
+    return first, first + total // shares + (share < total % shares).to(gl.int32)
+
+
+@gluon.jit
 def own_tiles(work, P: gl.constexpr):
     """The first number and the end.
 
@@ -32,9 +39,7 @@ def own_tiles(work, P: gl.constexpr):
     sizes, blocks = work[0], gl.cdiv(work[1], P.rows)
     if P.pair_steps:
         teams, team = gl.num_programs(0) // blocks, gl.program_id(0) // blocks
-        total = sizes[0] * sizes[1] * run_length(work, P)
-        first = total // teams * team + gl.minimum(team, total % teams)
-        end = first + total // teams + (team < total % teams).to(gl.int32)
+        first, end = even_share(sizes[0] * sizes[1] * run_length(work, P), teams, team)
     else:
         total = sizes[0] * sizes[1] * sizes[2] * blocks
         rounds = total // gl.num_programs(0)

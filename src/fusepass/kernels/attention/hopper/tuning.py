@@ -40,7 +40,7 @@ class _Entry(NamedTuple):
     least_sharing: int = 1
 
 
-PAIR_LENGTH = 512  # the longest walk. The pair bias of a tile's rows then fills the shared memory that the rings leave
+PAIR_LENGTH = 512  # at which the pair bias of a tile's rows fills the shared memory that the rings leave
 _NARROW, _WIDE = Tiles(128, 2, 1, 4, 1, True, True), Tiles(128, 2, 1, 3, 1, True, True)
 _OF_THREE = Tiles(128, 3, 1, 4, 2, False, True)
 _TRIANGLE = _Entry(Tiles(64, 2, 1, 6, 1, True, True), 256, least_fill=0.9, least_sharing=64)
