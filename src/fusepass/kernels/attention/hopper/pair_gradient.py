@@ -26,6 +26,7 @@ from fusepass.kernels.attention.hopper.fragments import (
     sums_layout,
 )
 from fusepass.kernels.attention.hopper.rings import (
+    UNSWIZZLED,
     await_filled,
     close_turns,
     fetch,
@@ -44,6 +45,7 @@ from fusepass.kernels.attention.hopper.rings import (
 from fusepass.kernels.attention.hopper.rota import even_share
 from fusepass.kernels.attention.scores import EXPONENT, GRADIENT_SCALE, SCALE, widened
 
+_NEAR = gl.constexpr(2)  # a slab's first blocks, which are summed in shared memory
 SLAB_TILE, SLAB_STRIP = gl.constexpr(64 * 64), gl.constexpr(16 * 64)  # a warpgroup's sums, and a warp's
 
 
@@ -61,6 +63,12 @@ def _share(work, P: gl.constexpr):
     home, first, team = _place_of(gl.program_id(0), work, P)
     begin, end = even_share(gl.cdiv(work[0][2], 2), gl.num_programs(0) // team, gl.program_id(0) // team)
     return home, first, begin, end
+
+
+@gluon.jit
+def _first_key(step, tile, work, P: gl.constexpr):
+    """Tiles walk there and back, so that each starts with the part of the slab that is surely still in L2."""
+    return gl.where(tile % 2 == 0, step, gl.cdiv(work[2], P.step) - 1 - step) * P.step
 
 
 @gluon.jit
@@ -98,8 +106,8 @@ def _supply_keys(sources, memory, rings, work, P: gl.constexpr):
     for tile in range(begin, end):
         _fetch_queries(sources, memory, rings[0], own_place, home, tile, first, P)
         own_place = next_place(own_place, 1)
-        for key in range(0, work[2], P.step):
-            _fetch_keys(sources, memory, rings[1], place, home, tile, first, key, P)
+        for step in range(gl.cdiv(work[2], P.step)):
+            _fetch_keys(sources, memory, rings[1], place, home, tile, first, _first_key(step, tile, work, P), P)
             place = next_place(place, P.stages)
 
 
@@ -138,8 +146,11 @@ def _in_slab(tile):
 
 
 @gluon.jit
-def _add_block(totals, own, target, memory, stage, last, both, numbers, G: gl.constexpr, P: gl.constexpr):
-    """One block of keys. The `totals` are the matrices' dQ, and the second one counts only if `both` exist."""
+def _add_block(totals, own, memory, stage, last, both, numbers, G: gl.constexpr, P: gl.constexpr):
+    """One block of keys. The `totals` are the matrices' dQ, and the second one counts only if `both` exist.
+
+    It gives those, and the sum of their dS.
+    """
     take_turn(G, P)
     started = start_rebuilding(own[0], memory[4:6], 2 * stage, P)
     pass_turn(G, P)
@@ -156,9 +167,18 @@ def _add_block(totals, own, target, memory, stage, last, both, numbers, G: gl.co
     others = _d_scores(s, d_weights, other_bias, own[1], gl.where(both, last, -1), numbers, P)
 
     adding = start_product(as_left(others, P), memory[4], 2 * stage + 1, totals[1], False, True)
-    summed, offsets = _in_slab(d_scores + others)
-    gl.atomic_add(target + offsets, summed, sem="relaxed")
-    return total, warpgroup_mma_wait(0, deps=[adding])
+    summed = d_scores + others
+    return (total, warpgroup_mma_wait(0, deps=[adding])), summed
+
+
+@gluon.jit
+def _add_to_slab(tile, slab, near, key, G: gl.constexpr):
+    flat, offsets = _in_slab(tile)
+    if key < 64 * _NEAR:
+        sums = near.index(_NEAR * G + key // 64)
+        sums.store(sums.load(flat.type.layout) + flat)
+    else:
+        gl.atomic_add(slab + key * 64 + offsets, flat, sem="relaxed")
 
 
 @gluon.jit
@@ -166,7 +186,9 @@ def _sum_blocks(targets, slabs, memory, rings, work, numbers, G: gl.constexpr, P
     home, first, begin, end = _share(work, P)
     slab = slabs + (gl.program_id(0) * P.groups + G).to(gl.int64) * gl.cdiv(work[2], P.step) * SLAB_TILE
     nothing, offsets = _in_slab(no_sums(P.step))
-    for key in range(0, work[2], P.step):
+    for block in gl.static_range(_NEAR):
+        memory[8].index(_NEAR * G + block).store(nothing)
+    for key in range(64 * _NEAR, work[2], P.step):
         gl.store(slab + key * 64 + offsets, nothing)
     own_place, place = first_place(), first_place()
     open_turns(G, P)
@@ -176,10 +198,12 @@ def _sum_blocks(targets, slabs, memory, rings, work, numbers, G: gl.constexpr, P
         release_loaded(rings[0], 0)
         own_place, both = next_place(own_place, 1), 2 * tile + 1 < work[0][2]
         totals = no_sums(P.dim), no_sums(P.dim)
-        for key in range(0, work[2], P.step):
+        for step in range(gl.cdiv(work[2], P.step)):
+            key = _first_key(step, tile, work, P)
             await_filled(rings[1], place)
-            totals = _add_block(totals, own, slab + key * 64, memory, place[0], work[2] - 1 - key, both, numbers, G, P)
+            totals, summed = _add_block(totals, own, memory, place[0], work[2] - 1 - key, both, numbers, G, P)
             release(rings[1], place[0])
+            _add_to_slab(summed, slab, memory[8], key, G)
             place = next_place(place, P.stages)
         i = first + 64 * G + gl.arange(0, 64, rows_layout(P.step))
         for m in gl.static_range(2):
@@ -188,6 +212,8 @@ def _sum_blocks(targets, slabs, memory, rings, work, numbers, G: gl.constexpr, P
             store_tile(targets[0], at, i, inside, totals[m] * numbers[GRADIENT_SCALE])
             gl.store(matrix_at(targets[1], at, 1)[0] + i, own[m][4], inside)
     close_turns(G, P)
+    for block in range(gl.minimum(_NEAR, gl.cdiv(work[2], P.step))):
+        gl.store(slab + block * SLAB_TILE + offsets, memory[8].index(_NEAR * G + block).load(offsets.type.layout))
 
 
 @gluon.jit
@@ -204,6 +230,7 @@ def pair_gradient_on_hopper(
         new_tiles(q.dtype, 2 * P.stages, P.step, P.dim),
         new_tiles(q.dtype, P.groups * P.stages, 64, P.step),
         new_vectors(q.dtype, 2 * P.stages, P.step),
+        gl.allocate_shared_memory(gl.float32, [_NEAR * P.groups, SLAB_TILE], UNSWIZZLED),
     )
     rings = new_ring(1, P), new_ring(P.stages, P)
     sources = q, d_out, exact, stats, k, v, pair, key_bias if P.key_bias else k

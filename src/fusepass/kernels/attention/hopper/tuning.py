@@ -49,7 +49,7 @@ _TABLE = {
     ("triangle", 32, False): _TRIANGLE._replace(
         tiles=Tiles(64, 2, 2, 4, 1, True, False, "apart"), least_scores=1 << 27
     ),
-    ("pair_gradient", 32, False): _TRIANGLE._replace(tiles=Tiles(64, 2, 1, 4, 1, True, True), least_fill=0.8),
+    ("pair_gradient", 32, False): _TRIANGLE._replace(tiles=Tiles(64, 2, 1, 2, 1, True, True), least_fill=0.8),
     ("key_gradients_with_pairs", 32, False): _TRIANGLE,
     ("quick", 64, False): _Entry(_WIDE, 512, least_scores=1 << 24),
     ("unshifted", 64, False): _Entry(Tiles(64, 4, 1, 8, 2, False, False), 1024, 1024, 1 << 27, least_fill=0.9),
