@@ -1,11 +1,11 @@
 """dQ, δ and a pair bias's gradient, from one rebuilding of the weights.
 
-A warpgroup owns 64 queries in two matrices that share the bias. For each block of keys it sums their dS in
-registers, and adds that to a slab of its own in L2. One thread makes all additions to an element, in a fixed order, so
-every run has the same bits. `add_slabs` then joins the pieces into which the matrices were cut.
+A warpgroup owns 64 queries in two matrices that share the bias. For each block of keys it adds their dS to a slab of
+its own, which lies partly in shared memory and partly in L2. One thread makes all additions to an element, in a fixed
+order, so every run has the same bits. `add_slabs` then joins the pieces into which the matrices were cut.
 
-`memory` holds the tiles of Q, of dO and of the fp32 result, the statistics, and the tiles of K, V, the pair bias and
-the key bias. The `rings` are those of the queries and of the keys.
+`memory` holds the tiles of Q, of dO and of the fp32 result, the statistics, the tiles of K, V, the pair bias and the
+key bias, and the slabs' first blocks. The `rings` are those of the queries and of the keys.
 """
 
 from triton.experimental import gluon
