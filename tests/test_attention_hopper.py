@@ -22,8 +22,10 @@ from fusepass.kernels.machine_code import is_at_risk
 from fusepass.ops import _attention, attention
 from fusepass.patterns.attention import sdpa_call
 
-FORWARD, PAIR, BACKWARD = "attend_on_hopper", "pair_gradient_on_hopper", "key_gradients_on_hopper"
-GLUON_KERNELS = {FORWARD, PAIR, BACKWARD}
+FORWARD, BACKWARD = "attend_on_hopper", "key_gradients_on_hopper"
+QUERY, PAIR = "query_gradient_on_hopper", "pair_gradient_on_hopper"
+GLUON_KERNELS = {FORWARD, QUERY, PAIR, BACKWARD}
+BUILT_WITH_OTHERS = {"query_gradient", "key_gradients", "key_gradients_with_pairs"}
 HALF = [(dtype, dim, causal) for dtype in (BF16, FP16) for dim in (64, 128) for causal in (False, True)]
 
 
@@ -80,10 +82,10 @@ def kernels_for(*tensors, train=False, **settings):
 
 @pytest.mark.skipif(not hopper.is_tested_release(), reason="needs a release of Triton whose Gluon is tested")
 @pytest.mark.usefixtures("at_any_size")
-@pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in tuning._TABLE if "key_gradients" not in key[0]])
+@pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in tuning._TABLE if key[0] not in BUILT_WITH_OTHERS])
 def test_every_entry_of_the_table_builds(kind, dim, causal):
     dtype = {"quick": FP32, "shifted": FP16}.get(kind, BF16)
-    expected = {"saving": [FORWARD, BACKWARD], "pair_gradient": [PAIR, BACKWARD]}.get(kind, [FORWARD])
+    expected = {"saving": [FORWARD, QUERY, BACKWARD], "pair_gradient": [PAIR, BACKWARD]}.get(kind, [FORWARD])
     bias = [empty(4, 1, 1, 200), empty(2, 200, 200)] * (dim == 32)
     launches = kernels_for(*[empty(4, 2, 200, dim, dtype=dtype)] * 3, *bias, train=BACKWARD in expected, causal=causal)
     assert [launch.name for launch in launches] == expected
@@ -91,6 +93,7 @@ def test_every_entry_of_the_table_builds(kind, dim, causal):
         assert needs_of(kernel).fit(90) and not is_at_risk(kernel) and "cp.async.bulk.tensor" in kernel.asm["ptx"]
         starts = float_tile_starts(kernel, 90)
         assert starts and not any(start % 128 for start in starts), "TMA faults on any other"
+        assert dtype == FP32 or "st.global.v4" in kernel.asm["ptx"], "narrow stores cost a tenth of the time"
 
 
 @pytest.mark.parametrize(
@@ -108,6 +111,20 @@ def test_every_entry_of_the_table_builds(kind, dim, causal):
 def test_which_triangle_steps_they_take(rows, length, pair, expected):
     launches = kernels_for(*[empty(rows, 4, length, 32)] * 3, empty(*pair), train=True)
     assert [launch.name for launch in launches] == expected
+
+
+@pytest.mark.parametrize(
+    ("length", "kv_heads", "expected"),
+    [
+        (2048, 12, [FORWARD, QUERY, BACKWARD]),
+        (1024, 12, [FORWARD, BACKWARD]),
+        (2048, 4, [FORWARD, QUERY]),
+        (2044, 12, [FORWARD]),
+    ],
+)
+def test_which_causal_steps_they_take(length, kv_heads, expected):
+    tensors = (empty(8, heads, length, 64) for heads in (12, kv_heads, kv_heads))
+    assert [launch.name for launch in kernels_for(*tensors, train=True, causal=True)] == expected
 
 
 def test_a_pair_bias_that_only_repeats_in_memory_gets_a_gradient_for_each_matrix():
@@ -193,21 +210,21 @@ def test_sdpa_gives_way_only_where_the_gluon_kernels_run(at_any_size, monkeypatc
         if train:
             result.backward(torch.empty_like(result))
     assert forms(report) == [f"{runner}: causal"]
-    expected = [FORWARD, "query_gradient", BACKWARD][: 3 if train else 1] if runner == "Triton" else []
+    expected = [FORWARD, QUERY, BACKWARD][: 3 if train else 1] if runner == "Triton" else []
     assert [launch.name for launch in launches] == expected
 
 
 @pytest.mark.parametrize("summed_first", [False, True])
-def test_biases_that_the_portable_forward_adds_in_float32_stay_with_it(at_any_size, monkeypatch, summed_first):
-    """A backward that rounded their sum would not meet the saved maxima."""
+def test_the_portable_forward_rounds_two_biases_as_this_backward_does(at_any_size, monkeypatch, summed_first):
+    """Otherwise the rebuilt scores would not meet the saved maxima."""
     monkeypatch.setattr(_attention, "obstacle", lambda device, interpret: None)
     args = [x.requires_grad_() for x in (*(empty(6, 2, 72, 32) for _ in "qkv"), empty(6, 1, 1, 72), empty(2, 72, 72))]
     with recording(90, gluon=True) as launches, torch.enable_grad():
         result = rewritten(partial(with_biases, summed_first))(*args)
         result.backward(torch.empty_like(result))
     forward = next(launch for launch in launches if launch.name == "attend")
-    assert [step.narrow for step in forward.P.steps.items] == [not summed_first] * 2
-    assert [launch.name for launch in launches if launch.name in GLUON_KERNELS] == [PAIR, BACKWARD] * (not summed_first)
+    assert [step.narrow for step in forward.P.steps.items] == [True, True]
+    assert [launch.name for launch in launches if launch.name in GLUON_KERNELS] == [PAIR, BACKWARD]
 
 
 @pytest.mark.parametrize("programs", [1, 2, 7, 114, 132])
@@ -255,7 +272,7 @@ class TestOnHopper:
             theirs = portably(call)
             assert not GLUON_KERNELS & set(launches)
             ours = call()
-            expected = [PAIR if bias else FORWARD, BACKWARD] if train else [FORWARD]
+            expected = [FORWARD] if not train else [PAIR, BACKWARD] if bias else [FORWARD, QUERY, BACKWARD]
             assert [name for name in launches if name in GLUON_KERNELS] == expected
             for mine, other, replayed in zip(ours, theirs, call(), strict=True):
                 torch.testing.assert_close(replayed, mine, rtol=0, atol=0, equal_nan=True)
@@ -281,6 +298,19 @@ class TestOnHopper:
     def test_training(self, agree, dtype, causal):
         for queries, keys in ((328, 331), (136, 901)):
             agree(*(heads_last(2, 3, n, 64, dtype) for n in (queries, keys, keys)), train=True, causal=causal)
+
+    @pytest.mark.parametrize("causal", [False, True])
+    def test_grouped_heads_take_it_for_dq_alone(self, launches, causal):
+        for queries, keys in ((328, 331), (256, 384)):
+            compare(*grouped(queries, keys, 64), train=True, causal=causal)
+        assert set(launches) == {FORWARD, QUERY, "key_gradients"}
+
+    @pytest.mark.parametrize("causal", [False, True])
+    def test_keys_past_the_end_add_nothing_to_rows_of_very_low_scores(self, agree, causal):
+        """They read as zeros, whose weight would overflow."""
+        q, k, v = (heads_last(2, 3, 200, 64) for _ in "qkv")
+        q[..., 0], k[..., 0] = -120, 8
+        agree(q, k, v, train=True, causal=causal)
 
     @pytest.mark.parametrize("processors", [1, 2, 3, 5, 7, 132])
     def test_every_causal_tile_is_dealt_out(self, agree, monkeypatch, processors):
@@ -308,7 +338,7 @@ class TestOnHopper:
     def test_a_causal_mask_under_which_no_query_reads_the_last_keys(self, launches):
         args = [randn(2, 3, n, 64, dtype=BF16).requires_grad_() for n in (136, 901, 901)]
         check_training(partial(written, causal=True), *args)
-        assert {FORWARD, BACKWARD} <= set(launches)
+        assert {FORWARD, QUERY, BACKWARD} <= set(launches)
 
     @pytest.mark.parametrize(("dim", "causal"), [(64, False), (64, True), (128, False), (128, True)])
     @pytest.mark.parametrize("shift", [-300, -50, 85, 3e4])
@@ -355,7 +385,7 @@ class TestOnHopper:
         with torch.enable_grad():
             out = rewritten(partial(with_biases, summed_first))(q, k, v, mask.detach().fill_(-1e4), 16 * pair)
             (d_v,) = torch.autograd.grad(out, v, torch.ones_like(out))
-        assert (d_v.float().sum(-2) / q.shape[-2] - 1).abs().max() < 0.01 and (PAIR in launches) != summed_first
+        assert (d_v.float().sum(-2) / q.shape[-2] - 1).abs().max() < 0.01 and PAIR in launches
 
     @pytest.mark.parametrize("processors", [8, 24, 132])
     def test_the_pair_biases_gradient_in_pieces(self, agree, monkeypatch, processors):
@@ -404,7 +434,7 @@ class TestOnHopper:
         for tensor in tensors:
             tensor.normal_()
         graph.replay()
-        assert all(map(torch.equal, captured, step())) and {FORWARD, BACKWARD} <= set(launches)
+        assert all(map(torch.equal, captured, step())) and {FORWARD, QUERY, BACKWARD} <= set(launches)
 
     def test_a_new_thread_can_replay_a_launch(self, launches):
         call = partial(attention, *grouped(333, 333, 64))

@@ -12,7 +12,7 @@ import triton
 from fusepass.attention_form import Form
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.gradients import key_gradients, query_gradient, side_gradient
-from fusepass.kernels.attention.hopper.launch import for_key_gradients, for_pair_gradient
+from fusepass.kernels.attention.hopper.launch import for_key_gradients, for_pair_gradient, for_query_gradient
 from fusepass.kernels.attention.launch import prepare_launch
 from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.plan import PlannedStep
@@ -74,8 +74,12 @@ def _query_gradient(
 ) -> int | None:
     """dQ and δ. If a side's gradient comes with them, it says which."""
     exact, stats, deltas = others
+    saved = inputs[3], exact, stats
+    if on_hopper := for_query_gradient(problem, saved, (d_q, deltas)):
+        on_hopper.query_gradient(saved, (d_q, deltas))
+        return None
     for side, result in d_sides.items():
-        saved, targets = (inputs[3], exact, stats), (d_q, deltas, View.of(result))
+        targets = d_q, deltas, View.of(result)
         if on_hopper := for_pair_gradient(problem, side, saved, targets):
             on_hopper.pair_gradient(saved, targets)
             return side

@@ -111,13 +111,14 @@ def may_scale_late(problem: Problem, steps: list[PlannedStep], quick: bool) -> b
 def paired(problem: Problem, steps: list[PlannedStep]) -> Steps:
     """Adds two half-precision biases to each other first, which takes one instruction for two scores."""
 
-    def pairs(step: PlannedStep) -> bool:
-        plain = step.kind == "add" and not (step.scaled or step.joins)
-        return plain and problem.sides[step.side.index].buffer.meta.dtype == problem.dtype != torch.float32
+    def is_plain(step: PlannedStep) -> bool:
+        adds = step.kind in ("add", "hold") and not step.scaled
+        return adds and problem.sides[step.side.index].buffer.meta.dtype == problem.dtype != torch.float32
 
     result = list(steps)
     for n in range(1, len(steps) if problem.form.rounds else 0):
-        if pairs(result[n - 1]) and pairs(result[n]):
+        first, second = result[n - 1 : n + 1]
+        if is_plain(first) and is_plain(second) and not first.joins and second.kind == "add":
             result[n - 1] = replace(result[n - 1], kind="hold", narrow=True)
             result[n] = replace(result[n], joins=True, narrow=True)
     return Steps(tuple(result))

@@ -4,5 +4,6 @@ There is one program for each processor. In it, one warp copies tiles into share
 warpgroups owns 64 rows and runs at its own pace, so that one's softmax overlaps another's products.
 
 `launch` decides which calls they take. `rota` deals out the tiles, `rings` passes them between the warps, and
-`fragments` has their forms in registers. The kernels are in `attend`, `gradients` and `pair_gradient`.
+`fragments` has their forms in registers. The kernels are in `attend`, `query_gradient`, `pair_gradient` and
+`key_gradients`, and the last three share `rebuilding`.
 """

@@ -38,16 +38,11 @@ from fusepass.kernels.attention.hopper.rings import (
     reserve,
     swizzled,
 )
-from fusepass.kernels.attention.hopper.rota import own_tiles, run_at, run_length
+from fusepass.kernels.attention.hopper.rota import key_steps, own_tiles, run_at, run_length
 from fusepass.kernels.attention.hopper.softmax import walk_keys
 from fusepass.kernels.attention.tiles import QUICK_SCALE, split_scaled
 
 _NO_TILE = gl.constexpr(2**31 - 1)
-
-
-@gluon.jit
-def _steps(first, work, P: gl.constexpr):
-    return gl.cdiv(gl.minimum(work[2], first + P.rows + work[3]) if P.causal else work[2], P.step)
 
 
 @gluon.jit
@@ -92,7 +87,7 @@ def _supply(sources, memory, rings, failures, work, P: gl.constexpr):
                     own, target = (at[0], at[1], at[2] + g // P.stacked), memory[0].index(q_place[0] * P.groups + g)
                     fetch(q, own, first + g % P.stacked * 64, 0, filled, target)
                 q_place = next_place(q_place, P.own_stages)
-                for block in range(_steps(first, work, P) - 1, -1, -1):
+                for block in range(key_steps(first, work, P) - 1, -1, -1):
                     _fetch_keys(sources, memory, rings[1], key_place, at, block * P.step, P)
                     key_place = next_place(key_place, P.stages)
         if P.unshifted:
@@ -118,25 +113,26 @@ def _queries(memory, ring, place, check, G: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def _finish_shifted(state, targets, at, i, inside, P: gl.constexpr):
+def _finish_shifted(state, targets, at, first, end, P: gl.constexpr):
     out, exact, stats = targets
     mass = gl.convert_layout(gl.sum(state[2], 1), rows_layout(P.dim), assert_trivial=True)
     total = state[0] * ((1.0 / QUICK_SCALE if P.quick else 1.0) / mass)[:, None]
-    store_tile(out, at, i, inside, total)
+    store_tile(out, at, first, end, total)
     if P.saves:
-        store_tile(exact, at, i, inside, total)
+        store_tile(exact, at, first, end, total)
         base, stride = matrix_at(stats, at, 1)
-        gl.store(base + i, gl.convert_layout(finite(state[1]), rows_layout(P.dim), assert_trivial=True), inside)
-        gl.store(base + stride + i, gl.log2(mass), inside)
+        i = first + gl.arange(0, 64, rows_layout(P.dim))
+        gl.store(base + i, gl.convert_layout(finite(state[1]), rows_layout(P.dim), assert_trivial=True), i < end)
+        gl.store(base + stride + i, gl.log2(mass), i < end)
 
 
 @gluon.jit
-def _finish_unshifted(state, out, at, i, inside, P: gl.constexpr):
+def _finish_unshifted(state, out, at, first, end, P: gl.constexpr):
     """Says whether the sums were in the safe range."""
     total, mass = in_eights(state[0]), state[2]
     factor = gl.convert_layout(1.0 / mass, gl.SliceLayout(1, total.type.layout), assert_trivial=True)
     result = gl.reshape(total * factor[:, None, :], (64, P.dim))
-    store_tile(out, at, i, inside, gl.convert_layout(result, sums_layout(P.dim), assert_trivial=True))
+    store_tile(out, at, first, end, gl.convert_layout(result, sums_layout(P.dim), assert_trivial=True))
     largest = eight_sums(gl.abs(state[0]))
     fine = (mass > 2.0**-64) & (mass < 2.0**120) & (largest > 2.0**-100) & (largest < 2.0**127)
     return gl.min(gl.reshape(fine.to(gl.int32), (512,)), 0) != 0
@@ -151,20 +147,19 @@ def _attend_tiles(targets, memory, rings, failures, work, numbers, check, G: gl.
     while begin != _NO_TILE:
         for run in range(begin // each, gl.cdiv(end, each)):
             home, first = run_at(run, work, False, P)
-            count, scene = _steps(first, work, P), (first + G % P.stacked * 64, work, numbers)
+            count, scene = key_steps(first, work, P), (first + G % P.stacked * 64, work, numbers)
             if P.pair_steps:
                 await_filled(rings[2], pair_place)
             for tile in range(gl.maximum(begin, run * each), gl.minimum(end, (run + 1) * each)):
                 at = home[0], home[1], home[2] + (tile - run * each) * P.matrices + G // P.stacked
-                i = scene[0] + gl.arange(0, 64, rows_layout(P.dim))
-                inside = (i < work[1]) & (at[2] < work[0][2])
+                queries = gl.where(at[2] < work[0][2], work[1], 0)
                 q = _queries(memory, rings[0], q_place, check, G, P)
                 if (failed == _NO_TILE) & (again < 0) if P.unshifted else False:
                     sums, key_place = walk_keys(q, memory, rings[1], key_place, count, scene, False, G, P)
-                    failed = gl.where(_finish_unshifted(sums, targets[0], at, i, inside, P), failed, tile)
+                    failed = gl.where(_finish_unshifted(sums, targets[0], at, scene[0], queries, P), failed, tile)
                 else:
                     state, key_place = walk_keys(q, memory, rings[1], key_place, count, scene, True, G, P)
-                    _finish_shifted(state, targets, at, i, inside, P)
+                    _finish_shifted(state, targets, at, scene[0], queries, P)
                 if not P.holds:
                     release(rings[0], q_place[0])
                 q_place = next_place(q_place, P.own_stages)

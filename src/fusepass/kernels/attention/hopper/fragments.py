@@ -10,6 +10,21 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 from fusepass.kernels.attention.tiles import split
 
 
+def _exchange(bit: int, low: int) -> str:
+    """Of two lanes that differ in the bit, the first trades its register `low + bit` for the second's `low`."""
+    high = low + bit
+    send = f"and.b32 a, lane, {bit}; setp.ne.u32 p, a, 0; selp.b32 a, ${low}, ${high}, p;"
+    return send + f"shfl.sync.bfly.b32 a, a, {bit}, 31, -1; @p mov.b32 ${low}, a; @!p mov.b32 ${high}, a;"
+
+
+_TRANSPOSE = gl.constexpr(  # four registers in each of four lanes
+    "{ .reg .pred p; .reg .b32 a, lane; mov.u32 lane, %laneid;"
+    + "".join(f"mov.b32 ${n}, ${n + 4};" for n in range(4))
+    + "".join(_exchange(*pair) for pair in ((1, 0), (1, 2), (2, 0), (2, 1)))
+    + "}"
+)
+
+
 @gluon.constexpr_function
 def sums_layout(columns):
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
@@ -29,6 +44,14 @@ def columns_layout(columns):
 def left_layout(columns):
     """Of the left operand of a product that has so many."""
     return gl.DotOperandLayout(0, sums_layout(columns), 2)
+
+
+@gluon.constexpr_function
+def _row_by_row(columns):
+    """As `sums_layout`, but a thread's registers hold all of its first row before the second."""
+    steps = [[0, 1 << n] for n in range(columns.bit_length() - 1)]
+    registers, lanes = [steps[0], *steps[3:], [8, 0]], [*steps[1:3], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
 
 
 @gluon.jit
@@ -60,6 +83,18 @@ def columns_up_to(last, COLUMNS: gl.constexpr):
 
 
 @gluon.jit
+def without_unread(tile, filling, first, block, work, P: gl.constexpr):
+    """Fills in for a block's keys that are past the end or masked. `first` is the tile's first query."""
+    keys, diagonal = work[2], first + work[3]
+    if (block + 1) * P.step > (gl.minimum(keys, diagonal + 1) if P.causal else keys):
+        last = gl.full((64,), keys - 1, gl.int32, rows_layout(P.step))
+        if P.causal:
+            last = gl.minimum(last, diagonal + gl.arange(0, 64, rows_layout(P.step)))
+        tile = gl.where(columns_up_to(last - block * P.step, P.step), tile, filling)
+    return tile
+
+
+@gluon.jit
 def as_left(tile, P: gl.constexpr):
     """Its parts, ready for a product with `P.dim` columns."""
     parts, left = split(tile, P), ()
@@ -82,13 +117,6 @@ def start_product(left, tiles, slot, total, TRANSPOSED: gl.constexpr, ADDS: gl.c
 
 
 @gluon.jit
-def start_rebuilding(own, others, slot, P: gl.constexpr):
-    """The scores and dO Vᵀ, or their transposes: the first two of `own`, times a tile of each of the `others`."""
-    s = start_product(own[:1], others[0], slot, no_sums(P.step), True, False)
-    return s, start_product(own[1:2], others[1], slot, no_sums(P.step), True, False)
-
-
-@gluon.jit
 def matrix_at(tensor, at, UNIT: gl.constexpr):
     """The base and the row stride, from (pointer, three outer strides, row stride)."""
     offset = at[0].to(gl.int64) * tensor[1] + at[1].to(gl.int64) * tensor[2] + at[2].to(gl.int64) * tensor[3]
@@ -96,8 +124,21 @@ def matrix_at(tensor, at, UNIT: gl.constexpr):
 
 
 @gluon.jit
-def store_tile(tensor, at, rows, inside, tile):
+def _gathered(tile):
+    """Gives each thread eight adjacent half-precision numbers. `convert_layout` would need shared memory for it."""
+    COLUMNS: gl.constexpr = tile.shape[1]
+    tile = gl.convert_layout(tile, _row_by_row(COLUMNS), assert_trivial=True)
+    tile = gl.inline_asm_elementwise(_TRANSPOSE, "=&r,=&r,=&r,=&r,r,r,r,r", [tile], tile.dtype, False, 8)
+    return gl.reshape(gl.permute(gl.reshape(tile, (64, COLUMNS // 32, 4, 4, 2)), (0, 1, 3, 2, 4)), (64, COLUMNS))
+
+
+@gluon.jit
+def store_tile(tensor, at, first, end, tile):
+    """From the row `first` on, and short of `end`."""
     base, stride = matrix_at(tensor, at, 8)
     tile = tile.to(base.dtype.element_ty)
+    if tile.dtype != gl.float32:
+        tile = _gathered(tile)
+    rows = first + gl.arange(0, 64, gl.SliceLayout(1, tile.type.layout))[:, None]
     columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))
-    gl.store(base + beside(rows, tile) * stride + columns[None, :], tile, beside(inside, tile))
+    gl.store(base + rows * stride + columns[None, :], tile, rows < end)

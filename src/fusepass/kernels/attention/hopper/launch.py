@@ -12,10 +12,11 @@ import triton
 
 from fusepass.kernels.attention.hopper import tuning
 from fusepass.kernels.attention.hopper.attend import attend_on_hopper
-from fusepass.kernels.attention.hopper.gradients import key_gradients_on_hopper
+from fusepass.kernels.attention.hopper.key_gradients import key_gradients_on_hopper
 from fusepass.kernels.attention.hopper.pair_gradient import SLAB_STRIP, SLAB_TILE, add_slabs, pair_gradient_on_hopper
 from fusepass.kernels.attention.hopper.plan import Plan
-from fusepass.kernels.attention.launch import may_scale_late, paired
+from fusepass.kernels.attention.hopper.query_gradient import query_gradient_on_hopper
+from fusepass.kernels.attention.launch import may_scale_late
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.scores import FIRST_STEP
@@ -65,14 +66,17 @@ class Launch:
         written = tuple(self._target(view, 8) for view in targets)
         self._launch(key_gradients_on_hopper, self._programs, (*sources, *biases, written))
 
+    def query_gradient(self, saved: Sequence[View], targets: Sequence[View]) -> None:
+        """`saved` is dO, the fp32 result and the statistics, and the `targets` are dQ and δ."""
+        written = tuple(map(self._target, targets, (8, 1)))
+        self._launch(query_gradient_on_hopper, self._programs, (*self._for_queries(saved), written))
+
     def pair_gradient(self, saved: Sequence[View], targets: Sequence[View]) -> None:
-        """`saved` is dO, the fp32 result and the statistics, and the `targets` are dQ, δ and the bias's gradient."""
-        problem, plan, (_, pair, key_bias), program = self.problem, self.plan, self.steps, self.problem.program
+        """As `query_gradient`, with the bias's gradient as a third target."""
+        plan, (_, pair, key_bias), program = self.plan, self.steps, self.problem.program
         assert pair and plan.step == 64
         sources = (
-            *(self._blocks(view, 64, plan.dim) for view in (problem.q, *saved[:2])),
-            self._blocks(saved[2], 1, 64),
-            *(self._blocks(view, plan.step, plan.dim) for view in (problem.k, problem.v)),
+            *self._for_queries(saved),
             self._blocks(pair, 64, plan.step),
             key_bias and self._blocks(key_bias, 1, plan.step),
         )
@@ -84,6 +88,14 @@ class Launch:
         arguments = slabs, result, self._work, *loosened([pieces]), plan
         program.launch(add_slabs, (size // SLAB_STRIP.value,), *arguments, num_warps=8)
         program.free(slabs)
+
+    def _for_queries(self, saved: Sequence[View]) -> tuple[Descriptor, ...]:
+        problem, plan = self.problem, self.plan
+        return (
+            *(self._blocks(view, 64, plan.dim) for view in (problem.q, *saved[:2])),
+            self._blocks(saved[2], 1, 64),
+            *(self._blocks(view, plan.step, plan.dim) for view in (problem.k, problem.v)),
+        )
 
     def _launch(self, kernel: Any, programs: int, tensors: Sequence[Any], *rest: Any) -> None:
         problem, plan = self.problem, self.plan
@@ -140,16 +152,26 @@ def for_key_gradients(problem: Problem, others: Sequence[View]) -> Launch | None
     """The `others` are dO, the statistics, δ, dK and dV."""
     if not problem.program.hopper or problem.dtype == torch.float32 or problem.groups:
         return None
-    steps, views = _read_backward_steps(problem), (problem.q, problem.k, problem.v, *problem.sides, *others)
+    steps, views = _read_steps(problem, False), (problem.q, problem.k, problem.v, *problem.sides, *others)
     if steps is None or not _have_rows_in_line(problem, *views):
         return None
     kind = "key_gradients_with_pairs" if steps.pair else "key_gradients"
     return _planned(problem, kind, steps, views, problem.keys, problem.queries)
 
 
+def for_query_gradient(problem: Problem, saved: Sequence[View], targets: Sequence[View]) -> Launch | None:
+    """The others are the arguments of `Launch.query_gradient`."""
+    if not problem.program.hopper or problem.dtype == torch.float32 or problem.sides:
+        return None
+    steps, views = _read_steps(problem, False), (problem.q, problem.k, problem.v, *saved, targets[0])
+    if steps is None or not _have_rows_in_line(problem, *views):
+        return None
+    return _planned(problem, "query_gradient", steps, (*views, targets[1]), problem.queries, problem.keys)
+
+
 def for_pair_gradient(problem: Problem, side: int, saved: Sequence[View], targets: Sequence[View]) -> Launch | None:
     """Only if that side is a pair bias. The others are the arguments of `Launch.pair_gradient`."""
-    steps = _read_backward_steps(problem) if problem.program.hopper else None
+    steps = _read_steps(problem, False) if problem.program.hopper else None
     if not steps or steps.pair is not problem.sides[side] or targets[2].shape != steps.pair.distinct:
         return None
     views = (problem.q, problem.k, problem.v, *problem.sides, *saved, targets[0])
@@ -201,18 +223,11 @@ def _read_steps(problem: Problem, quick: bool) -> _Steps | None:
     return _Steps(upper) if is_causal and not (quick or absorbed) else None
 
 
-def _read_backward_steps(problem: Problem) -> _Steps | None:
-    """The saved statistics fit only if the portable forward added two biases in half precision too."""
-    steps = _read_steps(problem, False)
-    differs = steps and steps.key_bias and not all(step.narrow for step in paired(problem, problem.steps()).items)
-    return None if differs else steps
-
-
 def _read_biases(problem: Problem) -> _Steps | None:
     steps, sides = problem.steps(), sorted(problem.sides, key=lambda side: not side.strides[-2])
     plain = all(step.kind in ("add", "hold") and step.has_side and not step.scaled for step in steps)
     in_bf16 = all(view.buffer.meta.dtype == torch.bfloat16 for view in (problem.q, *sides))
-    one_term = len(steps) == 1 or problem.form.rounds  # two are added in half precision
+    one_term = len(steps) == 1 or problem.form.rounds  # two are added in half precision, here as in `paired`
     shaped = sides[0].strides[-2] and not any(side.strides[-2] for side in sides[1:])
     return _Steps(None, *sides) if plain and in_bf16 and one_term and shaped else None
 

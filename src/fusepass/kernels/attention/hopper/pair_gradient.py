@@ -4,8 +4,8 @@ A warpgroup owns 64 queries in two matrices that share the bias. For each block 
 its own, which lies partly in shared memory and partly in L2. One thread makes all additions to an element, in a fixed
 order, so every run has the same bits. `add_slabs` then joins the pieces into which the matrices were cut.
 
-`memory` holds the tiles of Q, of dO and of the fp32 result, the statistics, the tiles of K, V, the pair bias and the
-key bias, and the slabs' first blocks. The `rings` are those of the queries and of the keys.
+`memory` holds what `new_queries` gives, the tiles of K, V, the pair bias and the key bias, and the slabs' first blocks.
+The `rings` are those of the queries and of the keys.
 """
 
 from triton.experimental import gluon
@@ -16,14 +16,19 @@ from fusepass.kernels.attention.hopper.fragments import (
     as_left,
     columns_layout,
     columns_up_to,
-    left_layout,
     matrix_at,
     no_sums,
     rows_layout,
     start_product,
-    start_rebuilding,
     store_tile,
     sums_layout,
+)
+from fusepass.kernels.attention.hopper.rebuilding import (
+    fetch_queries,
+    new_queries,
+    own_queries,
+    rebuilt,
+    start_rebuilding,
 )
 from fusepass.kernels.attention.hopper.rings import (
     UNSWIZZLED,
@@ -43,7 +48,7 @@ from fusepass.kernels.attention.hopper.rings import (
     take_turn,
 )
 from fusepass.kernels.attention.hopper.rota import even_share
-from fusepass.kernels.attention.scores import EXPONENT, GRADIENT_SCALE, SCALE, widened
+from fusepass.kernels.attention.scores import GRADIENT_SCALE
 
 _NEAR = gl.constexpr(2)  # a slab's first blocks, which are summed in shared memory
 SLAB_TILE, SLAB_STRIP = gl.constexpr(64 * 64), gl.constexpr(16 * 64)  # a warpgroup's sums, and a warp's
@@ -72,19 +77,6 @@ def _first_key(step, tile, work, P: gl.constexpr):
 
 
 @gluon.jit
-def _fetch_queries(sources, memory, ring, place, home, tile, first, P: gl.constexpr):
-    q, exact, stats = sources[0], sources[2], sources[3]
-    BYTES: gl.constexpr = 2 * q.block_type.nbytes + exact.block_type.nbytes + 2 * stats.block_type.nbytes
-    filled = reserve(ring, place, 2 * P.groups * BYTES)
-    for slot in range(2 * P.groups):
-        at, row = (home[0], home[1], 2 * tile + slot % 2), first + slot // 2 * 64
-        for n in gl.static_range(3):
-            fetch(sources[n], at, row, 0, filled, memory[n].index(slot))
-        for n in gl.static_range(2):
-            fetch(stats, at, n, row, filled, memory[3].index(2 * slot + n))
-
-
-@gluon.jit
 def _fetch_keys(sources, memory, ring, place, home, tile, first, key, P: gl.constexpr):
     k, v, pair, key_bias = sources[4], sources[5], sources[6], sources[7]
     BYTES: gl.constexpr = 2 * k.block_type.nbytes + P.key_bias * key_bias.block_type.nbytes
@@ -104,22 +96,11 @@ def _supply_keys(sources, memory, rings, work, P: gl.constexpr):
     own_place, place = first_place(), first_place()
     home, first, begin, end = _share(work, P)
     for tile in range(begin, end):
-        _fetch_queries(sources, memory, rings[0], own_place, home, tile, first, P)
+        fetch_queries(sources, memory, rings[0], own_place, (home[0], home[1], 2 * tile), first, 2, P)
         own_place = next_place(own_place, 1)
         for step in range(gl.cdiv(work[2], P.step)):
             _fetch_keys(sources, memory, rings[1], place, home, tile, first, _first_key(step, tile, work, P), P)
             place = next_place(place, P.stages)
-
-
-@gluon.jit
-def _own_rows(memory, slot, P: gl.constexpr):
-    """Q and dO as operands, the maxima, the log masses and δ."""
-    q, d_out = memory[0].index(slot).load(left_layout(P.step)), memory[1].index(slot).load(left_layout(P.step))
-    exact = memory[2].index(slot).load(sums_layout(P.dim))
-    delta = gl.sum(widened(gl.convert_layout(d_out, sums_layout(P.dim), assert_trivial=True)) * exact, 1)
-    peak = memory[3].index(2 * slot).load(rows_layout(P.step))
-    log_mass = memory[3].index(2 * slot + 1).load(rows_layout(P.step))
-    return q, d_out, peak, log_mass, gl.convert_layout(delta, rows_layout(P.step), assert_trivial=True)
 
 
 @gluon.jit
@@ -130,9 +111,7 @@ def _with_key_bias(pair, memory, slot, P: gl.constexpr):
 @gluon.jit
 def _d_scores(s, d_weights, bias, own, last, numbers, P: gl.constexpr):
     """`last` is the block's last key that exists."""
-    s = gl.fma(s, numbers[SCALE], widened(bias))
-    weights = gl.exp2(gl.fma(s - own[2][:, None], numbers[EXPONENT], own[3][:, None] * -1.0))
-    d_scores = weights * (d_weights - own[4][:, None])
+    d_scores = rebuilt(s, d_weights, bias, own[2], numbers, P)[1]
     if last + 1 < P.step:
         d_scores = gl.where(columns_up_to(last + gl.zeros((64,), gl.int32, rows_layout(P.step)), P.step), d_scores, 0.0)
     return d_scores
@@ -194,7 +173,7 @@ def _sum_blocks(targets, slabs, memory, rings, work, numbers, G: gl.constexpr, P
     open_turns(G, P)
     for tile in range(begin, end):
         await_filled(rings[0], own_place)
-        own = _own_rows(memory, 2 * G, P), _own_rows(memory, 2 * G + 1, P)
+        own = own_queries(memory, 2 * G, P), own_queries(memory, 2 * G + 1, P)
         release_loaded(rings[0], 0)
         own_place, both = next_place(own_place, 1), 2 * tile + 1 < work[0][2]
         totals = no_sums(P.dim), no_sums(P.dim)
@@ -208,9 +187,9 @@ def _sum_blocks(targets, slabs, memory, rings, work, numbers, G: gl.constexpr, P
         i = first + 64 * G + gl.arange(0, 64, rows_layout(P.step))
         for m in gl.static_range(2):
             at = home[0], home[1], 2 * tile + m
-            inside = (i < work[1]) & (at[2] < work[0][2])
-            store_tile(targets[0], at, i, inside, totals[m] * numbers[GRADIENT_SCALE])
-            gl.store(matrix_at(targets[1], at, 1)[0] + i, own[m][4], inside)
+            queries = gl.where(at[2] < work[0][2], work[1], 0)
+            store_tile(targets[0], at, first + 64 * G, queries, totals[m] * numbers[GRADIENT_SCALE])
+            gl.store(matrix_at(targets[1], at, 1)[0] + i, own[m][3], i < queries)
     close_turns(G, P)
     for block in range(gl.minimum(_NEAR, gl.cdiv(work[2], P.step))):
         gl.store(slab + block * SLAB_TILE + offsets, memory[8].index(_NEAR * G + block).load(offsets.type.layout))
@@ -221,11 +200,7 @@ def pair_gradient_on_hopper(
     q, d_out, exact, stats, k, v, pair, key_bias, targets, slabs, work, numbers, P: gl.constexpr
 ):
     """The first eight are descriptors, and the `targets` are dQ and δ."""
-    memory = (
-        new_tiles(q.dtype, 2 * P.groups, 64, P.dim),
-        new_tiles(q.dtype, 2 * P.groups, 64, P.dim),
-        new_tiles(gl.float32, 2 * P.groups, 64, P.dim),
-        new_vectors(gl.float32, 4 * P.groups, 64),
+    memory = new_queries(q.dtype, 2 * P.groups, P) + (
         new_tiles(q.dtype, 2 * P.stages, P.step, P.dim),
         new_tiles(q.dtype, 2 * P.stages, P.step, P.dim),
         new_tiles(q.dtype, P.groups * P.stages, 64, P.step),

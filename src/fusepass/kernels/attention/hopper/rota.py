@@ -16,6 +16,12 @@ def run_length(work, P: gl.constexpr):
 
 
 @gluon.jit
+def key_steps(first, work, P: gl.constexpr):
+    """For the tile that begins with this query."""
+    return gl.cdiv(gl.minimum(work[2], first + P.rows + work[3]) if P.causal else work[2], P.step)
+
+
+@gluon.jit
 def _dealt(number):
     """Tiles are dealt out there and back, which evens out a rise or a fall in their lengths."""
     programs, own = gl.num_programs(0), gl.program_id(0)

@@ -13,15 +13,15 @@ from fusepass.kernels.attention.hopper.fragments import (
     as_left,
     beside,
     columns_layout,
-    columns_up_to,
     eight_sums,
     left_layout,
     no_sums,
     rows_layout,
     start_product,
     sums_layout,
+    without_unread,
 )
-from fusepass.kernels.attention.hopper.rings import await_filled, next_place, pass_turn, release, take_turn
+from fusepass.kernels.attention.hopper.rings import await_filled, next_place, pass_turn, pinned, release, take_turn
 from fusepass.kernels.attention.scores import EXPONENT, SCALE, widened
 
 _NONE = gl.constexpr(float("-inf"))
@@ -47,15 +47,10 @@ def _bias(memory, slot, block, G: gl.constexpr, P: gl.constexpr):
 def _weigh(s, bias, peak, block, scene, EDGE: gl.constexpr, SHIFTS: gl.constexpr, P: gl.constexpr):
     """One block's weights, and the new maxima."""
     first, work, numbers = scene
-    keys, diagonal = work[2], first + work[3]
     if P.pair_steps:
         s = gl.fma(s, numbers[SCALE], widened(bias))
     if EDGE:
-        if (block + 1) * P.step > (gl.minimum(keys, diagonal + 1) if P.causal else keys):
-            last = gl.full((64,), keys - 1, gl.int32, rows_layout(P.step))
-            if P.causal:
-                last = gl.minimum(last, diagonal + gl.arange(0, 64, rows_layout(P.step)))
-            s = gl.where(columns_up_to(last - block * P.step, P.step), s, _NONE)
+        s = without_unread(s, _NONE, first, block, work, P)
     if SHIFTS:
         peak = gl.maximum(peak, gl.max(s, 1))
         weights = weights_of(s, finite(peak)[:, None], numbers, P)
@@ -99,14 +94,6 @@ def _absorbed(started, state, P: gl.constexpr):
 
 
 @gluon.jit
-def _pinned(weighed, ring, place):
-    """Keeps the compilers from moving the softmax past the wait that follows. The slot is filled already."""
-    weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [weighed[0]], gl.float32, False, 1)
-    await_filled(ring, place)
-    return weights, weighed[1]
-
-
-@gluon.jit
 def walk_keys(q, memory, ring, place, count, scene, SHIFTS: gl.constexpr, G: gl.constexpr, P: gl.constexpr):
     """Gives the state, and the next place in the ring.
 
@@ -137,7 +124,8 @@ def walk_keys(q, memory, ring, place, count, scene, SHIFTS: gl.constexpr, G: gl.
         bias = _bias(memory, place[0], block, G, P)
         if P.order == "overlapped":
             s = warpgroup_mma_wait(1 if SHIFTS else 2, deps=[next_scores])
-            weighed = _pinned(_weigh(s, bias, state[1], block, scene, P.causal, SHIFTS, P), ring, place)
+            weighed = _weigh(s, bias, state[1], block, scene, P.causal, SHIFTS, P)
+            weighed = pinned(weighed[0], ring, place), weighed[1]
             state = _absorbed(started, state, P)
             release(ring, before)
         else:

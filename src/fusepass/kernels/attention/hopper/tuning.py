@@ -43,7 +43,8 @@ class _Entry(NamedTuple):
 PAIR_LENGTH = 512  # at which the pair bias of a tile's rows fills the shared memory that the rings leave
 _NARROW, _WIDE = Tiles(128, 2, 1, 4, 1, True, True), Tiles(128, 2, 1, 3, 1, True, True)
 _OF_THREE = Tiles(128, 3, 1, 4, 2, False, True)
-_TRIANGLE = _Entry(Tiles(64, 2, 1, 6, 1, True, True), 256, least_fill=0.9, least_sharing=64)
+_FOR_KEYS = Tiles(64, 2, 1, 6, 1, True, True)
+_TRIANGLE = _Entry(_FOR_KEYS._replace(turns=False), 256, least_fill=0.9, least_sharing=64)
 # By kind, head size and whether there is a causal mask.
 _TABLE = {
     ("triangle", 32, False): _TRIANGLE._replace(
@@ -62,8 +63,10 @@ _TABLE = {
     ("shifted", 128, True): _Entry(_WIDE, 1024),
     ("saving", 64, False): _Entry(_OF_THREE, 1024, least_fill=0.9),
     ("saving", 64, True): _Entry(_NARROW, 1024, 1024),
-    ("key_gradients", 64, False): _Entry(_NARROW._replace(step=64), 1024, least_fill=0.9),
-    ("key_gradients", 64, True): _Entry(_NARROW._replace(step=64), 1024),
+    ("query_gradient", 64, False): _Entry(_NARROW, 1024, least_fill=0.9),
+    ("query_gradient", 64, True): _Entry(_NARROW, 2048),
+    ("key_gradients", 64, False): _Entry(_FOR_KEYS, 1024, least_fill=0.9),
+    ("key_gradients", 64, True): _Entry(_FOR_KEYS, 1024),
 }
 
 

@@ -16,10 +16,10 @@ from fusepass.kernels.attention.hopper.fragments import (
     no_sums,
     rows_layout,
     start_product,
-    start_rebuilding,
     store_tile,
     sums_layout,
 )
+from fusepass.kernels.attention.hopper.rebuilding import rebuilt, start_rebuilding
 from fusepass.kernels.attention.hopper.rings import (
     await_filled,
     close_turns,
@@ -31,13 +31,14 @@ from fusepass.kernels.attention.hopper.rings import (
     next_place,
     open_turns,
     pass_turn,
+    pinned,
     release,
     release_loaded,
     reserve,
     take_turn,
 )
 from fusepass.kernels.attention.hopper.rota import own_tiles, run_at, run_length
-from fusepass.kernels.attention.scores import EXPONENT, GRADIENT_SCALE, SCALE, widened
+from fusepass.kernels.attention.scores import GRADIENT_SCALE
 
 
 @gluon.jit
@@ -114,14 +115,11 @@ def _bias(own, memory, block, G: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def _rebuilt(s, d_weights, bias, memory, slot, block, limits, numbers, P: gl.constexpr):
+def _transposed(s, d_weights, bias, memory, slot, block, limits, numbers, P: gl.constexpr):
     """pᵀ and dSᵀ. The `limits` are the last query that does not read the first key, and the last of all."""
     unread, last = limits[0] - block * P.step, limits[1] - block * P.step
-    if P.pair_steps:
-        s = gl.fma(s, numbers[SCALE], widened(bias))
-    peak, log_mass = _vector(memory, slot, 0, P), _vector(memory, slot, 1, P)
-    weights = gl.exp2(gl.fma(s - peak, numbers[EXPONENT], log_mass * -1.0))
-    d_scores = weights * (d_weights - _vector(memory, slot, 2, P))
+    rows = _vector(memory, slot, 0, P), _vector(memory, slot, 1, P), _vector(memory, slot, 2, P)
+    weights, d_scores = rebuilt(s, d_weights, bias, rows, numbers, P)
     if P.causal:
         if unread + 63 >= 0:
             removed = columns_up_to(unread + gl.arange(0, 64, rows_layout(P.step)), P.step)
@@ -130,40 +128,47 @@ def _rebuilt(s, d_weights, bias, memory, slot, block, limits, numbers, P: gl.con
         if last + 1 < P.step:
             inside = columns_up_to(last + gl.zeros((64,), gl.int32, rows_layout(P.step)), P.step)
             weights, d_scores = gl.where(inside, weights, 0.0), gl.where(inside, d_scores, 0.0)
-    return as_left(weights, P), as_left(d_scores, P)
+    return weights, d_scores
 
 
 @gluon.jit
-def _start_adding(rebuilt, totals, memory, slot):
-    d_v = start_product(rebuilt[0], memory[2], slot, totals[1], False, True)
-    return start_product(rebuilt[1], memory[1], slot, totals[0], False, True), d_v
+def _start_adding(left, totals, memory, slot):
+    d_v = start_product(left[0], memory[2], slot, totals[1], False, True)
+    return start_product(left[1], memory[1], slot, totals[0], False, True), d_v
 
 
 @gluon.jit
-def _walk_queries(own, memory, ring, place, first, work, numbers, G: gl.constexpr, P: gl.constexpr):
-    """Gives dK without its scale, dV, and the next place in the ring. `first` is the tile's first key."""
+def _walk_queries(own, memory, rings, place, first, work, numbers, G: gl.constexpr, P: gl.constexpr):
+    """Gives dK without its scale, dV, and the next place in the ring. `first` is the tile's first key.
+
+    One block's weights are rebuilt while the tensor cores add the block before it.
+    """
     begin, end = _query_blocks(first, work, P)
-    limits = first + 64 * G - work[3] - 1, work[2] - 1
+    ring, limits = rings[1], (first + 64 * G - work[3] - 1, work[2] - 1)
     await_filled(ring, place)
     take_turn(G, P)
     started = start_rebuilding(own, memory[1:3], place[0], P)
     pass_turn(G, P)
     bias = _bias(own, memory, begin, G, P)
     s, d_weights = warpgroup_mma_wait(0, deps=started)
-    rebuilt = _rebuilt(s, d_weights, bias, memory, place[0], begin, limits, numbers, P)
-    d_k, d_v = no_sums(P.dim), no_sums(P.dim)
+    weights, d_scores = _transposed(s, d_weights, bias, memory, place[0], begin, limits, numbers, P)
+    left, totals = (as_left(weights, P), as_left(d_scores, P)), (no_sums(P.dim), no_sums(P.dim))
+    release_loaded(rings[0], 0)  # any sooner, its fence would wait for the last tile's stores
     for block in range(begin + 1, end):
         before, place = place[0], next_place(place, P.stages)
         await_filled(ring, place)
         take_turn(G, P)
-        adding = _start_adding(rebuilt, (d_k, d_v), memory, before)
         rebuilding = start_rebuilding(own, memory[1:3], place[0], P)
+        adding = _start_adding(left, totals, memory, before)
         pass_turn(G, P)
         bias = _bias(own, memory, block, G, P)
-        d_k, d_v, s, d_weights = warpgroup_mma_wait(0, deps=adding + rebuilding)
+        s, d_weights = warpgroup_mma_wait(2, deps=rebuilding)
+        weights, d_scores = _transposed(s, d_weights, bias, memory, place[0], block, limits, numbers, P)
+        d_scores = pinned(d_scores, ring, place)
+        d_k, d_v = warpgroup_mma_wait(0, deps=adding)
         release(ring, before)
-        rebuilt = _rebuilt(s, d_weights, bias, memory, place[0], block, limits, numbers, P)
-    d_k, d_v = warpgroup_mma_wait(0, deps=_start_adding(rebuilt, (d_k, d_v), memory, place[0]))
+        left, totals = (as_left(weights, P), as_left(d_scores, P)), (d_k, d_v)
+    d_k, d_v = warpgroup_mma_wait(0, deps=_start_adding(left, totals, memory, place[0]))
     release(ring, place[0])
     return d_k, d_v, next_place(place, P.stages)
 
@@ -181,13 +186,11 @@ def _sum_tiles(targets, memory, rings, work, numbers, G: gl.constexpr, P: gl.con
         for tile in range(gl.maximum(begin, run * each), gl.minimum(end, (run + 1) * each)):
             await_filled(rings[0], key_place)
             own = _own_rows(memory, G, P)
-            release_loaded(rings[0], 0)
             key_place = next_place(key_place, 1)
-            d_k, d_v, place = _walk_queries(own, memory, rings[1], place, first, work, numbers, G, P)
+            d_k, d_v, place = _walk_queries(own, memory, rings, place, first, work, numbers, G, P)
             at = home[0], home[1], home[2] + tile - run * each
-            j = first + 64 * G + gl.arange(0, 64, rows_layout(P.dim))
-            store_tile(targets[0], at, j, j < work[1], d_k * numbers[GRADIENT_SCALE])
-            store_tile(targets[1], at, j, j < work[1], d_v)
+            store_tile(targets[0], at, first + 64 * G, work[1], d_k * numbers[GRADIENT_SCALE])
+            store_tile(targets[1], at, first + 64 * G, work[1], d_v)
         if P.pair_steps:
             release(rings[2], 0)
             pair_place = next_place(pair_place, 1)
