@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import fusepass
 from fusepass import compat, driver
 from fusepass.graph.shadow import called_names
+from fusepass.kernels.attention import launch
 from fusepass.options import Options
 from fusepass.patterns.attention import sdpa_call
 
@@ -488,3 +489,26 @@ class TestLoweringToSdpa:
         args = tensors([(1, 2, length, 64)] * 3, BF16)
         report = check(lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, *args, compiler=partial(rewritten, force=False))
         assert forms(report) == [f"{runner}: plain"]
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize(
+    ("added", "narrow"),
+    [
+        (lambda s, a, b, c: s + (a + b), [True, True]),
+        (lambda s, a, b, c: s + c + (a + b), [False, True, True]),
+        (lambda s, a, b, c: s + (a + b + c), [False, False, False]),
+        (lambda s, a, b, c: s - (a + b), [False, False]),
+        (lambda s, a, b, c: s.float() + (a.float() + b.float()), [False, False]),
+    ],
+)
+def test_only_a_plain_sum_of_two_biases_is_taken_in_half_precision(monkeypatch, dtype, added, narrow):
+    def model(q, k, v, *biases):
+        return added(q @ k.mT, *biases).softmax(-1).to(dtype) @ v
+
+    shapes = *[(3, 2, 9, 16)] * 3, (3, 1, 1, 9), (9, 9), (2, 9, 1)
+    seen, paired = set(), launch.paired
+    monkeypatch.setattr(launch, "paired", lambda *args: seen.add(steps := paired(*args)) or steps)
+    args = [torch.randn(shape, device=DEVICE).to(dtype).requires_grad_(n < 5) for n, shape in enumerate(shapes)]
+    assert forms(check_training(model, *args)) == ["Triton: " + ", ".join(["bias"] * len(narrow))]
+    assert [[step.narrow for step in steps.items] for steps in seen] == [narrow]
