@@ -502,7 +502,7 @@ class TestLoweringToSdpa:
         (lambda s, a, b, c: s.float() + (a.float() + b.float()), [False, False]),
     ],
 )
-def test_only_a_plain_sum_of_two_biases_is_taken_in_half_precision(monkeypatch, dtype, added, narrow):
+def test_only_a_plain_sum_of_two_biases_is_taken_in_bfloat16(monkeypatch, dtype, added, narrow):
     def model(q, k, v, *biases):
         return added(q @ k.mT, *biases).softmax(-1).to(dtype) @ v
 
@@ -511,4 +511,30 @@ def test_only_a_plain_sum_of_two_biases_is_taken_in_half_precision(monkeypatch, 
     monkeypatch.setattr(launch, "paired", lambda *args: seen.add(steps := paired(*args)) or steps)
     args = [torch.randn(shape, device=DEVICE).to(dtype).requires_grad_(n < 5) for n, shape in enumerate(shapes)]
     assert forms(check_training(model, *args)) == ["Triton: " + ", ".join(["bias"] * len(narrow))]
-    assert [[step.narrow for step in steps.items] for steps in seen] == [narrow]
+    assert [[step.narrow for step in steps.items] for steps in seen] == [[n and dtype == BF16 for n in narrow]]
+
+
+@pytest.mark.parametrize("added", [lambda s, a, b: s + a + b, lambda s, a, b: s.add_(a.float() + b.float())])
+def test_two_float16_biases_whose_sum_alone_would_overflow(added):
+    q, k, v = tensors(SQUARE, FP16)
+    q[..., 0] = k[..., 0] = 8
+    biases = q.new_full((2, 1, 9), torch.finfo(FP16).min), q.new_full((9, 9), -20)
+    report = check(lambda q, k, v, *biases: added(q @ k.mT, *biases).softmax(-1) @ v, q, k, v, *biases)
+    assert forms(report) == ["Triton: bias, bias"]
+
+
+@pytest.mark.parametrize("between", [False, True])
+def test_blocks_that_skip_a_mask_round_their_biases_as_the_others_do(as_if_large, between):
+    """The kernels skip it in different blocks. A row's weights sum to 1, so dV sums to the number of queries."""
+
+    def model(q, k, v, mask, low, pair):
+        scores = q @ k.mT / 6
+        masked = (scores + low).masked_fill(mask < 0, -math.inf) if between else scores + mask + low
+        return (masked + pair).softmax(-1) @ v
+
+    q, k, v, pair = tensors([(2, 2, 140, 32)] * 3 + [(2, 2, 140, 140)], BF16, train=True)
+    biases = q.new_full((140, 140), -math.inf).triu(1), torch.full_like(pair, -1e4), 4 * pair.detach()
+    with torch.enable_grad(), fusepass.record() as report:
+        result = rewritten(model)(q, k, v, *biases)
+        (d_v,) = torch.autograd.grad(result, v, torch.ones_like(result))
+    assert len(report.fused) == 1 and (d_v.float().sum(-2) / 140 - 1).abs().max() < 0.02

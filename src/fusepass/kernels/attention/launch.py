@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -109,19 +110,24 @@ def may_scale_late(problem: Problem, steps: list[PlannedStep], quick: bool) -> b
 
 
 def paired(problem: Problem, steps: list[PlannedStep]) -> Steps:
-    """Adds two half-precision biases to each other first, which takes one instruction for two scores."""
+    """Adds two bfloat16 biases to each other first, which takes one instruction for two scores.
+
+    The `steps` may lack those that change nothing in a clear block. The pairs are chosen among all of them, so that a
+    score is rounded alike in every block and kernel. In float16 such a sum could overflow where eager's does not.
+    """
 
     def is_plain(step: PlannedStep) -> bool:
         adds = step.kind in ("add", "hold") and not step.scaled
-        return adds and problem.sides[step.side.index].buffer.meta.dtype == problem.dtype != torch.float32
+        return adds and problem.sides[step.side.index].buffer.meta.dtype == problem.dtype == torch.bfloat16
 
-    result = list(steps)
-    for n in range(1, len(steps) if problem.form.rounds else 0):
-        first, second = result[n - 1 : n + 1]
-        if is_plain(first) and is_plain(second) and not first.joins and second.kind == "add":
-            result[n - 1] = replace(result[n - 1], kind="hold", narrow=True)
-            result[n] = replace(result[n], joins=True, narrow=True)
-    return Steps(tuple(result))
+    result, last_paired = {step.index: step for step in steps}, None
+    for first, second in pairwise(problem.steps() if problem.form.rounds else ()):
+        if is_plain(first) and is_plain(second) and second.kind == "add" and not (first.joins or first == last_paired):
+            last_paired = second
+            if first.index in result and second.index in result:
+                result[first.index] = replace(first, kind="hold", narrow=True)
+                result[second.index] = replace(second, joins=True, narrow=True)
+    return Steps(tuple(result.values()))
 
 
 def _sharing_a_side(problem: Problem, least_bytes: int) -> list[int]:

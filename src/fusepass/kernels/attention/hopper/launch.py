@@ -144,8 +144,8 @@ def for_attend(
     kind = "triangle" if steps.pair else "quick" if quick else tuning.kind_of(problem.dtype, saves)
     if not (launch := _planned(problem, kind, steps, (*views, *targets), problem.queries, problem.keys)):
         return None
-    unshifted, ragged = problem.dtype == torch.bfloat16 and not saves, launch.plan.ragged and not launch.plan.causal
-    return replace(launch, plan=replace(launch.plan, quick=quick, ragged=ragged, saves=saves, unshifted=unshifted))
+    unshifted = problem.dtype == torch.bfloat16 and not saves
+    return replace(launch, plan=replace(launch.plan, quick=quick, saves=saves, unshifted=unshifted))
 
 
 def for_key_gradients(problem: Problem, others: Sequence[View]) -> Launch | None:
@@ -201,7 +201,8 @@ def _planned(
     part_name = "bfloat16" if problem.dtype == torch.bfloat16 else "float16"
     plan = Plan(dim, part_name, causal, problem.form.rounds and problem.dtype != torch.float32, *tiles)
     pair_steps = tuning.PAIR_LENGTH // tiles.step if pair else 0
-    plan = replace(plan, ragged=walked % tiles.step != 0, pair_steps=pair_steps, key_bias=bool(key_bias))
+    ragged = walked % tiles.step != 0 and (kind == "key_gradients" or not causal)  # the mask ends at the last key
+    plan = replace(plan, ragged=ragged, pair_steps=pair_steps, key_bias=bool(key_bias))
     return Launch(problem, plan, steps, axes, rows, walked)
 
 
