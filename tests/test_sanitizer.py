@@ -1,5 +1,6 @@
 """NVIDIA's compute-sanitizer finds no bad access and no race in any kernel, with the allocator's cache off."""
 
+import ast
 import os
 import re
 import shutil
@@ -26,14 +27,15 @@ def sanitized(tool, *arguments):
 
 
 def dispatch_lines():
-    """Where Triton puts its own code that starts the warps: at `warp_specialize`, and at the kernel's `def`."""
+    """Where Triton puts its own code that starts and ends the warps: at a kernel's `def`, and at its last statement.
+
+    That is `warp_specialize`, or a compile-time `if` around it.
+    """
     places = set()
     for path in Path(kernels.__file__).parent.glob("*/hopper/*.py"):
-        for number, line in enumerate(path.read_text().splitlines(), 1):
-            if line.startswith("def "):
-                start = number
-            if "gl.warp_specialize(" in line:
-                places |= {f"{path.name}:{start}", f"{path.name}:{number}"}
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.FunctionDef) and "gl.warp_specialize(" in ast.unparse(node.body[-1]):
+                places |= {f"{path.name}:{node.lineno}", f"{path.name}:{node.body[-1].lineno}"}
     return places
 
 
