@@ -1,10 +1,13 @@
 """What is nearly attention, or cannot be fused: each is declined with its reason, and stays right."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, check, check_training, forms, rewritten, through_inductor
 from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
 
 import fusepass
 
@@ -185,6 +188,21 @@ def test_inductor_rewrites_only_the_usual_spelling_of_what_is_declined():
     args = [x.cpu() / 4 for x in qkv()]
     report = check(model, *args, compiler=lambda model: torch.compile(model, backend="fusepass", options=options))
     assert len(report.declined) == 5 and counters["inductor"]["fuse_attention"] == 1
+
+
+def test_hiding_a_chain_from_that_rewrite_adds_no_code():
+    def model(q, k, v, mask, pair):
+        return (q @ k.mT / 3 + mask + pair).softmax(-1) @ v
+
+    def code(backend, **options):
+        args = [x.cpu() for x in qkv()]
+        fast = torch.compile(model, backend=backend, options=options)
+        _, (source,) = run_and_get_code(fast, *args, args[0][..., :1, :1], args[1][..., :1])
+        return re.sub(r"cpp_fused\w+|# .*|/\S+/\S+", "", source).split()
+
+    with fusepass.record() as report:
+        assert code("fusepass", **{"fusepass.disable": ["attention"]}) == code("inductor")
+    assert len(report.declined) == 1
 
 
 def test_a_bias_that_is_overwritten_before_the_backward():

@@ -80,19 +80,18 @@ def _splice(
 
 
 def _conceal(op: Op) -> None:
-    """Negates what it reads twice. That is exact and free once fused, but no pattern of inductor's expects it."""
+    """Adds an axis to what it reads and drops it again. No pattern of inductor's expects that, and it needs no code."""
     node = op.node
     written = node.args[0] if op in op.outputs[0].storage.writes else None
     for source in node.all_input_nodes:
         example = compat.example_value(source)
-        is_float = isinstance(example, torch.Tensor) and example.is_floating_point()
-        if is_float and source is not written and source is not node.kwargs.get("out"):
-            negated = source
+        if isinstance(example, torch.Tensor) and source is not written and source is not node.kwargs.get("out"):
             with node.graph.inserting_before(node):
-                for _ in range(2):
-                    negated = node.graph.call_method("neg", (negated,))
-                    compat.set_example_value(negated, example)
-            node.replace_input_with(source, negated)
+                wider = node.graph.call_method("unsqueeze", (source, 0))
+                same = node.graph.call_method("squeeze", (wider, 0))
+            compat.set_example_value(wider, example.unsqueeze(0))
+            compat.set_example_value(same, example)
+            node.replace_input_with(source, same)
 
 
 def _writes_for_others(op: Op, storage: Storage) -> bool:
