@@ -190,6 +190,35 @@ def test_inductor_rewrites_only_the_usual_spelling_of_what_is_declined():
     assert len(report.declined) == 5 and counters["inductor"]["fuse_attention"] == 1
 
 
+@pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda q, k, buffer, axis: torch.softmax(q @ k.mT / 4, axis, out=buffer),
+        lambda q, k, buffer, axis: buffer.copy_((q @ k.mT / 4).softmax(axis)),
+        lambda q, k, buffer, axis: buffer.copy_(q @ k.mT / 4).softmax(axis),
+        lambda q, k, buffer, axis: (torch.matmul(q, k.mT, out=buffer) / 4).softmax(axis),
+        lambda q, k, buffer, axis: (torch.bmm(q[0], k[0].mT, out=buffer[0]) / 4).softmax(axis),
+    ],
+)
+def test_a_chain_through_a_buffer_is_declined_and_hidden_from_that_rewrite(weights, axis):
+    def model(q, k, v):
+        return weights(q, k, torch.empty_like(q), axis) @ v
+
+    counters.clear()
+    args = [torch.randn(2, 2, 8, 8, device=DEVICE) for _ in "qkv"]
+    report = check(model, *args, compiler=through_inductor)
+    assert len(report.declined) == 1 and not (report.fused or counters["inductor"]["fuse_attention"])
+
+
+def test_hiding_a_view_whose_base_is_written_later():
+    def model(q, k, v):
+        scores = q @ k.mT / 4
+        return scores.unbind(0)[0].softmax(-2) @ v[0], scores.mul_(2)
+
+    assert check_training(model, *qkv(requires_grad=True)).declined
+
+
 def test_hiding_a_chain_from_that_rewrite_adds_no_code():
     def model(q, k, v, mask, pair):
         return (q @ k.mT / 3 + mask + pair).softmax(-1) @ v

@@ -89,7 +89,7 @@ def _conceal(op: Op) -> None:
             with node.graph.inserting_before(node):
                 wider = node.graph.call_method("unsqueeze", (source, 0))
                 same = node.graph.call_method("squeeze", (wider, 0))
-            compat.set_example_value(wider, example.unsqueeze(0))
+            compat.set_example_value(wider, example.detach().unsqueeze(0))
             compat.set_example_value(same, example)
             node.replace_input_with(source, same)
 

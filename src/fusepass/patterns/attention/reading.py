@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusepass.graph.indices import Axis, Index, extent, indices
-from fusepass.graph.ir import Op, Value
+from fusepass.graph.ir import Op, Value, call_name
 from fusepass.graph.queries import CONTRACTIONS, Contraction, contraction
 from fusepass.graph.refusal import found, require
 from fusepass.graph.terms import MOVES, Term
 from fusepass.patterns.attention.scores import Scores, read_scores
 from fusepass.patterns.attention.weights import Weights, read_weights
 
-_AFTER_SOFTMAX = MOVES | {"native_dropout", "mul", "div", "where", "masked_fill", "detach"}
+_AFTER_SOFTMAX = MOVES | {"native_dropout", "mul", "div", "where", "masked_fill", "detach", "copy", ""}
 _BEFORE_SOFTMAX = _AFTER_SOFTMAX | {"add", "sub", "rsub", "neg", "tanh", "cat", "_log_softmax", "constant_pad_nd"}
-_BEFORE_SOFTMAX |= {"clamp", "clamp_min", "clamp_max", "maximum", "minimum", "relu", "leaky_relu", "abs", ""}
+_BEFORE_SOFTMAX |= {"clamp", "clamp_min", "clamp_max", "maximum", "minimum", "relu", "leaky_relu", "abs"}
 _FURTHEST = 24  # ops from one landmark to the next
 
 
@@ -52,16 +52,23 @@ def find_softmax(anchor: Op) -> tuple[Op, int] | None:
     for side, factor in enumerate(anchor.inputs[-2:]):
         for op in _nearest(factor, {"_softmax", "exp"}, _AFTER_SOFTMAX):
             by_hand = any(user.name == "div" for user in op.outputs[0].users) or op.inputs[0].op.name == "_log_softmax"
-            if (op.name == "_softmax" or by_hand) and _nearest(op.inputs[0], CONTRACTIONS, _BEFORE_SOFTMAX):
+            if (_landmark(op) == "_softmax" or by_hand) and _nearest(op.inputs[0], CONTRACTIONS, _BEFORE_SOFTMAX):
                 return op, side
     return None
+
+
+def _landmark(op: Op) -> str:
+    """An op with `out=` has no name. Its chain cannot be fused, but must be found so that it can be concealed."""
+    if op.name or op.rereads or "out" not in op.node.kwargs:
+        return op.name
+    return call_name(op.node).replace("softmax", "_softmax")
 
 
 def _nearest(value: Value, names: set[str] | frozenset[str], through: frozenset[str]) -> list[Op]:
     reached, frontier = [], [value.op]
     for _ in range(_FURTHEST):
-        reached += [op for op in frontier if op.name in names]
-        passed = (op for op in frontier if op.name in through and op.name not in names and not op.opaque)
+        reached += [op for op in frontier if _landmark(op) in names]
+        passed = (op for op in frontier if op.name in through and _landmark(op) not in names and not op.opaque)
         frontier = list(dict.fromkeys(value.op for op in passed for value in op.inputs))
     return reached
 
