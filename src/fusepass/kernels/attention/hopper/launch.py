@@ -142,7 +142,7 @@ def for_attend(
     if steps is None or (saves and steps.pair) or not _have_rows_in_line(problem, *views, *targets[:2]):
         return None
     kind = "triangle" if steps.pair else "quick" if quick else tuning.kind_of(problem.dtype, saves)
-    if not (launch := _planned(problem, kind, steps, (*views, *targets), problem.queries, problem.keys)):
+    if not (launch := _planned(problem, kind, steps, (*views, *targets))):
         return None
     unshifted = problem.dtype == torch.bfloat16 and not saves
     return replace(launch, plan=replace(launch.plan, quick=quick, saves=saves, unshifted=unshifted))
@@ -156,7 +156,7 @@ def for_key_gradients(problem: Problem, others: Sequence[View]) -> Launch | None
     if steps is None or not _have_rows_in_line(problem, *views):
         return None
     kind = "key_gradients_with_pairs" if steps.pair else "key_gradients"
-    return _planned(problem, kind, steps, views, problem.keys, problem.queries)
+    return _planned(problem, kind, steps, views, walks_keys=False)
 
 
 def for_query_gradient(problem: Problem, saved: Sequence[View], targets: Sequence[View]) -> Launch | None:
@@ -166,7 +166,7 @@ def for_query_gradient(problem: Problem, saved: Sequence[View], targets: Sequenc
     steps, views = _read_steps(problem, False), (problem.q, problem.k, problem.v, *saved, targets[0])
     if steps is None or not _have_rows_in_line(problem, *views):
         return None
-    return _planned(problem, "query_gradient", steps, (*views, targets[1]), problem.queries, problem.keys)
+    return _planned(problem, "query_gradient", steps, (*views, targets[1]))
 
 
 def for_pair_gradient(problem: Problem, side: int, saved: Sequence[View], targets: Sequence[View]) -> Launch | None:
@@ -177,13 +177,14 @@ def for_pair_gradient(problem: Problem, side: int, saved: Sequence[View], target
     views = (problem.q, problem.k, problem.v, *problem.sides, *saved, targets[0])
     if not _have_rows_in_line(problem, *views):
         return None
-    launch = _planned(problem, "pair_gradient", steps, (*views, *targets), problem.queries, problem.keys)
+    launch = _planned(problem, "pair_gradient", steps, (*views, *targets))
     return launch if launch and launch.axes.shared == launch.axes.sizes[-1] else None
 
 
 def _planned(
-    problem: Problem, kind: str, steps: _Steps, views: Sequence[View], rows: int, walked: int
+    problem: Problem, kind: str, steps: _Steps, views: Sequence[View], walks_keys: bool = True
 ) -> Launch | None:
+    rows, walked = (problem.queries, problem.keys) if walks_keys else (problem.keys, problem.queries)
     (upper, pair, key_bias), dim, processors = steps, problem.q.shape[-1], problem.program.processors
     inner = [axis for axis, stride in enumerate(pair.strides[:-2]) if not stride] if pair else problem.groups
     axes, causal = Axes(problem.outer, views, inner), upper is not None
@@ -201,7 +202,7 @@ def _planned(
     part_name = "bfloat16" if problem.dtype == torch.bfloat16 else "float16"
     plan = Plan(dim, part_name, causal, problem.form.rounds and problem.dtype != torch.float32, *tiles)
     pair_steps = tuning.PAIR_LENGTH // tiles.step if pair else 0
-    ragged = walked % tiles.step != 0 and (kind == "key_gradients" or not causal)  # the mask ends at the last key
+    ragged = walked % tiles.step != 0 and not (causal and walks_keys)  # the mask ends at the last key
     plan = replace(plan, ragged=ragged, pair_steps=pair_steps, key_bias=bool(key_bias))
     return Launch(problem, plan, steps, axes, rows, walked)
 

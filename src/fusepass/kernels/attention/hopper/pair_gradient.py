@@ -20,7 +20,6 @@ from fusepass.kernels.attention.hopper.fragments import (
     no_sums,
     rows_layout,
     start_product,
-    store_tile,
     sums_layout,
 )
 from fusepass.kernels.attention.hopper.rebuilding import (
@@ -29,6 +28,7 @@ from fusepass.kernels.attention.hopper.rebuilding import (
     own_queries,
     rebuilt,
     start_rebuilding,
+    store_queries,
 )
 from fusepass.kernels.attention.hopper.rings import (
     UNSWIZZLED,
@@ -48,7 +48,6 @@ from fusepass.kernels.attention.hopper.rings import (
     take_turn,
 )
 from fusepass.kernels.attention.hopper.rota import even_share
-from fusepass.kernels.attention.scores import GRADIENT_SCALE
 
 _NEAR = gl.constexpr(2)  # a slab's first blocks, which are summed in shared memory
 SLAB_TILE, SLAB_STRIP = gl.constexpr(64 * 64), gl.constexpr(16 * 64)  # a warpgroup's sums, and a warp's
@@ -184,12 +183,10 @@ def _sum_blocks(targets, slabs, memory, rings, work, numbers, G: gl.constexpr, P
             release(rings[1], place[0])
             _add_to_slab(summed, slab, memory[8], key, G)
             place = next_place(place, P.stages)
-        i = first + 64 * G + gl.arange(0, 64, rows_layout(P.step))
         for m in gl.static_range(2):
             at = home[0], home[1], 2 * tile + m
             queries = gl.where(at[2] < work[0][2], work[1], 0)
-            store_tile(targets[0], at, first + 64 * G, queries, totals[m] * numbers[GRADIENT_SCALE])
-            gl.store(matrix_at(targets[1], at, 1)[0] + i, own[m][3], i < queries)
+            store_queries(targets, at, first + 64 * G, queries, totals[m], own[m], numbers, P)
     close_turns(G, P)
     for block in range(gl.minimum(_NEAR, gl.cdiv(work[2], P.step))):
         gl.store(slab + block * SLAB_TILE + offsets, memory[8].index(_NEAR * G + block).load(offsets.type.layout))

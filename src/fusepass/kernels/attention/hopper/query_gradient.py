@@ -7,21 +7,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
-from fusepass.kernels.attention.hopper.fragments import (
-    as_left,
-    matrix_at,
-    no_sums,
-    rows_layout,
-    start_product,
-    store_tile,
-    without_unread,
-)
+from fusepass.kernels.attention.hopper.fragments import as_left, no_sums, start_product, without_unread
 from fusepass.kernels.attention.hopper.rebuilding import (
     fetch_queries,
     new_queries,
     own_queries,
     rebuilt,
     start_rebuilding,
+    store_queries,
 )
 from fusepass.kernels.attention.hopper.rings import (
     await_filled,
@@ -39,7 +32,6 @@ from fusepass.kernels.attention.hopper.rings import (
     take_turn,
 )
 from fusepass.kernels.attention.hopper.rota import key_steps, own_tiles, run_at
-from fusepass.kernels.attention.scores import GRADIENT_SCALE
 
 
 @gluon.jit
@@ -101,9 +93,7 @@ def _sum_tiles(targets, memory, rings, work, numbers, G: gl.constexpr, P: gl.con
         own = own_queries(memory, G, P)
         own_place, scene = next_place(own_place, 1), (first + 64 * G, work, numbers)
         total, place = _walk_keys(own, memory, rings, place, key_steps(first, work, P), scene, G, P)
-        i = scene[0] + gl.arange(0, 64, rows_layout(P.step))
-        store_tile(targets[0], at, scene[0], work[1], total * numbers[GRADIENT_SCALE])
-        gl.store(matrix_at(targets[1], at, 1)[0] + i, own[3], i < work[1])
+        store_queries(targets, at, scene[0], work[1], total, own, numbers, P)
     close_turns(G, P)
 
 

@@ -3,9 +3,17 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fusepass.kernels.attention.hopper.fragments import left_layout, no_sums, rows_layout, start_product, sums_layout
+from fusepass.kernels.attention.hopper.fragments import (
+    left_layout,
+    matrix_at,
+    no_sums,
+    rows_layout,
+    start_product,
+    store_tile,
+    sums_layout,
+)
 from fusepass.kernels.attention.hopper.rings import fetch, new_tiles, new_vectors, reserve
-from fusepass.kernels.attention.scores import EXPONENT, SCALE, widened
+from fusepass.kernels.attention.scores import EXPONENT, GRADIENT_SCALE, SCALE, widened
 
 
 @gluon.jit
@@ -55,3 +63,11 @@ def own_queries(memory, slot, P: gl.constexpr):
     peak = memory[3].index(2 * slot).load(rows_layout(P.step))
     log_mass = memory[3].index(2 * slot + 1).load(rows_layout(P.step))
     return q, d_out, (peak[:, None], log_mass[:, None], delta[:, None]), delta
+
+
+@gluon.jit
+def store_queries(targets, at, first, end, total, own, numbers, P: gl.constexpr):
+    """dQ from its sum, and δ from what `own_queries` gave. From the row `first` on, and short of `end`."""
+    i = first + gl.arange(0, 64, rows_layout(P.step))
+    store_tile(targets[0], at, first, end, total * numbers[GRADIENT_SCALE])
+    gl.store(matrix_at(targets[1], at, 1)[0] + i, own[3], i < end)
