@@ -174,6 +174,13 @@ def test_no_fma_swallows_a_rounding_of_segments(build, dtype):
     assert arithmetic(build()["modulate"]) - {"cvt"} == {"mul", "add"}
 
 
+def test_only_the_tables_of_segments_are_asked_to_stay_cached(build):
+    x, table = torch.empty(259, 1024, dtype=BF16), torch.empty(9, 1024)
+    fused_modulate_(x, table, table, segment_index(259, [(0, 19, 1), (19, 259, 4)], "cpu"))
+    loads = set(re.findall(r"ld\.global(\S*)\.v4", build()["modulate"].asm["ptx"]))
+    assert {("evict_last" in load, ".cg" in load) for load in loads} == {(True, False), (False, True)}
+
+
 def test_addcmul_is_one_fma(build):
     x = torch.empty(259, 1024)
     fused_gate_add_(x, x.clone(), torch.empty(9, 1024), segment_index(259, [(0, 259, 4)], "cpu"))

@@ -49,11 +49,11 @@ def read_vector(vector, columns, P: tl.constexpr):
 
 @triton.jit
 def read_table(tables, batch, chosen, columns, STEPS: tl.constexpr, P: tl.constexpr):
-    """`chosen` is one valid table row, or a column of them."""
+    """`chosen` is one valid table row, or a column of them. The hint keeps it cached until a later segment's turn."""
     start = tables[2] + (batch.to(tl.int64) * tables[3] + chosen.to(tl.int64) * tables[0])
     for at in tl.static_range(4, len(tables), 2):
         start = tl.where(chosen == at // 2 - 1, tables[at] + batch.to(tl.int64) * tables[at + 1], start)
-    values = tl.load(start + columns.to(tl.int64) * tables[1], columns < P.width, 0.0)
+    values = tl.load(start + columns.to(tl.int64) * tables[1], columns < P.width, 0.0, eviction_policy="evict_last")
     return stepped(values.to(tl.float32), STEPS)
 
 
