@@ -195,6 +195,7 @@ def test_inductor_rewrites_only_the_usual_spelling_of_what_is_declined():
     "weights",
     [
         lambda q, k, buffer, axis: torch.softmax(q @ k.mT / 4, axis, out=buffer),
+        lambda q, k, buffer, axis: torch._softmax(q @ k.mT / 4, axis, False, out=buffer),
         lambda q, k, buffer, axis: buffer.copy_((q @ k.mT / 4).softmax(axis)),
         lambda q, k, buffer, axis: buffer.copy_(q @ k.mT / 4).softmax(axis),
         lambda q, k, buffer, axis: (torch.matmul(q, k.mT, out=buffer) / 4).softmax(axis),

@@ -61,7 +61,8 @@ def _landmark(op: Op) -> str:
     """An op with `out=` has no name. Its chain cannot be fused, but must be found so that it can be concealed."""
     if op.name or op.rereads or "out" not in op.node.kwargs:
         return op.name
-    return call_name(op.node).replace("softmax", "_softmax")
+    name = call_name(op.node)
+    return "_softmax" if name == "softmax" else name
 
 
 def _nearest(value: Value, names: set[str] | frozenset[str], through: frozenset[str]) -> list[Op]:
