@@ -55,7 +55,7 @@ def recording(chip, gluon=False):
     launches = []
 
     def launch(self, kernel, grid, *args, **options):
-        launches.append(Launch(kernel, args, options))
+        launches.append(Launch(kernel, args, program.DEFAULT_OPTIONS | options))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(program, "capability", lambda device: chip)
@@ -98,7 +98,8 @@ def _specialised(launch, chip):
 def compiled(launch, chip):
     """All the way to a cubin."""
     source, options = _specialised(launch, chip)
-    return triton.compile(source, _backend(chip).target, vars(options))
+    with program.compiling(launch.kernel):
+        return triton.compile(source, _backend(chip).target, vars(options))
 
 
 def as_launched(launch, chip):

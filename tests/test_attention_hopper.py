@@ -91,6 +91,7 @@ def test_every_entry_of_the_table_builds(kind, dim, causal):
     assert [launch.name for launch in launches] == expected
     for kernel in (compiled(launch, 90) for launch in launches):
         assert needs_of(kernel).fit(90) and not is_at_risk(kernel) and "cp.async.bulk.tensor" in kernel.asm["ptx"]
+        assert 0 < 4 * kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= kernel.asm["sass"].count("HGMMA"), "serialised"
         starts = float_tile_starts(kernel, 90)
         assert starts and not any(start % 128 for start in starts), "TMA faults on any other"
         assert dtype == FP32 or "st.global.v4" in kernel.asm["ptx"], "narrow stores cost a tenth of the time"

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import triton
 from support import DEVICE, OPTIONS, check, through_inductor
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._pytree import tree_leaves
 from triton.backends.nvidia.driver import CudaLauncher
 
 import fusepass
@@ -63,14 +64,16 @@ def test_descriptors_are_encoded_on_each_launch_as_triton_does_it():
     kernel = kernel_that_notes(calls := [])
     kernel.run.launch = wrap_handle_tensordesc(kernel.run.launch, {0: "i32", 1: "tensordesc<bf16[8, 32]>"}, formats)
     kernel.metadata = SimpleNamespace(tensordesc_meta=formats)
-    encoding = SimpleNamespace(utils=SimpleNamespace(fill_tma_descriptor=lambda *args: args))
+    encoders = dict.fromkeys(["fill_tma_descriptor", "fill_tma_descriptor_tiled"], lambda *args: args)
+    encoding = SimpleNamespace(utils=SimpleNamespace(**encoders))
     described = partial(Descriptor, shape=[20, 32], strides=[48, 1], block=[8, 32])
     with mock.patch.object(type(triton.runtime.driver), "active", encoding):
         launch = direct_launcher(kernel, (3, 1, 1), (5, described(Address("addresses[0]"))))
         for x in [torch.empty(20, 48, dtype=torch.bfloat16) for _ in range(2)]:
             launch([], [x.data_ptr()], 9)
             kernel.run(3, 1, 1, 9, 77, (4, 1, 0), None, None, None, 5, described(x).for_triton())
-            assert calls[-2] == calls[-1] and calls[-1][-5][0] == x.data_ptr()
+            ours, theirs = (tree_leaves(call) for call in calls[-2:])  # a release may nest them in a list or a tuple
+            assert ours == theirs and list(map(len, calls[-2:])) == [len(calls[-1])] * 2 and x.data_ptr() in ours
 
 
 def test_scratch_memory_is_allocated_for_every_launch(any_driver):

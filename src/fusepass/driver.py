@@ -21,7 +21,7 @@ from fusepass.graph.refusal import FallbackWarning, Refusal, require
 from fusepass.graph.rewrite import rewrite
 from fusepass.graph.shadow import called_names, shadow
 from fusepass.graph.sharding import collective_before
-from fusepass.hardware import obstacle
+from fusepass.hardware import hopper_obstacle, obstacle
 from fusepass.options import Options
 from fusepass.patterns import PATTERNS
 from fusepass.precision import torch_precision
@@ -99,10 +99,7 @@ def _decide(findings: list[_Finding], trace: Trace, decision: Decision) -> None:
     }
     for finding in findings:
         name, source = finding.pattern.name, finding.anchor.source
-        rest = f" (the rest was declined: {finding.reasons[0]})" if finding.reasons else ""
-        fused = {
-            legal: Site(name, source, None, legal.fusion.detail + rest) for legal in finding.legal if legal in taken
-        }
+        fused = {legal: Site(name, source, None, _detail(legal, finding)) for legal in finding.legal if legal in taken}
         decision.fused |= fused
         decision.sites += fused.values()
         if not fused:
@@ -112,6 +109,16 @@ def _decide(findings: list[_Finding], trace: Trace, decision: Decision) -> None:
             decision.sites.append(Site(name, source, reason))
     if chosen or concealed:
         decision.rewrites.append((trace, chosen, concealed))
+
+
+def _detail(legal: Legal, finding: _Finding) -> str:
+    """The form that fused, and what keeps it from being more or faster."""
+    detail = legal.fusion.detail
+    if finding.reasons:
+        detail += f" (the rest was declined: {finding.reasons[0]})"
+    if finding.pattern.has_hopper_kernels and (reason := hopper_obstacle(legal.fusion.root.value.device)):
+        detail += f" (portable kernels only: {reason})"
+    return detail
 
 
 def _find(

@@ -84,5 +84,6 @@ class Pattern:
 
     An anchor that does not even resemble the pattern has none, and is not reported.
     """
+    has_hopper_kernels: bool = False  # in Gluon, which needs a tested release of Triton
     to_conceal: Callable[[Op], Op | None] = lambda anchor: None
     """For a declined anchor, an op whose inputs inductor's own patterns must not see through."""

@@ -5,11 +5,22 @@ from __future__ import annotations
 import triton
 
 # Gluon is experimental and changes with each release, so a release is listed once its kernels have run on an H100.
-TESTED_RELEASES = ("3.6.",)
+# `triton_compat.py` has what differs between them.
+TESTED_RELEASES = (3, 6), (3, 7), (3, 8), (3, 9)
+
+
+def release() -> tuple[int, ...]:
+    """Triton's major and minor version."""
+    return tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 def is_tested_release() -> bool:
-    return triton.__version__.startswith(TESTED_RELEASES)
+    return release() in TESTED_RELEASES
+
+
+def untested_release_note() -> str:
+    oldest, *_, newest = (f"{major}.{minor}" for major, minor in TESTED_RELEASES)
+    return f"the faster ones for Hopper need Triton {oldest} to {newest}, and this is {triton.__version__}"
 
 
 def runs_on(device_type: str, capability: int) -> bool:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,11 +83,14 @@ class _Call:
 def direct_launcher(compiled: Any, grid: Sequence[int], args: Sequence[Any]) -> Callable[..., None]:
     """A function of `(tensors, addresses, stream)`: the call that Triton's own launch ends in, as one expression."""
     no_hooks = None, None, None
+    has_descriptors = Descriptor in map(type, args)
     function, args = _innermost(
         compiled.run, (*grid, Address("stream"), compiled.function, compiled.packed_metadata, *no_hooks, *args)
     )
-    if Descriptor in map(type, args):
-        function, args = _encoding(function, args, compiled.metadata.tensordesc_meta)
+    if has_descriptors:
+        from fusepass.kernels.triton_compat import without_encoding
+
+        function, args = without_encoding(function), _encoded(args, iter(compiled.metadata.tensordesc_meta))
     constants: list[Any] = []
 
     def spelled(items: Sequence[Any]) -> str:
@@ -110,7 +112,7 @@ def direct_launcher(compiled: Any, grid: Sequence[int], args: Sequence[Any]) -> 
 
 def _has_address(items: tuple[Any, ...]) -> bool:
     kinds = set(map(type, items))
-    return Address in kinds or any(_has_address(item) for item in items if isinstance(item, tuple))
+    return Address in kinds or _Call in kinds or any(_has_address(item) for item in items if isinstance(item, tuple))
 
 
 def _innermost(launcher: Any, args: tuple[Any, ...]) -> tuple[Callable[..., None], tuple[Any, ...]]:
@@ -127,22 +129,20 @@ def _innermost(launcher: Any, args: tuple[Any, ...]) -> tuple[Callable[..., None
     return launcher.launch, given[0]
 
 
-def _encoding(launch: Any, args: tuple[Any, ...], formats: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
-    """Goes past the wrapper in which Triton 3.6 encodes descriptors, and does the same with what is known by now."""
-    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
-    from triton.runtime import driver
+def _encoded(args: Sequence[Any], formats: Iterator[Any]) -> tuple[Any, ...]:
+    """`args` as Triton would hand them on: each descriptor becomes its tensor map, its shape and its strides."""
+    from fusepass.kernels.triton_compat import tensor_map_encoder
 
     flat: list[Any] = []
-    remaining = iter(formats)
     for arg in args:
-        if type(arg) is not Descriptor:
-            flat.append(arg)
-            continue
-        form = next(remaining)
-        element = form["swizzle"], form["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]]
-        given = arg.base, *element, form["block_size"], list(arg.shape), list(arg.strides), 0
-        flat += _Call(driver.active.utils.fill_tma_descriptor, given), *arg.shape, *arg.strides
-    return inspect.getclosurevars(launch).nonlocals["launcher"], tuple(flat)
+        if type(arg) is Descriptor:
+            encode, element = tensor_map_encoder(next(formats))
+            zero_padding = 0
+            given = arg.base, *element, list(arg.shape), list(arg.strides), zero_padding
+            flat += _Call(encode, given), *arg.shape, *arg.strides
+        else:  # from Triton 3.7 on, the kernel's own arguments are one tuple
+            flat.append(_encoded(arg, formats) if type(arg) is tuple else arg)
+    return tuple(flat)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,6 +10,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 _MOST_KEYS = 1024  # for each op
 _MOST_LAYOUTS = 32  # under one key
 _LARGEST_GRID = 2**31 - 1, 65535, 65535  # so whatever grows with the data goes on the first axis
+DEFAULT_OPTIONS = {"enable_fp_fusion": True}  # Triton's own default follows the environment, and is to change in 3.10
 _META = torch.device("meta")
 
 Step = Callable[[list[Any], list[int], int], None]  # given the slots' tensors, their addresses and the stream
@@ -115,7 +117,7 @@ class Program:
             raise ValueError(f"the tensors are too large for one launch of {kernel.__name__}: split their batch")
         if Descriptor in map(type, args):  # encoding one needs the thread to have a context, which this gives it
             self.call(torch.cuda.is_current_stream_capturing)
-        self._steps.append(_Launch(kernel, (*grid, 1, 1)[:3], args, options, self.device))
+        self._steps.append(_Launch(kernel, (*grid, 1, 1)[:3], args, DEFAULT_OPTIONS | options, self.device))
 
     def contiguous(self, buffer: Buffer) -> Buffer:
         if buffer.meta.is_contiguous():
@@ -207,11 +209,21 @@ def launch_slowly(kernel: Any, grid: tuple[int, ...], device: torch.device, args
         return interpret(kernel, grid, tuple(replaced(args, Loose, int)))
     args = replaced(args, Descriptor, Descriptor.for_triton)
     build = functools.partial(kernel.run, *as_compiled(args), grid=grid, warmup=True)
-    compiled = build(**options)
-    if is_at_risk(compiled):
-        compiled = build(**options | WITHOUT_DESCRIPTORS)
+    with compiling(kernel):
+        compiled = build(**options)
+        if is_at_risk(compiled):
+            compiled = build(**options | WITHOUT_DESCRIPTORS)
     compiled[grid](*args)
     return compiled
+
+
+def compiling(kernel: Any) -> AbstractContextManager[None]:
+    """The context in which Triton is to compile this kernel."""
+    if not kernel.is_gluon():
+        return nullcontext()
+    from fusepass.kernels.triton_compat import compiling_gluon
+
+    return compiling_gluon()
 
 
 class _Launch:

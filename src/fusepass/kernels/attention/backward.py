@@ -12,7 +12,7 @@ import triton
 from fusepass.attention_form import Form
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.gradients import key_gradients, query_gradient, side_gradient
-from fusepass.kernels.attention.hopper.launch import for_key_gradients, for_pair_gradient, for_query_gradient
+from fusepass.kernels.attention.hopper.selection import for_key_gradients, for_pair_gradient, for_query_gradient
 from fusepass.kernels.attention.launch import prepare_launch
 from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.plan import PlannedStep

@@ -12,7 +12,7 @@ import triton
 from fusepass.attention_form import Form
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.attend import attend, merge
-from fusepass.kernels.attention.hopper.launch import for_attend
+from fusepass.kernels.attention.hopper.selection import for_attend
 from fusepass.kernels.attention.launch import prepare_launch
 from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.problem import Problem

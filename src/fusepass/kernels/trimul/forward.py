@@ -1,4 +1,7 @@
-"""Allocates the workspace and launches the stages. Operands are named as in `fusepass.trimul_form`."""
+"""Allocates the workspace and launches the stages. Operands are named as in `fusepass.trimul_form`.
+
+The Gluon kernels are imported where they are launched, since an untested Triton may be unable to import them.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,6 @@ from fusepass.kernels.stagger import plan_stagger
 from fusepass.kernels.trimul import pack, plan
 from fusepass.kernels.trimul.contract import contract
 from fusepass.kernels.trimul.hopper import plan as hopper
-from fusepass.kernels.trimul.hopper.output import output_in_groups
-from fusepass.kernels.trimul.hopper.project import project_in_roles
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.output import output
 from fusepass.kernels.trimul.project import project
@@ -82,6 +83,8 @@ class _Forward(Stages):
         args = (self.x, self.eps, self.held["weights"], self.held["table"], a, b, logits)
         sizes, constants = (layout.batch, layout.n, layout.pitch), (len(layout.masks), self.form.select, self.plan)
         if self.roles:
+            from fusepass.kernels.trimul.hopper.project import project_in_roles
+
             grid = (min(*self.tiles(hopper.PROJECT_TOKENS), self.program.processors),)
             options = {"maxnreg": 168, "launch_pdl": True}  # all that three warpgroups can start with
             self.program.launch(project_in_roles, grid, *args, *sizes, *constants, self.roles, **options)
@@ -137,6 +140,8 @@ class _Forward(Stages):
         args = (t, self.out_eps, x, self.eps, logits, keep, residual, self.held["weights"], self.held["table"], out)
         sizes = (layout.n, layout.pitch, layout.area)
         if not band and (groups := hopper.groups(self.program, layout, self.x)):
+            from fusepass.kernels.trimul.hopper.output import output_in_groups
+
             (tiles,) = self.tiles(hopper.OUTPUT_TOKENS)
             grid, options = (min(tiles, 2 // groups * self.program.processors),), {"maxnreg": 248, "launch_pdl": True}
             self.program.launch(output_in_groups, grid, *args, tiles, *sizes, groups, by_channel, self.plan, **options)

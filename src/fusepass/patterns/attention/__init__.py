@@ -46,5 +46,6 @@ PATTERN = Pattern(
     ),
     anchors=CONTRACTIONS,
     attempts=_attempts,
+    has_hopper_kernels=True,
     to_conceal=to_conceal,
 )

@@ -192,4 +192,5 @@ PATTERN = Pattern(
     ),
     anchors=frozenset({"bmm"}),
     attempts=_attempts,
+    has_hopper_kernels=True,
 )

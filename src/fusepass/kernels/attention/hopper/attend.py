@@ -41,14 +41,24 @@ from fusepass.kernels.attention.hopper.rings import (
 from fusepass.kernels.attention.hopper.rota import key_steps, own_tiles, run_at, run_length
 from fusepass.kernels.attention.hopper.softmax import walk_keys
 from fusepass.kernels.attention.tiles import QUICK_SCALE, split_scaled
+from fusepass.kernels.triton_compat import reinterpret
 
 _NO_TILE = gl.constexpr(2**31 - 1)
 
 
 @gluon.jit
+def _warp_uniform(number):
+    """Shows ptxas that all lanes hold the same integer, which it cannot tell of a reduction's result in Triton 3.8.
+
+    Otherwise a branch on it takes the loops' addresses out of the uniform registers.
+    """
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [number], gl.int32, False, 1)
+
+
+@gluon.jit
 def _failed_after(tile, failures, WARPS: gl.constexpr):
     """The next tile that is to be done again."""
-    listed = failures._reinterpret(gl.int32, [4], failures.layout).load(gl.BlockedLayout([4], [32], [WARPS], [0]))
+    listed = reinterpret(failures, gl.int32, [4], failures.layout).load(gl.BlockedLayout([4], [32], [WARPS], [0]))
     return gl.min(gl.where(listed > tile, listed, _NO_TILE), 0)
 
 
@@ -135,7 +145,7 @@ def _finish_unshifted(state, out, at, first, end, P: gl.constexpr):
     store_tile(out, at, first, end, gl.convert_layout(result, sums_layout(P.dim), assert_trivial=True))
     largest = eight_sums(gl.abs(state[0]))
     fine = (mass > 2.0**-64) & (mass < 2.0**120) & (largest > 2.0**-100) & (largest < 2.0**127)
-    return gl.min(gl.reshape(fine.to(gl.int32), (512,)), 0) != 0
+    return _warp_uniform(gl.min(gl.reshape(fine.to(gl.int32), (512,)), 0)) != 0
 
 
 @gluon.jit
@@ -179,7 +189,7 @@ def _attend_tiles(targets, memory, rings, failures, work, numbers, check, G: gl.
 def _new_failures():
     """A tile for each warpgroup."""
     nothing = gl.full((4,), _NO_TILE, gl.int32, gl.BlockedLayout([1], [32], [4], [0]))
-    return gl.allocate_shared_memory(gl.int32, [4], UNSWIZZLED, nothing)._reinterpret(gl.int32, [4, 1], UNSWIZZLED)
+    return reinterpret(gl.allocate_shared_memory(gl.int32, [4], UNSWIZZLED, nothing), gl.int32, [4, 1], UNSWIZZLED)
 
 
 @gluon.jit

@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton.language as tl
+
+from fusepass.kernels.attention.layout import View
+
+
+class Steps(NamedTuple):
+    """What a call does to its scores, in the forms that the Gluon kernels have."""
+
+    upper: int | None = None  # the highest diagonal that a causal mask keeps
+    pair: View | None = None
+    key_bias: View | None = None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,9 @@ and the phase of its barriers.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from fusepass.kernels.triton_compat import barrier, reinterpret, tma_load
 
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 # Among the hardware's named barriers. Triton takes the first two, and one for each further partition.
@@ -28,7 +30,7 @@ def new_vectors(dtype: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr):
     """A copy's target must start at a multiple of 128 bytes, which Triton sees to only in the tensor cores' layouts."""
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(0, dtype.primitive_bitwidth)
     rows = gl.allocate_shared_memory(dtype, [COUNT, 1, LENGTH], LAYOUT)
-    return rows._reinterpret(dtype, [COUNT, LENGTH], UNSWIZZLED)
+    return reinterpret(rows, dtype, [COUNT, LENGTH], UNSWIZZLED)
 
 
 @gluon.jit
@@ -66,8 +68,8 @@ def fetch(source, at, row, column, filled, target):
     place = ()
     for axis in gl.static_range(3):
         place += (gl.minimum(at[axis], source.shape[axis] - 1),)
-    tile = target._reinterpret(source.dtype, source.block_shape, source.layout)
-    tma.async_copy_global_to_shared(source, place + (row, column), filled, tile)
+    tile = reinterpret(target, source.dtype, source.block_shape, source.layout)
+    tma_load(source, place + (row, column), filled, tile)
 
 
 @gluon.jit
@@ -86,7 +88,7 @@ def pinned(tile, ring, place):
 @gluon.jit
 def release(ring, slot):
     """One thread arrives for the whole warpgroup."""
-    gl.thread_barrier()
+    barrier()
     mbarrier.arrive(ring[1].index(slot))
 
 

@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fusepass.kernels.trimul.operands import ROWS, unpacked
+from fusepass.kernels.triton_compat import reinterpret
 
 CHUNK = gl.constexpr(64)  # half-precision elements in one swizzled row of shared memory
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
@@ -84,7 +85,7 @@ def as_weights(words, like):
 def in_shared(vector, BLOCK: gl.constexpr):
     """As [blocks, BLOCK]. A load from global memory would have to wait behind a kernel's stores."""
     whole = gl.allocate_shared_memory(gl.float32, vector.shape, PLAIN, vector)
-    return whole._reinterpret(gl.float32, [vector.shape[0] // BLOCK, BLOCK], PLAIN)
+    return reinterpret(whole, gl.float32, [vector.shape[0] // BLOCK, BLOCK], PLAIN)
 
 
 @gluon.jit

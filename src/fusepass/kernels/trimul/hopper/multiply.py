@@ -25,6 +25,7 @@ from fusepass.kernels.trimul.hopper.layouts import (
 from fusepass.kernels.trimul.hopper.ring import STAGES, TOKENS
 from fusepass.kernels.trimul.operands import ROWS, scale_and_bias, split
 from fusepass.kernels.trimul.project import logit_unit
+from fusepass.kernels.triton_compat import barrier
 
 _GATED = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
 _MASK = gl.constexpr(gl.SliceLayout(0, _GATED.value))
@@ -87,7 +88,7 @@ def multiply(
     words = _fetch(weights, FIRST, P)
     scales, biases = scale_and_bias(table, FIRST * ROWS + gl.arange(0, BLOCKS * ROWS, FLAT), P)
     scales, biases = in_shared(scales, ROWS), in_shared(biases, ROWS)
-    gl.thread_barrier()
+    barrier()
 
     for index in range(gl.program_id(0), batch * in_plane, gl.num_programs(0)):
         stage, plane, start = turn % STAGES, (index // in_plane).to(gl.int64), index % in_plane * TOKENS
@@ -113,6 +114,6 @@ def multiply(
                 target = logits + (plane * P.gate_width + (SIDE * GATES + step) * ROWS) * area + start
                 _store(target, area, transposed_in_order(raw * (1.0 / logit_unit(P)), 8).permute(1, 0))
                 done += 1
-        gl.thread_barrier()
+        barrier()
         mbarrier.arrive(ring.empty.index(stage))
         turn += 1

@@ -14,6 +14,7 @@ from fusepass.kernels.trimul.operands import split
 from fusepass.kernels.trimul.pack import PEAKS
 from fusepass.kernels.trimul.project import publish_unscale
 from fusepass.kernels.trimul.tokens import locate_some, token_pointers
+from fusepass.kernels.triton_compat import async_load, barrier, reinterpret
 
 
 @gluon.constexpr_function
@@ -44,7 +45,7 @@ def _copy_group(staged, slot, x, channels, located):
     pointers = token_pointers(x, located[0])[None, :] + channels[:, None]
     for step in gl.static_range(len(staged)):
         target = staged[step].index(slot).permute((1, 0))
-        async_copy.async_copy_global_to_shared(target, pointers + step * CHUNK, located[1][None, :])
+        async_load(target, pointers + step * CHUNK, located[1][None, :])
     async_copy.commit_group()
 
 
@@ -67,7 +68,7 @@ def _store_group(z, chunks, place, P: gl.constexpr, T: gl.constexpr):
         parts = split(chunks[step], z[0].dtype, P.parts)
         for part in gl.static_range(len(parts)):
             ring = z[step * P.parts + part]
-            groups = ring._reinterpret(ring.dtype, [STAGES * TOKENS // T.group, T.group, CHUNK], SWIZZLED)
+            groups = reinterpret(ring, ring.dtype, [STAGES * TOKENS // T.group, T.group, CHUNK], SWIZZLED)
             groups.index(place).store(parts[part].permute(1, 0))
 
 
@@ -120,7 +121,7 @@ def normalize(x, eps, table, ring, batch, n, pitch, MASKS: gl.constexpr, P: gl.c
         for side in gl.static_range(MASKS):
             ring.masks.index(stage * MASKS + side).store(masks[side] * (1.0 / peaks[side]))
         fence_async_shared()
-        gl.thread_barrier()
+        barrier()
         mbarrier.arrive(ring.full.index(stage))
         turn += 1
     if T.ahead:

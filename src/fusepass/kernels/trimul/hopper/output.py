@@ -33,6 +33,7 @@ from fusepass.kernels.trimul.hopper.staging import TOKENS, copy_planes, copy_til
 from fusepass.kernels.trimul.operands import ROWS, scale_and_bias
 from fusepass.kernels.trimul.output import gate_affine, load_keep, output_weights
 from fusepass.kernels.trimul.tokens import load_channels, locate_some, store_channels
+from fusepass.kernels.triton_compat import barrier
 
 
 @gluon.jit
@@ -69,9 +70,9 @@ def _start_product(operand, layer, block):
 def _take_logits(staged, logits, index, block, step, tiles, area, RUN: gl.constexpr, P: gl.constexpr):
     """One block of a last gate's. The copy of the next begins."""
     async_copy.wait_group(0)
-    gl.thread_barrier()
+    barrier()
     raw = transposed_in_order(staged.permute((1, 0)).load(accumulator(ROWS)), RUN)
-    gl.thread_barrier()
+    barrier()
     is_last = block + 1 == P.dim.size // ROWS
     following = gl.where(is_last, index + step, index)
     if following < tiles:
@@ -110,20 +111,20 @@ def _finish_tiles(
     elif P.gate == "last":
         of_gate = _both_in_shared(gate_affine(table, channels, P), ROWS)
     fence_async_shared()
-    gl.thread_barrier()
+    barrier()
     mbarrier.arrive(ready)
     mbarrier.wait(ready, 0)
 
     rows, tokens = indices(ROWS, TOKENS, in_runs(ROWS, RUN))
     for index in range(first, tiles, step):
         async_copy.wait_group(0)
-        gl.thread_barrier()
+        barrier()
         values = staged[0].load(in_runs(H, 2))
         if P.gate == "first":
             exponents = staged[1].load(in_runs(H, 2))
         elif P.gate_from == "recomputed":
             z = staged[1].permute((1, 0)).load(in_runs(C, 2))
-        gl.thread_barrier()
+        barrier()
         if index + step < tiles:
             copy_tile(staged, t, x, logits, index + step, n, pitch, area, P)
         async_copy.commit_group()

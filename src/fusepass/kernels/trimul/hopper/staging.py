@@ -4,12 +4,12 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from fusepass.kernels.trimul.hopper import plan
 from fusepass.kernels.trimul.hopper.layouts import SWIZZLED, as_weights, indices, load_words, run_of, spread
 from fusepass.kernels.trimul.operands import ROWS
 from fusepass.kernels.trimul.tokens import locate_some, token_pointers
+from fusepass.kernels.triton_compat import async_load
 
 TOKENS = gl.constexpr(plan.OUTPUT_TOKENS)
 
@@ -49,7 +49,7 @@ def copy_planes(target, planes, index, first, area, WIDTH: gl.constexpr, RUN: gl
     tiles = area // TOKENS
     start = planes + ((index // tiles).to(gl.int64) * WIDTH + first) * area + index % tiles * TOKENS
     rows = spread(rows, RUN) if RUN > 2 else rows
-    async_copy.async_copy_global_to_shared(target, start + (rows.to(gl.int64) * area)[:, None] + columns[None, :])
+    async_load(target, start + (rows.to(gl.int64) * area)[:, None] + columns[None, :])
 
 
 @gluon.jit
@@ -61,4 +61,4 @@ def copy_tile(staged, t, x, logits, index, n, pitch, area, P: gl.constexpr):
         tokens, channels = indices(TOKENS, P.dim.size, _lines(run_of(x.data.dtype)))
         tile = locate_some(index, n, pitch, None, tokens, TOKENS)
         pointers = token_pointers(x, tile)[:, None] + channels[None, :]
-        async_copy.async_copy_global_to_shared(staged[1], pointers, tile.valid[:, None])
+        async_load(staged[1], pointers, tile.valid[:, None])
