@@ -139,10 +139,10 @@ def test_cuda_graphs_replay_with_new_masks_and_ranges():
 
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
-def test_causal_half_precision_goes_to_sdpa_on_hopper(mode):
+def test_causal_half_precision_goes_to_sdpa(mode):
     args = [x.requires_grad_() for x in qkv(1024, 1024, 128, 16, BF16)]
     report = check_training(causal, *args, compiler=lambda model: torch.compile(model, backend="fusepass", mode=mode))
-    assert forms(report) == ["SDPA: causal" if torch.cuda.get_device_capability()[0] == 9 else "Triton: causal"]
+    assert forms(report) == ["SDPA: causal"]
 
 
 @pytest.mark.parametrize(("dim", "length"), [(40, 1024), (128, 1024), (160, 2048), (256, 2048)])
@@ -150,7 +150,7 @@ def test_causal_half_precision_goes_to_sdpa_on_hopper(mode):
 def test_sdpa_keeps_the_contract_at_every_width(dim, length, dtype):
     args = [randn(2, 8, length, dim, dtype=dtype).requires_grad_() for _ in "qkv"]
     report = check_training(causal, *args, compiler=partial(torch.compile, backend="fusepass"))
-    assert forms(report) == ["SDPA: causal" if torch.cuda.get_device_capability()[0] == 9 else "Triton: causal"]
+    assert forms(report) == ["SDPA: causal"]
 
 
 @pytest.mark.parametrize(("dim", "dtype"), [(96, FP16), (128, BF16), (200, BF16), (256, BF16)])

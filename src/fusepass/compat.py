@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -298,7 +299,7 @@ def may_be_guarded(condition: Any) -> bool:
     (symbol, *others), bounds = formula.free_symbols, sizes.var_to_range
     if others or "Mod(" in str(formula):
         return True
-    present = int(sizes.size_hint(symbol))
+    present = int(sizes.backed_var_to_val[symbol])
     neighbours = (size for size in (present - 1, present + 1) if size in bounds[symbol])
     return any(bool(formula.subs(symbol, size)) == hint(condition) for size in neighbours)
 
@@ -331,6 +332,11 @@ def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...
     """Inductor's `empty_strided`, which skips the dispatcher. On a GPU it allocates on the current one."""
     guards = torch._C._dynamo.guards
     return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+
+def sdpa_backend(q: torch.Tensor, kv: torch.Tensor, dropout: float, causal: bool) -> SDPBackend:
+    """The kernel that `scaled_dot_product_attention` would run on these real tensors, with `kv` as K and as V."""
+    return SDPBackend(torch._fused_sdp_choice(q, kv, kv, None, dropout, causal, enable_gqa=q.size(1) != kv.size(1)))
 
 
 def pin_strides(tensor: torch.Tensor) -> torch.Tensor:

@@ -83,6 +83,13 @@ class Sizes:
         self.assumed.append(size <= limit)
         return self.hint(size) <= limit
 
+    def holds(self, condition: Any) -> bool:
+        """Whether it is true now, and is settled or can be guarded. Nothing is guarded if the answer is no."""
+        if not (self.hint(condition) and (compat.is_settled(condition) or compat.may_be_guarded(condition))):
+            return False
+        self.assumed.append(condition)
+        return True
+
     def fixed(self, size: Size) -> Any:
         """Its present value, for which the graph is then specialised."""
         self.equal(size, self.hint(size))

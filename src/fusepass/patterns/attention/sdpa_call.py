@@ -1,4 +1,4 @@
-"""The fusion that calls torch's scaled_dot_product_attention, where cuDNN does just the same and does it faster."""
+"""The fusion that calls torch's scaled_dot_product_attention, where that does the same and may be faster."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend
 
 from fusepass import compat
 from fusepass.graph.fusion import Context, Fusion, Operand, example
@@ -21,6 +22,7 @@ from fusepass.patterns.attention.changes import Changes
 from fusepass.patterns.attention.payoff import inductor_calls_sdpa, threshold
 from fusepass.patterns.attention.reading import Attention
 from fusepass.patterns.attention.scores import Scores
+from fusepass.patterns.attention.sdpa_backends import Call, chosen_backend, is_right
 from fusepass.patterns.attention.triton_call import describe, dtypes
 
 # Measured on an H100. Below these, our kernels and their cheaper launch are level or ahead.
@@ -40,36 +42,83 @@ def has_cudnn(device: torch.device) -> bool:
     return torch.backends.cudnn.is_available() and torch.backends.cuda.cudnn_sdp_enabled() and not deterministic
 
 
+def is_unmeasured(device: torch.device) -> bool:
+    """Whether it is a GPU on which our kernels have not been timed against SDPA's, which is any but Hopper."""
+    return device.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] != 9
+
+
 def applies(attention: Attention, scores: Scores, changes: Changes, context: Context) -> bool:
-    """cuDNN plans again for every shape, so it gets symbolic sizes only where inductor would call it too."""
-    root, weights = attention.root.value, attention.weights
-    *sizes, dim, value_dim = (extent(axis) for axis in (*changes.axes, scores.product.summed, attention.channels))
-    if not (isinstance(dim, int) and isinstance(value_dim, int) and dim == value_dim and dim in _WIDTHS):
+    """On Hopper SDPA gets a site where cuDNN is ahead. Elsewhere it gets all that its flash or cuDNN kernel takes."""
+    call = _as_call(attention, scores, changes, context)
+    if call is None:
         return False
+    if has_cudnn(call.device):
+        backend, takes = SDPBackend.CUDNN_ATTENTION, _cudnn_is_ahead(attention, scores, changes, call)
+    elif is_unmeasured(call.device):
+        backend = chosen_backend(call._replace(dim=attention.root.sizes.fixed(call.dim)))
+        takes = backend == SDPBackend.FLASH_ATTENTION or (
+            backend == SDPBackend.CUDNN_ATTENTION and (_is_static(call) or inductor_calls_sdpa(attention))
+        )
+    else:
+        return False
+    return takes and is_right(backend, call, attention.root.sizes)
+
+
+def _as_call(attention: Attention, scores: Scores, changes: Changes, context: Context) -> Call | None:
+    """The site as a call of SDPA in half precision without a mask tensor, if that computes just the same."""
+    root, weights, dtype = attention.root.value, attention.weights, scores.product.op.outputs[0].dtype
+    queries, keys, dim = map(extent, (attention.queries, attention.keys, scores.product.summed))
+    if dtype == torch.float32 or dtypes(attention, scores) != (dtype, dtype):
+        return None
+    if weights.sinks or scores.scale <= 0 or not _are_equal(dim, extent(attention.channels)):
+        return None
+    if weights.dropout and (context.fallback_random or weights.dropout >= 1):
+        return None
+    causal = len(changes.items) == 1 and _is_causal(changes.items[0], dtype) and _are_equal(queries, keys)
+    if changes.items and not causal:
+        return None
     if root.requires_grad and (root.storage.exposed or root.storage.writes[root.writes_seen :]):
-        return False  # SDPA's backward reads its result
-    dtype = scores.product.op.outputs[0].dtype
-    half = dtype != torch.float32 and dtypes(attention, scores) == (dtype, dtype)
-    if not (half and has_cudnn(root.device)) or weights.sinks or scores.scale <= 0:
-        return False
-    unshifted = dtype == torch.bfloat16 and dim == 64 and not (changes.items or root.requires_grad)
-    if weights.dropout or not all(isinstance(size, int) for size in sizes):
-        gains = dim > 64 or not (weights.dropout or unshifted)
-        draws_freely = not (weights.dropout and context.fallback_random) and weights.dropout < 1
-        if changes.items or not (gains and draws_freely and inductor_calls_sdpa(attention)):
-            return False
-    elif changes.items and not (
-        len(changes.items) == 1 and sizes[-2] == sizes[-1] and _is_causal(changes.items[0], dtype)
-    ):
-        return False
+        return None  # SDPA's backward reads its result
     held = [set(term.core().indices) & set(attention.outer) for term in (scores.query, scores.key, attention.value)]
-    heads = held[0] == set(attention.outer) and held[1] == held[2]
     operands = (term for start in (scores.query, scores.key, attention.value) for term in start.history())
-    aligned = all(isinstance(term.value.offset, int) and term.value.offset % 8 == 0 for term in operands)
-    grouped = held[0] != held[1]
-    if not (heads and aligned and _is_large(sizes, dim, root.requires_grad, grouped, unshifted)):
+    aligned = all(same(term.value.offset % 8, 0) for term in operands)
+    if not (aligned and held[0] == set(attention.outer) and held[1] == held[2]):
+        return None
+    batch, heads, group = map(extent, _outer_axes(attention, scores))
+    sizes = batch, heads * group, heads, queries, keys, dim
+    return Call(root.device, dtype, *sizes, causal, weights.dropout, root.requires_grad)
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    """For all the sizes that the graph may get."""
+    return compat.is_settled(a == b) and compat.hint(a == b)
+
+
+def _outer_axes(attention: Attention, scores: Scores) -> tuple[Axis, Axis, Axis]:
+    """The batch, the heads of K and V, and the query heads that share each of those."""
+    held = scores.key.core().indices
+    own = tuple(index for index in attention.outer if index in held)
+    return own[:-1], own[-1:], tuple(index for index in attention.outer if index not in held)
+
+
+def _is_static(call: Call) -> bool:
+    """cuDNN plans again for every shape, so it gets symbolic sizes only where inductor would call it too."""
+    return all(isinstance(size, int) for size in (call.batch, call.heads, call.queries, call.keys, call.dim))
+
+
+def _cudnn_is_ahead(attention: Attention, scores: Scores, changes: Changes, call: Call) -> bool:
+    """Of our kernels, on Hopper."""
+    if not (isinstance(call.dim, int) and call.dim in _WIDTHS):
         return False
-    return not _ours_are_ahead(attention, scores, changes, dtype, grouped)
+    unshifted = call.dtype == torch.bfloat16 and call.dim == 64 and not (call.causal or call.trains)
+    if call.dropout or not _is_static(call):
+        gains = call.dim > 64 or not (call.dropout or unshifted)
+        if call.causal or not (gains and inductor_calls_sdpa(attention)):
+            return False
+    sizes, grouped = list(map(extent, changes.axes)), not same(call.heads, call.kv_heads)
+    if not _is_large(sizes, call.dim, call.trains, grouped, unshifted):
+        return False
+    return not _ours_are_ahead(attention, scores, changes, call.dtype, grouped)
 
 
 def _ours_are_ahead(attention: Attention, scores: Scores, changes: Changes, dtype: torch.dtype, grouped: bool) -> bool:
@@ -129,15 +178,12 @@ def _is_large(sizes: list[Any], dim: int, trains: bool, grouped: bool, unshifted
 def _is_causal(change: Change, dtype: torch.dtype) -> bool:
     """Every row keeps a key, so a low enough number does what −inf does."""
     low = change.number <= max(-1e9, torch.finfo(dtype).min)
-    known = change.band is not None and all(isinstance(limit, int) for limit in change.band)
-    return known and change.band == (-UNLIMITED, 0) and change.tensor is None and low
+    return change.band is not None and same(change.band, (-UNLIMITED, 0)) and change.tensor is None and low
 
 
 def fusion(attention: Attention, scores: Scores, changes: Changes) -> Fusion:
-    held, dim, dtype = scores.key.core().indices, scores.product.summed, scores.product.op.outputs[0].dtype
-    own = tuple(index for index in attention.outer if index in held)
-    group = tuple(index for index in attention.outer if index not in held)
-    batch, heads = own[:-1], own[-1:]
+    dim, dtype = scores.product.summed, scores.product.op.outputs[0].dtype
+    batch, heads, group = _outer_axes(attention, scores)
     operands = [
         Operand(scores.query, (batch, heads + group, attention.queries, dim)),
         Operand(scores.key, (batch, heads, attention.keys, dim)),
