@@ -4,17 +4,21 @@ VENV ?= .venv
 TORCH ?= torch
 DEPTH ?= cubin
 BIN = $(VENV)/bin
+# The workers fill the cores already, and idle OpenMP and BLAS threads would spin beside them.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test chips fuzz lint bench sweep host lengths models matching
+.PHONY: demo test test-all chips fuzz lint bench sweep host lengths models matching
 
 demo: $(VENV)/installed
 	$(BIN)/fusepass demo
 
-# The workers fill the cores already, and idle OpenMP and BLAS threads would spin beside them.
 test: $(VENV)/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
-# Every launch configuration for every chip, further than `test` takes them. It needs hours of CPU time, and no GPU.
+test-all: $(VENV)/installed
+	$(PYTEST) $(ARGS)
+
+# Every launch configuration for every chip, further than `test-all` takes them. It needs hours of CPU time, and no GPU.
 chips: $(VENV)/installed
 	FUSEPASS_TEST_CHIPS=$(DEPTH) OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal tests/test_chips.py $(ARGS)
 
@@ -44,7 +48,10 @@ models: $(VENV)/installed
 matching: $(VENV)/installed
 	$(BIN)/python bench/matching.py $(ARGS)
 
+# A torch without a Triton of its own, such as a CPU build, gets PyPI's for its interpreter. PyPI has it only for Linux.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/python -m pip install --quiet triton \
+		|| { echo "There is no Triton for this platform, and the demo and the tests need one."; exit 1; }
 	touch $@

@@ -80,6 +80,7 @@ def kernels_for(*tensors, train=False, **settings):
     return [launch for launch in launches if launch.name in GLUON_KERNELS]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hopper.is_tested_release(), reason="needs a release of Triton whose Gluon is tested")
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in tuning._TABLE if key[0] not in BUILT_WITH_OTHERS])

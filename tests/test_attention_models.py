@@ -7,6 +7,8 @@ from support import DEVICE, check, check_training, forms
 from torch import nn
 from transformers.models.esm.modeling_esmfold import EsmFoldTriangleAttention
 
+pytestmark = pytest.mark.slow
+
 TEXT = {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
 GROUPED = TEXT | {"num_key_value_heads": 1, "head_dim": 16, "intermediate_size": 32, "use_cache": False}
 IMAGE = {"image_size": 8, "patch_size": 2, "num_channels": 1}

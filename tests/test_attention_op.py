@@ -309,6 +309,7 @@ def test_forward_mode_raises():
         torch.func.jvp(attention, tuple(qkv()), tuple(qkv()))
 
 
+@pytest.mark.slow
 def test_it_compiles_without_a_graph_break():
     def model(function, q, k, v, bias):
         return function(q, k, v, bias=[bias], causal=True, scale=0.3)

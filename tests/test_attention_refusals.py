@@ -137,6 +137,7 @@ def test_a_mask_that_an_opaque_node_may_have_changed_is_data():
     assert forms(check_training(model, *(x[0, :1].requires_grad_() for x in qkv()))) == ["Triton: mask"]
 
 
+@pytest.mark.slow
 def test_fallback_random_keeps_eagers_dropout():
     def model(q, k, v):
         return F.dropout((q @ k.mT).softmax(-1), 0.5) @ v
@@ -172,6 +173,7 @@ def test_hiding_a_chain_keeps_its_writes():
     assert check(model, *(x[0] for x in qkv()), torch.randn(8, 8, 8, device=DEVICE)).declined
 
 
+@pytest.mark.slow
 def test_inductor_rewrites_only_the_usual_spelling_of_what_is_declined():
     """On a CPU it would get each of the others wrong."""
 
@@ -190,6 +192,7 @@ def test_inductor_rewrites_only_the_usual_spelling_of_what_is_declined():
     assert len(report.declined) == 5 and counters["inductor"]["fuse_attention"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [-1, -2])
 @pytest.mark.parametrize(
     "weights",
@@ -220,6 +223,7 @@ def test_hiding_a_view_whose_base_is_written_later():
     assert check_training(model, *qkv(requires_grad=True)).declined
 
 
+@pytest.mark.slow
 def test_hiding_a_chain_from_that_rewrite_adds_no_code():
     def model(q, k, v, mask, pair):
         return (q @ k.mT / 3 + mask + pair).softmax(-1) @ v
@@ -245,6 +249,7 @@ def test_a_bias_that_is_overwritten_before_the_backward():
     assert "before the backward reads it" in report.declined[0].reason
 
 
+@pytest.mark.slow
 def test_an_input_overwritten_before_the_backward_raises():
     def model(q, k):
         k = k.transpose(0, 1).contiguous()

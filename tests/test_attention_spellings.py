@@ -283,6 +283,7 @@ def test_fp16s_lowest_number_swallows_the_scores_of_a_padded_row(proved):
     assert forms(report) == ["Triton: causal, mask" if proved else "Triton: bias"]
 
 
+@pytest.mark.slow
 def test_a_scale_that_keeps_changing_stops_recompiling():
     def model(q, k, v, temperature):
         return (q @ k.mT / k.shape[-2] * temperature / q.shape[-1] ** 0.5).softmax(-1) @ v
@@ -370,6 +371,7 @@ def test_live_dropout(inplace):
     assert abs((weights == 0).float().mean() - 0.25) < 0.015
 
 
+@pytest.mark.slow
 def test_dropout_under_checkpointing_and_inductor_keeps_its_mask():
     def model(q, v):
         return checkpoint(lambda q, v: F.dropout((q @ q.mT).softmax(-1), 0.5) @ v, q, v, use_reentrant=False)
@@ -415,6 +417,7 @@ class TestLoweringToSdpa:
         report = run(partial(self.model, **settings), *args, compiler=partial(rewritten, force=force))
         assert forms(report) == [f"{runner}: causal"]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("model", "dim", "runner"),
         [
@@ -491,6 +494,7 @@ class TestLoweringToSdpa:
         assert forms(report) == [f"{runner}: plain"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize(
     ("added", "narrow"),

@@ -83,6 +83,7 @@ def check_new_weights_are_read(result, args, function, model):
     assert_as_accurate(stepped, eager, in_float64(model, *(t.detach() for t in args))[0], FLOOR[FP32])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", COMPILERS)
 @pytest.mark.parametrize("name", CASES)
 def test_the_rules(name, route):
@@ -121,6 +122,7 @@ def test_an_earlier_graph_may_still_take_create_graph():
         torch.testing.assert_close(torch.autograd.grad(earlier.sum(), a, create_graph=True)[0], a.cos())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_short_training_run_follows_eagers(name):
     case = CASES[name]
@@ -183,6 +185,7 @@ def test_opcheck_passes_for_the_op_after_sdpa():
     assert set(outcome.values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_opcheck_passes_for_every_op(name, zeroed_buffers):
     case, args = CASES[name], leaves(CASES[name])

@@ -32,6 +32,7 @@ def esmfold_pair():
     return shaken(block).to(DEVICE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode",
     [torch.no_grad, torch.inference_mode, lambda: torch.autocast(DEVICE, FP16)],
@@ -54,6 +55,7 @@ def test_the_op_runs_in_place_of_every_product():
     assert not {"aten::mm", "aten::addmm"} & set(names)
 
 
+@pytest.mark.slow
 def test_ten_lengths_compile_one_graph():
     block = Block(plain, dtype=BF16)
     fast = through_inductor(block, dynamic=True)
@@ -65,6 +67,7 @@ def test_ten_lengths_compile_one_graph():
     assert sum(counters["frames"].values()) <= 2 * 2  # "total" and "ok", and Dynamo may start over once for eps
 
 
+@pytest.mark.slow
 def test_graph_breaks_between_and_inside_sites():
     def body(m, x, mask):
         x = plain(m, x, mask)
@@ -85,6 +88,7 @@ def near_miss(m, x, mask):
     return torch.einsum("bikd,bkjd->bijd", *sides(m, m.norm(x), mask))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("body", "reported"), [(elementwise_product, 0), (near_miss, 1)])
 def test_without_a_fusion_the_result_is_exactly_inductors(body, reported):
     block, args = Block(body), pair()
@@ -93,6 +97,7 @@ def test_without_a_fusion_the_result_is_exactly_inductors(body, reported):
     assert (len(report.fused), len(report.declined)) == (0, reported)
 
 
+@pytest.mark.slow
 def test_training_fuses_and_gives_eagers_gradients():
     block, args = Block(plain), pair()
     with torch.enable_grad(), fusepass.record() as report:
@@ -101,6 +106,7 @@ def test_training_fuses_and_gives_eagers_gradients():
     assert forms(report) == [WHOLE]
 
 
+@pytest.mark.slow
 def test_fallback_random_draws_the_dropout_masks_in_eagers_order():
     def body(m, x, mask):
         for _ in range(2):
@@ -116,6 +122,7 @@ def test_fallback_random_draws_the_dropout_masks_in_eagers_order():
     assert forms(report) == [f"{WHOLE}, scaled, residual"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_reduce_overhead_replays_with_new_values(dynamic):
     block = Block(plain, dtype=BF16)
@@ -181,6 +188,7 @@ def test_the_cache_key_holds_the_source_and_the_options(handed_over, monkeypatch
     assert keys[0] == keys[1] and len({*keys, key()}) == 3
 
 
+@pytest.mark.slow
 def test_a_second_compile_hits_the_cache_unless_the_source_changed(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     block, args = Block(plain, dtype=BF16), pair(2, leading=(), dtype=BF16)
@@ -207,6 +215,7 @@ def test_precision(handed_over, torch_says, option, exact):
     assert report.fused and (error < 5e-6 if exact else 2e-5 < error < 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "switch",
     [
@@ -221,6 +230,7 @@ def test_every_tf32_switch_is_followed(switch):
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["highest", "high"]
 
 
+@pytest.mark.slow
 def test_changing_torchs_precision_recompiles(handed_over):
     block, args = Block(plain), pair(leading=())
     fast = through_inductor(block)
@@ -266,6 +276,7 @@ def test_the_logger_tells_both_decisions(handed_over, caplog):
     assert fused.startswith("fused trimul at ") and declined.startswith("declined trimul at ")
 
 
+@pytest.mark.slow
 def test_the_backend_needs_no_import_and_loads_no_triton_kernel():
     code = """
 import sys, torch

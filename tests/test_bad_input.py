@@ -213,6 +213,7 @@ def outcome(function, given, change, training):
     return [t.a if isinstance(t, TwoTensor) else t for t in (*results, *given.values(), *gradients)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
 @pytest.mark.parametrize("function", WITH_TENSORS)
 def test_the_negative_bit_and_subclasses_change_no_value(function, training, large_tiles):

@@ -22,6 +22,8 @@ from test_compile_targets import launched_kernels
 
 from fusepass.kernels.attention import tuning
 
+pytestmark = pytest.mark.slow
+
 DEPTH = os.environ.get("FUSEPASS_TEST_CHIPS")
 BRIEFLY = triton.__version__.startswith("3.6.") and not DEPTH
 SHARES = 32 if DEPTH else 8  # of a sweep, so that the workers can spread it
@@ -104,6 +106,7 @@ def test_every_kernel_builds_a_cubin_that_needs_what_lowering_foretold(pattern, 
             assert re.search(TENSOR_CORES.get(chip, r"mma\.sync"), kernel.asm["ptx"])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_every_configuration_fits(sweep, share):

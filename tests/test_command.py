@@ -111,6 +111,7 @@ def test_bad_arguments(capsys, words, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_command_finds_the_scripts_own_modules(tmp_path):
     (tmp_path / "layers.py").write_text(MODEL + "import atexit; atexit.register(print, 'bye')")
     (tmp_path / "main.py").write_text("from layers import *\ntorch.compile(model[0])(x).sum().backward()")

@@ -18,6 +18,8 @@ from test_trimul_op import operands
 from fusepass.kernels.trimul import plan
 from fusepass.ops import _trimul, attention, conv1d, fused_gate_add_, fused_modulate_, segment_index, var_mean
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def build():

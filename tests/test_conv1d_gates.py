@@ -82,6 +82,7 @@ def test_half_precision_through_inductor(dtype, taps):
     assert gating(lfm2, dtype=dtype, taps=taps, shape=shape, compiler=through_inductor) == BOTH
 
 
+@pytest.mark.slow
 def test_a_projection_at_changing_lengths_under_autocast():
     def model(x, projection, w):
         return lfm2(*parts(F.linear(x, projection)), w)

@@ -8,6 +8,8 @@ from test_attention_models import Wrapped
 
 import fusepass
 
+pytestmark = pytest.mark.slow
+
 TEXT = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 2, "pad_token_id": 0, "use_cache": False}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 16}
 LINEAR = {f"linear_{side}_head_dim": 8 for side in ("key", "value")} | {"layer_types": ["linear_attention"] * 2}

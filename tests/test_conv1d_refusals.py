@@ -125,6 +125,7 @@ USES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", USES)
 def test_the_order_changes_only_where_nothing_can_tell(name):
     use, order = USES[name]
@@ -149,6 +150,7 @@ def test_a_target_that_is_the_input_is_written_afterwards():
     assert forms(check(lambda x, w, b: copy_into(x, w, b, x), *args())) == [f"4 taps, bias, {CHANNELS}"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", [rewritten, through_inductor])
 def test_a_target_that_shares_memory_only_in_a_later_call(compiler):
     x, w, b = args(length=600)
@@ -167,6 +169,7 @@ def into_later_steps(x, w, b, out):
     return out
 
 
+@pytest.mark.slow
 def test_a_target_at_a_symbolic_offset_is_copied_into():
     report = check(into_a_row, *args(), randn(3, 2, L, C), compiler=partial(through_inductor, dynamic=True))
     assert forms(report) == [f"4 taps, bias, {CHANNELS}"] and "offset" in report.fused[0].detail

@@ -139,6 +139,7 @@ def test_new_lengths_compile_no_new_graph(name):
     assert not counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "scale"),
     [

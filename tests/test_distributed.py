@@ -11,6 +11,8 @@ import pytest
 import torch
 from support import DEVICE
 
+pytestmark = pytest.mark.slow
+
 RANKS = 1 if DEVICE == "cuda" else 2
 
 

@@ -35,6 +35,7 @@ def test_no_page_has_examples_that_are_forgotten_here():
     assert names == {"README", "usage", "tools", "patterns", "distributed", "models"}  # the last needs those models
 
 
+@pytest.mark.slow
 def test_the_manual_and_the_readme(monkeypatch):
     monkeypatch.setenv("FUSEPASS_INTERPRET", "1")
     with fusepass.record() as report:
@@ -58,6 +59,7 @@ def test_adding_a_pattern():
         PATTERNS.pop("linear_relu", None)
 
 
+@pytest.mark.slow
 def test_many_gpus(tmp_path):
     code = "import fusepass\nreport = (recording := fusepass.record()).__enter__()\n"
     code += "".join(blocks("docs/distributed.md")) + "print(len(report.fused), 'fused')"

@@ -124,6 +124,7 @@ def gathered(node, prepare=torch.sin):
     return program, torch.randn(4, 8, device=DEVICE), torch.randn(9, 8, device=DEVICE, requires_grad=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", [rewritten, through_inductor])
 @pytest.mark.parametrize("node", WRITERS.values(), ids=WRITERS)
 def test_a_convolution_keeps_the_padded_copy(node, compiler):

@@ -1,5 +1,6 @@
 """`explain`, `record` and the report's table."""
 
+import pytest
 import torch
 from blocks import Block, pair, plain
 from support import check, forms
@@ -48,6 +49,7 @@ def test_it_leaves_inputs_buffers_and_the_random_state_alone():
     assert torch.equal(x, before) and block.calls == 0 and torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 def test_it_does_not_use_up_the_recompile_limit():
     block, args = Block(plain), pair()
     with torch._dynamo.config.patch(recompile_limit=2):

@@ -6,7 +6,7 @@ from fuzz.oracle import check
 from fuzz.spellings import SPELLINGS
 from fuzz.strategy import programs, seeded
 
-pytestmark = pytest.mark.usefixtures("large_tiles")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("large_tiles")]
 
 
 def sample(strategy, count):

@@ -10,7 +10,7 @@ from fuzz.oracle import check
 from fuzz.program import Program
 from fuzz.rules import RULES, refusing, without
 
-pytestmark = pytest.mark.usefixtures("large_tiles")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("large_tiles")]
 
 
 class Witness(NamedTuple):

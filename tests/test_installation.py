@@ -54,6 +54,7 @@ def as_repository(python, sources):
     return f"git+{sources.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packaged", [as_wheel, as_repository])
 def test_an_installed_copy_runs_the_demo_outside_the_checkout(tmp_path, sources, packaged):
     """The new environment borrows torch and pip from this one, but not its editable fusepass."""
@@ -69,6 +70,7 @@ def test_an_installed_copy_runs_the_demo_outside_the_checkout(tmp_path, sources,
     assert (packages / "fusepass" / "py.typed").exists()
 
 
+@pytest.mark.slow
 def test_importing_and_compiling_change_no_torch_setting():
     code = f"""
 import os, torch, torch._dynamo, torch._inductor.compile_fx, torch._functorch.config
@@ -93,6 +95,7 @@ print(len(report.fused), [(old, new) for old, new in zip(before, settings()) if 
     assert run(sys.executable, "-c", code, OMP_NUM_THREADS="2").split() == ["1", "[]"]  # so that a cut to one shows
 
 
+@pytest.mark.slow
 def test_without_triton_it_falls_back_with_a_reason():
     code = f"import sys; sys.modules['triton'] = None\n{ATTENTION}\nprint(report, fusepass.verify(attention, x))"
     assert run(sys.executable, "-c", code, CUDA_VISIBLE_DEVICES="").count("Triton is not installed") == 2
@@ -115,6 +118,7 @@ def test_on_an_old_gpu_the_graph_goes_to_inductor(monkeypatch):
     assert not names["report"].fused and "this GPU has 7.5" in names["report"].declined[0].reason
 
 
+@pytest.mark.slow
 def test_a_new_process_hits_torchs_caches_unless_the_source_has_changed(tmp_path):
     package = shutil.copytree(Path(fusepass.__file__).parent, tmp_path / "fusepass")
     code = f"""{ATTENTION}

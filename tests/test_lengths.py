@@ -86,11 +86,13 @@ def count_builds(form, trains, gluon=False):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_the_builds_are_those_in_the_docs(form):
     assert count_builds(form, False) + count_builds(form, True) == documented(form)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hopper.is_tested_release(), reason="the Gluon kernels are off with this Triton")
 @pytest.mark.parametrize("form", ["attention, causal", "attention in float32"])
 def test_the_gluon_kernels_add_at_most_four(form):

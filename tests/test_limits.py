@@ -113,6 +113,7 @@ def test_a_pattern_declines_past_its_limit(name):
     assert not report.fused and reason in report.declined[0].reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PATTERNS)
 def test_one_dynamic_graph_serves_up_to_the_limit_and_no_further(name):
     model, make, limit, reason = PATTERNS[name]
@@ -142,6 +143,7 @@ def segments_args(count):
     return meta(count, 8), meta(count, 8), None, meta(3, 8), [(at, at + 1, at % 3) for at in range(count)]
 
 
+@pytest.mark.slow
 def test_a_cat_of_513_segments_is_declined():
     report = deciding(joined_gate)(*segments_args(513))
     assert not report.fused and "over 512 segments" in report.declined[0].reason

@@ -12,6 +12,7 @@ from fusepass.kernels.program import launch_slowly
 from fusepass.ops import attention
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dim", "value_dim", "dtype", "at_risk"), [(19, 16, FP32, True), (64, 64, BF16, False)])
 def test_only_where_two_layouts_share_an_address(dim, value_dim, dtype, at_risk):
     with recording(90) as launches:

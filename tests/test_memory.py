@@ -12,6 +12,8 @@ from test_compile_targets import launched_kernels
 
 from fusepass.kernels.program import programmed
 
+pytestmark = pytest.mark.slow
+
 PATTERNS = ["attention", "conv1d", "segments", "trimul", "var_mean"]
 every_scenario = pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.name)
 

@@ -8,6 +8,8 @@ from test_segments_spellings import H, args, gate_, index_of, modulate_
 
 from fusepass.ops import fused_modulate_
 
+pytestmark = pytest.mark.slow
+
 
 def segments(x, u, shift, scale):
     return modulate_(x, u, shift, scale)

@@ -45,6 +45,7 @@ THRESHOLDS = [  # a size just short of one, what it needs, and a size that has i
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "needs", "enough"), THRESHOLDS, ids=[name for name, *_ in THRESHOLDS])
 def test_explain_gives_the_threshold_and_force_overrides_it(name, needs, enough, monkeypatch):
     reason = explained(name).reason
@@ -169,6 +170,7 @@ def test_memory_is_worth_one_more_compilation():
     assert decisions(model, *calls) == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "length"), [("inductor", 5), ("fusepass", 5), ("fusepass", 30)])
 def test_the_caches_hand_the_guard_to_no_graph_that_cannot_take_it(backend, length, small_threshold, monkeypatch):
     monkeypatch.setenv("FUSEPASS_INTERPRET", "1")

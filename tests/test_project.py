@@ -19,6 +19,7 @@ from fusepass import cli
 PACKAGE = Path(fusepass.__file__).parent
 
 
+@pytest.mark.slow
 def test_demo(capsys):
     assert cli.main(["demo"]) == 0
     printed = capsys.readouterr().out

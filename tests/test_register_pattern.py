@@ -29,6 +29,7 @@ def randn(*shape, **settings):
     return torch.randn(*shape, device=DEVICE, **settings)
 
 
+@pytest.mark.slow
 def test_the_example_fuses_llamas_mlp_in_under_60_lines():
     pytest.importorskip("transformers")
     code = """
@@ -73,6 +74,7 @@ def test_one_match_serves_every_spelling(spelling):
     assert forms(check_training(spelling, *args)) == ["linear_relu"]
 
 
+@pytest.mark.slow
 def test_autocast_and_dynamic_shapes():
     fusepass.register_pattern("linear_relu", "relu", match_linear_relu)
     fast = through_inductor(linear_relu, dynamic=True)
@@ -177,6 +179,7 @@ def test_a_failing_pattern_warns_and_spares_the_others(match):
     assert [site.pattern for site in report.fused + report.declined] == ["attention", "faulty"]
 
 
+@pytest.mark.slow
 def test_registering_again_replaces_and_no_cache_serves_the_old_function():
     for factor in (2, 3):
         function = lambda x, factor=factor: x * factor  # noqa: E731

@@ -19,6 +19,7 @@ ODD = {
 MODELS = [modulate_, gate_, reassigned, assigned, assigned_gate, joined]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ODD)
 @pytest.mark.parametrize("model", MODELS, ids=lambda f: f.__name__)
 def test_odd_bounds_give_eagers_answer(model, name):
@@ -46,6 +47,7 @@ def counted(backend):
     return counting
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "train"), [(modulate_, False), (assigned_gate, False), (joined, True)])
 def test_new_bounds_need_no_more_graphs_than_inductor(model, train):
     """Inductor's guards include those of `aot_eager`, which compiles nothing."""
@@ -62,6 +64,7 @@ def test_new_bounds_need_no_more_graphs_than_inductor(model, train):
     assert counts[0][1] == counts[0][0] <= counts[1][0]
 
 
+@pytest.mark.slow
 def test_dynamic_from_the_start():
     fast = through_inductor(gate_, dynamic=True)
     reports = [check_bits(gate_, *args(rows=rows), spans, compiler=lambda _: fast) for rows, spans in calls()]

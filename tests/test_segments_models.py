@@ -5,6 +5,8 @@ import torch
 from support import BF16, DEVICE, FP32, check, check_training, forms, through_inductor
 from test_segments_op import randn
 
+pytestmark = pytest.mark.slow
+
 h3 = pytest.importorskip("diffusers.models.transformers.transformer_minimax_h3")
 SITES = ["modulate, gathered, with RMSNorm, so within tolerance", "gate, gathered, bit-exact"] * 2
 

@@ -86,6 +86,7 @@ def test_operands_that_share_the_targets_memory():
     assert_same_bits(fused_gate_add_(x[1:], x[:-1], gate, index), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("eager", "ours"), [(modulate_, fused_modulate_), (gate_, fused_gate_add_)])
 @pytest.mark.parametrize(
     "compiler", [lambda f: f, partial(through_inductor, fullgraph=True)], ids=["plain", "compiled"]

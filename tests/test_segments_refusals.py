@@ -141,6 +141,7 @@ def test_a_value_in_addcmul():
     assert not check(with_value, *args(FP32)).fused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [view_from_before, copy_from_before, into_a_view, gated_by_itself, partly_assigned])
 def test_writes_around_a_site_through_inductor(model):
     assert check_bits(model, *args(FP32), compiler=through_inductor).fused

@@ -152,6 +152,7 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOOKUPS)
 @pytest.mark.parametrize("kind", ["modulate", "gate"])
 def test_gathers(name, kind, launches):
@@ -195,6 +196,7 @@ def test_an_index_for_each_batch_item():
     assert check_training(counted, x.requires_grad_(), table.requires_grad_(), index).fused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_segments_of_frames(dynamic):
     def model(x, table, spans):
@@ -207,6 +209,7 @@ def test_segments_of_frames(dynamic):
     assert forms(report) == ["modulate, 2 segments, in place, bit-exact", "modulate, 2 segments, bit-exact"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spans", [[(0, 4, 3)], [(0, 0, 1), (0, 4, 3), (4, 4, 2)], [(at, at + 1, at) for at in range(4)]], ids=str
 )
@@ -228,6 +231,7 @@ def test_a_product_with_a_rounded_table():
     assert check_bits(lambda x, u, shift, scale: x * scale[index_of()].to(x.dtype), *args()).fused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 24, 130])
 def test_any_number_of_segments_is_one_launch(count, launches):
     spans = [(2 * at, 2 * at + 2, at % 5) for at in range(count)]
@@ -271,6 +275,7 @@ def test_a_norm_is_fused_in(name, modulation, launches):
     assert forms(check_training(model, *args(FP32, train=True))) == [form]
 
 
+@pytest.mark.slow
 def test_a_norm_over_several_chunks():
     def model(x, u, shift, scale):
         return joined(NORMS["layer_norm"][1](x, u[0]), u, shift, scale)
@@ -291,6 +296,7 @@ def block(x, u, shift, scale):
     return gate_(x.clone(), modulate_(F.rms_norm(x, [H]), u, scale, shift).tanh(), scale, shift)
 
 
+@pytest.mark.slow
 def test_a_whole_block_through_inductor():
     assert len(check(block, *args(FP32), compiler=through_inductor).fused) == 4
     assert len(check_training(block, *args(FP32, train=True), compiler=through_inductor).fused) == 4

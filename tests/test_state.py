@@ -37,6 +37,7 @@ def test_a_model_behind_a_global(tool, model):
     assert NORM.num_batches_tracked == 0 and not NORM.running_mean.any()
 
 
+@pytest.mark.slow
 def test_a_whole_training_step(tool):
     model, scaler = nn.Linear(2, 2), torch.amp.GradScaler("cpu", growth_interval=1)
     scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.Adam(model.parameters()), 1)

@@ -55,6 +55,7 @@ def any_size(monkeypatch):
     monkeypatch.setattr(plan, "FEWEST_PAIRS", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hopper.is_tested_release(), reason="the Gluon kernels are off with this Triton")
 @pytest.mark.skipif(DEVICE == "cuda", reason="the GPU's own tests build them")
 @pytest.mark.parametrize("name", FORMS)

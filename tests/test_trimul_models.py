@@ -9,7 +9,7 @@ from blocks import Block, C, H, finish, outgoing, pair, shaken, sides, with_prod
 from support import BF16, DEVICE, FLOOR, check, check_training, forms, rewritten, through_inductor
 from torch import einsum, nn
 
-pytestmark = pytest.mark.usefixtures("large_tiles")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("large_tiles")]
 
 
 def incoming(a, b):

@@ -58,6 +58,7 @@ def test_forms(dtype, precision, direction, gate):
     check_op(given | {"residual": given["x"]}, precision, direction=direction, gate=gate)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dim", "hidden", "dtype", "precision", "gate"),
     [
@@ -89,6 +90,7 @@ def test_lengths(n):
     check_op(operands(n, dtype=BF16, leading=()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hidden", "dtype", "precision", "gate", "projections"),
     [(72, BF16, None, "last", 3), (64, FP32, "highest", "first", 6), (16, FP32, "high", "first", 5)],
@@ -149,6 +151,7 @@ RANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "gate"), [("highest", "last"), ("high", "first")])
 @pytest.mark.parametrize("name", RANGES)
 def test_ranges(name, precision, gate):
@@ -195,6 +198,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_any_strides(name):
     given = operands(4, dtype=BF16, leading=(2, 2))
@@ -263,6 +267,7 @@ def test_it_compiles_into_one_graph():
     assert torch.equal(torch.compile(ops.trimul, fullgraph=True, dynamic=True)(**given), ops.trimul(**given))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "training"), [("whole", False), ("front", False), ("back", False), ("whole", True)], ids=str
 )

@@ -90,6 +90,7 @@ ONLY_THE_BACK = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONLY_THE_BACK)
 def test_only_the_back_fuses(name):
     body, reason = ONLY_THE_BACK[name]
@@ -125,6 +126,7 @@ BOTH_HALVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOOR)
 @pytest.mark.parametrize("name", BOTH_HALVES)
 def test_the_halves_fuse_apart(name, dtype):
@@ -245,6 +247,7 @@ def test_forward_mode_keeps_its_tangent():
     assert not report.fused
 
 
+@pytest.mark.slow
 def test_tensor_subclasses_decline():
     from torch.testing._internal.two_tensor import TwoTensor
 

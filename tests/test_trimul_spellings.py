@@ -216,11 +216,13 @@ def test_product(name):
     assert forms(check(Block(with_product(contract)), *pair())) == [form]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SIDES)
 def test_sides(name):
     assert forms(check(Block(with_sides(SIDES[name])), *pair())) == [OUT]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ENDINGS)
 def test_ending(name):
     end, form = ENDINGS[name]
@@ -266,6 +268,7 @@ def test_modes_entered_inside_the_graph():
     assert not torch.is_autocast_enabled(DEVICE)
 
 
+@pytest.mark.slow
 def test_two_updates_summed_share_their_sum_and_their_norm():
     def body(m, x, mask):
         z = m.norm(x)
@@ -286,6 +289,7 @@ def test_masked_fill_hides_nan():
     assert forms(check(Block(body), x, mask)) == ["outgoing, no gate"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body",
     [with_product(by_bmm), with_product(PRODUCTS["divided by N"][0]), flat_tokens, with_sides(in_place)],

@@ -72,6 +72,7 @@ def test_forms(dtype, precision, direction, gate):
     check_gradients(given | {"residual": given["x"]}, precision, direction=direction, gate=gate)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])
 @pytest.mark.parametrize("n", [4, 5])
 def test_only_long_planes_go_to_cublas(n, direction, monkeypatch, launches):
@@ -80,6 +81,7 @@ def test_only_long_planes_go_to_cublas(n, direction, monkeypatch, launches):
     assert [name for name in launches if "contract" in name] == ["_contract", "_uncontract_both"] * (n == 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dim", "hidden", "dtype", "precision", "gate"),
     [(17, 33, FP32, "highest", "last"), (150, 8, FP16, None, "last"), (8, 136, FP32, "high", "first")],
@@ -107,6 +109,7 @@ def test_planes_of_many_tiles(n, direction):
     check_gradients(given, direction=direction)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["heavy tails", "large weights", "tiny beside large", "large mask", "closed gates"])
 def test_ranges(name):
     check_gradients(RANGES[name](operands(4, leading=())), "high")
@@ -125,6 +128,7 @@ def test_an_overflow_reaches_the_parameters_so_that_a_loss_scaler_sees_it():
     assert not any(g.isfinite().all() for g in gradients(lambda g: ops.trimul(**g), given, seed).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["reversed", "misaligned", "broadcast"])
 def test_any_strides(name):
     given = operands(3, dtype=BF16, leading=(2, 2))
@@ -200,6 +204,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("large_tiles")
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 @pytest.mark.parametrize("name", FORMS)
@@ -232,6 +237,7 @@ def cut_afterwards(m, x, mask):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
@@ -245,6 +251,7 @@ def test_cuts_in_place_stop_the_gradients_that_eagers_do(body, expected):
     assert forms(check_training(Block(body), *trained())) == expected
 
 
+@pytest.mark.slow
 def test_overwriting_a_viewed_activation_before_the_backward_is_an_error():
     block, (x, mask) = Block(lambda m, x, mask: plain(m, x.transpose(1, 2).contiguous(), mask)), trained(3)
     with torch.enable_grad():
@@ -254,6 +261,7 @@ def test_overwriting_a_viewed_activation_before_the_backward_is_an_error():
             x.sum().backward()
 
 
+@pytest.mark.slow
 def test_compiled_autograd_with_x_as_the_residual():
     given = operands(3, leading=())
     x = given["residual"] = given["x"].requires_grad_()
@@ -268,12 +276,14 @@ def twice(m, x, mask):
     return plain(m, x + plain(m, x, mask), mask)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_autocast(dtype):
     settings = {"compiler": through_inductor, "mode": partial(torch.autocast, DEVICE, dtype), "floor": FLOOR[dtype]}
     assert forms(check_training(Block(twice), *trained(), **settings)) == [f"{OUT}, residual", OUT]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outside", [False, True], ids=["inside the graph", "around it"])
 def test_checkpointing_runs_the_forward_again(outside, launches):
     def around(model):
@@ -284,6 +294,7 @@ def test_checkpointing_runs_the_forward_again(outside, launches):
     assert launches.count("project") == 2
 
 
+@pytest.mark.slow
 def test_symbolic_sizes():
     block = Block(plain)
     with fusepass.record() as report:

@@ -125,6 +125,7 @@ def test_the_gradient_of_one_result(which):
     check_training(model, randn(5, 9).requires_grad_(), compiler=lambda _: partial(model, function=var_mean))
 
 
+@pytest.mark.slow
 def test_inside_a_compiled_function():
     def model(x, function=torch.var_mean):
         return function(x, (0, -1), correction=0)

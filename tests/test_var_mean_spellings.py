@@ -55,6 +55,7 @@ def test_spellings(name):
     assert forms(check_training(model, x.requires_grad_())) == [form]
 
 
+@pytest.mark.slow
 def test_new_sizes_need_no_further_graph():
     def model(x):
         return x.std((0, 2)) + 1, x.mean((0, 2))
@@ -70,6 +71,7 @@ def test_the_gradient_of_a_deviation_of_zero_is_zero():
     assert check_training(partial(torch.std_mean, dim=1), x.requires_grad_()).fused
 
 
+@pytest.mark.slow
 def test_results_may_be_overwritten():
     def model(x):
         var, mean = torch.var_mean(x, 1)

@@ -193,6 +193,7 @@ def test_a_model_that_raises_is_put_back_too():
         fusepass.verify(x, x)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_cache_is_left_empty_and_equal_layers_share_a_row():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}

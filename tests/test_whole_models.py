@@ -16,6 +16,8 @@ import fusepass
 from fusepass.driver import fuse
 from fusepass.options import Options
 
+pytestmark = pytest.mark.slow
+
 
 class Attending(nn.Module):
     def __init__(self, call, **settings):

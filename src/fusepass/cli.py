@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
+
+from fusepass.hardware import has_triton
 
 
 def versions() -> dict[str, str]:
@@ -16,7 +19,9 @@ def versions() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             return "not installed"
 
-    return {name: installed(name) for name in ("fusepass", "torch", "triton")}
+    # torch's builds for ROCm and XPU bring Triton under other distribution names.
+    triton = importlib.import_module("triton").__version__ if has_triton() else "not installed"
+    return {"fusepass": installed("fusepass"), "torch": installed("torch"), "triton": triton}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -353,7 +353,8 @@ def below_autograd() -> AbstractContextManager[Any]:
 
 def release_saved_tensors(ctx: Any) -> None:
     """Lets a backward free each of them once it is done with it, unless the graph is retained."""
-    ctx.maybe_clear_saved_tensors()
+    if not torch.compiler.is_dynamo_compiling():  # compiled autograd cannot trace the call, and would warn
+        ctx.maybe_clear_saved_tensors()
 
 
 _PLAIN_CUDA = functools.reduce(

@@ -16,13 +16,16 @@ from fusepass.demo.segments import segments
 from fusepass.demo.trimul import esmfold_trimul, trimul
 from fusepass.demo.var_mean import TwoCalls, var_mean
 from fusepass.demo.workload import Workload
-from fusepass.hardware import obstacle
+from fusepass.hardware import has_triton, obstacle
 from fusepass.measure import allowed_error, matmul_precision, median_ms, relative_error
 from fusepass.report import record
 
 
 def run() -> bool:
     """Whether every workload fused and agreed with eager."""
+    if not has_triton():
+        print("Triton is not installed, so fusepass leaves every graph to inductor. On Linux: pip install triton")
+        return False
     no_gpu = obstacle(torch.device("cuda"), False) if torch.cuda.is_available() else "there is no GPU"
     if no_gpu:
         print(f"Running the same kernels, small and untimed, in Triton's interpreter: {no_gpu}.")

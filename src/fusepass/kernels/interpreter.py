@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -30,7 +31,8 @@ _INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {  # by first word; each w
 
 
 def interpret(kernel: JITFunction, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
-    with _LOCK, _mended(), np.errstate(all="ignore"):
+    with _LOCK, _mended(), np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN slice")  # numpy's, for a maximum that is rightly NaN
         _interpreted(kernel.fn).run(*args, grid=grid, warmup=False)
 
 
