@@ -20,7 +20,9 @@ needs_it = pytest.mark.skipif(not SANITIZER, reason="needs compute-sanitizer")
 
 
 def sanitized(tool, *arguments):
-    command = [SANITIZER, "--tool", tool, "--padding", "256", "--print-limit", "200", sys.executable, *arguments]
+    # From 3.8 on, Triton probes the driver with a call that may fail. It raises on any failure that matters.
+    options = "--tool", tool, "--padding", "256", "--print-limit", "200", "--report-api-errors", "no"
+    command = [SANITIZER, *options, sys.executable, *arguments]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parent, capture_output=True, text=True)
     return done.stdout + done.stderr

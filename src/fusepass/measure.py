@@ -21,6 +21,7 @@ def matmul_precision(precision: str) -> Iterator[None]:
 
 def relative_error(result: Tensor, expected: Tensor) -> float:
     """‖result − expected‖ / ‖expected‖."""
+    result, expected = result.detach(), expected.detach()
     dtype = torch.promote_types(expected.dtype, torch.float32)
     return float((result.to(dtype) - expected.to(dtype)).norm() / expected.to(dtype).norm())
 
