@@ -9,8 +9,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
+
 MASKS = ("fill", "penalty")
 MASKED_OUT = -6e4  # a score that gets this or less is masked out; fp16's lowest number is just beyond it
+BELOW_ANY_PRODUCT = -3e38  # as are the lowest numbers of bf16 and fp32: only an overflowing Q Kᵀ makes up for it
+
+
+def acts_as_minus_infinity(kind: str, number: float, score_dtype: torch.dtype) -> bool:
+    """Whether a mask of this kind and number does, where it is the only step and every row keeps a key."""
+    return number <= BELOW_ANY_PRODUCT or (kind == "fill" and number <= torch.finfo(score_dtype).min)
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from fusepass.kernels.attention.scores import (
     COARSE,
     EXPONENT,
     KEPT_SCALE,
-    STRANDED,
     adjusted,
     load_side,
     operands,
     side,
+    stranded_level,
     survives,
 )
 from fusepass.kernels.attention.tiles import (
@@ -221,7 +221,7 @@ def attend(
         lowest = states[0][1]
         for h in tl.static_range(1, len(heads)):
             lowest = tl.minimum(lowest, states[h][1])
-        stranded = tl.min(tl.where(i < queries, lowest, 0.0)) <= numbers[STRANDED]
+        stranded = tl.min(tl.where(i < queries, lowest, 0.0)) <= stranded_level(numbers, P)
         states = _absorb_run(states, heads, i, walk, begin, tl.where(stranded, end, begin), False, 1, P)
     for h in tl.static_range(len(heads)):
         _finish(states[h], heads[h], i, out, exact, stats, P)

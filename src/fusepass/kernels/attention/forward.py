@@ -61,7 +61,8 @@ def _attend(
     matrices = (problem.q, k, v, out, exact)
     launch = prepare_launch(problem, "attend", matrices, [stats], quick=quick)
     axes, plan = launch.axes, replace(launch.plan, saves=saves, pieces=pieces > 1, gated=unusual is not None)
-    if problem.dtype == torch.bfloat16 and not (saves or plan.pieces or plan.banded or plan.dropout or plan.has_sinks):
+    needs_maximum = saves or plan.pieces or plan.banded or plan.dropout or plan.has_sinks or plan.may_lift
+    if problem.dtype == torch.bfloat16 and not needs_maximum:
         pays = tuning.unshifted_pays(max(plan.dim, plan.value_dim), problem.queries, problem.keys)
         plan = replace(plan, unshifted=pays or problem.tall)
     tensors = (*launch.matrices(*matrices), axes.argument(stats), launch.lists)

@@ -12,13 +12,13 @@ from fusepass.kernels.attention.scores import (
     FIRST_STEP,
     GRADIENT_SCALE,
     KEPT_SCALE,
-    STRANDED,
     adjusted,
     back_through,
     load_side,
     operands,
     side,
     sides_at,
+    stranded_level,
     survives,
 )
 from fusepass.kernels.attention.tiles import (
@@ -62,9 +62,9 @@ def _row_stats(stats, i, queries, CHECK: tl.constexpr):
 
 
 @triton.jit
-def _is_stranded(peak, log_mass, scene):
+def _is_stranded(peak, log_mass, scene, P: tl.constexpr):
     """Rows without a key, or with a NaN, count too: eager spreads their NaN over every key's gradient."""
-    return tl.max((~((peak > scene[1][STRANDED]) & (log_mass > -1.0))).to(tl.int32)) != 0
+    return tl.max((~((peak > stranded_level(scene[1], P)) & (log_mass > -1.0))).to(tl.int32)) != 0
 
 
 @triton.jit
@@ -150,7 +150,7 @@ def query_gradient(
         for n in tl.range(0, walk[0], num_stages=P.stages):
             sums = _add_to_queries(sums, own, k_rows, v_rows, block_at(walk, n, True, P), scene, True, P)
     if P.has_edges:
-        end = tl.where(_is_stranded(peak, log_mass, scene), walk[2], walk[1]) if P.strands else walk[1]
+        end = tl.where(_is_stranded(peak, log_mass, scene, P), walk[2], walk[1]) if P.strands else walk[1]
         for n in tl.range(walk[0], end, num_stages=P.edge_stages):
             sums = _add_to_queries(sums, own, k_rows, v_rows, block_at(walk, n, False, P), scene, False, P)
     total = sums[0]
@@ -186,11 +186,11 @@ def _add_to_keys(totals, own, others, block, scene, CLEAR: tl.constexpr, P: tl.c
 
 
 @triton.jit
-def _any_stranded(stats, scene):
+def _any_stranded(stats, scene, P: tl.constexpr):
     found = False
     for first in range(0, scene[3], 1024):
         peak, log_mass = _row_stats(stats, first + tl.arange(0, 1024), scene[3], True)
-        found = found | _is_stranded(peak, log_mass, scene)
+        found = found | _is_stranded(peak, log_mass, scene, P)
     return found
 
 
@@ -211,7 +211,7 @@ def key_gradients(
         scene = sides_at(tensors, layouts, at, P), numbers, limits, queries, keys
         others = matrix(q, at, P.unit), matrix(d_out, at, P.unit), matrix(stats, at, 1), matrix(deltas, at, 1)[0]
         walk = walk_of(block, lists, at, scene, False, P)
-        end = tl.where(_any_stranded(others[2], scene), walk[2], walk[1]) if P.strands else walk[1]
+        end = tl.where(_any_stranded(others[2], scene, P), walk[2], walk[1]) if P.strands else walk[1]
         if P.has_clear:
             expect_clear(walk, P)
             for n in tl.range(0, walk[0], num_stages=P.stages):

@@ -12,6 +12,7 @@ import torch
 
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.layout import Axes, View
+from fusepass.kernels.attention.lifting import check_lifts
 from fusepass.kernels.attention.plan import QUICK_SCALE, Plan, PlannedStep, Side, Steps
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.skipping import Skipping
@@ -52,6 +53,8 @@ def prepare_launch(
         plan = replace(plan, heads=heads, common_sides=common)
     # Contracting a product into a later sum would let a score differ from the maximum that was taken of it.
     options = {"num_warps": tiles.warps, "num_stages": 1, "maxnreg": tiles.registers, "enable_fp_fusion": False}
+    if plan.may_lift and problem.masked_stay_low is None:
+        problem.masked_stay_low = check_lifts(problem, Skipping(problem).lifts)
     scene = problem.scene(axes, skipping.band, plan.late_scale, quick)
     return Launch(plan, axes, scene, axes.loose_argument(lists), options)
 
@@ -98,6 +101,7 @@ def _plan(
         has_clear=not (short and has_edges),
         has_edges=has_edges,
         strands=skipping.strands,
+        may_lift=bool(skipping.lifts),
     )
 
 

@@ -91,6 +91,7 @@ class Plan:
     has_clear: bool
     has_edges: bool
     strands: bool  # stranded rows are possible, and need the removed blocks
+    may_lift: bool  # the last of the numbers points to whether masked scores stay low
     rank: int = 1  # of the outer axes, once merged
     shared_axis: bool = False  # the heads that share something differ only along the last outer axis
     heads: int = 1  # for each program

@@ -32,6 +32,7 @@ class Problem:
         self.bands = list(zip(limits[::2], limits[1::2], strict=False))
         self.readable = [(self.queries, self.keys)] * len(self.sides)
         self.tall = False  # the forward sets it
+        self.masked_stay_low: Buffer | None = None  # from `check_lifts`, once a launch needs it
         self._step_sides = sum(step.tensor for step in form.steps)
 
     @property
@@ -136,7 +137,8 @@ class Problem:
         coarse = min(1.0, 2.0 ** math.floor(math.log2(exponent)))
         kept_scale = 1 / (1 - self.rate) if self.rate < 1 else 0.0
         steps = [n if math.isinf(n) else min(max(n / unit, -_LARGEST), _LARGEST) for n in self.numbers]
-        numbers = (scale, exponent, coarse, MASKED_OUT / 2 / unit, kept_scale, self.scale, *steps)
+        flag = [self.masked_stay_low] if self.masked_stay_low else []
+        numbers = (scale, exponent, coarse, MASKED_OUT / 2 / unit, kept_scale, self.scale, *steps, *flag)
         drop_below = min(round(self.rate * 2**32), 2**32 - 1) - 2**31
         limits = (*band, drop_below, *(limit for band in self.bands for limit in band))
         sides = zip(self.sides, self.readable, strict=True)

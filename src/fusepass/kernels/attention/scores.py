@@ -17,6 +17,15 @@ _MASKED_OUT = tl.constexpr(MASKED_OUT)
 
 
 @triton.jit
+def stranded_level(numbers, P: tl.constexpr):
+    """A row whose highest score is no higher needs the removed blocks too."""
+    level = numbers[STRANDED]
+    if P.may_lift:
+        level = tl.where(tl.load(numbers[len(numbers) - 1]), level, float("inf"))
+    return level
+
+
+@triton.jit
 def side(tensors, layouts, at, N: tl.constexpr):
     """Its base, its query and key strides, and how many of each may be read."""
     first: tl.constexpr = N * (len(at) + 4)

@@ -8,8 +8,9 @@ from dataclasses import replace
 import torch
 import triton
 
-from fusepass.attention_form import MASKED_OUT
+from fusepass.attention_form import BELOW_ANY_PRODUCT, MASKED_OUT
 from fusepass.kernels.attention.layout import Axes, View
+from fusepass.kernels.attention.lifting import Lift
 from fusepass.kernels.attention.plan import Plan, PlannedStep, Side, Steps
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.walk import schedule, survey
@@ -18,18 +19,38 @@ from fusepass.kernels.attention.walk import schedule, survey
 class Skipping:
     def __init__(self, problem: Problem, enabled: bool = True, over_keys: bool = True) -> None:
         self._problem = problem
+        self._cut = self._choose_cut()
         self._removers = self._find_removers() if enabled else []
         self.banded = [step for step in self._removers if step.has_lower or step.has_upper]
         self.surveyed = self._worth_surveying(over_keys)
         bands = [problem.bands[step.index] for step in self.banded] or [(-problem.queries, problem.keys)]
         self.band = max(lower for lower, _ in bands), min(upper for _, upper in bands)
 
+    def _choose_cut(self) -> float:
+        """The highest value by which a bias masks a key out. One above fp32's lowest costs a pass over Q and K."""
+        problem = self._problem
+        biases = [step for step in problem.steps() if step.kind == "add" and not step.joins]
+        in_fp16 = any(problem.sides[step.side.index].buffer.meta.dtype == torch.float16 for step in biases)
+        cut = MASKED_OUT if in_fp16 else BELOW_ANY_PRODUCT
+        return cut if all(Lift(problem, step, cut).can_be_ruled_out for step in biases) else -math.inf
+
+    def _lift(self, step: PlannedStep) -> Lift:
+        return Lift(self._problem, step, self._problem.numbers[step.index] if step.is_mask else self._cut)
+
+    @property
+    def lifts(self) -> list[Lift]:
+        """Those that the GPU must rule out. A fill counts even if it skips nothing, as it replaces an earlier −inf."""
+        used = [*self.banded, *self.surveyed]
+        lifts = (self._lift(step) for step in self._removers if used and (step in used or step.kind == "fill"))
+        return [lift for lift in lifts if lift.needs_a_check]
+
     def _find_removers(self) -> list[PlannedStep]:
-        """The steps that can mask a key out, and that no later step can undo."""
+        """The steps that can mask a key out, and that no other step is left to undo."""
         removers = []
         for step in reversed(self._problem.steps()):
             number = self._problem.numbers[step.index]
-            if (step.is_mask and number <= MASKED_OUT) or (step.kind == "add" and not step.joins):
+            masks = (step.is_mask and number <= MASKED_OUT) or (step.kind == "add" and not step.joins)
+            if masks and self._lift(step).can_be_ruled_out:
                 removers.append(step)
             elif step.kind in ("times", "cap", "fill") or (step.kind == "penalty" and not number <= 0):
                 break
@@ -94,7 +115,7 @@ class Skipping:
         read = self.surveyed + [replace(step, side=Side()) for step in self.banded if step not in self.surveyed]
         plan = plan.without_walk(rank=len(axes.sizes), steps=Steps(tuple(read)))
 
-        args = axes.loose_argument(table), *problem.scene(axes, self.band), rows, columns, plan
+        args = axes.loose_argument(table), *problem.scene(axes, self.band), rows, columns, self._cut, plan
         program.launch(survey, (axes.count * rows * columns,), *args, num_warps=1 if flat else 4)
         kinds = axes.loose_argument(table if over_keys else table.exchanged(-2, -1))
         sizes = axes.sizes, owners, length // block, total

@@ -8,6 +8,7 @@ from typing import NamedTuple
 # Below these an extra launch costs more than it can save.
 SURVEY_FROM_KEYS = 1024
 PREPARE_FROM_SCORES = 1 << 24
+BOUND_PRODUCT_FROM_SCORES = 1 << 26  # an estimate: half of the walk then outlasts the launches in `lifting.py`
 QUICK_FROM_QUERIES = 256  # that read each block of K and V
 KEYS_IN_A_PIECE = 128
 TILES_IN_A_PIECE = 8

@@ -3,6 +3,7 @@
 A program owns a block of queries and walks over the keys, or the other way round. Its blocks are in three runs:
 clear ones, which no mask touches; edges; and removed ones. A mask removes a key only in rows that keep another, so
 the last run is visited only for stranded rows: those whose highest score is itself as low as a masked one.
+All rows count as stranded if a masked score may be lifted higher than that, which `lifting.py` works out.
 
 Bands give the runs by arithmetic. Masks that are data are surveyed first, and then the runs are lists.
 """
@@ -10,12 +11,10 @@ Bands give the runs by arithmetic. Masks that are data are surveyed first, and t
 import triton
 import triton.language as tl
 
-from fusepass.attention_form import MASKED_OUT
 from fusepass.kernels.attention.scores import LOWER, UPPER, operands, sides_at
 from fusepass.kernels.attention.tiles import coordinates, matrix, positions
 
 _CLEAR, _EDGE, _REMOVED = map(tl.constexpr, range(3))
-_MASKED_OUT = tl.constexpr(MASKED_OUT)
 _AT_ONCE = tl.constexpr(128)  # blocks that one warp sorts into runs
 
 
@@ -80,8 +79,8 @@ def _all(flags):
 
 
 @triton.jit(do_not_specialize=["rows", "columns"])
-def survey(table, sizes, tensors, layouts, numbers, limits, queries, keys, rows, columns, P: tl.constexpr):
-    """Whether the masks leave one tile clear, or remove all of it."""
+def survey(table, sizes, tensors, layouts, numbers, limits, queries, keys, rows, columns, cut, P: tl.constexpr):
+    """Whether the masks leave one tile clear, or remove all of it. A bias removes a key with `cut` or less."""
     tile = tl.program_id(0)
     row, column = tile // columns % rows, tile % columns
     at = coordinates(tile // columns // rows, sizes, P)
@@ -95,7 +94,7 @@ def survey(table, sizes, tensors, layouts, numbers, limits, queries, keys, rows,
         if STEPS.at(n).is_mask:
             clear, kept = clear & tiles[n], kept & tiles[n]
         else:
-            clear, kept = clear & (tiles[n] == 0), kept & ~(tiles[n] <= _MASKED_OUT)
+            clear, kept = clear & (tiles[n] == 0), kept & ~(tiles[n] <= cut)
     outside = tl.full((1, 1), False, tl.int1)
     if clear.shape[0] > 1:
         outside = outside | (i >= queries)

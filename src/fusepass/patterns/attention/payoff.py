@@ -36,6 +36,10 @@ def steps_between(attention: Attention) -> Iterator[Term]:
         term = term.via
 
 
+def keeps_scores_in(attention: Attention, dtype: torch.dtype) -> bool:
+    return all(term.value.dtype == dtype for term in steps_between(attention))
+
+
 def inductor_calls_sdpa(attention: Attention) -> bool:
     """Whether it is spelled as inductor's own rewrite expects. That also takes float32, but only as TF32."""
     products = attention.scores.product.op, attention.product.op

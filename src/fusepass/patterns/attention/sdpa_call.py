@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
 from fusepass import compat
+from fusepass.attention_form import acts_as_minus_infinity
 from fusepass.graph.fusion import Context, Fusion, Operand, example
 from fusepass.graph.indices import Axis, extent, indices
 from fusepass.graph.layout import memory_order
@@ -19,7 +20,7 @@ from fusepass.graph.terms import Term
 from fusepass.ops._attention import UNLIMITED, Change, beats_cudnn
 from fusepass.ops._sdpa import watched
 from fusepass.patterns.attention.changes import Changes
-from fusepass.patterns.attention.payoff import inductor_calls_sdpa, threshold
+from fusepass.patterns.attention.payoff import inductor_calls_sdpa, keeps_scores_in, threshold
 from fusepass.patterns.attention.reading import Attention
 from fusepass.patterns.attention.scores import Scores
 from fusepass.patterns.attention.sdpa_backends import Call, chosen_backend, is_right
@@ -74,7 +75,8 @@ def _as_call(attention: Attention, scores: Scores, changes: Changes, context: Co
         return None
     if weights.dropout and (context.fallback_random or weights.dropout >= 1):
         return None
-    causal = len(changes.items) == 1 and _is_causal(changes.items[0], dtype) and _are_equal(queries, keys)
+    score_dtype = dtype if keeps_scores_in(attention, dtype) else torch.float32
+    causal = len(changes.items) == 1 and _is_causal(changes.items[0], score_dtype) and _are_equal(queries, keys)
     if changes.items and not causal:
         return None
     if root.requires_grad and (root.storage.exposed or root.storage.writes[root.writes_seen :]):
@@ -175,9 +177,8 @@ def _is_large(sizes: list[Any], dim: int, trains: bool, grouped: bool, unshifted
     return long and reaches(math.prod(sizes), _LEAST_SCORES)
 
 
-def _is_causal(change: Change, dtype: torch.dtype) -> bool:
-    """Every row keeps a key, so a low enough number does what −inf does."""
-    low = change.number <= max(-1e9, torch.finfo(dtype).min)
+def _is_causal(change: Change, score_dtype: torch.dtype) -> bool:
+    low = acts_as_minus_infinity(change.kind, change.number, score_dtype)
     return change.band is not None and same(change.band, (-UNLIMITED, 0)) and change.tensor is None and low
 
 

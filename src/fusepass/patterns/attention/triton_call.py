@@ -15,7 +15,7 @@ from fusepass.graph.layout import memory_order
 from fusepass.graph.refusal import require
 from fusepass.ops import _attention as ops
 from fusepass.patterns.attention.changes import Changes, made
-from fusepass.patterns.attention.payoff import steps_between, threshold
+from fusepass.patterns.attention.payoff import keeps_scores_in, threshold
 from fusepass.patterns.attention.reading import Attention
 from fusepass.patterns.attention.scores import Scores
 
@@ -52,7 +52,7 @@ def fusion(attention: Attention, scores: Scores, changes: Changes, context: Cont
         "sinks": weights.sinks and Operand(weights.sinks, (*outer, queries, ()), broadcasts=True),
     }
     settings = {"scale": scores.scale, "dropout": weights.dropout, "precision": context.precision}
-    settings |= {"rounds": all(term.value.dtype == computed for term in steps_between(attention))}
+    settings |= {"rounds": keeps_scores_in(attention, computed)}
     settings |= {"order": memory_order(root, axes), "differentiable": root.value.requires_grad}
     return Fusion(
         root=root,

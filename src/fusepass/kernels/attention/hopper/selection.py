@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from fusepass.attention_form import acts_as_minus_infinity
 from fusepass.kernels.attention.hopper import tuning
 from fusepass.kernels.attention.hopper.plan import Plan, Steps
 from fusepass.kernels.attention.launch import may_scale_late
@@ -111,7 +112,7 @@ def _read_steps(problem: Problem, quick: bool) -> Steps | None:
     if not steps:
         return Steps()
     step, (_, upper) = steps[0], problem.bands[0]
-    low = problem.numbers[0] <= max(-1e9, torch.finfo(problem.dtype).min)  # as good as −inf, where each row keeps a key
+    low = acts_as_minus_infinity(step.kind, problem.numbers[0], problem.dtype if form.rounds else torch.float32)
     is_causal = len(steps) == 1 and step.has_upper and not step.has_lower and upper >= 0 and low
     absorbed = problem.dtype == torch.float16 and step.kind == "penalty" and form.rounds
     return Steps(upper) if is_causal and not (quick or absorbed) else None
