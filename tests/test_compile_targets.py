@@ -212,3 +212,19 @@ def test_var_mean_launches_every_kernel(build, shape, dim, dtype):
     built = build()
     assert set(built) == launched_kernels("var_mean")
     assert not any(re.search(r"\b(atom|red)\.", kernel.asm["ptx"]) for kernel in built.values())
+
+
+def test_attention_whose_mask_a_bias_may_lift(build, as_if_large):
+    q, bias = torch.empty(4, 200, 64, dtype=BF16, requires_grad=True), torch.empty(200, dtype=BF16)
+    with torch.enable_grad():
+        result = attention(q, q, q, bias=[torch.empty(200, 200, dtype=BF16), bias])
+        result.backward(torch.empty_like(result))
+    kernels = build()
+    assert {"attend", "survey", "query_gradient", "key_gradients"} <= set(kernels)
+    assert re.search(r"ld\.global\.[bu]8", kernels["attend"].asm["ptx"])
+
+
+@pytest.mark.parametrize("shape", [(64, 48), (3, 70000)], ids=["in one tile", "in splits"])
+def test_the_second_walk_for_a_standard_deviation(build, shape):
+    rewritten(lambda x: torch.std_mean(x, 1))(torch.empty(shape))
+    assert "moments" in build()

@@ -5,8 +5,9 @@ from functools import partial
 
 import pytest
 import torch
-from support import BF16, DEVICE, FP16, FP32, check, check_training, through_inductor
+from support import BF16, DEVICE, FP16, FP32, check, check_training, rewritten, through_inductor
 
+import fusepass
 from fusepass.kernels import program
 from fusepass.kernels.var_mean import plan
 from fusepass.ops import var_mean
@@ -151,3 +152,22 @@ def test_inside_a_compiled_function():
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         var_mean(**{"x": randn(3, 4)} | change)
+
+
+@pytest.mark.parametrize(
+    ("function", "size"), [(torch.std_mean, 1e37), (torch.std_mean, 1e-30), (torch.var_mean, 1e19)]
+)
+@pytest.mark.parametrize(
+    ("shape", "dim", "dtype"), [((9, 48), 1, FP32), ((3, 5000), 1, BF16), ((20, 40), 0, FP32), ((300, 136), 0, FP32)]
+)
+def test_squares_beyond_the_range_of_float32(function, size, shape, dim, dtype, monkeypatch):
+    """Ordinary results stand beside the extreme ones, in the same tile."""
+    monkeypatch.setattr(program, "processors", lambda device: 1)
+    x = randn(shape).movedim(dim, -1)
+    x[::2] *= size
+    x = x.movedim(-1, dim).to(dtype)
+    with fusepass.record() as report:
+        results = rewritten(lambda x: function(x, dim))(x)
+    for result, truth in zip(results, function(x.double(), dim), strict=True):
+        torch.testing.assert_close(result.double(), truth, rtol=1e-2 if dtype == BF16 else 1e-3, atol=0)
+    assert report.fused

@@ -1,12 +1,14 @@
 """What the var_mean pattern takes, and what it leaves to inductor."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from support import BF16, DEVICE, check, check_training, forms, rewritten, through_inductor
 
 import fusepass
+from fusepass.patterns import var_mean as pattern
 
 randn = partial(torch.randn, device=DEVICE)
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
@@ -155,3 +157,13 @@ def test_only_what_wins_is_taken(model, shape, reason):
 
 def test_force_takes_a_normalisation():
     assert check_training(layer_norm, randn(5, 33).requires_grad_()).fused
+
+
+def test_a_site_takes_as_few_comparisons_among_many_slices_as_among_few():
+    def comparisons(count):
+        with mock.patch.object(pattern, "_source", wraps=pattern._source) as source:
+            report = fusepass.explain(lambda x: [(x[n].var(), x[n].mean()) for n in range(count)], randn(count, 4))
+        assert len(report.declined) == count
+        return source.call_count / count
+
+    assert comparisons(30) == comparisons(3)

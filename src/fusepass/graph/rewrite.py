@@ -63,8 +63,10 @@ def _splice(
             if source is None:
                 recipe = replacement.recipe(node)
                 if recipe is None or recipe not in prepared:
-                    prepared[recipe] = graph.node_copy(node, copies.__getitem__)
-                    prepared[recipe].meta.update(provenance)
+                    # `node_copy` would keep a numbered name, and try every higher number until one is free.
+                    args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+                    prepared[recipe] = graph.create_node(node.op, node.target, args, kwargs)
+                    prepared[recipe].meta.update(node.meta | provenance)
                 copies[node] = prepared[recipe]
             elif isinstance(source, Value):
                 tensors.append(replaced.get(source.handles[0], source.handles[0]))

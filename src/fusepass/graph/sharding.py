@@ -7,6 +7,7 @@ get right is the gradients: a replicated operand of a sharded result gets a part
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ def is_distributed(node: fx.Node) -> bool:
 def is_boundary(node: fx.Node) -> bool:
     """Whether it makes, unwraps or redistributes a DTensor. Its backward may communicate even if it does not."""
     if not compat.dtensor_type() or not isinstance(compat.example_value(node), torch.Tensor):
+        return False
+    if node.target is operator.getitem:  # of a tuple, which may have thousands of pieces to look through
         return False
     return "redistribute" in str(node.target) or is_distributed(node) != any(map(is_distributed, node.all_input_nodes))
 

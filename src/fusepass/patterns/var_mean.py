@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -35,7 +36,7 @@ def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
     if len(anchor.outputs) == 2:
         yield partial(_match, anchor, anchor.outputs[1], context)
         return
-    for mean in sorted(_means_of(anchor.args["self"]), key=lambda mean: _dims(mean) != _dims(anchor)):
+    for mean in sorted(_means_of(anchor.args["self"], context), key=lambda mean: _dims(mean) != _dims(anchor)):
         yield partial(_match, anchor, mean.outputs[0], context)
 
 
@@ -61,10 +62,21 @@ def _readers(value: Value, through: frozenset[str] = MOVES) -> list[Op]:
     return sorted(seen, key=lambda op: op.index)
 
 
-def _means_of(x: Value) -> list[Op]:
-    """In any shape."""
-    means = (op for op in _readers(_source(x)) if op.name == "mean")
+def _means_of(x: Value, context: Context) -> list[Op]:
+    """In any shape. A tensor's means are filed once by the part that they read, as it may have thousands of slices."""
+    source = _source(x)
+    if (key := ("means", source)) not in context.memo:
+        context.memo[key] = defaultdict(list)
+        for op in (op for op in _readers(source) if op.name == "mean"):
+            context.memo[key][_offsets(op.args["self"])].append(op)
+    means = context.memo[key][_offsets(x)]
     return [op for op in means if same(_source(op.args["self"], RESHAPES), _source(x, RESHAPES))]
+
+
+def _offsets(x: Value) -> tuple[Any, ...]:
+    """Of the views and copies that lead to it, reshapes aside."""
+    x = _source(x, RESHAPES)
+    return (compat.expression(x.offset), *_offsets(x.op.inputs[0])) if x.op.name in MOVES else ()
 
 
 def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
@@ -87,7 +99,7 @@ def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
     flat = [(part, dim in dims) for dim, axis in enumerate(axes) for part in _parts(axis)]
     axes, reduced = [part for part, _ in flat], [dim for dim, (_, is_reduced) in enumerate(flat) if is_reduced]
     free_to_decline = not context.force and all(map(sizes.hint, source.shape))  # inductor's mean of nothing is 0
-    threshold = _threshold(inputs[0].value, dims, [spread, mean]) if free_to_decline else {}
+    threshold = _threshold(inputs[0].value, dims, [spread, mean], context) if free_to_decline else {}
     named = sorted((at for at in range(2) if results[at].value.handles), key=lambda at: results[at].op.index)
     keepdim, root = anchor.args["keepdim"], anchor.name.startswith("std")
     settings = {"keepdim": keepdim, "correction": correction, "root": root, "dtype": spread.dtype}
@@ -127,7 +139,7 @@ def _kept(axes: list[Axis], dims: list[int], keepdim: bool | None) -> list[Axis]
     return [() if dim in dims else axis for dim, axis in enumerate(axes) if keepdim or dim not in dims]
 
 
-def _threshold(x: Value, dims: list[int], results: list[Value]) -> dict[str, Any]:
+def _threshold(x: Value, dims: list[int], results: list[Value], context: Context) -> dict[str, Any]:
     """Inductor can share one pass over x between the reduction and its neighbours, and an opaque op cannot.
 
     `make sweep` measured the sizes on an H100.
@@ -137,7 +149,9 @@ def _threshold(x: Value, dims: list[int], results: list[Value]) -> dict[str, Any
     readers = [op for result in results for op in _readers(result, MOVES | _ELEMENTWISE) if op.name in _ELEMENTWISE]
     elements, row, run = math.prod(x.shape), math.prod(x.shape[dim] for dim in dims), _contiguous_run(x, dims)
     rules = [at_least(elements, _LEAST_IN_TRAINING if trains else _LEAST_ELEMENTS, "elements")]
-    after_x, exact = set(_readers(source, MOVES | _ELEMENTWISE)), x.dtype == torch.float32
+    if (key := ("readers", source)) not in context.memo:
+        context.memo[key] = set(_readers(source, MOVES | _ELEMENTWISE))
+    after_x, exact = context.memo[key], x.dtype == torch.float32
     if op := next((op for op in readers if op in after_x), None):
         rules.append(at_least(row, _LONG_ROW, "elements in a row that is normalised"))
         may_win = run is not None and not trains and rules[-1].met is not False

@@ -19,30 +19,57 @@ LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 @triton.jit(do_not_specialize=["kept_count", "reduced_count", "span"])
 def moments(
-    results, parts, x, kept_axes, reduced_axes, places, kept_count, reduced_count, span, divisor,
+    results, parts, x, kept_axes, reduced_axes, places, kept_count, reduced_count, span, correction,
     ROOT: tl.constexpr, EARLY: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
+    """`correction` turns the mean squared distance into the variance. `parts` takes each split's two, in fp64."""
     if EARLY:
         gdc_launch_dependents()
     split, kept, first, end = tile_of(kept_count, reduced_count, span, P)
-    start, live = offset(kept, kept_axes), kept < kept_count
+    live, length = kept < kept_count, end - split * span
+    tile = offset(kept, kept_axes), live, first, end, length
     dtype: tl.constexpr = results[0].dtype.element_ty
+    mean, variance = _walk(x, tile, reduced_axes, None, dtype, P)
+    unit = tl.full(mean.shape, 1.0, tl.float32)
+    if dtype != tl.float16 and (ROOT or not P.once):  # a square, or a sum of them, may have left fp32's range
+        is_faint = (variance < 2.0**-100) & (tl.abs(mean) < 2.0**-20) & live & ROOT
+        unit = tl.where(variance < LARGEST, tl.where(is_faint, 2.0**-90, 1.0), 2.0**84)
+        if tl.max((unit != 1.0).to(tl.int32)) != 0:
+            scaled_mean, variance = _walk(x, tile, reduced_axes, 1.0 / unit, dtype, P)
+            mean = scaled_mean * unit
+    index = result_of(kept, P)
+    size = kept_count * (1 if P.rows else P.vector)
+    if parts is None:
+        spread = tl.sqrt_rn(variance * correction) * unit if ROOT else variance * correction * unit * unit
+        _store(results, index, live, places, size, mean, spread)
+    else:
+        wide = unit.to(tl.float64)
+        tl.store(parts + split.to(tl.int64) * 2 * size + index, mean, live)
+        tl.store(parts + (split.to(tl.int64) * 2 + 1) * size + index, variance.to(tl.float64) * wide * wide, live)
+
+
+@triton.jit
+def _walk(x, tile, axes, scale, DTYPE: tl.constexpr, P: tl.constexpr):
+    """The mean and the mean squared distance from it, of this program's elements times any `scale`."""
+    start, live, first, end, length = tile
     along: tl.constexpr = P.reduced // P.vector if P.rows else P.reduced
     if P.once:
-        means = _read(x, start, live, first, end, reduced_axes, along, 1, P)[0].to(dtype).to(tl.float32)
+        means = _scaled(_read(x, start, live, first, end, axes, along, 1, P)[0], scale, DTYPE)
         squares, counts, centres = tl.zeros_like(means), (first < end).to(tl.float32), None
     else:
         means = tl.zeros((start + first).shape, tl.float32)
         squares = tl.zeros_like(means)
         centres = tl.zeros_like(means) if x.dtype.element_ty == tl.float32 else None
-        for step in tl.range(0, tl.cdiv(end - split * span, along).to(tl.int32), P.unroll, num_stages=P.stages):
-            values = _read(x, start, live, first + step * along, end, reduced_axes, along, tl.constexpr(P.unroll), P)
+        UNROLL: tl.constexpr = P.unroll if scale is None else 1
+        STAGES: tl.constexpr = P.stages if scale is None else 1  # the second walk is rare, so it is kept small
+        for step in tl.range(0, tl.cdiv(length, along).to(tl.int32), UNROLL, num_stages=STAGES):
+            values = _read(x, start, live, first + step * along, end, axes, along, UNROLL, P)
             if centres is not None:  # a mean far from zero is too coarse in fp32, so it is held as centre + mean
-                moved = tl.where(step == 0, values[0], centres + means)
+                moved = tl.where(step == 0, values[0] if scale is None else values[0] * scale, centres + means)
                 moved = tl.where(tl.abs(moved) < LARGEST / 4, moved, centres)
                 centres, means = moved, means - (moved - centres)
             for ahead in tl.static_range(len(values)):
-                value, inside = values[ahead].to(dtype).to(tl.float32), first + (step + ahead) * along < end
+                value, inside = _scaled(values[ahead], scale, DTYPE), first + (step + ahead) * along < end
                 if centres is not None:
                     value -= centres
                 # The clamp keeps an infinite mean from turning into NaN at the next finite element.
@@ -50,15 +77,14 @@ def moments(
                 means += distance * (1.0 / (step + ahead + 1))
                 squares += distance * (value - means)
         counts = tl.cdiv(tl.maximum(end - first, 0), along).to(tl.float32)
-    count = (end - split * span).to(tl.float32) * (P.vector if P.rows else 1)
-    mean, total = _merged(centres, means, squares, counts, count, 1 if P.rows else 0)
-    index = result_of(kept, P)
-    size = kept_count * (1 if P.rows else P.vector)
-    if parts is None:
-        _finish(results, index, live, places, size, mean, total, divisor, ROOT)
-    else:
-        tl.store(parts + split.to(tl.int64) * 2 * size + index, mean, live)
-        tl.store(parts + (split.to(tl.int64) * 2 + 1) * size + index, total, live)
+    share = 1.0 / (length.to(tl.float32) * (P.vector if P.rows else 1))
+    return _merged(centres, means, squares * share, counts * share, 1 if P.rows else 0)
+
+
+@triton.jit
+def _scaled(values, scale, DTYPE: tl.constexpr):
+    values = values.to(DTYPE).to(tl.float32)
+    return values if scale is None else values * scale
 
 
 @triton.jit
@@ -71,14 +97,13 @@ def _read(x, start, live, first, end, axes, ALONG: tl.constexpr, TILES: tl.const
 
 
 @triton.jit
-def _merged(centres, means, squares, counts, count, AXIS: tl.constexpr):
+def _merged(centres, means, squares, shares, AXIS: tl.constexpr):
     """The second look at the mean removes the first one's rounding, so that equal elements have no variance."""
-    shares = counts * (1.0 / count)
     mean = tl.sum(shares * (means if centres is None else centres + means), AXIS, keep_dims=True)
     error = tl.sum(shares * _distances(centres, means, mean), AXIS, keep_dims=True)
     mean = tl.where(tl.abs(mean) < LARGEST / 2, mean + error, mean)
     distances = _distances(centres, means, mean)
-    return mean, tl.sum(squares + counts * distances * distances, AXIS, keep_dims=True)
+    return mean, tl.sum(squares + shares * distances * distances, AXIS, keep_dims=True)
 
 
 @triton.jit
@@ -87,11 +112,9 @@ def _distances(centres, means, mean):
 
 
 @triton.jit
-def _finish(results, index, live, places, size, mean, squares, divisor, ROOT: tl.constexpr):
+def _store(results, index, live, places, size, mean, spread):
     """`results` are the spread, the mean and perhaps both in fp32."""
-    place, spread = offset(index, places), squares / divisor
-    if ROOT:
-        spread = tl.sqrt_rn(spread)
+    place = offset(index, places)
     tl.store(results[0] + place, spread, live)
     tl.store(results[1] + place, mean, live)
     if len(results) > 2:
@@ -101,18 +124,19 @@ def _finish(results, index, live, places, size, mean, squares, divisor, ROOT: tl
 
 @triton.jit(do_not_specialize=["size", "count", "span"])
 def merge_splits(
-    results, parts, places, size, count, span, divisor,
+    results, parts, places, size, count, span, correction,
     ROOT: tl.constexpr, EARLY: tl.constexpr, SPLITS: tl.constexpr, KEPT: tl.constexpr,
 ):  # fmt: skip
     index = (tl.program_id(0).to(size.dtype) * KEPT + tl.arange(0, KEPT))[None, :]
     split = tl.arange(0, SPLITS).to(tl.int64)[:, None]
-    counts = tl.minimum(tl.maximum(count - split * span, 0), span).to(tl.float32)
+    shares = tl.minimum(tl.maximum(count - split * span, 0), span).to(tl.float64) / count
     live, means = index < size, parts + split * 2 * size + index
-    inside = live & (counts > 0)
+    inside = live & (shares > 0)
     if EARLY:
         gdc_wait()
-    mean, total = _merged(None, tl.load(means, inside, 0.0), tl.load(means + size, inside, 0.0), counts, count, 0)
-    _finish(results, index, live, places, size, mean, total, divisor, ROOT)
+    mean, variance = _merged(None, tl.load(means, inside, 0.0), tl.load(means + size, inside, 0.0) * shares, shares, 0)
+    spread = tl.sqrt(variance * correction) if ROOT else variance * correction
+    _store(results, index, live, places, size, mean.to(tl.float32), spread.to(tl.float32))
 
 
 @programmed
@@ -126,9 +150,9 @@ def forward(program: Program, buffers: list[Buffer], form: Form, for_backward: b
             program.call(lambda tensor: tensor.fill_(math.nan), result)
         return results
     walk, size = plan.walk([x], form.dims, program.processors), math.prod(shape)
-    divisor = float(max(0, count - form.correction))
-    parts = program.empty((walk.splits, 2, size), torch.float32) if walk.splits > 1 else None
-    numbers = *walk.indices(0), walk.places, *walk.counts, walk.span, divisor
+    correction = count / (count - form.correction) if count > form.correction else math.inf
+    parts = program.empty((walk.splits, 2, size), torch.float64) if walk.splits > 1 else None
+    numbers = *walk.indices(0), walk.places, *walk.counts, walk.span, correction
     early = program.hopper and parts is not None  # the merge is then launched while the moments still run
     flags = form.root, early
     tensors = tuple(results), parts
@@ -136,7 +160,7 @@ def forward(program: Program, buffers: list[Buffer], form: Form, for_backward: b
     if parts:
         splits = max(16, triton.next_power_of_2(walk.splits))
         kept = max(1, min(triton.next_power_of_2(size), 1024 // splits))
-        numbers = walk.places, size, count, walk.span * (count // walk.counts[1]), divisor
+        numbers = walk.places, size, count, walk.span * (count // walk.counts[1]), correction
         grid = [triton.cdiv(size, kept)]
         program.launch(merge_splits, grid, *tensors, *numbers, *flags, splits, kept, launch_pdl=early)
     return results
