@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FP32, check, check_bits, check_training, forms, through_inductor
+from support import DEVICE, FP32, check, check_bits, check_training, forms, through_inductor
 from test_segments_op import randn
 from test_segments_spellings import SPANS, H, S, args, gate_, index_of, joined, modulate_
 
@@ -260,3 +260,16 @@ def test_it_can_be_disabled():
     with fusepass.record() as report:
         torch.compile(joined, backend=fusepass.make_backend(disable=["segments"], interpret=True))(*args())
     assert not report.fused and "disabled" in report.declined[0].reason
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda a, b: a[..., 0, 0] * b[..., 0, 1] + a[..., 0, 1] * b[..., 1, 1] + a[..., 0, 2] * b[..., 2, 1],
+        lambda a, b: a.unbind(-1)[0].unbind(-1)[1] * b[..., 0, 0] + b[..., 1, 1],
+    ],
+)
+def test_entries_of_gathered_matrices_are_no_site(product):
+    args = randn(21, 8, 3, 3), torch.randint(21, (1, 6), device=DEVICE), randn(1, 6, 8, 3, 3)
+    report = check_bits(lambda table, kinds, b: product(table[kinds], b), *args)
+    assert not report.fused and not report.declined

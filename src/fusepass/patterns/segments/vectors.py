@@ -133,6 +133,8 @@ def lookup(term: Term, channels: Axis) -> Lookup | None:
         return Lookup("wrapping", replace(chosen, via=term), steps, [source], rows) if axes[2] == channels else None
     if not (parts := _table_and_index(term)):
         return None
+    if axes and axes[-1] and not indices(axes[-1]):  # single entries, as in a product of rotations, are no channels
+        return None
     table, dim, given, rank = parts
     rows = term.sizes.new_axis(table.shape[dim])
     index = _without(along, term.labelled(given, axes if op.name == "gather" else axes[dim : dim + rank]))
