@@ -247,17 +247,3 @@ def test_a_bias_that_is_overwritten_before_the_backward():
 
     report = check_training(model, *(torch.randn(2, 5, size, device=DEVICE, requires_grad=True) for size in (8, 5)))
     assert "before the backward reads it" in report.declined[0].reason
-
-
-@pytest.mark.slow
-def test_an_input_overwritten_before_the_backward_raises():
-    def model(q, k):
-        k = k.transpose(0, 1).contiguous()
-        return (q @ k.mT).softmax(-1) @ k * 2
-
-    q, k = torch.randn(2, 5, 8, device=DEVICE, requires_grad=True), torch.randn(5, 2, 8, device=DEVICE)
-    with torch.enable_grad():
-        result = through_inductor(model)(q, k)
-        k.zero_()
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            result.sum().backward()

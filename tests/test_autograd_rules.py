@@ -52,6 +52,7 @@ CASES = {
         [(6, 8), (3, 8)],
     ),
 }
+HELPERS = "sdpa_result", "snapshot", "snapshot_forward"
 COMPILERS = {"direct": None, "rewritten": rewritten, "inductor": through_inductor}
 
 
@@ -62,9 +63,12 @@ def leaves(case):
 def check_double_backward_raises(result, args):
     """A sum hands the backward a constant. Beside another term, a second derivative of zero would go unnoticed."""
     x = args[0]
-    for loss in (result.sum(), result.sum() + x.pow(3).sum(), result.square().sum() + x.pow(3).sum()):
-        with pytest.raises(RuntimeError, match="no second derivative"):
-            torch.autograd.grad(loss, x, create_graph=True)
+    for loss in (result.sum(), result.square().sum() + x.pow(3).sum()):
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        assert torch.equal(slope, torch.autograd.grad(loss, x, retain_graph=True)[0])
+        for arg in args:
+            with pytest.raises(RuntimeError, match="no second derivative"):
+                torch.autograd.grad(slope.sum() + arg.pow(3).sum(), arg, retain_graph=True)
 
 
 def check_a_retained_graph_gives_the_same_bits(result, args):
@@ -105,6 +109,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ENDINGS)
 def test_double_backward_raises_if_the_compiled_graph_saves_no_input(name):
     x, weight, out = randn(1, 2, 6).requires_grad_(), randn(2, 1, 2), randn(1, 2, 5)
@@ -112,6 +117,15 @@ def test_double_backward_raises_if_the_compiled_graph_saves_no_input(name):
         model = through_inductor(lambda x, out: ENDINGS[name](CASES["conv1d"].model(x.cumsum(2), weight), out))
         for target in (out, randn(1, 2, 5)):  # only the first call looks for the graph's node
             check_double_backward_raises([*model(x, target), target][0], [x])
+
+
+@pytest.mark.parametrize("compiler", [rewritten, pytest.param(through_inductor, marks=pytest.mark.slow)])
+def test_double_backward_raises_for_an_input_with_a_history_that_is_not_saved(compiler):
+    function = compiler(lambda x, values, gates, out: 2 * trimul(x, values, gates, out))
+    with torch.enable_grad():
+        for _ in range(2):
+            args = [leaf * 1 for leaf in leaves(CASES["trimul"])]
+            check_double_backward_raises(function(*args), args)
 
 
 def test_an_earlier_graph_may_still_take_create_graph():
@@ -176,12 +190,14 @@ def zeroed_buffers():
 
 
 def test_every_op_belongs_to_a_case():
-    assert ops_of("") == {"sdpa_result"}.union(*map(ops_of, CASES))
+    assert ops_of("") == set(HELPERS).union(*map(ops_of, CASES))
 
 
-def test_opcheck_passes_for_the_op_after_sdpa():
+@pytest.mark.parametrize("op", HELPERS)
+def test_opcheck_passes_for_the_helpers(op):
+    x = randn(2, 3, requires_grad=op != "snapshot")
     with torch.enable_grad():
-        outcome = torch.library.opcheck(torch.ops.fusepass.sdpa_result.default, (randn(2, 3).requires_grad_(),))
+        outcome = torch.library.opcheck(getattr(torch.ops.fusepass, op).default, (x if "sdpa" in op else [x],))
     assert set(outcome.values()) == {"SUCCESS"}
 
 
@@ -193,7 +209,7 @@ def test_opcheck_passes_for_every_op(name, zeroed_buffers):
         case.direct(*args)
         with torch.enable_grad():
             case.direct(*args).sum().backward()
-    made = calls.args
+    made = {op: given for op, given in calls.args.items() if op not in HELPERS}
     if name == "conv1d":  # only the pattern writes into a target
         operands, form, left, outputs, _ = made[name]
         made["conv1d_into"] = operands, randn(1, 2, outputs), form, left

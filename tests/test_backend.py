@@ -11,8 +11,7 @@ from support import BF16, DEVICE, FP16, OPTIONS, check, forms, through_inductor
 from torch._dynamo.utils import counters
 
 import fusepass
-from fusepass import backend, compat, driver
-from fusepass.graph.refusal import FallbackWarning
+from fusepass import backend, compat
 from fusepass.measure import matmul_precision, relative_error
 
 pytestmark = pytest.mark.usefixtures("large_tiles")
@@ -254,13 +253,6 @@ def test_disable(handed_over):
 
 def test_cpu_graphs_go_to_inductor(handed_over):
     assert "on the CPU" in declined_for()
-
-
-def test_a_failing_matcher_warns_once_and_falls_back(handed_over, monkeypatch):
-    monkeypatch.setattr(driver, "check", lambda *args: 1 / 0)
-    with pytest.warns(FallbackWarning, match="ZeroDivisionError") as caught:
-        assert "ZeroDivisionError" in declined_for(interpret=True)
-    assert sum(warning.category is FallbackWarning for warning in caught) == 1
 
 
 def test_graphs_without_an_anchor_are_not_traced(handed_over, monkeypatch):

@@ -16,6 +16,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import fusepass
 from fusepass import compat, ops
+from fusepass.ops import _checks
 
 randn = partial(torch.randn, device=DEVICE)
 
@@ -251,6 +252,17 @@ def test_fake_tensors_give_fake_results_and_leave_nothing_behind(function, launc
         results = compat.tree_leaves(getattr(ops, function)(**fakes | segments))
     assert not launches and all(result.fake_mode is mode for result in results)
     assert ops.segment_index(4, [(0, 4, 77)], DEVICE).tolist() == [77] * 4
+
+
+@pytest.mark.parametrize("function", sorted(set(VALID) - {"segment_index"}))
+def test_a_device_that_cannot_run_the_kernels_is_a_value_error(function, monkeypatch):
+    monkeypatch.setattr(_checks, "obstacle", lambda device, interpret: "it is too old")
+    _checks.lasting_obstacle.cache_clear()
+    try:
+        with pytest.raises(ValueError, match=f"{function} cannot run on .*too old"):
+            getattr(ops, function)(**VALID[function]())
+    finally:
+        _checks.lasting_obstacle.cache_clear()
 
 
 def test_trimul_takes_meta_tensors():

@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, DEVICE, FP16, FP32, check, check_training
+from support import BF16, DEVICE, FP16, FP32, check, check_training, rewritten
 
+import fusepass
 from fusepass.ops import _conv1d, conv1d
 
 
@@ -117,6 +118,32 @@ def test_nan_and_inf_stay_in_their_windows(channels_last):
     x[0, 0, 0], x[0, 1, 19], x[1, 2, 8] = torch.nan, torch.inf, -torch.inf
     compare(x, weight, bias, padding=(2, 0), activation="silu", train=False, channels_last=channels_last)
     compare(x, weight, bias, padding=(2, 0), channels_last=channels_last)
+
+
+@pytest.mark.parametrize("taps", [3, 12])
+@pytest.mark.parametrize("spoiled", ["x", "weight", "gradient"])
+@pytest.mark.parametrize("own", [False, True], ids=["zeros from F.pad", "its own padding"])
+def test_nothing_that_is_not_finite_spreads_further_than_in_eager(own, spoiled, taps):
+    """The reference sums only the products that exist, since what eager does with its own padding varies by library."""
+
+    def model(x, weight):
+        return F.conv1d(x, weight, padding=1, groups=4) if own else F.conv1d(F.pad(x, (1, 1)), weight, groups=4)
+
+    def reference(x, weight):
+        x, left, result = x if own else F.pad(x, (1, 1)), int(own), torch.zeros_like(tensors["gradient"])
+        for k in range(taps):
+            first, end = max(left - k, 0), min(result.shape[2], x.shape[2] + left - k)
+            result[..., first:end] += x[..., first + k - left : end + k - left] * weight[..., k]
+        return result
+
+    tensors = {"x": randn(1, 4, 30), "weight": randn(4, 1, taps), "gradient": randn(1, 4, 33 - taps)}
+    tensors[spoiled].view(4, -1)[0, 0] = tensors[spoiled].view(4, -1)[1, -1] = torch.inf
+    leaves, runs = [tensors[name].requires_grad_() for name in ("x", "weight")], []
+    with torch.enable_grad(), fusepass.record() as report:
+        for function in (rewritten(model), reference):
+            runs.append([result := function(*leaves), *torch.autograd.grad(result, leaves, tensors["gradient"])])
+    torch.testing.assert_close(*runs, equal_nan=True, rtol=1e-4, atol=1e-4)
+    assert report.fused
 
 
 def test_silu_far_from_zero():

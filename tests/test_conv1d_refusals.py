@@ -195,17 +195,6 @@ def test_an_in_place_residual_trains_on_the_models_own_copy(copied):
     assert check_training(model, *(t.requires_grad_() for t in args())).fused
 
 
-@pytest.mark.parametrize("activation", [False, True])
-def test_an_input_overwritten_before_the_backward_raises(activation):
-    x, w, _ = args()
-    with torch.enable_grad():
-        x = x.requires_grad_(activation) * 1
-        result = through_inductor(lambda x, w: depthwise(F.pad(x.mT, (3, 0)), w) * 2)(x, w.requires_grad_())
-        x.zero_()
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            result.sum().backward()
-
-
 def test_eagers_dropout_mask_needs_eagers_order():
     def model(x, w, m):
         torch.manual_seed(1)

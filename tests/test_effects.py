@@ -239,8 +239,9 @@ def test_multi_head_attention_may_have_its_result_reshaped_in_place():
     assert len(check(Model().to(DEVICE), torch.randn(5, 2, 16, device=DEVICE), mode=torch.no_grad).fused) == 1
 
 
+@pytest.mark.slow
 def test_a_function_that_reshapes_its_input_leaves_the_graph_to_inductor():
     node = function(backward=lambda x: x.unsqueeze_(0))
     with pytest.warns(FallbackWarning, match="reshapes its input"):
-        report = check_training(*gathered(lambda table, y: moments(node(table, y))))
+        report = check_training(*gathered(lambda table, y: moments(node(table, y))), compiler=through_inductor)
     assert not report.fused

@@ -5,6 +5,7 @@ As a script it runs the same steps, so that they can be watched in a new process
 
 import subprocess
 import sys
+import warnings
 from functools import partial
 
 import pytest
@@ -90,3 +91,10 @@ if __name__ == "__main__":
         fusepass.explain(function, x, *others)
         fusepass.verify(compiled, x, *others)
         print(name)
+
+
+def test_the_models_own_warnings_are_not_repeated_as_ours():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert fusepass.explain(lambda x: torch.var_mean(torch.tensor(x)), torch.randn(4)).declined
+    assert caught and not [warning for warning in caught if warning.filename.startswith(fusepass.__path__[0])]

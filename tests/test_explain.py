@@ -3,7 +3,8 @@
 import pytest
 import torch
 from blocks import Block, pair, plain
-from support import check, forms
+from support import check, forms, through_inductor
+from typing_extensions import TypedDict
 
 import fusepass
 from fusepass.report import publish
@@ -65,3 +66,48 @@ def test_records_nest_and_end():
             publish([declined])
     publish([fused])
     assert (outer.fused, outer.declined, inner.fused, inner.declined) == ([fused], [declined], [], [declined])
+
+
+def attend(z):
+    return (z @ z.mT).softmax(-1) @ z
+
+
+class Attend(torch.nn.Module):
+    def forward(self, z):
+        return attend(z)
+
+
+class Output(TypedDict):
+    z: torch.Tensor
+
+
+@pytest.mark.parametrize("tool", [fusepass.explain, fusepass.verify])
+class TestRealModels:
+    def test_a_typed_dict(self, tool):
+        assert len(tool(lambda z: Output(z=attend(z)), torch.randn(2, 6, 8)).fused) == 1
+
+    def test_a_compiled_part_that_is_not_called_hides_nothing(self, tool):
+        model = Attend()
+        model.average = torch.compile(Attend())
+        assert len(tool(model, torch.randn(2, 6, 8)).fused) == 1
+
+    @pytest.mark.parametrize("backend", ["fusepass", "inductor"])
+    @pytest.mark.parametrize("in_place", [False, True])
+    def test_only_the_compiled_blocks_are_traced(self, tool, backend, in_place):
+        model = torch.nn.Sequential(Attend(), Attend() if in_place else torch.compile(Attend(), backend=backend))
+        model[0].forward = lambda z: z[None, None, 9] if torch.compiler.is_compiling() else attend(z)
+        if in_place:
+            model[1].compile(backend=backend)
+        assert len(tool(model, torch.randn(2, 6, 8)).fused) == 1
+
+
+@pytest.mark.parametrize("setting", ["recompile_limit", "accumulated_recompile_limit"])
+def test_the_report_tells_of_the_recompile_limit(setting, monkeypatch):
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", lambda _, module, inputs: module.forward)
+    fast = through_inductor(attend, dynamic=False)
+    with torch._dynamo.config.patch({setting: 2}), fusepass.record() as report:
+        for length in range(2, 6):
+            fast(torch.randn(2, length, 8))
+    (site,) = report.declined
+    assert len(report.fused) == 2 and (site.pattern, site.source) == ("attention", report.fused[0].source)
+    assert "`attend` reached Dynamo's recompile limit" in site.reason and f"config.{setting} " in site.reason

@@ -132,6 +132,7 @@ FINDINGS = {
 
 
 @pytest.mark.parametrize("name", FINDINGS)
+@pytest.mark.slow
 def test_it_is_right_and_its_site_is_seen(name):
     report = check(FINDINGS[name])
     uncompiled = "data first" in name and torch.__version__ < "2.14"

@@ -180,6 +180,7 @@ def test_the_caches_hand_the_guard_to_no_graph_that_cannot_take_it(backend, leng
         torch.testing.assert_close(fast(x), torch.std_mean(x, 1))
 
 
+@pytest.mark.slow
 def test_the_guard_outlasts_inductors_caches(small_threshold):
     for _ in range(2):
         torch.compiler.reset()

@@ -162,8 +162,6 @@ def test_a_second_backward_needs_retain_graph_and_gives_the_same_bits():
     given = operands(3, dtype=BF16, leading=())
     with torch.enable_grad():
         total = ops.trimul(**given | {"x": (x := given["x"].requires_grad_())}).sum()
-        with pytest.raises(RuntimeError, match="no second derivative"):
-            torch.autograd.grad(total, x, create_graph=True)
         assert torch.equal(*torch.autograd.grad(total, x, retain_graph=True), *torch.autograd.grad(total, x))
         with pytest.raises(RuntimeError, match="second time"):
             total.backward()
@@ -253,7 +251,7 @@ def test_cuts_in_place_stop_the_gradients_that_eagers_do(body, expected):
 
 @pytest.mark.slow
 def test_overwriting_a_viewed_activation_before_the_backward_is_an_error():
-    block, (x, mask) = Block(lambda m, x, mask: plain(m, x.transpose(1, 2).contiguous(), mask)), trained(3)
+    block, (x, mask) = Block(lambda m, x, mask: plain(m, x.transpose(1, 2), mask)), trained(3)
     with torch.enable_grad():
         x = x * 1
         x += through_inductor(block)(x, mask)

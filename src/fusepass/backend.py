@@ -15,12 +15,13 @@ from torch.nn import Parameter
 
 from fusepass import compat
 from fusepass.driver import fuse, has_candidates
-from fusepass.first_order import first_order_only
+from fusepass.fallback import attempt
 from fusepass.graph.ir import call_name, calls
 from fusepass.graph.sharding import is_distributed
+from fusepass.ops._first_order import first_order_graph
 from fusepass.ops._library import skip_dispatch_in, skip_dispatch_in_inductor
 from fusepass.options import Options, parse, resolve
-from fusepass.report import publish
+from fusepass.report import Site
 from fusepass.retracing import join_graph
 from fusepass.strides import relocated
 
@@ -45,27 +46,39 @@ class Backend:
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
         ours, theirs = resolve(self._keywords, options or {})
-        inductor = compat.inductor(mode, theirs)
+        inductor = compat.inductor(mode, theirs)  # a bad mode or option is the caller's error, and no failure of ours
         if inductor.config.get("triton.cudagraphs"):
             self._graphing = inductor
-        split = join_graph(module, has_candidates)
-        if compat.dtensor_type() and any(map(is_distributed, calls(module))):
-            # Ranks trace DTensors differently, and on a warm start torch's cache would give one another's graph.
-            compat.add_to_cache_key(inductor, "fusepass rank", str(torch.distributed.get_rank()))
-        earlier = len(compat.size_guards())
-        sites = fuse(module, ours)
-        if added := compat.size_guards()[earlier:]:
-            # torch's caches would hand them on to a compilation that cannot take them, even to plain inductor's.
-            compat.add_to_cache_key(inductor, "fusepass guards", str([guard.expr for guard in added]))
-        if any(site.reason is None for site in sites):
-            compiled = compile_fused(module, example_inputs, inductor, ours, split)
-        else:
+        compiled, split, guards = None, None, len(compat.size_guards())
+
+        def work() -> list[Site]:
+            nonlocal compiled, split
+            split = join_graph(module, has_candidates)
+            sites = fuse(module, ours)
+            if any(site.reason is None for site in sites):
+                for_fused = _with_cache_keys(compat.inductor(mode, theirs), module, guards)
+                compiled = compile_fused(module, example_inputs, for_fused, ours, split)
+            return sites
+
+        outcome = attempt(module, work)
+        if compiled is None or outcome.failure:
+            _with_cache_keys(inductor, module, guards)
             compiled = split(inductor, module, example_inputs) if split else inductor(module, example_inputs)
-        publish(sites)  # only now: inductor may make Dynamo start over, and call us again
+        outcome.publish()
         return compiled
 
     def reset(self) -> None:
         (self._graphing or compat.inductor(None, {})).reset()
+
+
+def _with_cache_keys(inductor: Any, module: GraphModule, earlier_guards: int) -> Any:
+    if compat.dtensor_type() and any(map(is_distributed, calls(module))):
+        # Ranks trace DTensors differently, and on a warm start torch's cache would give one another's graph.
+        compat.add_to_cache_key(inductor, "fusepass rank", str(torch.distributed.get_rank()))
+    if added := compat.size_guards()[earlier_guards:]:
+        # torch's caches would hand them on to a compilation that cannot take them, even to plain inductor's.
+        compat.add_to_cache_key(inductor, "fusepass guards", str([guard.expr for guard in added]))
+    return inductor
 
 
 def compile_fused(
@@ -87,8 +100,9 @@ def compile_fused(
         inductor.config.setdefault("size_asserts", False)
     trains = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)
     trains = trains or any(_has_history(compat.example_value(node)) for node in calls(module))
-    compiled = split(inductor, module, inputs) if split else inductor(module, inputs)
-    return first_order_only(compiled) if trains else compiled
+    with compat.keeping_what_our_ops_save():
+        compiled = split(inductor, module, inputs) if split else inductor(module, inputs)
+    return first_order_graph(compiled) if trains else compiled
 
 
 def _has_history(value: Any) -> bool:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import dis
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any, NoReturn
+from unittest import mock
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
@@ -133,6 +135,99 @@ def faking(fake_mode: Any) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def watching_saved_tensors() -> Iterator[list[torch.Tensor]]:
+    """Inside `faking`, lists the tensors that autograd saves. No backward of theirs can run once it has ended."""
+    tensors: list[torch.Tensor] = []
+
+    def pack(tensor: torch.Tensor) -> int:
+        tensors.append(tensor)
+        return len(tensors) - 1
+
+    autograd = torch._C._autograd
+    was_tracing = autograd._saved_tensors_hooks_set_tracing(False)
+    why_disabled = autograd._saved_tensors_hooks_get_disabled_error_message()
+    autograd._saved_tensors_hooks_enable()
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, tensors.__getitem__):
+            yield tensors
+    finally:
+        autograd._saved_tensors_hooks_set_tracing(was_tracing)
+        if why_disabled is not None:
+            autograd._saved_tensors_hooks_disable(why_disabled, False)
+        tensors.clear()  # a saved result would keep itself alive
+
+
+@contextmanager
+def never_recomputed() -> Iterator[None]:
+    """Of the ops that AOTAutograd traces inside, under `activation_memory_budget` too. A checkpoint still decides."""
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    meta = torch.fx.traceback.get_current_meta()
+    if not torch.fx.traceback.has_preserved_node_meta() or "recompute" in meta:
+        yield
+        return
+    meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    try:
+        yield
+    finally:
+        del meta["recompute"]
+
+
+@contextmanager
+def keeping_what_our_ops_save() -> Iterator[None]:
+    """Around inductor. Its backward neither overwrites those tensors nor, at a memory budget of 0, computes them anew.
+
+    Any "donated" buffer makes a later `retain_graph=True` raise, even in a graph that would otherwise have none.
+    """
+    from torch._functorch import config
+    from torch._functorch._aot_autograd import graph_compile
+
+    collect = graph_compile.collect_bw_donated_buffer_idxs
+
+    def storages(nodes: Iterable[torch.fx.Node]) -> set[int]:
+        values = tree_leaves([node.meta.get("val") for node in nodes])
+        return {storage_key(value) for value in values if isinstance(value, torch.Tensor)}
+
+    def collect_others(forward: Any, backward: Any, metadata: Any) -> list[int]:
+        ours = storages(node for node in forward.graph.nodes if getattr(node.target, "namespace", "") == "fusepass")
+        saved = forward.graph.output_node().args[0][metadata.tensors_saved_for_backwards_slice]
+        first = metadata.num_symints_saved_for_bw
+        return [at for at in collect(forward, backward, metadata) if not storages([saved[at - first]]) & ours]
+
+    budget = {} if config.activation_memory_budget else {"activation_memory_budget": 1e-9}  # 0 ignores `MUST_SAVE`
+    with mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", collect_others), config.patch(budget):
+        yield
+
+
+@contextmanager
+def dispatch_modes_restored() -> Iterator[None]:
+    """After an error. A `RecursionError` can strike inside a mode's `__exit__`, which then leaves the mode on."""
+    state: Any = torch.utils._python_dispatch
+    modes = state._get_current_dispatch_mode_stack()
+    flags = {name: value for name, value in vars(state).items() if name.startswith("_is_in_")}
+    try:
+        yield
+    except Exception:
+        while torch._C._len_torch_dispatch_stack():
+            state._pop_mode()
+        for mode in modes:
+            state._push_mode(mode)
+        vars(state).update(flags)
+        state.set_is_in_mode_without_ignore_compile_internals(state._is_in_any_mode_without_ignore_compile_internals)
+        raise
+
+
+def copied_graphs(module: torch.fx.GraphModule) -> list[tuple[torch.fx.GraphModule, torch.fx.Graph]]:
+    """Its own graph and those of its bodies, with the source that Dynamo has noted on each input."""
+    copies = [(part, copy.deepcopy(part.graph)) for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+    for part, graph in copies:
+        for node, twin in zip(part.graph.nodes, graph.nodes, strict=True):
+            if hasattr(node, "_dynamo_source"):
+                twin._dynamo_source = node._dynamo_source
+    return copies
+
+
 def unfaked() -> AbstractContextManager[Any]:
     """Inside `faking`, runs torch calls on real tensors."""
     return _disable_current_modes()
@@ -147,6 +242,11 @@ def known_number(tensor: torch.Tensor) -> Any:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) is FakeTensor and tensor.layout == torch.strided and not is_transformed(tensor)
+
+
+def has_subclass(types: Iterable[type]) -> bool:
+    """Among the types that a dispatch mode is given."""
+    return any(kind is not FakeTensor for kind in types)
 
 
 def is_real(tensor: torch.Tensor) -> bool:
@@ -216,6 +316,11 @@ def nodes_since(start: int, values: Iterable[Any]) -> set[Any]:
 def blank_gradients(node: Any) -> list[torch.Tensor]:
     """One for each result of the autograd node's forward."""
     return [torch.empty(like.shape, dtype=like.dtype, device=like.device) for like in node._input_metadata]
+
+
+def behind_an_error(message: str, tensor: torch.Tensor, sources: Sequence[torch.Tensor]) -> torch.Tensor:
+    """An alias of `tensor` that autograd takes for a function of the `sources`, and whose backward raises."""
+    return torch._C._functions.DelayedError(message.encode(), 1 + len(sources))(tensor, *sources)[0]  # type: ignore[attr-defined]
 
 
 def function_of(node: Any) -> Any:
@@ -424,6 +529,13 @@ def backend_of(model: Any) -> tuple[Any, dict[str, Any]]:
     return (backend.compiler_fn, backend.kwargs) if backend else (None, {})
 
 
+def is_compiled(model: Any) -> bool:
+    """A module, for any backend. A function, for any but inductor, with which libraries compile their helpers."""
+    if isinstance(model, torch.nn.Module):
+        return model._compiled_call_impl is not None or hasattr(model, "_orig_mod")
+    return backend_of(model)[0] is not None
+
+
 def _tracer() -> Any:
     from torch._dynamo.symbolic_convert import tls
 
@@ -434,6 +546,34 @@ def frame_notes(tracer: Any = None) -> dict[str, Any]:
     """A place for notes on the frame that Dynamo is compiling. They outlast `trace_again`, and nothing else."""
     tracer = tracer or _tracer()
     return vars(tracer.speculation_log).setdefault("fusepass", {}) if tracer else {}
+
+
+def frame_code() -> Any:
+    """Of the frame that Dynamo is compiling, if it is compiling one."""
+    return _tracer() and _tracer().output.root_tx.f_code
+
+
+@functools.cache
+def on_recompile_limit(callback: Callable[[CodeType, str], None]) -> None:
+    """From now on it gets each function that Dynamo refuses to compile again, and the name of the limit."""
+    from torch._dynamo import convert_frame
+
+    exceeds = convert_frame.exceeds_recompile_limit
+
+    def watched(*args: Any, **kwargs: Any) -> tuple[bool, str]:
+        exceeded, setting = exceeds(*args, **kwargs)
+        if exceeded:
+            callback(sys._getframe(1).f_locals["code"], f"torch._dynamo.config.{setting}")
+        return exceeded, setting
+
+    convert_frame.exceeds_recompile_limit = watched
+
+
+def restart_signals() -> tuple[type[Exception], ...]:
+    """The exceptions by which a backend steers Dynamo."""
+    from torch._dynamo.exc import RestartAnalysis, SkipFrame
+
+    return RestartAnalysis, SkipFrame
 
 
 def graph_break() -> tuple[str, str] | None:

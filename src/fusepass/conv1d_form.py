@@ -21,6 +21,7 @@ class Form:
     dilation: int
     flipped: bool  # the weight's taps are read from the last
     silu: bool
+    skips_padding: bool  # as a convolution does its own. Otherwise an infinite tap makes NaN of it, as after `F.pad`
     dtype: torch.dtype  # of the result
     order: tuple[int, ...]  # the result's batch (0), channels (1) and time (2), from the slowest in memory
     transposed: bool  # x and the result are [B, L, C]. Views around the op would cost host time, forward and backward

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -17,15 +16,16 @@ from fusepass.graph.fusion import Context, Fusion, Pattern
 from fusepass.graph.ir import Op, Trace
 from fusepass.graph.legality import Legal, check
 from fusepass.graph.payoff import Payoff, TooSmall
-from fusepass.graph.refusal import FallbackWarning, Refusal, require
+from fusepass.graph.refusal import Refusal, require
 from fusepass.graph.rewrite import rewrite
 from fusepass.graph.shadow import called_names, shadow
 from fusepass.graph.sharding import collective_before
 from fusepass.hardware import hopper_obstacle, obstacle
+from fusepass.ops._snapshot import snapshot
 from fusepass.options import Options
 from fusepass.patterns import PATTERNS
 from fusepass.precision import torch_precision
-from fusepass.report import Site, logger
+from fusepass.report import Site
 
 Obstacle = Callable[[torch.device, bool], str | None]
 
@@ -73,20 +73,14 @@ def _candidates(module: GraphModule) -> list[Pattern]:
 
 def decide(module: GraphModule, options: Options, obstacle: Obstacle) -> Decision:
     """Its one change to `module` is to write out the nodes in which something fuses."""
-    patterns, decision, expansions = _candidates(module), Decision(), []
+    patterns, decision = _candidates(module), Decision()
     if not patterns:  # the shadow trace is too slow to run for nothing
         return decision
-    try:
-        expansions = expand(module)
-        with compat.faking(compat.fake_mode_of(module.graph)):
-            for trace in shadow(module):
-                _decide(list(_find(patterns, trace, options, obstacle, decision.payoff)), trace, decision)
-    except Exception as error:
-        logger.debug("matching failed", exc_info=True)
-        warnings.warn(f"fusepass failed on a graph and left it to inductor: {error!r}", FallbackWarning, stacklevel=1)
-        decision = Decision([Site(p.name, "unknown", f"fusepass failed on this graph: {error!r}") for p in patterns])
-    finally:
-        settle(expansions, {node for legal in decision.fused for node in legal.nodes})
+    expansions = expand(module)
+    with compat.faking(compat.fake_mode_of(module.graph)):
+        for trace in shadow(module):
+            _decide(list(_find(patterns, trace, options, obstacle, decision.payoff)), trace, decision)
+    settle(expansions, {node for legal in decision.fused for node in legal.nodes})
     return decision
 
 
@@ -154,4 +148,4 @@ def _accept(fusion: Fusion, pattern: Pattern, trace: Trace, options: Options, ob
     require(pattern.name not in options.disable, "disabled by the option fusepass.disable")
     if unsupported := obstacle(fusion.root.value.device, options.interpret):
         raise Refusal(unsupported)
-    return check(fusion, trace)
+    return check(fusion, trace, snapshot)

@@ -11,36 +11,37 @@ from torch.fx import GraphModule
 from fusepass import compat
 from fusepass.backend import options_for
 from fusepass.driver import has_candidates, survey
+from fusepass.fallback import attempt
 from fusepass.options import Options
 from fusepass.reach import reachable
-from fusepass.report import Report, publish, record
+from fusepass.report import Report, Site, record
 from fusepass.retracing import join_graph
 from fusepass.state import off_the_graph, preserved
 
-Inspector = Callable[[GraphModule, Options], None]
+Inspector = Callable[[GraphModule, Options], list[Site]]
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What would fuse on a GPU if `model` were compiled and called with these arguments. It needs no GPU.
 
     The model runs once, eagerly, in the caller's grad and autocast modes. The model, its arguments and the random
-    state are put back afterwards. A model that is compiled already lends its options.
+    state are put back afterwards. A model that is compiled already lends its options, and if only parts of it are,
+    the report is of those.
     """
     with record() as report:
-        trial_run(model, args, kwargs, publish_survey)
+        trial_run(model, args, kwargs, survey)
     return report
-
-
-def publish_survey(module: GraphModule, options: Options) -> None:
-    publish(survey(module, options))
 
 
 def inspecting(inspector: Inspector, options: Options) -> Callable[..., Any]:
     """A backend that shows `inspector` the graphs that fusepass would get, and then runs them eagerly."""
 
     def backend(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-        join_graph(module, has_candidates)
-        inspector(module, options)
+        def work() -> list[Site]:
+            join_graph(module, has_candidates)
+            return inspector(module, options)
+
+        attempt(module, work).publish()
         return module.forward
 
     return backend
@@ -52,8 +53,20 @@ def trial_run(model: Any, args: Any, kwargs: Any, inspector: Inspector) -> None:
     items = reachable(model, (args, kwargs))
     compiled = (found for found in map(compat.backend_of, items) if found[0] is not None)
     backend, settings = next(compiled, (None, {}))
-    backend = inspecting(inspector, options_for(backend, settings.get("options")))
-    args, kwargs = off_the_graph((args, kwargs))
-    # The stance is for parts that are compiled already.
-    with preserved(items), compat.throwaway_compilation(), torch.compiler.set_stance(force_backend=backend):
-        torch.compile(compat.uncompiled(model), backend=backend, dynamic=False)(*args, **kwargs)
+    graphs = []
+
+    def noting(module: GraphModule, options: Options) -> list[Site]:
+        graphs.append(module)
+        return inspector(module, options)
+
+    def run(function: Callable[..., Any]) -> None:
+        given, keywords = off_the_graph((args, kwargs))
+        # The stance is for parts that are compiled already.
+        with preserved(items), compat.throwaway_compilation(), torch.compiler.set_stance(force_backend=backend):
+            function(*given, **keywords)
+
+    backend = inspecting(noting, options_for(backend, settings.get("options")))
+    if not compat.is_compiled(model) and any(map(compat.is_compiled, items)):
+        run(model)
+    if not graphs:  # it has no compiled part, or calls none
+        run(torch.compile(compat.uncompiled(model), backend=backend, dynamic=False))

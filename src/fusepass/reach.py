@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from types import CodeType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -33,7 +34,11 @@ def slots(item: Any) -> dict[Any, Any]:
     """Those of a user's object that are set, by their descriptors."""
     kinds = (kind for kind in type(item).__mro__ if "__slots__" in vars(kind) and _is_the_users(kind.__module__))
     members = (member for kind in kinds for member in vars(kind).values() if isinstance(member, MemberDescriptorType))
-    return {member: member.__get__(item) for member in members if hasattr(item, member.__name__)}
+    values = {}
+    for member in members:
+        with suppress(AttributeError):  # `hasattr` would also find a class attribute or a `__getattr__` of that name
+            values[member] = member.__get__(item)
+    return values
 
 
 def _parts(item: Any) -> Iterable[Any]:

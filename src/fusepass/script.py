@@ -22,7 +22,8 @@ from torch.fx import GraphModule
 
 from fusepass import compat
 from fusepass.backend import Backend, default_backend, options_for
-from fusepass.explanation import inspecting, publish_survey
+from fusepass.driver import survey
+from fusepass.explanation import inspecting
 from fusepass.patterns import PATTERNS
 from fusepass.report import Report, counted, record, short, site_table, table
 
@@ -41,7 +42,7 @@ class _Watch:
 
         def watched(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
             on_gpu = any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs)
-            chosen = ours if ours and on_gpu else inspecting(publish_survey, options_for(ours, settings.get("options")))
+            chosen = ours if ours and on_gpu else inspecting(survey, options_for(ours, settings.get("options")))
             compiled = chosen(module, inputs, **settings)
             self.graphs += 1
             if ending := compat.graph_break():

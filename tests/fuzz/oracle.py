@@ -1,7 +1,7 @@
 """Runs a program in eager, in float64 and through fusepass, and compares all that a caller can see."""
 
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -58,7 +58,36 @@ def _written(program):
     return {name for name, x in tensors.items() if x._version != versions[name]}
 
 
-def run(program, function, seed=0, growth=0, wide=False):
+def _memory(tensor):
+    return tensor.untyped_storage().data_ptr()
+
+
+def _unread(program, growth):
+    """The names of the inputs and outputs that eager's backward does not read."""
+    saved = set()
+
+    def pack(tensor):
+        saved.update(map(_memory, (tensor.a, tensor.b) if isinstance(tensor, TwoTensor) else (tensor,)))
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        tensors = run(program, program.function(), growth=growth).tensors
+    return {name for name, x in tensors.items() if "put" in name.split()[0] and _memory(x) not in saved}
+
+
+@contextmanager
+def _zeroed(tensors):
+    """Unseen by autograd, as by a write through numpy."""
+    contents = [(x.untyped_storage(), x.untyped_storage().clone()) for x in tensors]
+    for storage, _ in contents:
+        storage.fill_(0)
+    yield
+    for storage, content in contents:
+        storage.copy_(content)
+
+
+def run(program, function, seed=0, growth=0, wide=False, spoiled=()):
+    """The inputs and outputs that are named as `spoiled` hold other values during the backward."""
     tensors, leaves, found = program.arguments(seed, growth, wide), {}, Run()
     draw = torch.Generator().manual_seed(seed + 1)
 
@@ -86,14 +115,16 @@ def run(program, function, seed=0, growth=0, wide=False):
         parts = (part for x in outputs for part in ((x.a, x.b) if isinstance(x, TwoTensor) else (x,)))
         named = {f"output {n}": x for n, x in enumerate(parts)}
         found.tensors = named | {f"input {name}": x for name, x in tensors.items()}
-        memories = [x.untyped_storage().data_ptr() for x in found.tensors.values() if x.numel()]
+        memories = [_memory(x) for x in found.tensors.values() if x.numel()]
         found.facts["aliases"] = list(map(memories.index, memories))
         found.facts["written"] = [x._version != before for x, before in zip(tensors.values(), versions, strict=True)]
         found.facts["requires_grad"] = [x.requires_grad for x in found.tensors.values()]
         found.facts["memory orders"] = [_order(x) for x in named.values()]
         if ends := [x for x in (*named.values(), *(tensors[name] for name in sorted(written))) if x.requires_grad]:
             seeds = [like(x, program.gradients) for x in ends]
-            gradients = torch.autograd.grad(ends, list(leaves.values()), seeds, materialize_grads=True)
+            with _zeroed(map(found.tensors.get, spoiled)):
+                how = {"materialize_grads": True, "create_graph": program.gradients == "transposed"}
+                gradients = torch.autograd.grad(ends, list(leaves.values()), seeds, **how)
             found.tensors |= {f"gradient of {name}": x for name, x in zip(leaves, gradients, strict=True)}
         if tangents:
             duals = {f"tangent of {name}": forward_ad.unpack_dual(x).tangent for name, x in named.items()}
@@ -120,7 +151,8 @@ def eager_accepts(program, growth=0):
 
 def _errors(program, compiled, seed, growth, exact):
     """For each tensor, the squares of our error, of eager's, and of what the floor is a share of."""
-    ours = run(program, compiled, seed, growth)
+    spoils = program.gradients and "inductor" not in program.modes  # whose own backward may read any input
+    ours = run(program, compiled, seed, growth, spoiled=_unread(program, growth) if spoils else ())
     eager, truth = (run(program, program.function(), seed, growth, wide) for wide in (False, True))
     for name, fact in eager.facts.items():
         assert ours.facts[name] == fact, f"{name}: {ours.facts[name]}, and in eager {fact}"

@@ -125,6 +125,8 @@ class Trace:
     position: dict[Node, int] = field(default_factory=dict)
     numbers: dict[Any, tuple[Node, int | None]] = field(default_factory=dict)  # expression: first node, and its axis
     opaque: list[Op] = field(default_factory=list)
+    saved: dict[Node, list[Value]] = field(default_factory=dict)  # what eager's backward of each node reads
+    is_recomputed: bool = False  # it is a checkpoint's body, which eager's backward runs again from its inputs
     forward_mode: bool = False  # tensors may carry tangents
 
     def opaque_between(self, first: Op, last: Op) -> Op | None:

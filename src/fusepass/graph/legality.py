@@ -14,7 +14,8 @@ from fusepass.graph.fusion import Fusion
 from fusepass.graph.ir import Op, Trace, Value
 from fusepass.graph.overwriting import check_overwrite
 from fusepass.graph.refusal import Refusal, require, require_float
-from fusepass.graph.replacement import Replacement
+from fusepass.graph.replacement import Replacement, Snapshot
+from fusepass.graph.saving import needing_snapshots
 from fusepass.graph.sharding import check_placements
 from fusepass.graph.terms import MOVES, Term
 
@@ -38,12 +39,12 @@ class Legal:
         return {op.node for op in self.covered} | {leaf.value.handles[0] for leaf in self.replacement.leaves}
 
 
-def check(fusion: Fusion, trace: Trace) -> Legal:
+def check(fusion: Fusion, trace: Trace, snapshot: Snapshot) -> Legal:
     root = fusion.root.value
     require_float(fusion.dtype)
     require(root.plain, "a tensor is of a subclass or not strided")
     require(not trace.forward_mode, "forward-mode differentiation is not supported")
-    replacement = Replacement(fusion, trace)
+    replacement = Replacement(fusion, trace, {})
     leaves = [leaf.value for leaf in replacement.leaves]
     check_placements([term.value for term in fusion.roots], leaves, bool(replacement.target or fusion.writes))
     covered = _between([*replacement.leaves, *fusion.deduced], fusion)
@@ -54,6 +55,8 @@ def check(fusion: Fusion, trace: Trace) -> Legal:
     elif replacement.results[0].target != "copy_":
         check_overwrite(fusion, replacement.target.value, replacement.writes_an_input, covered)
     _check_escapes(fusion, replacement, covered)
+    if copied := needing_snapshots(fusion, replacement, covered, trace):
+        replacement = Replacement(fusion, trace, dict.fromkeys(copied, snapshot))
     for term, node in zip(fusion.roots, replacement.results, strict=True):
         result = replacement.evaluate(node)
         same = replacement.target or (

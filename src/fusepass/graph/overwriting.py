@@ -29,7 +29,7 @@ def check_overwrite(fusion: Fusion, target: Value, is_input: bool, covered: Coll
     others = (value.storage for value in twins if value.storage is not target.storage)
     from_an_input = any(storage.external and storage.writes for storage in others)
     written_again = target.storage.external and len(target.storage.writes) > root.writes_seen
-    kept = written_again and any(value in _copied_by(user) for value in _state(root) for user in value.users)
+    kept = written_again and any(value in copied_by(user) for value in _state(root) for user in value.users)
     require(not (from_an_input or kept), "inductor would take the target and a copy of it for one tensor")
     require(not _read_late(twins, root, covered), "something computed from the target is used after the write")
 
@@ -50,7 +50,7 @@ def _is_constant(value: Value) -> bool:
     return True
 
 
-def _copied_by(op: Op) -> Iterator[Value]:
+def copied_by(op: Op) -> Iterator[Value]:
     """The inputs whose memory inductor may use for the result."""
     updates = "scatter" in op.name or (op.name.startswith("index_") and op.name != "index_select")
     for value in op.inputs if op.name in _COPYING | _ARITHMETIC or updates else ():
@@ -72,7 +72,7 @@ def _twins(target: Value) -> set[Value]:
     while pending:
         if (value := pending.pop()) not in twins:
             twins.update(_state(value))
-            pending += _copied_by(_state(value)[0].op)
+            pending += copied_by(_state(value)[0].op)
     return twins
 
 

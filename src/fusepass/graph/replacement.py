@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,12 +20,23 @@ from fusepass.graph.terms import Term
 
 _PREPARATIONS = ("reshape", "squeeze", "unsqueeze", "permute", "contiguous")
 
+Snapshot = Callable[[Any], Any]  # copies a tensor, by an op that inductor neither drops nor repeats
 Source = Value | tuple[fx.Node, int | None]
 """What feeds a placeholder: a tensor, or a number given as a node or as one axis of a node's tensor."""
 
 
+def _blank(value: Value) -> torch.Tensor:
+    return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=value.device)
+
+
+def _called(node: fx.Node, result_of: Callable[[fx.Node], Any]) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), result_of)
+    return (getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target)(*args, **kwargs)
+
+
 class Replacement:
-    def __init__(self, fusion: Fusion, trace: Trace) -> None:
+    def __init__(self, fusion: Fusion, trace: Trace, snapshots: Mapping[Value, Snapshot]) -> None:
+        """It reads a copy of each operand among the `snapshots`, and gives a copy of each result among them."""
         self.graph = fx.Graph()
         self.sources: dict[fx.Node, Source] = {}
         self.leaves: list[Term] = []
@@ -34,6 +45,8 @@ class Replacement:
         self._fusion, self._trace, self._sizes = fusion, trace, fusion.root.sizes
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
         self._inputs: dict[Any, Any] = {}
+        self._snapshots = snapshots
+        self._copies: dict[fx.Node, Any] = {}  # by the placeholder
         result = fusion.function(compat.tree_map(self._argument, fusion.operands))
         results = zip(result if fusion.beside else [result], fusion.roots, strict=True)
         self.results: list[fx.Node] = [(one if self.target else self._as_root(one, root)).node for one, root in results]
@@ -42,10 +55,21 @@ class Replacement:
         """The fake result of `node`. It is also left on each node, where inductor's passes expect one."""
         for step in self.graph.nodes:
             if compat.example_value(step) is None:
-                args, kwargs = fx.map_arg((step.args, step.kwargs), compat.example_value)
-                target = getattr(torch.Tensor, step.target) if isinstance(step.target, str) else step.target
-                compat.set_example_value(step, target(*args, **kwargs))
+                compat.set_example_value(step, _called(step, compat.example_value))
         return compat.example_value(node)
+
+    def saved_values(self) -> set[Value]:
+        """The operands and results that its backward reads, as a run on fake tensors shows."""
+        given = {node: value for node, value in self.sources.items() if isinstance(value, Value)}
+        results = {node: compat.example_value(node) for node in self.sources}
+        with torch.inference_mode(False), torch.enable_grad(), compat.watching_saved_tensors() as saved:
+            results |= {node: _blank(value).requires_grad_(value.requires_grad) for node, value in given.items()}
+            for node in (node for node in self.graph.nodes if node not in self.sources):
+                results[node] = None if node.target == "copy_" else _called(node, results.__getitem__)
+            storages = set(map(compat.storage_key, saved))
+        if not self.target:
+            given |= {node: root.value for node, root in zip(self.results, self._fusion.roots, strict=True)}
+        return {value for node, value in given.items() if compat.storage_key(results[node]) in storages}
 
     def recipe(self, node: fx.Node) -> Any:
         """A key that is equal, in any replacement, for the same view or copy of a tensor that never changes."""
@@ -54,7 +78,8 @@ class Replacement:
             constant = isinstance(value, Value) and not (value.storage.writes or value.storage.exposed)
             shareable = constant and not is_distributed(value.handles[0])  # type: ignore[union-attr]
             return (value, self._fusion.root.op.grad_enabled) if shareable else None
-        if node.target not in _PREPARATIONS or len(node.all_input_nodes) != 1 or node in self.results:
+        prepares = node.target in _PREPARATIONS or any(copy.node is node for copy in self._copies.values())
+        if not prepares or len(node.all_input_nodes) != 1 or node in self.results:
             return None
         source = self.recipe(node.all_input_nodes[0])
         return source and (source, node.target, str(node.args[1:]))
@@ -106,8 +131,11 @@ class Replacement:
         self.leaves.append(leaf)
         value = leaf.value
         require(value.plain, "a tensor is of a subclass or not strided")
-        example = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=value.device)
-        tensor = given = self._input(value, value, example)
+        tensor = given = self._input(value, value, _blank(value))
+        if value in self._snapshots and not arg.written:
+            if given.node not in self._copies:
+                self._copies[given.node] = self._snapshots[value](given)
+            tensor = self._copies[given.node]
         if value.is_host_scalar and self._fusion.root.value.device != value.device:  # a product passes it by value
             tensor = (tensor * torch.ones_like(tensor, device=self._fusion.root.value.device)).float()
         tensor = self._arranged(tensor, leaf.axes, arg.axes)
@@ -169,6 +197,7 @@ class Replacement:
 
     def _as_root(self, result: Any, term: Term) -> Any:
         """Later views, and the caller, may depend on eager's memory order."""
+        result = self._snapshots[term.value](result) if term.value in self._snapshots else result
         root, result = term.value, self._arranged(result, self._fusion.axes, term.axes)
         if self.has_layout_of(root, self.evaluate(result.node)):
             return result

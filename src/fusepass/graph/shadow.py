@@ -5,8 +5,9 @@ There casts are explicit, einsum, matmul and linear are all mm or bmm, and layer
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,7 +30,8 @@ _FROM_METADATA = frozenset({
 
 def shadow(module: GraphModule) -> list[Trace]:
     """The traces of `module` and of the checkpointed regions in it. Call it under `compat.faking`."""
-    with _modes_restored():
+    with _modes_restored(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Dynamo's own run of the graph has given them
         return _Shadow(module, reshaped_in_place(module)).run()
 
 
@@ -89,10 +91,13 @@ class _Shadow(compat.TorchDispatchMode):
 
     def run(self) -> list[Trace]:
         self.trace.forward_mode = compat.in_forward_mode() or compat.MAKE_DUAL in called_names(self.trace.module)
-        for position, node in enumerate(self.trace.module.graph.nodes):
-            self.node, self.trace.position[node] = node, position
-            self.results[node] = self._evaluate(node)
-            self._name_result(node)
+        with compat.watching_saved_tensors() as saved:
+            for position, node in enumerate(self.trace.module.graph.nodes):
+                self.node, self.trace.position[node], earlier = node, position, len(saved)
+                self.results[node] = self._evaluate(node)
+                self._name_result(node)
+                known = (self.latest.get(id(tensor)) for tensor in _tensors(saved[earlier:]))
+                self.trace.saved[node] = [value for _, value in filter(None, known)]
         self._mark_live()
         return [self.trace, *self.inner_traces]
 
@@ -127,8 +132,12 @@ class _Shadow(compat.TorchDispatchMode):
             return compat.example_value(node)
         if self._can_run(node, example) and all(map(self._knows_layout, node.all_input_nodes)):
             # Dynamo has fall-backs for ops without a fake kernel; to us they are opaque.
-            with suppress(Exception):
+            try:
                 return self._run(node, args, kwargs)
+            except RecursionError:  # the dispatch modes may be in disorder
+                raise
+            except Exception:
+                pass
         return self._opaque(node, example, _tensors((args, kwargs)), self._written_by(node))
 
     def _knows_layout(self, node: Node) -> bool:
@@ -161,6 +170,7 @@ class _Shadow(compat.TorchDispatchMode):
             raise ValueError("a custom function reshapes its input in place, so Dynamo's later shapes may be wrong")
         if body not in self.bodies:
             inner = _Shadow(body, self.reshaped)
+            inner.trace.is_recomputed = True
             with _modes_restored(), torch.set_grad_enabled(name != compat.CUSTOM_FUNCTION and torch.is_grad_enabled()):
                 traces = inner.run()
             self.inner_traces += traces if name in compat.CHECKPOINTS else []
@@ -222,7 +232,8 @@ class _Shadow(compat.TorchDispatchMode):
         if compat.dtensor_type() in types:
             return NotImplemented  # it then calls us with the ops on its shard
         kwargs = kwargs or {}
-        if compat.is_composite(func):  # under inference_mode these arrive whole
+        # Under inference_mode these arrive whole. A subclass may handle one itself, as a nested tensor does `size`.
+        if compat.is_composite(func) and not compat.has_subclass(types):
             with self:
                 return func.decompose(*args, **kwargs)
         parameters = compat.schema(func).arguments

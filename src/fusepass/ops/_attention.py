@@ -15,13 +15,15 @@ import torch
 from torch import Tensor
 
 from fusepass import compat
-from fusepass.attention_form import MASKED_OUT, Form, Step
+from fusepass.attention_form import Form, Step
 from fusepass.hardware import obstacle
+from fusepass.ops._first_order import first_order
 from fusepass.ops._library import applied, needs_no_dispatch, register, viewed_inputs
+from fusepass.ops._snapshot import snapshot
 from fusepass.precision import torch_precision
 from fusepass.strides import dense_strides, order_of
 
-__all__ = ["LONGEST", "MASKED_OUT", "UNLIMITED", "WIDEST", "Change", "beats_cudnn", "call"]
+__all__ = ["LONGEST", "UNLIMITED", "WIDEST", "Change", "beats_cudnn", "call"]
 
 WIDEST = 256  # channels in a head
 UNLIMITED = 2**30  # as a limit of a band
@@ -65,6 +67,7 @@ def call(
     if dropout:  # torch's own generator makes them, so seeds, checkpointing and CUDA graphs work as for any dropout
         shape = [q.size(axis) for axis in range(len(order) - 2)] + [1, k.size(-2) + q.size(-2)]
         drawn = torch.randint_like(q.new_empty(shape, dtype=torch.int32), -(2**31), 2**31 - 1)
+        drawn = snapshot(drawn) if differentiable else drawn  # to save memory, inductor might draw them again
         operands += drawn.narrow(-1, k.size(-2), q.size(-2)).transpose(-1, -2), drawn.narrow(-1, 0, k.size(-2))
     axes = ",".join([str(axis) for axis in order])
     form = f"{int(sinks is not None)} {int(bool(dropout))} {int(rounds)} {precision} {axes} {' '.join(steps)}"
@@ -191,9 +194,8 @@ class _Differentiable(torch.autograd.Function):
         return out, *saved
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, d_out: Tensor | None, *unused: Any) -> tuple[Any, ...]:  # type: ignore[override]
-        if torch.is_grad_enabled():
-            raise RuntimeError("fusepass's attention has no second derivative, so it cannot take create_graph=True")
         saved, needed, form = ctx.saved_tensors, ctx.needs_input_grad[2:], _parse(ctx.settings[0])
         gradients: list[Tensor | None] = [None] * len(needed)
         if d_out is None:

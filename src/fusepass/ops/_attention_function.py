@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusepass.ops._attention import LONGEST, UNLIMITED, WIDEST, Change, call
 from fusepass.ops._checks import broadcasts, check_can_run, check_dense, check_float
+from fusepass.ops._snapshot import snapshot
 from fusepass.precision import check_precision
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -32,6 +33,8 @@ def attention(
     precision: str | None = None,
 ) -> Tensor:
     """softmax(scale · Q Kᵀ + biases) V, with gradients for the three, the biases and the sinks.
+
+    The backward reads `query`, `key` and `value`, and copies of the other tensors.
 
     Args:
         query: [..., H, Lq, D], in float32, bfloat16 or float16, with any strides. D is at most 256.
@@ -65,6 +68,10 @@ def attention(
         zero = torch.stack([x.flatten()[:0].sum().to(query.dtype) for x in learned]).sum()
         return zero + query.new_zeros((*scores[:-1], value.shape[-1]))
 
+    differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in learned)
+    if differentiable:
+        biases = [snapshot(tensor) for tensor in biases]
+        mask, sinks = (None if tensor is None else snapshot(tensor) for tensor in (mask, sinks))
     shared = list(map(max, _outer_sizes(key, len(scores)), _outer_sizes(value, len(scores))))
     groups = outer[-1] // shared[-1] if outer else 1
 
@@ -97,7 +104,7 @@ def attention(
         rounds=True,
         precision=precision,
         order=range(q.ndim),
-        differentiable=torch.is_grad_enabled() and any(tensor.requires_grad for tensor in learned),
+        differentiable=differentiable,
     )
     return result if result.ndim == len(scores) else result.view(*outer, queries, value.shape[-1])
 

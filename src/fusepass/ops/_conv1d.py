@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fusepass import compat
 from fusepass.conv1d_form import Form
+from fusepass.ops._first_order import first_order
 from fusepass.ops._library import Programs, applied, needs_no_dispatch, register, viewed_inputs
 from fusepass.strides import dense_strides
 
@@ -28,11 +29,13 @@ def form(
     silu: bool,
     dtype: torch.dtype,
     order: Sequence[int],
+    skips_padding: bool,
     transposed: bool = False,
     gates: Iterable[str] = (),
 ) -> str:
     """A `Form`, as the ops take it."""
-    words = dilation, int(flipped), int(silu), str(dtype)[6:], "".join(map(str, order)), int(transposed), *gates
+    flags = int(flipped), int(silu), int(skips_padding)
+    words = dilation, *flags, str(dtype)[6:], "".join(map(str, order)), int(transposed), *gates
     return " ".join(map(str, words))
 
 
@@ -47,9 +50,9 @@ def call_into(operands: list[Any], out: Any, form: str, left: Any) -> Any:
 
 @functools.cache
 def _parse(form: str) -> Form:
-    dilation, flipped, silu, dtype, order, transposed, *gates = form.split()
+    dilation, flipped, silu, skips, dtype, order, transposed, *gates = form.split()
     layout = tuple(map(int, order)), transposed == "1"
-    return Form(int(dilation), flipped == "1", silu == "1", getattr(torch, dtype), *layout, tuple(gates))
+    return Form(int(dilation), flipped == "1", silu == "1", skips == "1", getattr(torch, dtype), *layout, tuple(gates))
 
 
 @functools.cache
@@ -98,14 +101,17 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Callable[..., Tensor], settings: tuple[Any, ...], *operands: Tensor) -> Tensor:
         ctx.settings = settings
-        ctx.save_for_backward(*operands)
+        reads_bias = len(operands) < 3 or _parse(settings[0]).silu
+        ctx.unread_bias = None if reads_bias else operands[2].dtype
+        ctx.save_for_backward(*(operands if reads_bias else operands[:2]))
         return run(list(operands), *settings)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
-        if torch.is_grad_enabled():
-            raise RuntimeError("fusepass's conv1d has no second derivative, so it cannot take create_graph=True")
         tensors, (for_x, *for_others) = [*ctx.saved_tensors, dy], ctx.needs_input_grad[2:]
+        if ctx.unread_bias:  # the op takes its gradient's shape and dtype from it
+            tensors.insert(2, tensors[1].new_empty(tensors[1].shape[:1], dtype=ctx.unread_bias))
         is_plain, parameters = needs_no_dispatch(tensors), any(for_others)
         strides = tensors[0].stride() if is_plain else [compat.hint(stride) for stride in tensors[0].stride()]
         order = sorted(range(3), key=strides.__getitem__, reverse=True) if for_x else []

@@ -10,6 +10,7 @@ from torch import Tensor
 from fusepass.conv1d_form import MOST_TAPS, WIDEST_GROUP
 from fusepass.ops import _conv1d
 from fusepass.ops._checks import check_can_run, check_dense, check_float, is_integer
+from fusepass.ops._snapshot import snapshot
 
 _PADDING_BELOW = 2**31
 
@@ -59,8 +60,11 @@ def conv1d(
         channels_last = x.shape[1] > 1 and x.stride(1) < x.stride(2)
     operands = [x, weight] if bias is None else [x, weight, bias]
     order = (0, 2, 1) if channels_last else (0, 1, 2)
-    form = _conv1d.form(dilation=dilation, flipped=False, silu=activation == "silu", dtype=x.dtype, order=order)
+    silu = activation == "silu"
+    form = _conv1d.form(dilation=dilation, flipped=False, silu=silu, skips_padding=True, dtype=x.dtype, order=order)
     differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
+    if differentiable and silu and bias is not None:  # only SiLU's backward reads it, and eager's does not
+        operands[2] = snapshot(bias)
     return _conv1d.call(operands, form, left, outputs, differentiable=differentiable)
 
 

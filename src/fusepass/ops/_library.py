@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusepass import compat
+from fusepass.ops._first_order import anchored
 
 _LIBRARY = torch.library.Library("fusepass", "DEF")
 _DIRECT: list[Any] = []  # the ops without autograd
@@ -38,8 +39,10 @@ def applied(function: Any, run: Callable[..., Any], op: Any, settings: tuple[Any
     An operand may be None.
     """
     if needs_no_dispatch([tensor for tensor in operands if tensor is not None]):
-        return super(torch.autograd.Function, function).apply(run, settings, *operands)  # type: ignore[attr-defined]
-    return function.apply(op, settings, *operands)
+        results = super(torch.autograd.Function, function).apply(run, settings, *operands)  # type: ignore[attr-defined]
+    else:
+        results = function.apply(op, settings, *operands)
+    return anchored(results, operands)
 
 
 def viewed_inputs(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

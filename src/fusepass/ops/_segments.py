@@ -16,8 +16,10 @@ from torch import Tensor
 
 from fusepass import compat
 from fusepass.ops import _segments_bounds as bounded
+from fusepass.ops._first_order import anchored, first_order
 from fusepass.ops._forms import parsed
 from fusepass.ops._library import register, viewed_inputs
+from fusepass.ops._snapshot import snapshot
 from fusepass.segments_form import Form, Operands, table_rows
 
 
@@ -66,10 +68,6 @@ def _run_backward(
     return bounded.backward(form.operands(tensors[:-1]), tensors[-1], form, bounds, dx_dtype, summing)
 
 
-def _copy(tensors: list[Tensor]) -> Tensor:
-    return tensors[0].clone()
-
-
 def _fake_forward(tensors: list[Tensor], spelling: str, bounds: list[Any]) -> Tensor:
     x, form = tensors[0], parsed(Form, spelling)
     length = x.shape[-2]
@@ -106,15 +104,14 @@ class _Differentiable(torch.autograd.Function):
         reads = reads._replace(addend="x" in form.updated and ctx.summing if form.addend else None)
         saved = [tensor if read else None for tensor, read in zip(tensors, reads.flat(), strict=True)]
         if form.overwritten and reads.x:
-            copy = _COPY([operands.x])
+            copy = snapshot(operands.x)
             saved = [copy if tensor is operands.x else tensor for tensor in saved]
         ctx.save_for_backward(*saved)
         return _INFERENCE(list(tensors), spelling, bounds)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
-        if torch.is_grad_enabled():
-            raise RuntimeError("fusepass's segments have no second derivative, so they cannot take create_graph=True")
         form, saved = parsed(Form, ctx.settings[0]), ctx.saved_tensors
         tensors = [dy if tensor is None else tensor for tensor in saved]  # it stands in for what is not read
         unread = viewed_inputs([tensor for tensor in saved if tensor is not None])
@@ -138,7 +135,7 @@ def _for_tables(sums: Tensor | None, shapes: Sequence[Any]) -> list[Any]:
 
 
 def _with_autograd(tensors: list[Tensor], spelling: str, bounds: list[Any]) -> Tensor:
-    return _Differentiable.apply(spelling, bounds, *tensors)
+    return anchored(_Differentiable.apply(spelling, bounds, *tensors), tensors)
 
 
 _ARGUMENTS = "Tensor[] operands, str form, SymInt[] bounds"
@@ -149,8 +146,6 @@ _INTO = register(
     _run_into,
     lambda *arguments: None,
 )
-# Inductor would drop a `clone`, and save the graph input that is about to be written.
-_COPY = register("segments_copy(Tensor[] operands) -> Tensor", _copy, _copy)
 _BACKWARD = register(
     f"segments_backward({_ARGUMENTS}, ScalarType? dx_dtype, bool summing, Tensor[] unread) -> Tensor[]",
     _run_backward,

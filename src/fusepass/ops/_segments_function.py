@@ -15,6 +15,7 @@ from fusepass import compat
 from fusepass.ops import _segments
 from fusepass.ops._checks import check_can_run, check_dense, check_float, is_integer
 from fusepass.ops._forms import spelled
+from fusepass.ops._snapshot import snapshot
 from fusepass.segments_form import ROUNDINGS, Operands, Segment
 
 _MOST_INDICES = 64
@@ -154,6 +155,9 @@ def _update(target: Tensor, name: str, operands: Operands, steps: dict[str, Any]
     """`target` is the operand called `name`."""
     settings = {"order": tuple(range(target.ndim)), "choice": "index", **steps}
     differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands.flat())
+    if differentiable:  # as in eager, the backward reads neither the caller's tables nor its index
+        scales, shifts = ([snapshot(table) for table in tables] for tables in (operands.scales, operands.shifts))
+        operands = operands._replace(scales=scales, shifts=shifts, index=snapshot(operands.index))
     if differentiable or torch.compiler.is_compiling():  # graph/overwriting.py has inductor's faults with a write
         form = spelled(target.dtype, **settings, gaps=name, overwritten=operands.x is target)
         return target.copy_(_segments.call(operands, form, [], differentiable=differentiable))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fusepass import compat
+from fusepass.ops._first_order import first_order
 from fusepass.ops._forms import changed, parsed, spelled
 from fusepass.ops._library import applied, needs_no_dispatch, register, viewed_inputs
 from fusepass.precision import torch_precision
@@ -177,9 +178,8 @@ class _Differentiable(torch.autograd.Function):
         return result
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
-        if torch.is_grad_enabled():
-            raise RuntimeError("fusepass's trimul has no second derivative, so it cannot take create_graph=True")
         held = dict(zip(ctx.schedule.saved, ctx.saved_tensors, strict=True), dy=dy)
         compat.release_saved_tensors(ctx)
         gradients = {"residual": dy}  # autograd sums and casts it as the residual needs

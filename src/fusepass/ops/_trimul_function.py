@@ -163,4 +163,4 @@ def _check_can_run(operands: dict[str, Any]) -> None:
             if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
                 raise RuntimeError(f"{name} has a tangent, and trimul has no forward-mode derivative")
     if not operands["x"].is_meta and (reason := lasting_obstacle(operands["x"].device)):
-        raise RuntimeError(f"fusepass.ops.trimul cannot run on x: {reason}")
+        raise ValueError(f"trimul cannot run on x: {reason}")

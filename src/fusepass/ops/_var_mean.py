@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fusepass import compat
+from fusepass.ops._first_order import anchored, first_order
 from fusepass.ops._forms import parsed, spelled
 from fusepass.ops._library import register
 from fusepass.strides import dense_strides, order_of
@@ -76,9 +77,8 @@ class _Differentiable(torch.autograd.Function):
         return spread, mean
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, dspread: Tensor | None, dmean: Tensor | None) -> tuple[Any, None]:  # type: ignore[override]
-        if torch.is_grad_enabled():
-            raise RuntimeError("fusepass's var_mean has no second derivative, so it cannot take create_graph=True")
         (x, both), form = ctx.saved_tensors, parsed(Form, ctx.form)
         count = form.count(x.shape)
         undefined = len(form.dims) == x.ndim and count <= form.correction
@@ -99,7 +99,7 @@ class _Differentiable(torch.autograd.Function):
 
 
 def _with_autograd(operands: list[Tensor], form: str) -> list[Tensor]:
-    return list(_Differentiable.apply(operands[0], form))
+    return list(anchored(_Differentiable.apply(operands[0], form), operands))
 
 
 _INFERENCE = register("var_mean(Tensor[] operands, str form, bool for_backward) -> Tensor[]", _run, _fake)

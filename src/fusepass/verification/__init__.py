@@ -12,7 +12,7 @@ from fusepass.driver import decide
 from fusepass.explanation import trial_run
 from fusepass.hardware import obstacle
 from fusepass.options import Options
-from fusepass.report import publish, record
+from fusepass.report import Site, record
 from fusepass.verification.probe import Compiled, Probe
 from fusepass.verification.region import Region
 from fusepass.verification.results import Check, Verification
@@ -25,15 +25,15 @@ def verify(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificat
 
     The model runs once, eagerly, in the caller's grad and autocast modes, and each site gets the tensors that it has
     there. The model, its arguments and the random state are put back afterwards. A model that is compiled already
-    lends its options. CPU tensors go through Triton's interpreter, which is slow: keep them small.
+    lends its options, and if only parts of it are, those are checked. CPU tensors go through Triton's interpreter,
+    which is slow: keep them small.
     """
     probes: list[Probe] = []
     compiled: Compiled = {}
 
-    def instrument(module: GraphModule, options: Options) -> None:
+    def instrument(module: GraphModule, options: Options) -> list[Site]:
         options = replace(options, interpret=True)
         decision = decide(module, options, obstacle)
-        publish(decision.sites)
         traces = {legal: trace for trace, chosen, _ in decision.rewrites for legal in chosen}
         added = [Probe(site, Region(legal, traces[legal]), options, compiled) for legal, site in decision.fused.items()]
         for probe in added:
@@ -41,6 +41,7 @@ def verify(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificat
         for trace in set(traces.values()):
             trace.module.recompile()
         probes.extend(added)
+        return decision.sites
 
     with record() as report:
         trial_run(model, args, kwargs, instrument)

@@ -17,6 +17,7 @@ from torch import float32
 from fusepass.conv1d_form import Form
 from fusepass.kernels.conv1d import plan, tuning
 from fusepass.kernels.conv1d.runs import (
+    existing,
     filtered,
     first_step,
     joined,
@@ -27,7 +28,6 @@ from fusepass.kernels.conv1d.runs import (
     read_taps,
     repeated,
     spread,
-    within,
     write,
 )
 from fusepass.kernels.program import Buffer, Program, programmed
@@ -35,7 +35,6 @@ from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 from fusepass.strides import dense_strides
 
 _ORIGIN_UNIT = tl.constexpr(8)  # no access has a larger one
-_GUARDED_TAPS = tl.constexpr(8)  # with more, the predicates that keep 0 · inf out of dweight would triple the time
 
 
 @dataclass(frozen=True)
@@ -86,25 +85,26 @@ def _store_sums(rows, sums, block, P: tl.constexpr):
 
 
 @triton.jit
-def _through_silu(dy, exists, around, taps, offset, live, P: tl.constexpr):
+def _through_silu(dy, exists, around, inside, taps, offset, live, P: tl.constexpr):
     """dz, from the x `around` the same steps."""
     dz = ()
     for step in tl.static_range(len(dy)):
-        z = _sum_among(filtered(offset, taps, around, step, 1), P.input_lanes, 1)
+        z = _sum_among(filtered(offset, taps, around, inside, step, 1), P.input_lanes, 1)
         gate = sigmoid_of_exponent(z * NEGATIVE_LOG2E)
         dz += (tl.where(live & exists[step], dy[step] * gate * (1.0 + z * (1.0 - gate)), 0.0),)
     return dz
 
 
 @triton.jit
-def _with_products(sums, own, dz, exists):
+def _with_products(sums, own, inside, dz, exists):
     """Adds a run's share to each tap's sum. dz starts K − 1 steps before the `own` steps of x."""
     added = ()
     for k in tl.static_range(len(sums)):
         total = sums[k]
         for step in tl.static_range(len(own)):
             more = tl.fma(own[step], dz[step + len(sums) - 1 - k], total)
-            total = tl.where(exists[step + len(sums) - 1 - k], more, total) if len(sums) <= _GUARDED_TAPS else more
+            counts = exists[step + len(sums) - 1 - k]
+            total = tl.where(counts if inside is None else counts & inside[step], more, total)
         added += (total,)
     return added
 
@@ -125,22 +125,25 @@ def differentiate(
     for item in range(part * share, tl.minimum(part * share + share, items)):
         batch = item // stretches
         start = multiple(origin, _ORIGIN_UNIT) + first_step(item % stretches, place, P)
-        begin, exists = start - multiple(shift, DY.unit), ()
+        begin = start - multiple(shift, DY.unit)
         dz = read(dy, batch, target, live, begin, outputs, -DY.phase - BACK, P.steps + BACK, DY, P)
-        for step in tl.static_range(len(dz)):
-            exists += (within(begin + (step - DY.phase - BACK) * P.dilation, outputs),)
+        exists = existing(begin, outputs, -DY.phase - BACK, len(dz), P)
         if P.silu:
             around = read(x, batch, source, live, start, length, -BACK, P.steps + 2 * BACK, X, P)
-            own, dz = around[BACK : BACK + P.steps], _through_silu(dz, exists, around, taps, offset, live, P)
+            inside = existing(start, length, -BACK, len(around), P) if P.skips_padding else None
+            own, dz = around[BACK : BACK + P.steps], _through_silu(dz, exists, around, inside, taps, offset, live, P)
         elif W.parameters:
             own = read(x, batch, source, live, start, length, 0, P.steps, X, P)
         if W.input:
             results = ()
             for step in tl.static_range(len(dz) - BACK):
-                results += (_sum_among(filtered(zero, taps, dz, step + BACK, -1), P.output_lanes, P.input_lanes),)
+                results += (
+                    _sum_among(filtered(zero, taps, dz, exists, step + BACK, -1), P.output_lanes, P.input_lanes),
+                )
             write(dx, batch, source, live & (o == 0), start, length, results, DX, P)
         if W.parameters:
-            tap_sums = _with_products(tap_sums, own, dz, exists)
+            own_inside = existing(start, length, 0, len(own), P) if P.skips_padding else None
+            tap_sums = _with_products(tap_sums, own, own_inside, dz, exists)
             for step in tl.static_range(len(own)):
                 bias_sum += dz[step + BACK - W.bias_tap]
     if W.parameters:
@@ -179,11 +182,11 @@ def backward(
     tiles = tuning.backward(task)
     P = plan.plan(operands, form, task, tiles, x.shape[1] // task.inputs * task.pairs, left)
 
-    # The runs must reach all of x, and all of dy as the bias's tap sees it.
+    # The runs must reach all of x, and all of dy as the bias's tap sees it. Zeros that count are a part of x.
     tap = min(max(left // P.dilation, 0), P.taps - 1)
-    lead = left - tap * P.dilation
-    origin = min(0, -lead) // _ORIGIN_UNIT.value * _ORIGIN_UNIT.value
-    stretches = P.stretches(max(x.shape[2], dy.shape[2] - lead) - origin)
+    first, last = (tap, tap) if form.skips_padding else (0, P.taps - 1)
+    origin = min(0, first * P.dilation - left) // _ORIGIN_UNIT.value * _ORIGIN_UNIT.value
+    stretches = P.stretches(max(x.shape[2], dy.shape[2] + last * P.dilation - left) - origin)
     items = x.shape[0] * stretches
     share = max(1, min(triton.cdiv(items * P.blocks, tiles.programs), items))
     count = triton.cdiv(items, share)

@@ -8,6 +8,7 @@ import triton.language as tl
 from fusepass.conv1d_form import Form
 from fusepass.kernels.conv1d import plan, tuning
 from fusepass.kernels.conv1d.runs import (
+    existing,
     filtered,
     first_step,
     lanes,
@@ -51,9 +52,10 @@ def convolve(
         run = read(x, batch, source, live, begin, length, -X.phase, P.steps + P.taps - 1, X, P)
         if BEFORE is not None:
             run = _times(run, read(before, batch, source, live, begin, length, -X.phase, len(run), BEFORE, P))
+        exists = existing(begin, length, -X.phase, len(run), P) if P.skips_padding else None
         taps, sums = read_taps(weight, channel, member, live, P), ()
         for step in tl.static_range(len(totals)):
-            sums += (filtered(totals[step], taps, run, step, 1),)
+            sums += (filtered(totals[step], taps, run, exists, step, 1),)
         totals = sums
     if P.silu:
         gated = ()

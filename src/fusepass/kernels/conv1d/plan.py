@@ -28,6 +28,7 @@ class Plan:
     flipped: bool
     biased: bool
     silu: bool
+    skips_padding: bool
     long: bool  # times need 64 bits
     channel_lanes: int
     time_lanes: int
@@ -106,6 +107,7 @@ def plan(operands: list[Buffer], form: Form, task: Task, tiles: Tiles, channels:
         flipped=form.flipped,
         biased=len(operands) == 3,
         silu=form.silu,
+        skips_padding=form.skips_padding,
         long=operands[0].shape[2] + task.length + abs(left) + overhang >= 2**30,
         channel_lanes=channel_lanes,
         time_lanes=tiles.lanes // channel_lanes,

@@ -177,8 +177,21 @@ def read_bias(bias, channel, live, P: tl.constexpr):
 
 
 @triton.jit
-def filtered(total, taps, run, FIRST: tl.constexpr, DIRECTION: tl.constexpr):
-    """total + Σk taps[k] · run[FIRST + DIRECTION · k]"""
+def existing(start, length, FIRST: tl.constexpr, COUNT: tl.constexpr, P: tl.constexpr):
+    """Whether each step of the run that `read` gives lies inside the tensor."""
+    flags = ()
+    for step in tl.static_range(COUNT):
+        flags += (within(start + (FIRST + step) * P.dilation, length),)
+    return flags
+
+
+@triton.jit
+def filtered(total, taps, run, exists, FIRST: tl.constexpr, DIRECTION: tl.constexpr):
+    """total + Σk taps[k] · run[FIRST + DIRECTION · k]
+
+    Unless `exists` is None, the sum is over those steps alone: an infinite tap would make a NaN of another's zero.
+    """
     for k in tl.static_range(len(taps)):
-        total = tl.fma(taps[k], run[FIRST + DIRECTION * k], total)
+        more = tl.fma(taps[k], run[FIRST + DIRECTION * k], total)
+        total = more if exists is None else tl.where(exists[FIRST + DIRECTION * k], more, total)
     return total

@@ -13,6 +13,7 @@ from fusepass.graph.fusion import Context, Fusion, Operand, example
 from fusepass.graph.indices import Axis, Window, atoms, extent
 from fusepass.graph.ir import Size
 from fusepass.graph.layout import later_uses, memory_order
+from fusepass.graph.sameness import same
 from fusepass.graph.terms import Term
 from fusepass.ops import _conv1d as ops
 from fusepass.patterns.conv1d.after import Result
@@ -34,7 +35,8 @@ def fusion(operands: Operands, result: Result, context: Context) -> Fusion:
         if transposed := [atoms(axis) for axis in root.axes[-1:]] == [atoms(axes[1])]:
             signals = [Operand(signal.term, _time_before_channels(signal.axes)) for signal in signals]
             axes = _time_before_channels(axes)
-        form = ops.form(**settings, order=order, transposed=transposed, gates=gates)
+        skips_padding = not same(result.convolved.op.args["padding"][0], 0)
+        form = ops.form(**settings, skips_padding=skips_padding, order=order, transposed=transposed, gates=gates)
         function = partial(_call, form=form, differentiable=root.value.requires_grad)
         runner = "into its target" if result.target else "time-contiguous" if order[-1] == 2 else "channels last"
     arguments = {
