@@ -84,7 +84,8 @@ def test_no_other_kernel_runs(options):
     fast, seed, leaves = compiled(mamba), torch.randn_like(x), [t.requires_grad_() for t in (x, w, b)]
     with torch.enable_grad():
         launched = kernels(lambda: torch.autograd.grad(fast(*leaves), leaves, seed))
-    assert launched == ["convolve", "differentiate", "add_parts"]
+    assert "Memcpy" in launched[0]  # the snapshot of the bias
+    assert launched[1:] == ["convolve", "differentiate", "differentiate_stepwise", "add_parts"]
 
 
 def test_no_copy_between_two_projections():

@@ -146,6 +146,23 @@ def test_nothing_that_is_not_finite_spreads_further_than_in_eager(own, spoiled, 
     assert report.fused
 
 
+@pytest.mark.parametrize(
+    ("inputs", "dilation", "channels_last"), [(1, 1, False), (1, 1, True), (3, 2, True)], ids=["time", "last", "groups"]
+)
+def test_the_stepwise_paths_are_right_for_the_finite_channels(inputs, dilation, channels_last):
+    """One infinite tap sends all the channels of its program there."""
+    x, weight, bias = operands(2, 6, 19, 3, inputs, channels_last=channels_last)
+    settings, runs = {"padding": (4, 1), "dilation": dilation, "activation": "silu"}, []
+    seed = torch.randn_like(written_out(x, weight, bias, **settings))
+    for function, tap in ((conv1d, torch.inf), (written_out, 0.0)):
+        weight[0, 0, 0] = tap
+        with torch.enable_grad():
+            leaves = [tensor.detach().requires_grad_() for tensor in (x, weight, bias)]
+            dx, dweight, dbias = torch.autograd.grad(y := function(*leaves, **settings), leaves, seed)
+        runs.append([y[:, inputs:], dx[:, inputs:], dweight[inputs:], dbias[inputs:]])
+    torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-4)
+
+
 def test_silu_far_from_zero():
     x, weight, bias = operands(1, 4, 16, 2)
     compare(x * 200, weight, bias, padding=(1, 0), activation="silu")

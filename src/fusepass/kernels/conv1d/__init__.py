@@ -7,4 +7,5 @@
 A program is a vector of lanes. Each lane holds one channel and a run of steps in registers, as a tuple with one
 element for each step, so that a shift in time is only another index into the tuple. `runs` moves such tuples from
 and to memory, in any layout. `plan` chooses the lanes, and `forward` and `backward` hold a kernel and its launch.
+`stepwise` has the parts of their slow paths for data that is not finite.
 """

@@ -2,8 +2,9 @@
 
     dx[s] = Σk weight[k] · dz[s + left − k]      dweight[k] = Σs x[s] · dz[s + left − k]      dbias = Σt dz[t]
 
-One pass reads x and dy, computes z again, writes dx, and leaves each program's part of the two sums. A small second
-kernel adds the parts in a fixed order. A lane's channel is a pair of an input and an output of one group.
+One pass reads x and dy, computes z again, writes dx, and leaves each program's part of the two sums. A second kernel
+ends at once unless that met an inf or a NaN, and a small third adds the parts in a fixed order. A lane's channel is a
+pair of an input and an output of one group.
 """
 
 from __future__ import annotations
@@ -17,7 +18,6 @@ from torch import float32
 from fusepass.conv1d_form import Form
 from fusepass.kernels.conv1d import plan, tuning
 from fusepass.kernels.conv1d.runs import (
-    existing,
     filtered,
     first_step,
     joined,
@@ -28,13 +28,17 @@ from fusepass.kernels.conv1d.runs import (
     read_taps,
     repeated,
     spread,
+    within,
     write,
 )
+from fusepass.kernels.conv1d.stepwise import add_product, any_not_finite, read_step, read_tap, write_step
+from fusepass.kernels.launcher import loosened
 from fusepass.kernels.program import Buffer, Program, programmed
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 from fusepass.strides import dense_strides
 
 _ORIGIN_UNIT = tl.constexpr(8)  # no access has a larger one
+_GUARDED_TAPS = tl.constexpr(8)  # with more, these predicates would triple the time. `differentiate_stepwise` mends
 
 
 @dataclass(frozen=True)
@@ -85,26 +89,30 @@ def _store_sums(rows, sums, block, P: tl.constexpr):
 
 
 @triton.jit
-def _through_silu(dy, exists, around, inside, taps, offset, live, P: tl.constexpr):
+def _through_silu_at(dy, z, exists):
+    gate = sigmoid_of_exponent(z * NEGATIVE_LOG2E)
+    return tl.where(exists, dy * gate * (1.0 + z * (1.0 - gate)), 0.0)
+
+
+@triton.jit
+def _through_silu(dy, exists, around, taps, offset, live, P: tl.constexpr):
     """dz, from the x `around` the same steps."""
     dz = ()
     for step in tl.static_range(len(dy)):
-        z = _sum_among(filtered(offset, taps, around, inside, step, 1), P.input_lanes, 1)
-        gate = sigmoid_of_exponent(z * NEGATIVE_LOG2E)
-        dz += (tl.where(live & exists[step], dy[step] * gate * (1.0 + z * (1.0 - gate)), 0.0),)
+        z = _sum_among(filtered(offset, taps, around, step, 1), P.input_lanes, 1)
+        dz += (_through_silu_at(dy[step], z, live & exists[step]),)
     return dz
 
 
 @triton.jit
-def _with_products(sums, own, inside, dz, exists):
+def _with_products(sums, own, dz, exists):
     """Adds a run's share to each tap's sum. dz starts K − 1 steps before the `own` steps of x."""
     added = ()
     for k in tl.static_range(len(sums)):
         total = sums[k]
         for step in tl.static_range(len(own)):
             more = tl.fma(own[step], dz[step + len(sums) - 1 - k], total)
-            counts = exists[step + len(sums) - 1 - k]
-            total = tl.where(counts if inside is None else counts & inside[step], more, total)
+            total = tl.where(exists[step + len(sums) - 1 - k], more, total) if len(sums) <= _GUARDED_TAPS else more
         added += (total,)
     return added
 
@@ -125,31 +133,93 @@ def differentiate(
     for item in range(part * share, tl.minimum(part * share + share, items)):
         batch = item // stretches
         start = multiple(origin, _ORIGIN_UNIT) + first_step(item % stretches, place, P)
-        begin = start - multiple(shift, DY.unit)
+        begin, exists = start - multiple(shift, DY.unit), ()
         dz = read(dy, batch, target, live, begin, outputs, -DY.phase - BACK, P.steps + BACK, DY, P)
-        exists = existing(begin, outputs, -DY.phase - BACK, len(dz), P)
+        for step in tl.static_range(len(dz)):
+            exists += (within(begin + (step - DY.phase - BACK) * P.dilation, outputs),)
         if P.silu:
             around = read(x, batch, source, live, start, length, -BACK, P.steps + 2 * BACK, X, P)
-            inside = existing(start, length, -BACK, len(around), P) if P.skips_padding else None
-            own, dz = around[BACK : BACK + P.steps], _through_silu(dz, exists, around, inside, taps, offset, live, P)
+            own, dz = around[BACK : BACK + P.steps], _through_silu(dz, exists, around, taps, offset, live, P)
         elif W.parameters:
             own = read(x, batch, source, live, start, length, 0, P.steps, X, P)
         if W.input:
             results = ()
             for step in tl.static_range(len(dz) - BACK):
-                results += (
-                    _sum_among(filtered(zero, taps, dz, exists, step + BACK, -1), P.output_lanes, P.input_lanes),
-                )
+                results += (_sum_among(filtered(zero, taps, dz, step + BACK, -1), P.output_lanes, P.input_lanes),)
             write(dx, batch, source, live & (o == 0), start, length, results, DX, P)
         if W.parameters:
-            own_inside = existing(start, length, 0, len(own), P) if P.skips_padding else None
-            tap_sums = _with_products(tap_sums, own, own_inside, dz, exists)
+            tap_sums = _with_products(tap_sums, own, dz, exists)
             for step in tl.static_range(len(own)):
                 bias_sum += dz[step + BACK - W.bias_tap]
     if W.parameters:
         rows = parts + part.to(tl.int64) * (P.taps + 1) * P.channels
         _store_sums(rows, tap_sums, block, P)
         _store_sums(rows + P.taps * P.channels, (bias_sum,), block, P)
+
+
+@triton.jit
+def _dz_at(call, batch, lane, time, P: tl.constexpr):
+    x, weight, bias, dy, length, outputs, left = call
+    source, target, i, _, live = _pair(lane, P)
+    dz = read_step(dy, batch, target, live, time, outputs, P)
+    if P.silu:
+        z = read_bias(bias, target, live & (i == 0), P)
+        for k in range(P.taps):
+            at = time - left + k * P.dilation
+            value = read_step(x, batch, source, live, at, length, P)
+            z = add_product(z, read_tap(weight, target, i, live, k, P), value, at, length, P)
+        dz = _through_silu_at(dz, _sum_among(z, P.input_lanes, 1), live & within(time, outputs))
+    return dz
+
+
+@triton.jit(do_not_specialize=["length", "outputs", "left", "origin", "stretches", "items", "share"])
+def differentiate_stepwise(
+    x, weight, bias, dy, dx, parts, length, outputs, left, origin, stretches, items, share,
+    W: tl.constexpr, P: tl.constexpr,
+):  # fmt: skip
+    """Does a program of `differentiate` again, with no product of an absent step, if a tap or a sum is not finite."""
+    call = x, weight, bias, dy, length, outputs, left
+    part, block = tl.program_id(0) // P.blocks, tl.program_id(0) % P.blocks
+    lane, place = lanes(block, P)
+    source, target, i, o, live = _pair(lane, P)
+    zero = spread(tl.zeros([], tl.float32), P)
+    rows, probe = parts + part.to(tl.int64) * (P.taps + 1) * P.channels, zero
+    for k in range(P.taps):
+        probe += read_tap(weight, target, i, live, k, P)
+    if W.parameters:
+        for k in range(P.taps + 1):
+            probe += tl.load(rows + k * P.channels + spread(lane, P), spread(live, P), 0.0)
+    if not any_not_finite(probe):
+        return
+    first, end = part * share, tl.minimum(part * share + share, items)
+    if W.input:
+        for item in range(first, end):
+            batch, start = item // stretches, origin + first_step(item % stretches, place, P)
+            for step in range(P.steps):
+                at, total = start + step * P.dilation, zero
+                for k in range(P.taps):
+                    time = at + left - k * P.dilation
+                    more = tl.fma(read_tap(weight, target, i, live, k, P), _dz_at(call, batch, lane, time, P), total)
+                    total = tl.where(within(time, outputs), more, total)
+                total = _sum_among(total, P.output_lanes, P.input_lanes)
+                write_step(dx, batch, source, live & (o == 0), at, length, total, P)
+    if W.parameters:
+        for k in range(P.taps):
+            total, bias_sum = zero, zero
+            for item in range(first, end):
+                batch, start = item // stretches, origin + first_step(item % stretches, place, P)
+                for step in range(P.steps):
+                    at = start + step * P.dilation
+                    time = at + left - k * P.dilation
+                    dz = _dz_at(call, batch, lane, time, P)
+                    more = add_product(total, read_step(x, batch, source, live, at, length, P), dz, at, length, P)
+                    total, bias_sum = tl.where(within(time, outputs), more, total), bias_sum + dz
+                    if not P.skips_padding:  # its zeros count, also where no run reaches them
+                        dz = _dz_at(call, batch, lane, at + left - W.bias_tap * P.dilation, P)
+                        total += tl.where(within(at + (k - W.bias_tap) * P.dilation, length), 0.0, 0.0 * dz)
+            _store_sums(rows + k * P.channels, (total,), block, P)
+            if k == W.bias_tap:
+                _store_sums(rows + P.taps * P.channels, (bias_sum,), block, P)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -182,11 +252,11 @@ def backward(
     tiles = tuning.backward(task)
     P = plan.plan(operands, form, task, tiles, x.shape[1] // task.inputs * task.pairs, left)
 
-    # The runs must reach all of x, and all of dy as the bias's tap sees it. Zeros that count are a part of x.
+    # The runs must reach all of x, and all of dy as the bias's tap sees it.
     tap = min(max(left // P.dilation, 0), P.taps - 1)
-    first, last = (tap, tap) if form.skips_padding else (0, P.taps - 1)
-    origin = min(0, first * P.dilation - left) // _ORIGIN_UNIT.value * _ORIGIN_UNIT.value
-    stretches = P.stretches(max(x.shape[2], dy.shape[2] + last * P.dilation - left) - origin)
+    lead = left - tap * P.dilation
+    origin = min(0, -lead) // _ORIGIN_UNIT.value * _ORIGIN_UNIT.value
+    stretches = P.stretches(max(x.shape[2], dy.shape[2] - lead) - origin)
     items = x.shape[0] * stretches
     share = max(1, min(triton.cdiv(items * P.blocks, tiles.programs), items))
     count = triton.cdiv(items, share)
@@ -198,6 +268,9 @@ def backward(
     wanted = Wanted(bool(order), parameters, tap)
     options = {"num_warps": tiles.warps, "maxnreg": tiles.registers}
     program.launch(differentiate, [count * P.blocks], *tensors, parts, *numbers, X, DY, DX, wanted, P, **options)
+    x_again, dy_again, dx_again = ((buffer, *loosened(buffer.strides)) for buffer in (x, dy, dx))
+    again = x_again, learned[0], learned[-1], dy_again, dx_again, parts, *numbers[:2], left, *numbers[3:], wanted, P
+    program.launch(differentiate_stepwise, [count * P.blocks], *again, num_warps=tiles.warps)
     if parameters:
         sums = [program.empty(buffer.shape, buffer.meta.dtype) for buffer in learned]
         columns = min(256 if count <= 8 else 32, triton.next_power_of_2(P.channels))

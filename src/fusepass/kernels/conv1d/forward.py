@@ -8,7 +8,6 @@ import triton.language as tl
 from fusepass.conv1d_form import Form
 from fusepass.kernels.conv1d import plan, tuning
 from fusepass.kernels.conv1d.runs import (
-    existing,
     filtered,
     first_step,
     lanes,
@@ -17,8 +16,10 @@ from fusepass.kernels.conv1d.runs import (
     read_bias,
     read_taps,
     repeated,
+    spread,
     write,
 )
+from fusepass.kernels.conv1d.stepwise import add_product, any_not_finite, read_step, read_tap, write_step
 from fusepass.kernels.program import Buffer, Program, programmed
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 
@@ -29,6 +30,36 @@ def _times(run, factors):
     for step in tl.static_range(len(run)):
         products += (run[step] * factors[step],)
     return products
+
+
+@triton.jit
+def _has_a_tap_that_is_not_finite(weight, channel, P: tl.constexpr):
+    total = spread(tl.zeros([], tl.float32), P)
+    for n in range(P.inputs * P.taps):
+        total += read_tap(weight, channel, n // P.taps, channel < P.channels, n % P.taps, P)
+    return any_not_finite(total)
+
+
+@triton.jit
+def _convolve_stepwise(
+    x, weight, bias, y, before, after, length, outputs, left, batch, channel, start,
+    BEFORE: tl.constexpr, AFTER: tl.constexpr, P: tl.constexpr,
+):  # fmt: skip
+    live = channel < P.channels
+    for step in range(P.steps):
+        time, total = start + step * P.dilation, read_bias(bias, channel, live, P)
+        for n in range(P.inputs * P.taps):
+            member, k = n // P.taps, n % P.taps
+            source, at = channel // P.outputs * P.inputs + member, time - left + k * P.dilation
+            value = read_step(x, batch, source, live, at, length, P)
+            if BEFORE is not None:
+                value *= read_step(before, batch, source, live, at, length, P)
+            total = add_product(total, read_tap(weight, channel, member, live, k, P), value, at, length, P)
+        if P.silu:
+            total *= sigmoid_of_exponent(total * NEGATIVE_LOG2E)
+        if AFTER is not None:
+            total *= read_step(after, batch, channel, live, time, outputs, P)
+        write_step(y, batch, channel, live, time, outputs, total, P)
 
 
 @triton.jit(do_not_specialize=["length", "outputs", "shift", "stretches"])
@@ -52,10 +83,9 @@ def convolve(
         run = read(x, batch, source, live, begin, length, -X.phase, P.steps + P.taps - 1, X, P)
         if BEFORE is not None:
             run = _times(run, read(before, batch, source, live, begin, length, -X.phase, len(run), BEFORE, P))
-        exists = existing(begin, length, -X.phase, len(run), P) if P.skips_padding else None
         taps, sums = read_taps(weight, channel, member, live, P), ()
         for step in tl.static_range(len(totals)):
-            sums += (filtered(totals[step], taps, run, exists, step, 1),)
+            sums += (filtered(totals[step], taps, run, step, 1),)
         totals = sums
     if P.silu:
         gated = ()
@@ -65,6 +95,15 @@ def convolve(
     if AFTER is not None:
         totals = _times(totals, read(after, batch, channel, live, start, outputs, 0, P.steps, AFTER, P))
     write(y, batch, channel, live, start, outputs, totals, Y, P)
+    if P.skips_padding:
+        left, span = shift + X.phase, P.time_lanes * P.steps + (2 * P.steps + P.taps) * P.dilation
+        earliest = first_step(stretch, 0, P) - left
+        if (earliest < 0) | (earliest + span > length):  # it may reach the padding
+            if _has_a_tap_that_is_not_finite(weight, channel, P):
+                tl.debug_barrier()  # another thread may have written the same elements
+                _convolve_stepwise(
+                    x, weight, bias, y, before, after, length, outputs, left, batch, channel, start, BEFORE, AFTER, P
+                )
 
 
 @programmed

@@ -177,21 +177,8 @@ def read_bias(bias, channel, live, P: tl.constexpr):
 
 
 @triton.jit
-def existing(start, length, FIRST: tl.constexpr, COUNT: tl.constexpr, P: tl.constexpr):
-    """Whether each step of the run that `read` gives lies inside the tensor."""
-    flags = ()
-    for step in tl.static_range(COUNT):
-        flags += (within(start + (FIRST + step) * P.dilation, length),)
-    return flags
-
-
-@triton.jit
-def filtered(total, taps, run, exists, FIRST: tl.constexpr, DIRECTION: tl.constexpr):
-    """total + Σk taps[k] · run[FIRST + DIRECTION · k]
-
-    Unless `exists` is None, the sum is over those steps alone: an infinite tap would make a NaN of another's zero.
-    """
+def filtered(total, taps, run, FIRST: tl.constexpr, DIRECTION: tl.constexpr):
+    """total + Σk taps[k] · run[FIRST + DIRECTION · k]"""
     for k in tl.static_range(len(taps)):
-        more = tl.fma(taps[k], run[FIRST + DIRECTION * k], total)
-        total = more if exists is None else tl.where(exists[FIRST + DIRECTION * k], more, total)
+        total = tl.fma(taps[k], run[FIRST + DIRECTION * k], total)
     return total
