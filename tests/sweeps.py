@@ -102,7 +102,8 @@ def trimul_calls():
 def convolve(dtype, x_order, y_order, inputs, outputs, taps, dilation, length, gates=()):
     x = learned(2, 256 * inputs, length, dtype=dtype, order=x_order)
     operands = [x, learned(256 * outputs, inputs, taps, dtype=dtype), learned(256 * outputs, dtype=dtype)]
-    form = _conv1d.form(dilation=dilation, flipped=False, silu=True, dtype=dtype, order=y_order, gates=gates)
+    flags = {"flipped": False, "silu": True, "skips_padding": True}
+    form = _conv1d.form(dilation=dilation, **flags, dtype=dtype, order=y_order, gates=gates)
 
     def call():
         left, gated = (taps - 1) * dilation, [*operands, *[x] * len(gates)]
