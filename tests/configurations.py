@@ -97,6 +97,7 @@ _DESCRIPTIONS = {
     "weigh": _weigh,
     **dict.fromkeys(("_contract", "_uncontract", "_uncontract_both", "add_up"), _by_constants),
     **dict.fromkeys(("convolve", "differentiate"), _conv1d),
+    "differentiate_stepwise": lambda launch: (_picked(launch.P, "along_time", "time_lanes"), (launch.P.inputs,)),
     "add_parts": _by_constants,
     **dict.fromkeys(("modulate", "unmodulate"), _segments),
     "add_written": lambda launch: ({}, (launch.WIDTH,)),

@@ -199,7 +199,8 @@ def differentiate_stepwise(
                 at, total = start + step * P.dilation, zero
                 for k in range(P.taps):
                     time = at + left - k * P.dilation
-                    more = tl.fma(read_tap(weight, target, i, live, k, P), _dz_at(call, batch, lane, time, P), total)
+                    tap = spread(read_tap(weight, target, i, live, k, P), P)
+                    more = tl.fma(tap, _dz_at(call, batch, lane, time, P), total)
                     total = tl.where(within(time, outputs), more, total)
                 total = _sum_among(total, P.output_lanes, P.input_lanes)
                 write_step(dx, batch, source, live & (o == 0), at, length, total, P)

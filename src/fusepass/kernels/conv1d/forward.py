@@ -16,7 +16,6 @@ from fusepass.kernels.conv1d.runs import (
     read_bias,
     read_taps,
     repeated,
-    spread,
     write,
 )
 from fusepass.kernels.conv1d.stepwise import add_product, any_not_finite, read_step, read_tap, write_step
@@ -34,7 +33,7 @@ def _times(run, factors):
 
 @triton.jit
 def _has_a_tap_that_is_not_finite(weight, channel, P: tl.constexpr):
-    total = spread(tl.zeros([], tl.float32), P)
+    total = tl.zeros_like(channel).to(tl.float32)
     for n in range(P.inputs * P.taps):
         total += read_tap(weight, channel, n // P.taps, channel < P.channels, n % P.taps, P)
     return any_not_finite(total)

@@ -12,7 +12,10 @@ from fusepass.kernels.conv1d.runs import spread, within
 
 @triton.jit
 def any_not_finite(values):
-    return tl.min((tl.abs(values) < float("inf")).to(tl.int32)) == 0
+    finite = (tl.abs(values) < float("inf")).to(tl.int32)
+    if len(finite.shape):
+        finite = tl.min(finite)
+    return finite == 0
 
 
 @triton.jit
@@ -35,13 +38,14 @@ def write_step(tensor, batch, channel, live, time, length, value, P: tl.constexp
 
 @triton.jit
 def read_tap(weight, channel, member, live, k, P: tl.constexpr):
+    """One number, if all the lanes have one channel."""
     offset = channel.to(tl.int64) * P.weight_strides[0] + tl.cast(member, tl.int64) * P.weight_strides[1]
     offset += tl.cast(P.taps - 1 - k if P.flipped else k, tl.int64) * P.weight_strides[2]
-    return tl.load(weight + spread(offset, P), spread(live, P), 0.0).to(tl.float32)
+    return tl.load(weight + offset, live, 0.0).to(tl.float32)
 
 
 @triton.jit
 def add_product(total, a, b, time, length, P: tl.constexpr):
     """Unless x's step at this time is padding that the convolution leaves out."""
-    more = tl.fma(a, b, total)
+    more = tl.fma(spread(a, P), b, total)
     return tl.where(within(time, length), more, total) if P.skips_padding else more
