@@ -73,6 +73,7 @@ def test_in_training(name, size):
 
 @pytest.mark.parametrize(("dtype", "low"), [(FP32, -1e5), (BF16, -1e9), (FP16, -65504)])
 @pytest.mark.parametrize("given", [False, True], ids=["built", "data"])
+@pytest.mark.slow
 def test_the_product_lifts_a_masked_key(given, dtype, low, size):
     """The other scores are far above the level at which a row counts as stranded."""
 

@@ -61,6 +61,7 @@ def test_every_pair_of_layouts(x_last, y_last, dtype, length):
     ],
 )
 @pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.slow
 def test_taps_padding_and_dilation(taps, padding, dilation, channels_last):
     args = operands(1, 3, 24, taps, channels_last=channels_last)
     compare(*args, padding=padding, dilation=dilation, channels_last=channels_last)

@@ -266,6 +266,7 @@ def gathered(x, u, shift, scale):
 
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize("modulation", [modulate_, joined, gathered], ids=lambda f: f.__name__)
+@pytest.mark.slow
 def test_a_norm_is_fused_in(name, modulation, launches):
     def model(x, u, shift, scale):
         return modulation(NORMS[name][1](x + 0.5, u[0]), u, shift, scale)

@@ -211,6 +211,7 @@ BODIES = {
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.slow
 def test_product(name):
     contract, form = PRODUCTS[name]
     assert forms(check(Block(with_product(contract)), *pair())) == [form]

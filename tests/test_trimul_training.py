@@ -67,6 +67,7 @@ def check_gradients(given, precision=None, wanted=None, seed=None, **form):
 
 @every_arithmetic
 @pytest.mark.parametrize(("direction", "gate"), [("outgoing", "first"), ("incoming", "last")])
+@pytest.mark.slow
 def test_forms(dtype, precision, direction, gate):
     given = operands(9, dtype=dtype, gate=gate, leading=())
     check_gradients(given | {"residual": given["x"]}, precision, direction=direction, gate=gate)

@@ -95,6 +95,7 @@ def test_other_threads_and_later_kernels_are_compiled_as_ever(monkeypatch):
 
 @needs_gluon
 @pytest.mark.skipif(DEVICE == "cuda", reason="the GPU's own tests build them")
+@pytest.mark.slow
 def test_the_widest_forward_keeps_its_products_in_flight():
     """Short of registers, ptxas waits for each. Behind a branch that may diverge, it moves each address by R2UR."""
     with recording(90, gluon=True) as launches:

@@ -58,6 +58,7 @@ SITES = {
 
 @pytest.mark.parametrize(("dtype", "training"), [(FP32, False), (BF16, True)])
 @pytest.mark.parametrize("pattern", SITES)
+@pytest.mark.slow
 def test_every_pattern_passes(pattern, dtype, training):
     with torch.set_grad_enabled(training):
         result = fusepass.verify(*SITES[pattern](dtype))
