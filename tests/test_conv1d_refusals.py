@@ -215,3 +215,16 @@ def test_a_copy_that_needs_gradients_stays():
 
 def test_a_copy_that_broadcasts_stays():
     assert forms(check(copy_into, *args(), randn(3, 2, L, C))) == [f"4 taps, bias, {CHANNELS}"]
+
+
+def test_an_assigned_data_attribute_leaves_no_size_unguarded():
+    """At first the length and the taps are equal, and so are one symbol."""
+
+    def model(x, w):
+        w.data = w.data.neg()
+        return F.conv1d(x, w, groups=3, dilation=2, padding="same")
+
+    fast = rewritten(model, dynamic=True)
+    for length in (4, 7):
+        report = check(model, randn(2, 3, length), randn(3, 1, 4), compiler=lambda _: fast)
+        assert not report.fused and (length == 7 or "`.data` is assigned" in report.declined[0].reason)

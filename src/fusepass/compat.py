@@ -272,6 +272,13 @@ def restore_requires_grad(node: torch.fx.Node) -> None:
             example_value(node).requires_grad_()
 
 
+def has_unguarded_sizes(node: torch.fx.Node) -> bool:
+    """After `x.data = y`, Dynamo drops the guards that tie an input's symbolic sizes to the others'."""
+    names = (getattr(user.target, "__name__", "") for user in node.users if user.args[:1] == (node,))
+    swapped = any(name in ("set_", "shallow_copy_data_") for name in names)
+    return swapped and any(isinstance(size, torch.SymInt) for size in example_value(node).shape)
+
+
 def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 

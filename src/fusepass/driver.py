@@ -146,6 +146,7 @@ def _find(
 
 def _accept(fusion: Fusion, pattern: Pattern, trace: Trace, options: Options, obstacle: Obstacle) -> Legal:
     require(pattern.name not in options.disable, "disabled by the option fusepass.disable")
+    require(trace.sizes_hold, "an input's `.data` is assigned, after which Dynamo does not guard its dynamic sizes")
     if unsupported := obstacle(fusion.root.value.device, options.interpret):
         raise Refusal(unsupported)
     return check(fusion, trace, snapshot)

@@ -127,6 +127,7 @@ class Trace:
     opaque: list[Op] = field(default_factory=list)
     saved: dict[Node, list[Value]] = field(default_factory=dict)  # what eager's backward of each node reads
     is_recomputed: bool = False  # it is a checkpoint's body, which eager's backward runs again from its inputs
+    sizes_hold: bool = True  # Dynamo guards all that the symbolic sizes say
     forward_mode: bool = False  # tensors may carry tangents
 
     def opaque_between(self, first: Op, last: Op) -> Op | None:

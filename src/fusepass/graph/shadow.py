@@ -99,6 +99,9 @@ class _Shadow(compat.TorchDispatchMode):
                 known = (self.latest.get(id(tensor)) for tensor in _tensors(saved[earlier:]))
                 self.trace.saved[node] = [value for _, value in filter(None, known)]
         self._mark_live()
+        if any(map(compat.has_unguarded_sizes, self.trace.module.graph.find_nodes(op="placeholder"))):
+            for trace in (self.trace, *self.inner_traces):
+                trace.sizes_hold = False
         return [self.trace, *self.inner_traces]
 
     def _evaluate(self, node: Node) -> Any:
