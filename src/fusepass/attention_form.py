@@ -17,7 +17,7 @@ BELOW_ANY_PRODUCT = -3e38  # as are the lowest numbers of bf16 and fp32: only an
 
 
 def acts_as_minus_infinity(kind: str, number: float, score_dtype: torch.dtype) -> bool:
-    """Whether a mask of this kind and number does, where it is the only step and every row keeps a key."""
+    """Whether this mask gives what −inf would, where it is the only step and every row keeps a key."""
     return number <= BELOW_ANY_PRODUCT or (kind == "fill" and number <= torch.finfo(score_dtype).min)
 
 

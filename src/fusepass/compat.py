@@ -160,7 +160,7 @@ def watching_saved_tensors() -> Iterator[list[torch.Tensor]]:
 
 @contextmanager
 def never_recomputed() -> Iterator[None]:
-    """Of the ops that AOTAutograd traces inside, under `activation_memory_budget` too. A checkpoint still decides."""
+    """Has AOTAutograd save the results of the ops inside, at any memory budget. In a checkpoint, that decides."""
     from torch.utils.checkpoint import CheckpointPolicy
 
     meta = torch.fx.traceback.get_current_meta()
@@ -202,7 +202,7 @@ def keeping_what_our_ops_save() -> Iterator[None]:
 
 @contextmanager
 def dispatch_modes_restored() -> Iterator[None]:
-    """After an error. A `RecursionError` can strike inside a mode's `__exit__`, which then leaves the mode on."""
+    """Puts the dispatch modes back after an error. A `RecursionError` inside a mode's `__exit__` leaves it on."""
     state: Any = torch.utils._python_dispatch
     modes = state._get_current_dispatch_mode_stack()
     flags = {name: value for name, value in vars(state).items() if name.startswith("_is_in_")}
@@ -245,7 +245,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def has_subclass(types: Iterable[type]) -> bool:
-    """Among the types that a dispatch mode is given."""
+    """Whether a tensor subclass is among the types that a dispatch mode is given."""
     return any(kind is not FakeTensor for kind in types)
 
 

@@ -27,7 +27,7 @@ class Outcome:
 
 
 def attempt(module: GraphModule, work: Callable[[], list[Site]]) -> Outcome:
-    """`work` may change `module`, and gives its sites."""
+    """Runs `work`, which may change `module` and gives its sites. If it fails, `module` gets its graphs back."""
     originals = []
     try:
         with compat.dispatch_modes_restored():

@@ -19,7 +19,7 @@ from fusepass.graph.terms import Term
 
 
 def needing_snapshots(fusion: Fusion, replacement: Replacement, covered: list[Op], trace: Trace) -> set[Value]:
-    """Among the operands and the results."""
+    """The operands and results that the caller can reach, and that only the replacement's backward reads."""
     if trace.is_recomputed or not any(root.value.requires_grad for root in fusion.roots):
         return set()
     saved = {value for op in covered for value in trace.saved.get(op.node, ())}
@@ -39,7 +39,7 @@ def _views_read(leaf: Term) -> Iterator[Value]:
 
 
 def _is_reachable(value: Value) -> bool:
-    """By the caller or an opaque node. A copy that inductor may drop shares its source's fate."""
+    """Whether the caller or an opaque node can get at its memory, also through a copy that inductor may drop."""
     seen: set[Storage] = set()
     pending = [value.storage]
     while pending:

@@ -29,8 +29,8 @@ def is_boundary(node: fx.Node) -> bool:
     """Whether it makes, unwraps or redistributes a DTensor. Its backward may communicate even if it does not."""
     if not compat.dtensor_type() or not isinstance(compat.example_value(node), torch.Tensor):
         return False
-    if node.target is operator.getitem:  # of a tuple, which may have thousands of pieces to look through
-        return False
+    if node.target is operator.getitem and isinstance(compat.example_value(node.all_input_nodes[0]), tuple | list):
+        return False  # it only picks a piece, and there may be thousands to look through
     return "redistribute" in str(node.target) or is_distributed(node) != any(map(is_distributed, node.all_input_nodes))
 
 

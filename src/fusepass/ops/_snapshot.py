@@ -15,7 +15,7 @@ from fusepass.ops._library import needs_no_dispatch, register
 
 
 def snapshot(tensor: Any) -> Any:
-    """It has the original's memory order, and repeats its elements where that does. Gradients pass through."""
+    """A copy in the original's memory order, and with its strides of 0. Gradients pass through."""
     return _FORWARD([tensor])
 
 

@@ -19,12 +19,13 @@ from fusepass.kernels.attention.plan import PlannedStep
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.program import Buffer
 
-# Of the mask's size. A masked score then stays under −40,000, and a row skips only if its maximum is over −30,000.
+# The share of a mask's size that the other terms may add. A masked score then stays under −40,000, and a row skips
+# only if its maximum is over −30,000.
 _MOST_LIFT = 1 / 3
 
 
 class Lift:
-    """Of the scores to which `step` gives or adds `level`, or less."""
+    """The terms that may raise a score after `step` has masked it, by giving or adding `level` or less."""
 
     def __init__(self, problem: Problem, step: PlannedStep, level: float) -> None:
         self._problem, self.level = problem, level
@@ -42,7 +43,7 @@ class Lift:
 
     @property
     def can_be_ruled_out(self) -> bool:
-        """At less cost than the skipping saves."""
+        """Whether the terms can be shown to be too small, at less cost than the skipping saves."""
         problem = self._problem
         if not self.constant < -self.level * _MOST_LIFT:
             return False

@@ -38,7 +38,8 @@ from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 from fusepass.strides import dense_strides
 
 _ORIGIN_UNIT = tl.constexpr(8)  # no access has a larger one
-_GUARDED_TAPS = tl.constexpr(8)  # with more, these predicates would triple the time. `differentiate_stepwise` mends
+# Up to so many taps, dweight leaves out the products of absent steps of dz. With more that would triple the time.
+_GUARDED_TAPS = tl.constexpr(8)
 
 
 @dataclass(frozen=True)
