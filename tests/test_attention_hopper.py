@@ -25,7 +25,7 @@ from fusepass.patterns.attention import sdpa_call
 FORWARD, BACKWARD = "attend_on_hopper", "key_gradients_on_hopper"
 QUERY, PAIR = "query_gradient_on_hopper", "pair_gradient_on_hopper"
 GLUON_KERNELS = {FORWARD, QUERY, PAIR, BACKWARD}
-BUILT_WITH_OTHERS = {"query_gradient", "key_gradients", "key_gradients_with_pairs"}
+BUILT_WITH_OTHERS = {"query_gradient", "key_gradients", "pair_gradient", "key_gradients_with_pairs"}
 HALF = [(dtype, dim, causal) for dtype in (BF16, FP16) for dim in (64, 128) for causal in (False, True)]
 
 
@@ -86,27 +86,31 @@ def kernels_for(*tensors, train=False, **settings):
 @pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in tuning._TABLE if key[0] not in BUILT_WITH_OTHERS])
 def test_every_entry_of_the_table_builds(kind, dim, causal):
     dtype = {"quick": FP32, "shifted": FP16}.get(kind, BF16)
-    expected = {"saving": [FORWARD, QUERY, BACKWARD], "pair_gradient": [PAIR, BACKWARD]}.get(kind, [FORWARD])
+    backward = {"saving": [QUERY, BACKWARD], "saving_with_pairs": [PAIR, BACKWARD]}.get(kind, [])
     bias = [empty(4, 1, 1, 200), empty(2, 200, 200)] * (dim == 32)
-    launches = kernels_for(*[empty(4, 2, 200, dim, dtype=dtype)] * 3, *bias, train=BACKWARD in expected, causal=causal)
-    assert [launch.name for launch in launches] == expected
+    launches = kernels_for(*[empty(4, 2, 200, dim, dtype=dtype)] * 3, *bias, train=bool(backward), causal=causal)
+    assert [launch.name for launch in launches] == [FORWARD, *backward]
     for kernel in (compiled(launch, 90) for launch in launches):
         assert needs_of(kernel).fit(90) and not is_at_risk(kernel) and "cp.async.bulk.tensor" in kernel.asm["ptx"]
-        assert 0 < 4 * kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= kernel.asm["sass"].count("HGMMA"), "serialised"
+        most_waits = kernel.asm["sass"].count("HGMMA") // 4
+        if kernel.name == FORWARD and kind == "saving_with_pairs":  # its source has one for three instructions
+            most_waits = kernel.asm["ptx"].count("wgmma.wait_group")
+        assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= most_waits, "serialised"
         starts = float_tile_starts(kernel, 90)
         assert starts and not any(start % 128 for start in starts), "TMA faults on any other"
-        assert dtype == FP32 or "st.global.v4" in kernel.asm["ptx"], "narrow stores cost a tenth of the time"
+        store = "global.shared::cta.bulk_group" if backward else "st.global.v4"
+        assert dtype == FP32 or store in kernel.asm["ptx"], "narrow stores cost a tenth of the time"
 
 
 @pytest.mark.parametrize(
     ("rows", "length", "pair", "expected"),
     [
-        (384, 384, (4, 384, 384), [PAIR, BACKWARD]),
-        (320, 320, (4, 320, 320), [PAIR]),  # ragged tiles cost dK and dV all that they gain
+        (384, 384, (4, 384, 384), [FORWARD, PAIR, BACKWARD]),
+        (320, 320, (4, 320, 320), [FORWARD, PAIR]),  # ragged tiles cost dK and dV all that they gain
         (384, 384, (384, 4, 384, 384), []),  # no matrices share it
-        (384, 384, (1, 384, 384), [PAIR, BACKWARD]),
+        (384, 384, (1, 384, 384), [FORWARD, PAIR, BACKWARD]),
         (384, 384, (384, 1, 384, 384), []),  # too few do
-        (384, 380, (4, 380, 380), []),  # the statistics' rows are out of line
+        (384, 380, (4, 380, 380), [FORWARD]),  # the statistics' rows are out of line for TMA
         (640, 640, (4, 640, 640), []),
     ],
 )
@@ -219,6 +223,7 @@ def test_sdpa_gives_way_only_where_the_gluon_kernels_run(at_any_size, monkeypatc
 @pytest.mark.parametrize("summed_first", [False, True])
 def test_the_portable_forward_rounds_two_biases_as_this_backward_does(at_any_size, monkeypatch, summed_first):
     """Otherwise the rebuilt scores would not meet the saved maxima."""
+    monkeypatch.delitem(tuning._TABLE, ("saving_with_pairs", 32, False))
     monkeypatch.setattr(_attention, "obstacle", lambda device, interpret: None)
     args = [x.requires_grad_() for x in (*(empty(6, 2, 72, 32) for _ in "qkv"), empty(6, 1, 1, 72), empty(2, 72, 72))]
     with recording(90, gluon=True) as launches, torch.enable_grad():
@@ -274,7 +279,7 @@ class TestOnHopper:
             theirs = portably(call)
             assert not GLUON_KERNELS & set(launches)
             ours = call()
-            expected = [FORWARD] if not train else [PAIR, BACKWARD] if bias else [FORWARD, QUERY, BACKWARD]
+            expected = [FORWARD] if not train else [FORWARD, PAIR if bias else QUERY, BACKWARD]
             assert [name for name in launches if name in GLUON_KERNELS] == expected
             for mine, other, replayed in zip(ours, theirs, call(), strict=True):
                 torch.testing.assert_close(replayed, mine, rtol=0, atol=0, equal_nan=True)
@@ -377,7 +382,8 @@ class TestOnHopper:
         agree(*triangle(rows, length))
 
     @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (40, 9)])
-    def test_triangle_in_training(self, agree, length, rows):
+    def test_triangle_in_training(self, agree, monkeypatch, length, rows):
+        monkeypatch.setattr(program, "processors", lambda device: max(4, length // 64))  # one for each block
         agree(*triangle(rows, length), train=True)
 
     @pytest.mark.parametrize("summed_first", [False, True])

@@ -27,6 +27,7 @@ _COMPILING = threading.Lock()  # Triton has one hook for the whole process
 
 barrier = gl.barrier if RELEASE >= (3, 7) else gl.thread_barrier
 tma_load = tma.async_load if RELEASE >= (3, 8) else tma.async_copy_global_to_shared
+tma_store = tma.async_store if RELEASE >= (3, 8) else tma.async_copy_shared_to_global
 async_load = async_copy.async_load if RELEASE >= (3, 8) else async_copy.async_copy_global_to_shared
 reinterpret = gl.shared_memory_descriptor.reinterpret if RELEASE >= (3, 9) else gl.shared_memory_descriptor._reinterpret
 

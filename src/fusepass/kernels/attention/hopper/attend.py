@@ -40,6 +40,7 @@ from fusepass.kernels.attention.hopper.rings import (
 )
 from fusepass.kernels.attention.hopper.rota import key_steps, own_tiles, run_at, run_length
 from fusepass.kernels.attention.hopper.softmax import walk_keys
+from fusepass.kernels.attention.hopper.staging import await_stores, new_output, start_stores
 from fusepass.kernels.attention.tiles import QUICK_SCALE, split_scaled
 from fusepass.kernels.triton_compat import reinterpret
 
@@ -123,17 +124,17 @@ def _queries(memory, ring, place, check, G: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def _finish_shifted(state, targets, at, first, end, P: gl.constexpr):
-    out, exact, stats = targets
+def _finish_shifted(state, targets, at, first, end, G: gl.constexpr, P: gl.constexpr):
     mass = gl.convert_layout(gl.sum(state[2], 1), rows_layout(P.dim), assert_trivial=True)
     total = state[0] * ((1.0 / QUICK_SCALE if P.quick else 1.0) / mass)[:, None]
-    store_tile(out, at, first, end, total)
     if P.saves:
-        store_tile(exact, at, first, end, total)
-        base, stride = matrix_at(stats, at, 1)
+        start_stores(targets[:2], (total, total), (at, at), first, G)
+        base, stride = matrix_at(targets[2], at, 1)
         i = first + gl.arange(0, 64, rows_layout(P.dim))
         gl.store(base + i, gl.convert_layout(finite(state[1]), rows_layout(P.dim), assert_trivial=True), i < end)
         gl.store(base + stride + i, gl.log2(mass), i < end)
+    else:
+        store_tile(targets[0], at, first, end, total)
 
 
 @gluon.jit
@@ -169,7 +170,7 @@ def _attend_tiles(targets, memory, rings, failures, work, numbers, check, G: gl.
                     failed = gl.where(_finish_unshifted(sums, targets[0], at, scene[0], queries, P), failed, tile)
                 else:
                     state, key_place = walk_keys(q, memory, rings[1], key_place, count, scene, True, G, P)
-                    _finish_shifted(state, targets, at, scene[0], queries, P)
+                    _finish_shifted(state, targets, at, scene[0], queries, G, P)
                 if not P.holds:
                     release(rings[0], q_place[0])
                 q_place = next_place(q_place, P.own_stages)
@@ -183,6 +184,8 @@ def _attend_tiles(targets, memory, rings, failures, work, numbers, check, G: gl.
         again = _failed_after(again, failures, 4) if P.unshifted else _NO_TILE
         begin, end = again, again + 1
     close_turns(G, P)
+    if P.saves:
+        await_stores()
 
 
 @gluon.jit
@@ -209,8 +212,8 @@ def _new_memory(q_type: gl.constexpr, dtype: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def attend_on_hopper(q, k, v, pair, key_bias, targets, work, numbers, check, P: gl.constexpr):
-    """The first five are descriptors, and the `targets` are the portable kernel's `out`, `exact` and `stats`.
+def attend_on_hopper(q, k, v, pair, key_bias, out, exact, stats, work, numbers, check, P: gl.constexpr):
+    """The first five are descriptors. With `P.saves` so are `out` and `exact`, which are as in the portable kernel.
 
     On the quick path `check` is the flag, which `prepare` sets to 1 and this kernel to 2, and the bound for Q.
     """
@@ -219,6 +222,7 @@ def attend_on_hopper(q, k, v, pair, key_bias, targets, work, numbers, check, P: 
             return
     memory, failures = _new_memory(q.dtype, k.dtype, P), _new_failures()
     rings = new_ring(P.own_stages, P), new_ring(P.stages, P), new_ring(1, P)
+    targets = (new_output(out, P), new_output(exact, P), stats) if P.saves else (out,)
     fence_async_shared()
     sources = q, k, v, pair if P.pair_steps else k, key_bias if P.key_bias else k
     if P.groups == 2:

@@ -16,7 +16,6 @@ from fusepass.kernels.attention.hopper.fragments import (
     no_sums,
     rows_layout,
     start_product,
-    store_tile,
     sums_layout,
 )
 from fusepass.kernels.attention.hopper.rebuilding import rebuilt, start_rebuilding
@@ -38,6 +37,7 @@ from fusepass.kernels.attention.hopper.rings import (
     take_turn,
 )
 from fusepass.kernels.attention.hopper.rota import own_tiles, run_at, run_length
+from fusepass.kernels.attention.hopper.staging import await_stores, new_output, start_stores
 from fusepass.kernels.attention.scores import GRADIENT_SCALE
 
 
@@ -153,7 +153,7 @@ def _walk_queries(own, memory, rings, place, first, work, numbers, G: gl.constex
     s, d_weights = warpgroup_mma_wait(0, deps=started)
     weights, d_scores = _transposed(s, d_weights, bias, memory, place[0], begin, limits, numbers, P)
     left, totals = (as_left(weights, P), as_left(d_scores, P)), (no_sums(P.dim), no_sums(P.dim))
-    release_loaded(rings[0], 0)  # any sooner, its fence would wait for the last tile's stores
+    release_loaded(rings[0], 0)
     for block in range(begin + 1, end):
         before, place = place[0], next_place(place, P.stages)
         await_filled(ring, place)
@@ -174,7 +174,7 @@ def _walk_queries(own, memory, rings, place, first, work, numbers, G: gl.constex
 
 
 @gluon.jit
-def _sum_tiles(targets, memory, rings, work, numbers, G: gl.constexpr, P: gl.constexpr):
+def _sum_tiles(outputs, memory, rings, work, numbers, G: gl.constexpr, P: gl.constexpr):
     key_place, place, pair_place = first_place(), first_place(), first_place()
     begin, end = own_tiles(work, P)
     each = run_length(work, P)
@@ -189,12 +189,12 @@ def _sum_tiles(targets, memory, rings, work, numbers, G: gl.constexpr, P: gl.con
             key_place = next_place(key_place, 1)
             d_k, d_v, place = _walk_queries(own, memory, rings, place, first, work, numbers, G, P)
             at = home[0], home[1], home[2] + tile - run * each
-            store_tile(targets[0], at, first + 64 * G, work[1], d_k * numbers[GRADIENT_SCALE])
-            store_tile(targets[1], at, first + 64 * G, work[1], d_v)
+            start_stores(outputs, (d_k * numbers[GRADIENT_SCALE], d_v), (at, at), first + 64 * G, G)
         if P.pair_steps:
             release(rings[2], 0)
             pair_place = next_place(pair_place, 1)
     close_turns(G, P)
+    await_stores()
 
 
 @gluon.jit
@@ -212,13 +212,14 @@ def _new_memory(dtype: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def key_gradients_on_hopper(q, k, v, d_out, stats, deltas, pair, key_bias, targets, work, numbers, P: gl.constexpr):
-    """The first eight are descriptors, and the `targets` are dK and dV."""
+def key_gradients_on_hopper(q, k, v, d_out, stats, deltas, pair, key_bias, d_k, d_v, work, numbers, P: gl.constexpr):
+    """The first ten are descriptors."""
     memory, rings = _new_memory(k.dtype, P), (new_ring(1, P), new_ring(P.stages, P), new_ring(1, P))
     sources = q, k, v, d_out, stats, deltas, pair if P.pair_steps else k, key_bias if P.key_bias else k
+    outputs = new_output(d_k, P), new_output(d_v, P)
     fence_async_shared()
     gl.warp_specialize([
-        (_sum_tiles, (targets, memory, rings, work, numbers, 0, P)),
-        (_sum_tiles, (targets, memory, rings, work, numbers, 1, P)),
+        (_sum_tiles, (outputs, memory, rings, work, numbers, 0, P)),
+        (_sum_tiles, (outputs, memory, rings, work, numbers, 1, P)),
         (_supply_queries, (sources, memory, rings, work, P)),
     ], [4, 1], [232, 40])  # fmt: skip

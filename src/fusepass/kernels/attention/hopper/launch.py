@@ -43,8 +43,11 @@ class Launch:
             pair and self._blocks(pair, 64, plan.step),
             key_bias and self._blocks(key_bias, 1, plan.step),
         )
-        written = tuple(map(self._target, targets, (8, 8, 1)))
-        self._launch(attend_on_hopper, self._programs, (*sources, written), check or loosened((0, 0)))
+        if plan.saves:
+            written: tuple[Any, ...] = *map(self._output, targets[:2]), self._target(targets[2], 1)
+        else:
+            written = self._target(targets[0], 8), None, None
+        self._launch(attend_on_hopper, self._programs, (*sources, *written), check or loosened((0, 0)))
 
     def key_gradients(self, d_out: View, rows: Sequence[View], targets: Sequence[View]) -> None:
         """The `rows` are the statistics and δ, and the `targets` are dK and dV."""
@@ -53,13 +56,12 @@ class Launch:
         sources = [self._blocks(view, height, plan.dim) for view, height in heights]
         sources += [self._blocks(view, 1, plan.step) for view in rows]
         biases = pair and self._blocks(pair, plan.step, 64), key_bias and self._blocks(key_bias, 1, 64)
-        written = tuple(self._target(view, 8) for view in targets)
-        self._launch(key_gradients_on_hopper, self._programs, (*sources, *biases, written))
+        self._launch(key_gradients_on_hopper, self._programs, (*sources, *biases, *map(self._output, targets)))
 
     def query_gradient(self, saved: Sequence[View], targets: Sequence[View]) -> None:
         """`saved` is dO, the fp32 result and the statistics, and the `targets` are dQ and δ."""
-        written = tuple(map(self._target, targets, (8, 1)))
-        self._launch(query_gradient_on_hopper, self._programs, (*self._for_queries(saved), written))
+        written = self._output(targets[0]), self._target(targets[1], 1)
+        self._launch(query_gradient_on_hopper, self._programs, (*self._for_queries(saved), *written))
 
     def pair_gradient(self, saved: Sequence[View], targets: Sequence[View]) -> None:
         """As `query_gradient`, with the bias's gradient as a third target."""
@@ -73,9 +75,10 @@ class Launch:
         team = math.prod(self._sizes[:2]) * triton.cdiv(self.rows, plan.rows)
         pieces = max(1, min(program.processors // team, self._sizes[2] // 2))
         size = team * plan.groups * triton.cdiv(self.walked, plan.step) * SLAB_TILE.value
-        slabs, (*written, result) = program.empty((pieces, size), torch.float32), map(self._target, targets, (8, 1, 1))
-        self._launch(pair_gradient_on_hopper, team * pieces, (*sources, tuple(written), slabs))
-        arguments = slabs, result, self._work, *loosened([pieces]), plan
+        slabs, (d_q, deltas, d_pair) = program.empty((pieces, size), torch.float32), targets
+        written = self._output(d_q), self._target(deltas, 1)
+        self._launch(pair_gradient_on_hopper, team * pieces, (*sources, *written, slabs))
+        arguments = slabs, self._target(d_pair, 1), self._work, *loosened([pieces]), plan
         program.launch(add_slabs, (size // SLAB_STRIP.value,), *arguments, num_warps=8)
         program.free(slabs)
 
@@ -116,6 +119,9 @@ class Launch:
         strides, sizes = self._strides(view), (*self._sizes, *view.shape[-2:])
         shape = [size if stride else 1 for size, stride in zip(sizes, strides, strict=True)]
         return Descriptor(view.buffer, shape, [stride or 8 for stride in strides], [1, 1, 1, rows, columns])
+
+    def _output(self, view: View) -> Descriptor:
+        return self._blocks(view, 64, self.plan.dim)
 
     def _target(self, view: View, unit: int) -> tuple[Any, ...]:
         return view.buffer, *loosened([stride // unit for stride in self._strides(view)[:4]])

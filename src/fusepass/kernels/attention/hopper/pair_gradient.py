@@ -28,7 +28,7 @@ from fusepass.kernels.attention.hopper.rebuilding import (
     own_queries,
     rebuilt,
     start_rebuilding,
-    store_queries,
+    store_deltas,
 )
 from fusepass.kernels.attention.hopper.rings import (
     UNSWIZZLED,
@@ -48,6 +48,8 @@ from fusepass.kernels.attention.hopper.rings import (
     take_turn,
 )
 from fusepass.kernels.attention.hopper.rota import even_share
+from fusepass.kernels.attention.hopper.staging import await_stores, new_output, start_stores
+from fusepass.kernels.attention.scores import GRADIENT_SCALE
 
 _NEAR = gl.constexpr(2)  # a slab's first blocks, which are summed in shared memory
 SLAB_TILE, SLAB_STRIP = gl.constexpr(64 * 64), gl.constexpr(16 * 64)  # a warpgroup's sums, and a warp's
@@ -127,7 +129,7 @@ def _in_slab(tile):
 def _add_block(totals, own, memory, stage, last, both, numbers, G: gl.constexpr, P: gl.constexpr):
     """One block of keys. The `totals` are the matrices' dQ, and the second one counts only if `both` exist.
 
-    It gives those, and the sum of their dS.
+    It gives those, the second as a product that is still running, and the sum of their dS.
     """
     take_turn(G, P)
     started = start_rebuilding(own[0], memory[4:6], 2 * stage, P)
@@ -145,8 +147,7 @@ def _add_block(totals, own, memory, stage, last, both, numbers, G: gl.constexpr,
     others = _d_scores(s, d_weights, other_bias, own[1], gl.where(both, last, -1), numbers, P)
 
     adding = start_product(as_left(others, P), memory[4], 2 * stage + 1, totals[1], False, True)
-    summed = d_scores + others
-    return (total, warpgroup_mma_wait(0, deps=[adding])), summed
+    return total, adding, d_scores + others
 
 
 @gluon.jit
@@ -160,7 +161,7 @@ def _add_to_slab(tile, slab, near, key, G: gl.constexpr):
 
 
 @gluon.jit
-def _sum_blocks(targets, slabs, memory, rings, work, numbers, G: gl.constexpr, P: gl.constexpr):
+def _sum_blocks(outputs, deltas, slabs, memory, rings, work, numbers, G: gl.constexpr, P: gl.constexpr):
     home, first, begin, end = _share(work, P)
     slab = slabs + (gl.program_id(0) * P.groups + G).to(gl.int64) * gl.cdiv(work[2], P.step) * SLAB_TILE
     nothing, offsets = _in_slab(no_sums(P.step))
@@ -179,24 +180,27 @@ def _sum_blocks(targets, slabs, memory, rings, work, numbers, G: gl.constexpr, P
         for step in range(gl.cdiv(work[2], P.step)):
             key = _first_key(step, tile, work, P)
             await_filled(rings[1], place)
-            totals, summed = _add_block(totals, own, memory, place[0], work[2] - 1 - key, both, numbers, G, P)
-            release(rings[1], place[0])
+            total, adding, summed = _add_block(totals, own, memory, place[0], work[2] - 1 - key, both, numbers, G, P)
             _add_to_slab(summed, slab, memory[8], key, G)
+            totals = total, warpgroup_mma_wait(0, deps=[adding])
+            release(rings[1], place[0])
             place = next_place(place, P.stages)
-        for m in gl.static_range(2):
-            at = home[0], home[1], 2 * tile + m
-            queries = gl.where(at[2] < work[0][2], work[1], 0)
-            store_queries(targets, at, first + 64 * G, queries, totals[m], own[m], numbers, P)
+        matrices = (home[0], home[1], 2 * tile), (home[0], home[1], 2 * tile + 1)
+        d_q = totals[0] * numbers[GRADIENT_SCALE], totals[1] * numbers[GRADIENT_SCALE]
+        start_stores(outputs, d_q, matrices, first + 64 * G, G)
+        store_deltas(deltas, matrices[0], first + 64 * G, work[1], own[0], P)
+        store_deltas(deltas, matrices[1], first + 64 * G, gl.where(both, work[1], 0), own[1], P)
     close_turns(G, P)
+    await_stores()
     for block in range(gl.minimum(_NEAR, gl.cdiv(work[2], P.step))):
         gl.store(slab + block * SLAB_TILE + offsets, memory[8].index(_NEAR * G + block).load(offsets.type.layout))
 
 
 @gluon.jit
 def pair_gradient_on_hopper(
-    q, d_out, exact, stats, k, v, pair, key_bias, targets, slabs, work, numbers, P: gl.constexpr
+    q, d_out, exact, stats, k, v, pair, key_bias, d_q, deltas, slabs, work, numbers, P: gl.constexpr
 ):
-    """The first eight are descriptors, and the `targets` are dQ and δ."""
+    """The first nine are descriptors."""
     memory = new_queries(q.dtype, 2 * P.groups, P) + (
         new_tiles(q.dtype, 2 * P.stages, P.step, P.dim),
         new_tiles(q.dtype, 2 * P.stages, P.step, P.dim),
@@ -206,10 +210,11 @@ def pair_gradient_on_hopper(
     )
     rings = new_ring(1, P), new_ring(P.stages, P)
     sources = q, d_out, exact, stats, k, v, pair, key_bias if P.key_bias else k
+    outputs = new_output(d_q, P), new_output(d_q, P)
     fence_async_shared()
     gl.warp_specialize([
-        (_sum_blocks, (targets, slabs, memory, rings, work, numbers, 0, P)),
-        (_sum_blocks, (targets, slabs, memory, rings, work, numbers, 1, P)),
+        (_sum_blocks, (outputs, deltas, slabs, memory, rings, work, numbers, 0, P)),
+        (_sum_blocks, (outputs, deltas, slabs, memory, rings, work, numbers, 1, P)),
         (_supply_keys, (sources, memory, rings, work, P)),
     ], [4, 1], [232, 40])  # fmt: skip
 

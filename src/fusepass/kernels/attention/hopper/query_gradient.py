@@ -14,7 +14,7 @@ from fusepass.kernels.attention.hopper.rebuilding import (
     own_queries,
     rebuilt,
     start_rebuilding,
-    store_queries,
+    store_deltas,
 )
 from fusepass.kernels.attention.hopper.rings import (
     await_filled,
@@ -32,6 +32,8 @@ from fusepass.kernels.attention.hopper.rings import (
     take_turn,
 )
 from fusepass.kernels.attention.hopper.rota import key_steps, own_tiles, run_at
+from fusepass.kernels.attention.hopper.staging import await_stores, new_output, start_stores
+from fusepass.kernels.attention.scores import GRADIENT_SCALE
 
 
 @gluon.jit
@@ -84,7 +86,7 @@ def _walk_keys(own, memory, rings, place, count, scene, G: gl.constexpr, P: gl.c
 
 
 @gluon.jit
-def _sum_tiles(targets, memory, rings, work, numbers, G: gl.constexpr, P: gl.constexpr):
+def _sum_tiles(outputs, deltas, memory, rings, work, numbers, G: gl.constexpr, P: gl.constexpr):
     own_place, place = first_place(), first_place()
     open_turns(G, P)
     for tile in range(own_tiles(work, P)[1]):
@@ -93,19 +95,21 @@ def _sum_tiles(targets, memory, rings, work, numbers, G: gl.constexpr, P: gl.con
         own = own_queries(memory, G, P)
         own_place, scene = next_place(own_place, 1), (first + 64 * G, work, numbers)
         total, place = _walk_keys(own, memory, rings, place, key_steps(first, work, P), scene, G, P)
-        store_queries(targets, at, scene[0], work[1], total, own, numbers, P)
+        start_stores(outputs, (total * numbers[GRADIENT_SCALE],), (at,), scene[0], G)
+        store_deltas(deltas, at, scene[0], work[1], own, P)
     close_turns(G, P)
+    await_stores()
 
 
 @gluon.jit
-def query_gradient_on_hopper(q, d_out, exact, stats, k, v, targets, work, numbers, P: gl.constexpr):
-    """The first six are descriptors, and the `targets` are dQ and δ."""
+def query_gradient_on_hopper(q, d_out, exact, stats, k, v, d_q, deltas, work, numbers, P: gl.constexpr):
+    """The first seven are descriptors."""
     keys = new_tiles(q.dtype, P.stages, P.step, P.dim), new_tiles(q.dtype, P.stages, P.step, P.dim)
     memory, rings = new_queries(q.dtype, P.groups, P) + keys, (new_ring(1, P), new_ring(P.stages, P))
-    sources = q, d_out, exact, stats, k, v
+    sources, outputs = (q, d_out, exact, stats, k, v), (new_output(d_q, P),)
     fence_async_shared()
     gl.warp_specialize([
-        (_sum_tiles, (targets, memory, rings, work, numbers, 0, P)),
-        (_sum_tiles, (targets, memory, rings, work, numbers, 1, P)),
+        (_sum_tiles, (outputs, deltas, memory, rings, work, numbers, 0, P)),
+        (_sum_tiles, (outputs, deltas, memory, rings, work, numbers, 1, P)),
         (_supply_keys, (sources, memory, rings, work, P)),
     ], [4, 1], [232, 40])  # fmt: skip

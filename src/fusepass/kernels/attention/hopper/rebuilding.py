@@ -9,11 +9,10 @@ from fusepass.kernels.attention.hopper.fragments import (
     no_sums,
     rows_layout,
     start_product,
-    store_tile,
     sums_layout,
 )
 from fusepass.kernels.attention.hopper.rings import fetch, new_tiles, new_vectors, reserve
-from fusepass.kernels.attention.scores import EXPONENT, GRADIENT_SCALE, SCALE, widened
+from fusepass.kernels.attention.scores import EXPONENT, SCALE, widened
 
 
 @gluon.jit
@@ -66,8 +65,7 @@ def own_queries(memory, slot, P: gl.constexpr):
 
 
 @gluon.jit
-def store_queries(targets, at, first, end, total, own, numbers, P: gl.constexpr):
-    """dQ from its sum, and δ from what `own_queries` gave. From the row `first` on, and short of `end`."""
+def store_deltas(deltas, at, first, end, own, P: gl.constexpr):
+    """Stores δ from what `own_queries` gave, from the row `first` on and short of `end`."""
     i = first + gl.arange(0, 64, rows_layout(P.step))
-    store_tile(targets[0], at, first, end, total * numbers[GRADIENT_SCALE])
-    gl.store(matrix_at(targets[1], at, 1)[0] + i, own[3], i < end)
+    gl.store(matrix_at(deltas, at, 1)[0] + i, own[3], i < end)

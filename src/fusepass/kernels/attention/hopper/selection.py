@@ -30,9 +30,12 @@ def for_attend(
     if not problem.program.hopper or (problem.dtype == torch.float32 and not (quick and problem.parts(quick) == 2)):
         return None
     steps, views = _read_steps(problem, quick), (problem.q, *(parts or (problem.k, problem.v)), *problem.sides)
-    if steps is None or (saves and steps.pair) or not _have_rows_in_line(problem, *views, *targets[:2]):
+    if steps is None or not _have_rows_in_line(problem, *views, *targets[:2]):
         return None
-    kind = "triangle" if steps.pair else "quick" if quick else tuning.kind_of(problem.dtype, saves)
+    if steps.pair:
+        kind = "saving_with_pairs" if saves else "triangle"
+    else:
+        kind = "quick" if quick else tuning.kind_of(problem.dtype, saves)
     if not (launch := _planned(problem, kind, steps, (*views, *targets))):
         return None
     unshifted = problem.dtype == torch.bfloat16 and not saves

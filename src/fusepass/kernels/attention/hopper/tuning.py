@@ -50,6 +50,7 @@ _TABLE = {
     ("triangle", 32, False): _TRIANGLE._replace(
         tiles=Tiles(64, 2, 2, 4, 1, True, False, "apart"), least_scores=1 << 27
     ),
+    ("saving_with_pairs", 32, False): _TRIANGLE._replace(tiles=Tiles(64, 1, 3, 4, 1, True, False)),
     ("pair_gradient", 32, False): _TRIANGLE._replace(tiles=Tiles(64, 2, 1, 2, 1, True, True), least_fill=0.8),
     ("key_gradients_with_pairs", 32, False): _TRIANGLE,
     ("quick", 64, False): _Entry(_WIDE, 512, least_scores=1 << 24),
@@ -61,7 +62,7 @@ _TABLE = {
     ("shifted", 64, True): _Entry(_NARROW, 2048, 4096),
     ("shifted", 128, False): _Entry(_WIDE, 1024),
     ("shifted", 128, True): _Entry(_WIDE, 1024),
-    ("saving", 64, False): _Entry(_OF_THREE, 1024, least_fill=0.9),
+    ("saving", 64, False): _Entry(_OF_THREE._replace(stages=3), 1024, least_fill=0.9),
     ("saving", 64, True): _Entry(_NARROW, 1024, 1024),
     ("query_gradient", 64, False): _Entry(_NARROW, 1024, least_fill=0.9),
     ("query_gradient", 64, True): _Entry(_NARROW, 2048),
