@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton
-from support import DEVICE, OPTIONS, check, through_inductor
+from support import DEVICE, OPTIONS, check, check_training, through_inductor
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_leaves
 from triton.backends.nvidia.driver import CudaLauncher
@@ -57,7 +57,7 @@ def test_a_direct_launch_ends_in_the_same_call_as_tritons(any_driver):
 
 
 @pytest.mark.skipif(not hopper.is_tested_release(), reason="needs a release of Triton whose Gluon is tested")
-def test_descriptors_are_encoded_on_each_launch_as_triton_does_it():
+def test_descriptors_are_encoded_for_each_address_as_triton_does_it():
     from triton.backends.nvidia.driver import wrap_handle_tensordesc
 
     formats = [{"swizzle": 64, "elem_size": 2, "elem_type": 10, "block_size": [8, 32], "fp4_padded": False}]
@@ -69,7 +69,7 @@ def test_descriptors_are_encoded_on_each_launch_as_triton_does_it():
     described = partial(Descriptor, shape=[20, 32], strides=[48, 1], block=[8, 32])
     with mock.patch.object(type(triton.runtime.driver), "active", encoding):
         launch = direct_launcher(kernel, (3, 1, 1), (5, described(Address("addresses[0]"))))
-        for x in [torch.empty(20, 48, dtype=torch.bfloat16) for _ in range(2)]:
+        for x in [torch.empty(20, 48, dtype=torch.bfloat16) for _ in range(2)] * 2:  # encoded, then recalled
             launch([], [x.data_ptr()], 9)
             kernel.run(3, 1, 1, 9, 77, (4, 1, 0), None, None, None, 5, described(x).for_triton())
             ours, theirs = (tree_leaves(call) for call in calls[-2:])  # a release may nest them in a list or a tuple
@@ -133,6 +133,25 @@ def test_a_graph_without_inductor_dispatches_for_a_subclass(monkeypatch):
         *ours, _, mean = torch.compile(model, backend="fusepass", options=OPTIONS)(x, TwoTensor(x, y))
     assert report.fused
     torch.testing.assert_close((*ours, mean.a, mean.b), (*torch.var_mean(x, 1), x.mean(1), y.mean(1)))
+
+
+def test_a_graph_without_inductor_trains_attention_past_the_dispatcher(monkeypatch):
+    def model(q):
+        return (q @ q.mT).softmax(-1) @ q
+
+    monkeypatch.setattr(backend, "_is_bare", lambda others, inputs: True)
+    q, op = torch.randn(2, 5, 8, device=DEVICE, requires_grad=True), torch.ops.fusepass.attention_forward.default
+    fast = torch.compile(model, backend="fusepass", options=OPTIONS)
+    with torch.enable_grad():
+        assert check_training(model, q, compiler=lambda _: fast).fused
+        with mock.patch.object(op, "_op", wraps=op._op) as dispatch:
+            assert fast(q).requires_grad
+        assert dispatch.call_count == (DEVICE != "cuda"), "the interpreter is reached through it, below autograd"
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            assert fast(q).requires_grad
+        assert "fusepass::attention_forward" in {event.name for event in profile.events()}
+        with torch.inference_mode(), torch.enable_grad():
+            assert not op.directly([q] * 3, "0 0 0 highest 0,1,2", [1.0, 0.0], [0])[0].requires_grad
 
 
 def test_a_guard_on_sizes_does_not_bring_inductor_back(monkeypatch):

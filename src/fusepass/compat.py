@@ -487,6 +487,11 @@ def is_observed() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._autograd._profiler_enabled()
 
 
+def skips_autograd() -> bool:
+    """Whether the dispatcher now passes over autograd kernels, as in inference mode and inside another op."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+
+
 def has_lazy_values(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether one is negated or zero without its memory showing it, which only the dispatcher resolves."""
     return any(map(torch.Tensor.is_neg, tensors)) or any(map(torch.Tensor._is_zerotensor, tensors))

@@ -18,7 +18,7 @@ from fusepass import compat
 from fusepass.attention_form import Form, Step
 from fusepass.hardware import obstacle
 from fusepass.ops._first_order import first_order
-from fusepass.ops._library import applied, needs_no_dispatch, register, viewed_inputs
+from fusepass.ops._library import allow_direct_calls, applied, needs_no_dispatch, register, viewed_inputs
 from fusepass.ops._snapshot import snapshot
 from fusepass.precision import torch_precision
 from fusepass.strides import dense_strides, order_of
@@ -232,6 +232,7 @@ _INFERENCE = register(f"attention({_ARGUMENTS}) -> Tensor", _run_inference, _fak
 _FORWARD = register(
     f"attention_forward({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _run_forward, _fake_forward, _with_autograd
 )
+allow_direct_calls(_FORWARD, _with_autograd)
 _BACKWARD = register(
     f"attention_backward({_ARGUMENTS}, int[] wanted, int[] orders, Tensor[] unread) -> Tensor[]",
     _run_backward,

@@ -13,6 +13,7 @@ from fusepass.ops._first_order import anchored
 
 _LIBRARY = torch.library.Library("fusepass", "DEF")
 _DIRECT: list[Any] = []  # the ops without autograd
+_DIRECT_TO_AUTOGRAD: list[Any] = []
 
 
 class Programs(NamedTuple):
@@ -109,6 +110,16 @@ def register(
     return op
 
 
+def allow_direct_calls(op: Any, autograd: Callable[..., Any]) -> None:
+    """Lets `skip_dispatch_in` call the op's `autograd` kernel in its place, which shortens a step's host time."""
+
+    def directly(*args: Any) -> Any:
+        return op(*args) if compat.is_observed() or compat.skips_autograd() else autograd(*args)
+
+    op.directly = directly
+    _DIRECT_TO_AUTOGRAD.append(op)
+
+
 @functools.cache
 def skip_dispatch_in_inductor() -> None:
     for op in _DIRECT:
@@ -118,6 +129,6 @@ def skip_dispatch_in_inductor() -> None:
 def skip_dispatch_in(module: torch.fx.GraphModule) -> None:
     """For a graph that is run as it is."""
     for node in module.graph.nodes:
-        if node.target in _DIRECT:
+        if node.target in _DIRECT or node.target in _DIRECT_TO_AUTOGRAD:
             node.target = node.target.directly
     module.recompile()
