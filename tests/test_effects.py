@@ -1,11 +1,14 @@
 """Calls that the shadow trace cannot run or see into, and what they do to a site's operand."""
 
+import subprocess
+
 import pytest
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from support import DEVICE, check, check_training, rewritten, through_inductor
+from torch.utils import cpp_extension
 from torch.utils.checkpoint import checkpoint
 
 from fusepass.graph.refusal import FallbackWarning
@@ -144,6 +147,44 @@ def test_a_site_declines_if_its_operand_is_written(node):
 @pytest.mark.parametrize("node", READERS.values(), ids=READERS)
 def test_it_fuses_if_its_operand_is_only_read(node):
     assert len(check_training(*gathered(node)).fused) == 1
+
+
+IN_CPP = """
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+using namespace torch::autograd;
+
+struct Add : Function<Add> {
+  static at::Tensor forward(AutogradContext* ctx, at::Tensor x, at::Tensor y, bool writes) {
+    ctx->save_for_backward({x});
+    ctx->saved_data["writes"] = writes;
+    return y.add(1);
+  }
+  static variable_list backward(AutogradContext* ctx, variable_list gradients) {
+    auto x = ctx->get_saved_variables()[0];
+    auto negated = ctx->saved_data["writes"].toBool() ? x.neg_() : x.neg();
+    return {{}, gradients[0].add(negated.sum(), 0), {}};
+  }
+};
+
+TORCH_LIBRARY(effects_in_cpp, library) {
+  library.def("add", [](at::Tensor x, at::Tensor y, bool writes) { return Add::apply(x, y, writes); });
+}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_backward_in_cpp(tmp_path):
+    (source := tmp_path / "add.cpp").write_text(IN_CPP)
+    headers, library = [f"-I{path}" for path in cpp_extension.include_paths()], tmp_path / "add.so"
+    linked = [f"-L{cpp_extension.TORCH_LIB_PATH}", "-ltorch_cpu", "-lc10"]
+    subprocess.run(["c++", "-std=c++20", "-shared", "-fPIC", *headers, source, *linked, "-o", library], check=True)
+    torch.ops.load_library(library)
+    add = torch.ops.effects_in_cpp.add
+    assert len(check_training(*gathered(lambda x, y: add(x, y, False))).fused) == 1
+    report = check_training(*gathered(lambda x, y: add(x, y, True)))
+    assert not report.fused and any("overwritten" in site.reason for site in report.declined)
 
 
 @pytest.mark.parametrize("name", ["a function", "a checkpoint", "a branch"])

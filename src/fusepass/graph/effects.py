@@ -61,22 +61,27 @@ def _is_foreign(function: Any) -> bool:
 
 
 def written_in_backward(arguments: Any, result: Any, first: int) -> set[int]:
-    """The keys of the storages that a call's Python backwards write. `first` is the number of its first autograd node.
+    """The keys of the storages that a call's custom backwards write. `first` is the number of its first autograd node.
 
     Dynamo gives no body for the backward of a library op or of a function under `allow_in_graph`, so these are run.
     """
     inputs, results = _tensors(arguments), _tensors(result)
-    nodes = [node for node in compat.nodes_since(first, results) if isinstance(node, BackwardCFunction)]
+    nodes = [node for node in compat.nodes_since(first, results) if _is_custom(node)]
     if not nodes or not all(map(compat.is_plain, inputs + results)):
         return set()
     keys, watcher = set(map(compat.storage_key, inputs)), _Watcher(inputs)
     try:
         with torch.no_grad(), watcher:
             for node in nodes:
-                node.apply(*compat.blank_gradients(node))
+                getattr(node, "apply", node)(*compat.blank_gradients(node))
     except Exception:
         return keys
     return keys & watcher.written
+
+
+def _is_custom(node: Any) -> bool:
+    """Whether an autograd node is that of a custom function, in Python or in C++."""
+    return isinstance(node, BackwardCFunction) or "CppNode" in node.name()
 
 
 class _Watcher(compat.TorchDispatchMode):
