@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from support import BF16, DEVICE, FP16, FP32, check, check_bits, check_training, forms, rewritten, through_inductor
 from test_segments_op import randn
 
+import fusepass
+
 S, H = 23, 24
 SPANS = [(0, 4, 1), (4, 5, 4), (5, 16, 3), (16, S, 1)]
 
@@ -319,3 +321,18 @@ def test_autocast():
 
 def test_small_sites_fuse_without_force():
     assert check_bits(modulate_, *args(), compiler=partial(rewritten, force=False)).fused
+
+
+def test_an_infinite_gradient_behind_a_biased_norm_stays_infinite():
+    def model(x, shift, scale, weight, bias):
+        y = F.layer_norm(x, (H,), weight, bias)
+        return torch.cat([y[a:b] * (1 + scale[row]) + shift[row] for a, b, row in SPANS])
+
+    x, seed, shift, scale = args(FP32, train=True)
+    leaves, seed = (x, shift, scale, randn(H).requires_grad_(), randn(H).requires_grad_()), seed.detach()
+    seed[2, :12] = seed[20, 12:20] = torch.inf
+    with torch.enable_grad(), fusepass.record() as report:
+        ours, eager = (torch.autograd.grad(function(*leaves), leaves, seed) for function in (rewritten(model), model))
+    assert len(report.fused) == 1 and eager[2].isinf().sum() == 20
+    torch.testing.assert_close(ours[1:], eager[1:], equal_nan=True)
+    assert torch.equal(ours[0].isfinite(), eager[0].isfinite())

@@ -67,10 +67,15 @@ def unmodulate(
                     p, q = _tile(dx, dy, x, batch, start + row, row < end, block, unused, factors, p, q, F, P)
                 first = _first((chosen == slot) & (place > end))
             if parts is not None:
+                own, probe = parts + cell * (F.sums * P.width), tl.zeros_like(q[0])
                 for chunk in tl.static_range(tl.constexpr(P.chunks)):
                     columns = chunk_columns(block, chunk, P)
                     factor = _scale(scale, batch, slot, count, columns, F, P)
-                    _leave(parts + cell * (F.sums * P.width), columns, p[chunk], q[chunk], factor, weight, bias, F, P)
+                    _leave(own, columns, p[chunk], q[chunk], factor, weight, bias, F, P)
+                    probe += q[chunk]
+                if F.bias:
+                    if tl.sum(probe) * 0.0 != 0.0:
+                        _sum_row_by_row(own, dy, x, weight, bias, batch, start, chosen == slot, block, F, P)
 
 
 @triton.jit
@@ -127,6 +132,29 @@ def _leave(cell, columns, p, q, factor, weight, bias, F: tl.constexpr, P: tl.con
         sums += (factor * q,)
     for at in tl.static_range(len(sums)):
         tl.store(cell + at * P.width + columns, sums[at], columns < P.width)
+
+
+@triton.jit
+def _sum_row_by_row(cell, dy, x, weight, bias, batch, start, chosen, block, F: tl.constexpr, P: tl.constexpr):
+    """Overwrites dscale with Σ dy · (weight · n + bias). Where dy is infinite, p and q would give inf − inf."""
+    sums, live = (), tl.arange(0, P.rows) == 0
+    for _ in tl.static_range(tl.constexpr(P.chunks)):
+        sums += (tl.full((P.rows, P.columns), 0.0, tl.float32),)
+    at = _first(chosen)
+    while at < LONGEST_STRETCH:
+        row, more = start + at + tl.arange(0, P.rows), ()
+        upstream = read_rows(dy, batch, row, live, block, P)
+        inputs = normalised(read_rows(x, batch, row, live, block, P), F, P)[0]
+        for chunk in tl.static_range(tl.constexpr(P.chunks)):
+            columns = chunk_columns(block, chunk, P)
+            normed = inputs[chunk] * read_vector(weight, columns, P) if F.weight else inputs[chunk]
+            term = upstream[chunk] * (normed + read_vector(bias, columns, P))
+            more += (sums[chunk] + tl.where(live[:, None], term, 0.0),)
+        sums, at = more, _first(chosen & (tl.arange(0, LONGEST_STRETCH) > at))
+    tl.debug_barrier()
+    for chunk in tl.static_range(tl.constexpr(P.chunks)):
+        columns = chunk_columns(block, chunk, P)
+        tl.store(cell + columns, tl.sum(sums[chunk], 0, keep_dims=True), columns < P.width)
 
 
 @triton.jit(do_not_specialize=["stretches", "slots"])
