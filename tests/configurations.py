@@ -57,6 +57,11 @@ def _weigh(launch):
     return _picked(launch.S, "parts", "tile_rows", "tile_columns", "depth"), (len(launch.gradients), launch.S.padded)
 
 
+def _uncontract(launch):
+    tiles = _picked(launch, "OF_LEFT", "INCOMING", "PARTS", "ROWS", "COLUMNS", "DEPTH")
+    return tiles | {"in_fp32": launch.table is not None}, ()
+
+
 def _conv1d(launch):
     plan, lanes = launch.P, launch.P.channel_lanes * launch.P.time_lanes
     demand = launch.x[0].meta.element_size(), plan.taps, lanes * plan.steps, launch.X.tile, plan.inputs
@@ -93,9 +98,12 @@ _DESCRIPTIONS = {
     "output": lambda launch: _normalizing(launch, launch.P.hidden, launch.P.output_tokens),
     "ungate_output": lambda launch: _normalizing(launch, launch.P.hidden, launch.TOKENS),
     "ungate_sides": lambda launch: _normalizing(launch, launch.P.dim, launch.TOKENS),
+    "forward_in_fp32": lambda launch: _normalizing(launch, launch.P.dim, None),
+    "project_in_fp32": lambda launch: _normalizing(launch, launch.P.dim, None),
     "unnormalize": _unnormalize,
     "weigh": _weigh,
-    **dict.fromkeys(("_contract", "_uncontract", "_uncontract_both", "add_up"), _by_constants),
+    "_uncontract": _uncontract,
+    **dict.fromkeys(("_contract", "_uncontract_both", "add_up", "crop"), _by_constants),
     **dict.fromkeys(("convolve", "differentiate"), _conv1d),
     "differentiate_stepwise": lambda launch: (_picked(launch.P, "along_time", "time_lanes"), (launch.P.inputs,)),
     "add_parts": _by_constants,

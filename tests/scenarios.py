@@ -124,7 +124,7 @@ def triangle_attention(name, rows, length, trains):
     return Scenario(f"attention {name}", *functions, tensors, trains, ON_HOPPER)
 
 
-def trimul(name, dtype, n, dim, hidden, trains=True, rules=(), precision=None, batch=2, **form):
+def trimul(name, dtype, n, dim, hidden, trains=True, rules=(), precision=None, batch=2, tiny=False, **form):
     names = list(trimul_operands(1))
 
     def named(tensors):
@@ -132,6 +132,8 @@ def trimul(name, dtype, n, dim, hidden, trains=True, rules=(), precision=None, b
 
     def tensors():
         made = trimul_operands(n, dim, hidden, dtype, form.get("gate", "last"), (batch,))
+        if tiny:  # one token's norm then underflows
+            made["x"][0, 0, 0] *= 1e-9
         return list((made | {"mask": made["mask"].bool()}).values())
 
     def direct(*tensors):
@@ -141,6 +143,12 @@ def trimul(name, dtype, n, dim, hidden, trains=True, rules=(), precision=None, b
         return written_trimul(named(tensors), **form)
 
     return Scenario(f"trimul {name}", eager, direct, tensors, trains, rules, floor=TF32_ERROR * (precision == "high"))
+
+
+def _trimul_front(x, mask, weight, gate):
+    z = F.layer_norm(x, x.shape[-1:])
+    a, b = (F.linear(z, weight) * F.linear(z, gate).sigmoid() * mask[..., None]).chunk(2, -1)
+    return torch.einsum("bikd,bjkd->bijd", a, b)
 
 
 def conv1d(name, dtype, length, taps, group=1, stored_last=False, batch=3, **settings):
@@ -194,6 +202,12 @@ SCENARIOS = [
     trimul("in fp32", FP32, 5, 20, 9, gate="first", direction="incoming"),
     trimul("in bf16", BF16, 7, 40, 24),
     trimul("in pieces", FP32, 17, 24, 70, False, [(plan, "LONG", 16)], "high", batch=1, gate="first"),
+    trimul("that falls back", FP32, 5, 24, 12, precision="high", batch=1, tiny=True, gate="first"),
+    Scenario(
+        "trimul up to the product",
+        *(_trimul_front, None, partial(_random, FP32, (2, 5, 5, 20), (2, 5, 5), (18, 20), (18, 20))),
+        trains=False,
+    ),
     conv1d("along time", FP32, 37, 4, padding=(3, 0), activation="silu", channels_last=False),
     conv1d("along channels", BF16, 45, 5, stored_last=True, padding=(2, 2), channels_last=True),
     conv1d("in groups", FP16, 28, 3, group=3, padding=(1, 4), dilation=2, channels_last=True),
@@ -221,6 +235,7 @@ if GLUON:
         triangle_attention("of triangles", 5, 72, False),
         triangle_attention("of triangles, in training", 5, 72, True),
         trimul("on Hopper", BF16, 19, 128, 128, False, ON_HOPPER),
+        trimul("that falls back on Hopper", FP32, 19, 128, 128, False, ON_HOPPER, "high", tiny=True, gate="first"),
     ]
 
 

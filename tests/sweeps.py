@@ -15,6 +15,7 @@ from fusepass.kernels.trimul import plan
 from fusepass.ops import _attention, _conv1d, _segments, _trimul, attention, var_mean
 from fusepass.ops._forms import spelled
 from fusepass.segments_form import WIDEST_NORM, Operands
+from fusepass.trimul_form import SIDES
 
 ARITHMETICS = {"bf16": (BF16, None), "fp16": (FP16, None), "tf32": (FP32, "high"), "fp32": (FP32, "highest")}
 
@@ -97,6 +98,8 @@ def trimul_calls():
     back = {"t": (1, 128, 16, 16), "logits": (1, 16, 16, 128), "out_weight": (128, 128)}
     given = {name: torch.empty(shape, dtype=BF16) for name, shape in back.items()}
     _trimul.call(given, working=BF16, precision=None, dtype=BF16, gate="last")
+    front = {"x": torch.empty(1, 16, 16, 128)} | {f"{side}_weight": torch.empty(128, 128) for side in SIDES}
+    _trimul.call(front, working=torch.float32, precision="high", dtype=torch.float32)
 
 
 def convolve(dtype, x_order, y_order, inputs, outputs, taps, dilation, length, gates=()):

@@ -50,7 +50,7 @@ def test_the_op_runs_in_place_of_every_product():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         fast(*args)
     names = [event.name for event in profile.events()]
-    assert names.count("fusepass::trimul") == names.count("aten::bmm") == 1
+    assert names.count("fusepass::trimul") == names.count("aten::baddbmm_") == 1
     assert not {"aten::mm", "aten::addmm"} & set(names)
 
 

@@ -59,7 +59,7 @@ def launched_kernels(pattern, gluon=False):
 
 def test_training_at_fp32_accuracy_with_the_gate_first(build):
     run(operands(5, 128, 128, FP32, "first"), FP32, "highest", train=True, gate="first", incoming=True)
-    assert set(build()) == launched_kernels("trimul") - {"_uncontract_both"}
+    assert set(build()) == launched_kernels("trimul") - {"_uncontract_both", "crop"}
 
 
 def test_bf16_with_a_residual_and_nothing_optional(build):
@@ -76,13 +76,13 @@ def test_ragged_widths_and_two_masks(build):
     given = operands(5, 150, 72, FP32, "first")
     given["left_mask"], given["right_mask"] = given["mask"].bool(), given.pop("mask")
     run(given, FP32, "high", gate="first", select=True)
-    assert set(build()) == {"pack", "project", "output"}
+    assert set(build()) == {"pack", "project", "output", "forward_in_fp32"}
 
 
 def test_training_in_fp16_at_ragged_widths(build):
     given = operands(5, 150, 72, FP16)
     run(given | {"keep": given["x"][:, :1] > 0}, FP16, train=True, gate="last")
-    assert set(build()) == launched_kernels("trimul") - {"_uncontract_both"}
+    assert set(build()) == launched_kernels("trimul") - {"_uncontract_both", "crop"}
 
 
 def test_long_inputs(build, monkeypatch):
@@ -95,7 +95,7 @@ def test_the_back_alone_at_the_widest(build):
     given = operands(5, 16, 768, FP16)
     back = {"t": torch.zeros(2, 768, 5, 5), "logits": given["x"], "out_weight": given["out_weight"]}
     run(back, FP16, gate="last")
-    assert set(build()) == {"pack", "output"}
+    assert set(build()) == {"pack", "output", "forward_in_fp32"}
 
 
 def attend(queries, keys, dim, dtype, train=False, bias=(), **settings):

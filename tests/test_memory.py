@@ -37,8 +37,6 @@ def test_inputs_and_gradients_in_any_layout(scenario, layout):
     moved = [laid_out(x, layout) for x in tensors]
     if scenario.writes and layout == "repeated":
         moved[0] = tensors[0]
-    if scenario.name.startswith("trimul") and layout == "repeated":
-        moved[3] = tensors[3]  # a bias, or all channels of t would be equal, and its norm would magnify a rounding
     with within_bounds(), scenario.running() as function:
         if layout == "shifted":
             scenario.step(function, tensors)

@@ -242,7 +242,7 @@ def test_precision_follows_torch():
 def test_fp16_accumulation_in_cublas_is_avoided(monkeypatch):
     given = operands()
     expected = reference(given)
-    monkeypatch.setattr(torch, "bmm", None)
+    monkeypatch.setattr(torch.Tensor, "baddbmm_", None)
     torch.backends.cuda.matmul.allow_fp16_accumulation = True
     try:
         assert relative_error(ops.trimul(**given, precision="high"), expected) < TF32_ERROR

@@ -49,7 +49,8 @@ class InTF32(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.overloadpacket.__name__ in ("mm", "bmm", "addmm") and args[-1].dtype == FP32:
-            args = *args[:-2], *(((t.view(torch.int32) + 0x1000) & -0x2000).view(FP32) for t in args[-2:])
+            rounded = (((t.view(torch.int32) + 0x1000) & -0x2000).view(FP32).where(t == t, t) for t in args[-2:])
+            args = *args[:-2], *rounded
         return func(*args, **kwargs or {})
 
 

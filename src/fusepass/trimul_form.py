@@ -27,13 +27,14 @@ class Form:
     gate: str  # "first", "last" or "none"
     working: str  # the dtype of the matrix products
     precision: str | None  # of fp32 products
+    fp32_product: bool  # the model keeps t in fp32, so that bf16 is too coarse for it
     dtype: torch.dtype  # of the result
 
     @property
     def arithmetic(self) -> str:
         if self.working == "torch.float32":
             return "fp32" if self.precision == "highest" else "tf32"
-        return "bf16" if self.working == "torch.bfloat16" else "fp16"
+        return "bf16" if self.working == "torch.bfloat16" and not self.fp32_product else "fp16"
 
     @property
     def has_front(self) -> bool:

@@ -73,6 +73,8 @@ def _mask(w):
         "s = s + (keep.to(s.dtype) - 1) * 1e4",
         "s = s + keep",
     )
+    if w.sometimes(4):  # it lifts some of what a finite mask has lowered
+        w.line(f"s = s + {w.tensor('lifted', 'B 1 Q K', 'keep')}.to(s.dtype) * 1e4")
 
 
 def _band(w):
@@ -94,6 +96,7 @@ def _soft_cap(w):
 def trimul(w):
     w.sizes(B=2, N=5, C=16, H=8)
     w.tensor("x", "B N N C")
+    w.line("", "", "", "x = x * 1e-9")
     w.line(f"z = {_norm(w, 'x', 'C', 'n')}")
     if w.sometimes(3):
         w.line(f"ab = {w.times(_linear(w, 'z', 'p', '2*H C'), _sigmoid(w, _linear(w, 'z', 'g', '2*H C')))}")
@@ -107,6 +110,8 @@ def trimul(w):
             w.line(f"{side} = {w.times(_linear(w, 'z', side, 'H C'), gate)}")
     if kind := w.one("", "fraction", "keep"):
         w.tensor("mask", "B N N", kind)
+        if kind == "fraction":  # from 1 down to far below fp16's range
+            w.line("", "", "mask = (mask / 1.5) ** 60")
         for side in w.one("ab", "a"):
             selecting = [f"{side} = {side}.masked_fill(~mask[..., None], 0.0)"] * (kind == "keep")
             w.line(f"{side} = {w.times(side, w.one('mask[..., None]', 'mask.unsqueeze(3)'))}", *selecting)

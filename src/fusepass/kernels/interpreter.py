@@ -64,9 +64,15 @@ def _fma(a: TensorHandle, b: TensorHandle, c: TensorHandle) -> TensorHandle:
     return TensorHandle(odd.astype(np.float32), tl.float32)
 
 
+def _dot(a: TensorHandle, b: TensorHandle, total: TensorHandle) -> TensorHandle:
+    """Rounds once. In fp32, numpy would round equal rows differently by their place, as no tensor core does."""
+    product = np.matmul(_widen(a).data.astype(np.float64), _widen(b).data.astype(np.float64))
+    return TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
+
+
 @contextmanager
 def _mended() -> Iterator[None]:
-    cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
+    cast, binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
     patch_tensor = interpreter._patch_lang_tensor
 
     def cast_impl(self: Any, source: TensorHandle, dtype: Any) -> TensorHandle:
@@ -95,7 +101,7 @@ def _mended() -> Iterator[None]:
     builder_patches = {
         "cast_impl": cast_impl,
         "binary_op": binary_op,
-        "create_dot": lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest),
+        "create_dot": lambda self, a, b, total, *precision: _dot(a, b, total),
         "create_fma": lambda self, a, b, c: _fma(a, b, c),
         "create_maxnumf": lambda self, a, b: self.binary_op(a, b, np.fmax),  # a GPU's maximum skips NaN
         "create_minnumf": lambda self, a, b: self.binary_op(a, b, np.fmin),

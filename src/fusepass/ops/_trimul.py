@@ -45,12 +45,13 @@ def call(
     incoming: bool = False,
     select: bool = False,
     gate: str = "none",
+    fp32_product: bool = False,
     differentiable: bool = False,
 ) -> Any:
     """`operands` start with x or t, and may be None. Masks and `keep` get no gradient."""
     present = {name: operand for name, operand in operands.items() if operand is not None}
     settings = {"incoming": incoming, "select": select, "gate": gate, "working": f"{working}", "precision": precision}
-    form = spelled(dtype, names=tuple(present), **settings)
+    form = spelled(dtype, names=tuple(present), fp32_product=fp32_product, **settings)
     return (_FORWARD if differentiable else _INFERENCE)(list(present.values()), form, eps, out_eps)
 
 
@@ -78,7 +79,7 @@ def _run(operands: list[Tensor], spelling: str, eps: float, out_eps: float, trai
     if form.precision is None and form.working == "torch.float32":
         form = changed(form, precision=torch_precision())
     # With this switch cuBLAS adds in fp16, which neither an fp32 model nor an fp32 contraction asks for.
-    cublas = form.working == "torch.bfloat16" or not torch.backends.cuda.matmul.allow_fp16_accumulation
+    cublas = form.arithmetic == "bf16" or not torch.backends.cuda.matmul.allow_fp16_accumulation
     return _programs().forward(operands, form, eps, out_eps, cublas, training)
 
 
@@ -146,7 +147,8 @@ def _schedule(
     layout = _layout_class()(form, (), 1, dim, hidden, 0, 90)
     made, goes_on = tuple(layout.saved()), any(is_of_the_front(name) for name, _ in wanted)
     optional = [name for name in ("t", "logits", "keep") if name in (*made, *form.names)]
-    first = ("dy", *_PACKED, *optional, *["x"] * (layout.plan.gate_from == "recomputed"), *["a", "b"] * goes_on)
+    reads_x = layout.plan.gate_from == "recomputed" or (goes_on and layout.plan.scaled)
+    first = ("dy", *_PACKED, *optional, *["x"] * reads_x, *["a", "b"] * goes_on)
     second = ("x", *_PACKED, "a", "b", *["logits"] * (form.gate != "none"), *["dy"] * to_itself)
     steps, needs = [], tuple((name, str(dtype)) for name, dtype in wanted)
     for given in (first, second):

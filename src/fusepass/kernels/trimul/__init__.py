@@ -6,4 +6,5 @@
 
 One file a stage: `pack` (weights and masks), `project` (a and b), `contract` (t) and `output`. `plan` holds the launch
 rules, `layout` the shapes of what is allocated, and `forward` joins the stages. `backward` has stages of its own.
+`ranges` checks that fp16 held the data, and `fallback` computes it again in fp32 where it did not.
 """

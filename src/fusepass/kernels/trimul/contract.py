@@ -2,6 +2,7 @@
 
 Half-precision planes go to cuBLAS, which runs at the tensor cores' ceiling, except in a short training step. The
 kernel here also serves fp32 accuracy, as high · high + (high · low + low · high).
+Scaled planes fill fp16's range, so their sums are shrunk until t fits it too.
 """
 
 import torch
@@ -10,15 +11,16 @@ import triton.language as tl
 
 from fusepass.kernels.program import Buffer, Program
 from fusepass.kernels.trimul.layout import Layout
-from fusepass.kernels.trimul.plan import contraction_tile
+from fusepass.kernels.trimul.operands import LOW_SCALE, TOP
+from fusepass.kernels.trimul.plan import PRODUCT_TOP, contraction_tile
 
 
 @triton.jit
 def multiply_tile(
-    left, right, result, tile, pitch, part, LEFT_T: tl.constexpr, RIGHT_T: tl.constexpr,
+    left, right, result, tile, pitch, part, alpha, LEFT_T: tl.constexpr, RIGHT_T: tl.constexpr,
     PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """One tile of the product of two planes, each transposed or not. Their low parts lie `part` further on."""
+    """One tile of alpha times the product of two planes, each transposed or not. Low parts lie `part` further on."""
     across = tl.cdiv(pitch, COLUMNS)
     i = (tile // across * ROWS + tl.arange(0, ROWS))[:, None]
     j = (tile % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
@@ -36,12 +38,14 @@ def multiply_tile(
             small = tl.dot(tl.load(a + part, in_a, 0.0), b_high, small)
         a += DEPTH * pitch if LEFT_T else DEPTH
         b += DEPTH if RIGHT_T else DEPTH * pitch
-    tl.store(result + i * pitch + j, (total + small).to(result.dtype.element_ty), (i < pitch) & (j < pitch))
+    if PARTS == 2:
+        total += small * (1.0 / LOW_SCALE)
+    tl.store(result + i * pitch + j, (total * alpha).to(result.dtype.element_ty), (i < pitch) & (j < pitch))
 
 
 @triton.jit(do_not_specialize=["count", "first_channel", "channels", "hidden"])
 def _contract(
-    a, b, t, count, pitch, first_channel, channels, hidden,
+    a, b, t, count, pitch, first_channel, channels, hidden, alpha,
     INCOMING: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(pitch, ROWS) * tl.cdiv(pitch, COLUMNS)
@@ -49,15 +53,16 @@ def _contract(
     plane, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     t += (plane // channels * hidden + first_channel + plane % channels) * area
     a, b = a + plane * area, b + plane * area
-    multiply_tile(a, b, t, tile, pitch, count * area, INCOMING, not INCOMING, PARTS, ROWS, COLUMNS, DEPTH)
+    multiply_tile(a, b, t, tile, pitch, count * area, alpha, INCOMING, not INCOMING, PARTS, ROWS, COLUMNS, DEPTH)
 
 
 def contract(program: Program, a: Buffer, b: Buffer, t: Buffer, channels: range, layout: Layout, cublas: bool) -> None:
     """Writes these `channels` of t, from a and b that hold them alone."""
     parts, incoming, hidden, pitch = layout.plan.parts, layout.form.incoming, layout.hidden, layout.pitch
+    alpha = PRODUCT_TOP / (layout.n * TOP.value**2) if layout.plan.scaled else 1.0
 
     def multiply(a: torch.Tensor, b: torch.Tensor, t: torch.Tensor) -> None:
-        torch.bmm(a.mT if incoming else a, b if incoming else b.mT, out=t)
+        t.baddbmm_(a.mT if incoming else a, b if incoming else b.mT, beta=0, alpha=alpha)
 
     def multiply_some(a: torch.Tensor, b: torch.Tensor, t: torch.Tensor) -> None:
         for left, right, whole in zip(a.split(len(channels)), b.split(len(channels)), t.split(hidden), strict=True):
@@ -68,5 +73,5 @@ def contract(program: Program, a: Buffer, b: Buffer, t: Buffer, channels: range,
         return
     tile = contraction_tile(parts, program.capability)
     count = layout.batch * len(channels)
-    args = (a, b, t, count, pitch, channels.start, len(channels), hidden, incoming, parts, *tile[:3])
+    args = (a, b, t, count, pitch, channels.start, len(channels), hidden, alpha, incoming, parts, *tile[:3])
     program.launch(_contract, (count * tile.in_plane(pitch),), *args, **tile.options)

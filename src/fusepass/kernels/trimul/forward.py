@@ -11,13 +11,16 @@ from fusepass.kernels.program import Buffer, Program, programmed
 from fusepass.kernels.stagger import plan_stagger
 from fusepass.kernels.trimul import pack, plan
 from fusepass.kernels.trimul.contract import contract
+from fusepass.kernels.trimul.fallback.forward import block_edge, forward_in_fp32, workspace_size
 from fusepass.kernels.trimul.hopper import plan as hopper
 from fusepass.kernels.trimul.layout import Layout
-from fusepass.kernels.trimul.output import output
+from fusepass.kernels.trimul.output import crop, output
 from fusepass.kernels.trimul.project import project
 from fusepass.kernels.trimul.stages import Stages, input_bytes, one_warpgroup
 from fusepass.kernels.trimul.tokens import Band, Pairs
 from fusepass.trimul_form import SIDES, Form
+
+_CROP_TOKENS = 256
 
 
 @programmed
@@ -46,14 +49,22 @@ class _Forward(Stages):
         cublas = cublas and not (training and layout.n <= plan.SHORT)
         if not self.form.has_front:
             t, logits = program.contiguous(self.given["t"]), self.pairs("logits", self.plan.gate_width)
-            return self._output(t, logits, program.empty(*layout.result()))
+            self._output(t, logits, out := program.empty(*layout.result()))
+            self._fall_back(t, logits, out)
+            return out
         t = self._product_in_pieces(cublas) if in_pieces else self._product(cublas, training)
-        if not self.form.has_back:
-            return self._crop_and_unscale(t)
         out = program.empty(*layout.result())
-        if in_pieces and self.plan.gate_from == "planes":
-            return self._output_in_bands(t, out)
-        return self._output(t, self.held.get("logits"), out)
+        if not self.form.has_back:
+            args = (t, self.held["table"], out, layout.n, layout.pitch, layout.area, _CROP_TOKENS, self.plan)
+            program.launch(crop, self.tiles(_CROP_TOKENS), *args)
+        elif in_pieces and self.plan.gate_from == "planes":
+            self._output_in_bands(t, out)
+        else:
+            self._output(t, self.held.get("logits"), out)
+        if "t" not in self.held:
+            program.free(t)
+        self._fall_back(self.held.get("t"), self.held.get("logits") if training else None, out)
+        return out
 
     def _allocate(self, training: bool, in_pieces: bool) -> None:
         kinds = self.layout.saved()
@@ -123,7 +134,7 @@ class _Forward(Stages):
             self.program.free(a, b)
         return t
 
-    def _output_in_bands(self, t: Buffer, out: Buffer) -> Buffer:
+    def _output_in_bands(self, t: Buffer, out: Buffer) -> None:
         """The gate's logits, a quarter of the pairs at a time."""
         area = self.layout.area
         step = plan.round_up(area // 4, plan.PITCH_STEP**2)
@@ -132,9 +143,9 @@ class _Forward(Stages):
             band = Band(first, min(step, area - first))
             self._project(None, None, range(0), logits, band)
             self._output(t, logits, out, band)
-        return out
+        self.program.free(logits)
 
-    def _output(self, t: Buffer, logits: Buffer | Pairs | None, out: Buffer, band: Band | None = None) -> Buffer:
+    def _output(self, t: Buffer, logits: Buffer | Pairs | None, out: Buffer, band: Band | None = None) -> None:
         layout, (keep, by_channel) = self.layout, self.keep()
         x, residual = self.x if self.plan.gate_from == "recomputed" else None, self.pairs("residual", layout.dim)
         args = (t, self.out_eps, x, self.eps, logits, keep, residual, self.held["weights"], self.held["table"], out)
@@ -145,22 +156,24 @@ class _Forward(Stages):
             (tiles,) = self.tiles(hopper.OUTPUT_TOKENS)
             grid, options = (min(tiles, 2 // groups * self.program.processors),), {"maxnreg": 248, "launch_pdl": True}
             self.program.launch(output_in_groups, grid, *args, tiles, *sizes, groups, by_channel, self.plan, **options)
-            return out
+            return
         constants = (band, by_channel, self.form.has_front, self.plan)
         grid = self.tiles(self.plan.output_tokens, band.places if band else None)
         self.program.launch(output, grid, *args, *sizes, *constants, **one_warpgroup(self.plan.output_registers))
-        return out
 
-    def _crop_and_unscale(self, t: Buffer) -> Buffer:
-        n, hidden, start = self.layout.n, self.layout.hidden, self.plan.unscale_at
-
-        def step(planes: torch.Tensor, table: torch.Tensor, out: torch.Tensor) -> None:
-            cropped = planes.unflatten(0, out.shape[:-2])[..., :n, :n]
-            torch.mul(cropped, table[start : start + hidden, None, None], out=out)
-
-        result = self.program.empty(*self.layout.result())
-        self.program.call(step, t, self.held["table"], result)
-        return result
+    def _fall_back(self, t: Buffer | None, logits: Buffer | Pairs | None, out: Buffer) -> None:
+        """Overwrites `out` if a range check asks for it. `t` and `logits` are the given or the saved ones."""
+        if not self.plan.scaled:
+            return
+        layout, form, (keep, by_channel) = self.layout, self.form, self.keep()
+        pitch = plan.round_up(layout.n, plan.PITCH_STEP)
+        workspace = self.program.empty([workspace_size(pitch, layout.hidden)], torch.float32)
+        inputs = (self.x, self.eps, t, self.out_eps, logits, keep, self.pairs("residual", layout.dim))
+        args = (*inputs, self.held["weights"], self.held["table"], workspace, out)
+        sizes = (layout.batch, layout.n, pitch, block_edge(pitch), int(form.incoming))
+        constants = (self.program.hopper, form.has_back, by_channel, len(layout.masks), form.select, self.plan)
+        options = one_warpgroup(168) | {"launch_pdl": self.program.hopper}
+        self.program.launch(forward_in_fp32, self.fallback_grid(), *args, *sizes, *constants, **options)
 
     def _mask(self, name: str) -> pack.Mask:
         if name not in self.given:

@@ -54,10 +54,10 @@ class Layout:
         return shape, self.form.dtype
 
     def packed(self) -> dict[str, Kind]:
-        masks = self.form.has_front * len(self.masks) * self.batch * self.area
+        planes = self.form.has_front * (self.plan.scaled + len(self.masks)) * self.batch * self.area
         return {
             "weights": ((self.plan.parts * self.plan.part_size,), self.operand_dtype),
-            "table": ((self.plan.mask_at + masks,), torch.float32),
+            "table": ((self.plan.planes_at + planes,), torch.float32),
         }
 
     def saved(self) -> dict[str, Kind]:

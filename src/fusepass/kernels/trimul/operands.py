@@ -11,8 +11,11 @@ import triton.language as tl
 from fusepass.kernels.trimul import plan
 
 ROWS = tl.constexpr(plan.ROWS)
+BIAS_COLUMNS = tl.constexpr(plan.BIAS_COLUMNS)
+PRODUCT_TOP = tl.constexpr(plan.PRODUCT_TOP)
 TOP = tl.constexpr(32768.0)  # where a bounded fp16 operand's bound is placed
 NORMED = tl.constexpr(1024.0)  # what a normalised value, at most √1024, is multiplied by in fp16
+LOW_SCALE = tl.constexpr(2048.0)  # of the low part of a or b, which then underflows no sooner than the high part
 
 
 @triton.jit
@@ -21,6 +24,15 @@ def split(value, DTYPE: tl.constexpr, PARTS: tl.constexpr):
     for part in tl.static_range(tl.constexpr(PARTS - 1)):
         value -= parts[part].to(tl.float32)
         parts += (value.to(DTYPE),)
+    return parts
+
+
+@triton.jit
+def split_side(value, DTYPE: tl.constexpr, PARTS: tl.constexpr):
+    """The parts that the planes of a and b hold."""
+    parts = (value.to(DTYPE),)
+    if PARTS == 2:
+        parts += (((value - parts[0].to(tl.float32)) * LOW_SCALE).to(DTYPE),)
     return parts
 
 
@@ -57,8 +69,9 @@ def fetch_ahead(weights, block, W: tl.constexpr, P: tl.constexpr):
 
 
 @triton.jit
-def product(weights, block, queue, activations, W: tl.constexpr, P: tl.constexpr):
-    """One block of weight rows times the chunks of `activations`: [ROWS, tokens], and the next block's queue."""
+def product(weights, block, queue, normed, W: tl.constexpr, P: tl.constexpr):
+    """One block of weight rows times a `Normed` tile: [ROWS, tokens], and the next block's queue."""
+    activations = normed.chunks
     total = tl.zeros((ROWS, activations[0][0].shape[1]), tl.float32)
     small = total  # kept apart, since tensor cores truncate what they add to a large sum
     for step in tl.static_range(tl.constexpr(W.chunks)):
@@ -73,7 +86,7 @@ def product(weights, block, queue, activations, W: tl.constexpr, P: tl.constexpr
     rest = ()
     for step in tl.static_range(tl.constexpr(W.ahead)):
         rest += (queue[W.chunks + step],)
-    return total, rest
+    return total * normed.scale, rest
 
 
 @triton.jit

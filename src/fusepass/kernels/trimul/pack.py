@@ -2,7 +2,7 @@
 
 A norm's weight γ and bias β are folded into the layer after it: LN(x) Wᵀ + b = x̂ (γ ⊙ W)ᵀ + (Wβ + b).
 Since ‖x̂‖ ≤ √C, each channel of a and b then has a bound that depends on the weights and the mask alone.
-fp16 planes are scaled by that bound so that no sum over N can overflow, whatever x holds.
+fp16 planes are scaled by that bound so that nothing can overflow, whatever x holds. `ranges` watches the small end.
 """
 
 from typing import NamedTuple
@@ -14,10 +14,11 @@ from triton.language.extra.cuda import gdc_launch_dependents
 from fusepass.kernels.program import Buffer
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 from fusepass.kernels.trimul import plan
-from fusepass.kernels.trimul.operands import NORMED, TOP, packed_offset, split
+from fusepass.kernels.trimul.operands import BIAS_COLUMNS, NORMED, TOP, packed_offset, split
 
 PEAKS = tl.constexpr(plan.PEAKS)
-TINY = tl.constexpr(2.0**-90)  # stands for a zero peak, and leaves every scale a normal number
+TINY = tl.constexpr(2.0**-100)  # stands for a zero peak, and leaves every scale a normal number
+STATUS_WORDS = tl.constexpr(plan.STATUS_WORDS)
 MASK_BLOCK = tl.constexpr(2048)
 
 
@@ -69,8 +70,11 @@ def _store_affine(target, gamma, beta, index, W: tl.constexpr):
 
 
 @triton.jit
-def _pack_rows(layer, channels, height, gamma, beta, weights, plain, rows, W: tl.constexpr, P: tl.constexpr):
-    """Packs `channels` of a layer as `rows`. Gives their scale, their bias and the bound on |x̂ (γ ⊙ W)ᵀ|."""
+def _pack_rows(layer, channels, height, gamma, beta, weights, plain, copy, rows, W: tl.constexpr, P: tl.constexpr):
+    """Packs `channels` of a layer as `rows`. Gives their scale, their bias and the bound on |x̂ (γ ⊙ W)ᵀ|.
+
+    The fallback's `copy` gets them as they are.
+    """
     columns = tl.arange(0, W.block)[None, :]
     offsets = channels.to(tl.int64)[:, None] * layer.row_stride + columns.to(tl.int64) * layer.column_stride
     values = tl.load(layer.weight + offsets, (channels < height)[:, None] & (columns < W.size), 0.0).to(tl.float32)
@@ -78,14 +82,20 @@ def _pack_rows(layer, channels, height, gamma, beta, weights, plain, rows, W: tl
         copies = split(values, plain.dtype.element_ty, P.plain_parts)
         for part in tl.static_range(tl.constexpr(P.plain_parts)):
             tl.store(plain + part * P.part_size + rows[:, None] * W.padded + columns, copies[part], columns < W.padded)
-    bias = tl.sum(values * beta[None, :], 1) + _vector(layer.bias, layer.bias_stride, layer.bias_size, channels, 0.0)
+    bias = _vector(layer.bias, layer.bias_stride, layer.bias_size, channels, 0.0)
+    if P.scaled and copy is not None:
+        copy += channels * (W.padded + BIAS_COLUMNS)
+        tl.store(copy[:, None] + columns, values, columns < W.padded)
+        tl.store(copy + W.padded, bias)
+    bias += tl.sum(values * beta[None, :], 1)
     values *= gamma[None, :]
     scale = tl.full(channels.shape, 1.0, tl.float32)
     reach = scale
     if P.scaled:
-        peak = tl.maximum(tl.max(tl.abs(values), 1), TINY)
+        largest = tl.max(tl.abs(values), 1)
+        peak = tl.maximum(largest, TINY)
         values *= tl.div_rn(TOP, peak)[:, None]
-        scale = peak * (1.0 / (TOP * NORMED))
+        scale = tl.where(largest > 0.0, peak * (1.0 / (TOP * NORMED)), 0.0)
         reach = tl.sqrt(tl.sum(values * values, 1) * W.size) * peak * (1.01 / TOP)  # 1% for the roundings
     parts = split(values, weights.dtype.element_ty, P.parts)
     for part in tl.static_range(tl.constexpr(P.parts)):
@@ -101,22 +111,20 @@ def _store_rows(table, rows, scale, bias, factor, P: tl.constexpr):
 
 
 @triton.jit
-def _pack_side(value, gate, norm, weights, plain, table, n, index, SIDE: tl.constexpr, P: tl.constexpr):
+def _pack_side(value, gate, norm, weights, plain, table, index, SIDE: tl.constexpr, P: tl.constexpr):
     """Eight value rows and then their gate rows: after the product, one thread holds both for a channel."""
     W: tl.constexpr = P.dim
     gamma, beta = _affine(norm, W)
-    if plain is not None:
-        _store_affine(table + P.affine_at, gamma, beta, index + SIDE, W)
+    _store_affine(table + P.affine_at, gamma, beta, index + SIDE, W)
     channels = index * P.pack_channels + tl.arange(0, P.pack_channels)
     rows = SIDE * P.side_rows + channels // 8 * 16 + channels % 8
-    scale, bias, reach = _pack_rows(gate, channels, P.hidden.size, gamma, beta, weights, plain, rows + 8, W, P)
+    scale, bias, reach = _pack_rows(gate, channels, P.hidden.size, gamma, beta, weights, plain, None, rows + 8, W, P)
     _store_rows(table, rows + 8, scale, bias, NEGATIVE_LOG2E, P)
     widest_gate = tl.maximum(sigmoid_of_exponent((reach + bias) * NEGATIVE_LOG2E), 2.0**-40)
-    scale, bias, reach = _pack_rows(value, channels, P.hidden.size, gamma, beta, weights, plain, rows, W, P)
+    scale, bias, reach = _pack_rows(value, channels, P.hidden.size, gamma, beta, weights, plain, None, rows, W, P)
     unit = tl.full(channels.shape, 1.0, tl.float32)
     if P.scaled:
-        room = TOP if P.parts == 2 else tl.sqrt(60000.0 / n)  # t is fp32 in the first case, and fp16 otherwise
-        unit = tl.maximum((reach + tl.abs(bias)) * widest_gate, TINY) / room
+        unit = tl.maximum((reach + tl.abs(bias)) * widest_gate, TINY) * (1.0 / TOP)
     _store_rows(table, rows, scale, bias, tl.div_rn(1.0, unit), P)
     tl.store(table + P.unit_at + SIDE * (P.side_rows // 2) + channels, unit)
 
@@ -126,8 +134,8 @@ def _pack_gate(gate, norm, weights, plain, table, index, P: tl.constexpr):
     W: tl.constexpr = P.dim
     gamma, beta = _affine(norm, W)
     channels = index * P.pack_channels + tl.arange(0, P.pack_channels)
-    rows = P.gate_row + channels
-    scale, bias, _ = _pack_rows(gate, channels, P.gate_width, gamma, beta, weights, plain, rows, W, P)
+    rows, copy = P.gate_row + channels, table + P.gate_copy_at
+    scale, bias, _ = _pack_rows(gate, channels, P.gate_width, gamma, beta, weights, plain, copy, rows, W, P)
     _store_rows(table, rows, scale, bias, NEGATIVE_LOG2E, P)
 
 
@@ -138,7 +146,7 @@ def _pack_output(layer, norm, weights, plain, table, index, P: tl.constexpr):
     weights += P.output_row * P.dim.padded
     if plain is not None:
         plain += P.output_row * P.dim.padded
-        _store_affine(table + P.affine_at + 2 * P.dim.padded, gamma, beta, index, W)
+    _store_affine(table + P.affine_at + 2 * P.dim.padded, gamma, beta, index, W)
     if P.gate == "first":  # the gate stands between β and Wo, so only each channel's bound can be folded
         unit = tl.full(gamma.shape, 1.0, tl.float32)
         if P.scaled:
@@ -146,8 +154,8 @@ def _pack_output(layer, norm, weights, plain, table, index, P: tl.constexpr):
         beta = tl.div_rn(beta, unit) * (NORMED if P.scaled else 1.0)
         _store_affine(table + P.norm_at, tl.div_rn(gamma, unit), beta, index, W)
         gamma, beta = unit, tl.zeros_like(beta)
-    channels = index * P.pack_channels + tl.arange(0, P.pack_channels)
-    scale, bias, _ = _pack_rows(layer, channels, P.dim.size, gamma, beta, weights, plain, channels, W, P)
+    channels, copy = index * P.pack_channels + tl.arange(0, P.pack_channels), table + P.output_copy_at
+    scale, bias, _ = _pack_rows(layer, channels, P.dim.size, gamma, beta, weights, plain, copy, channels, W, P)
     _store_rows(table, P.output_row + channels, scale, bias, 1.0, P)
 
 
@@ -166,7 +174,7 @@ def _pack_mask(mask, table, batch, n, pitch, index, SIDE: tl.constexpr, P: tl.co
         if mask.present != 0:
             offsets = plane * mask.batch_stride + i.to(tl.int64) * mask.row_stride + j.to(tl.int64) * mask.column_stride
             values = tl.load(mask.data + offsets, valid, 0).to(tl.float32)
-        tl.store(table + P.mask_at + (SIDE * batch + plane) * area + place, values, place < area)
+        tl.store(table + P.planes_at + ((P.scaled + SIDE) * batch + plane) * area + place, values, place < area)
         peak = tl.maximum(peak, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
     slots = tl.arange(0, PEAKS)
     largest = tl.maximum(tl.max(peak, 0), TINY)
@@ -186,6 +194,9 @@ def pack(
     if LEADS:
         gdc_launch_dependents()
     index, job = tl.program_id(0), tl.program_id(1)
+    if P.scaled:
+        if job == 0 and index == 0:
+            tl.store(table + P.status_at + tl.arange(0, STATUS_WORDS), 0.0)
     if mask is not None:
         if job == 0:
             _pack_mask(mask, table, batch, n, pitch, index, 0, P)
@@ -194,9 +205,9 @@ def pack(
             _pack_mask(right_mask, table, batch, n, pitch, index, 1, P)
     if left is not None:
         if job == 2 and index < P.side_rows // (2 * P.pack_channels):
-            _pack_side(left, left_gate, norm, weights, plain, table, n, index, 0, P)
+            _pack_side(left, left_gate, norm, weights, plain, table, index, 0, P)
         if job == 3 and index < P.side_rows // (2 * P.pack_channels):
-            _pack_side(right, right_gate, norm, weights, plain, table, n, index, 1, P)
+            _pack_side(right, right_gate, norm, weights, plain, table, index, 1, P)
     if gate is not None:
         if job == 4 and index < (P.output_row - P.gate_row) // P.pack_channels:
             _pack_gate(gate, norm, weights, plain, table, index, P)

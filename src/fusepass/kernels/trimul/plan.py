@@ -10,8 +10,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 ROWS = 64  # weight rows in one product: the height of a warpgroup's matrix instruction
+BIAS_COLUMNS = 4  # after each row of the weights' fp32 copy; the first holds its bias
+STATUS_WORDS = 32  # for the range checks
 PEAKS = 128  # programs that share the search for a mask's largest magnitude
 PITCH_STEP = 16  # planes are padded to this, which keeps rows aligned and lets every tile be whole
+PRODUCT_TOP = 60000.0  # where the bound of a scaled t is placed
 LONG = 2048  # above this N, inference works in pieces. The contraction then dwarfs the second read of x
 SHORT = 512  # up to this N, training calls no cuBLAS: the host would take longer over that than the GPU
 
@@ -89,9 +92,17 @@ class Plan:
     unit_at: int  # [2, H]: what 1.0 in a plane of a or b stands for, before the mask's share
     unscale_at: int  # [H]: what 1.0 in a plane of t stands for
     norm_at: int  # [2, H]: the output norm's weight and bias, where the gate keeps them out of Wo
-    affine_at: int  # [2, C] and [2, H]: both norms' weights and biases as they are, for the backward
+    affine_at: int  # [2, C] and [2, H]: both norms' weights and biases as they are
     peak_at: int  # [2, PEAKS]
-    mask_at: int  # the masks, as padded planes
+    status_at: int  # [STATUS_WORDS]
+    gate_copy_at: int  # where scaled: the output gate's layer in fp32, as it is given
+    output_copy_at: int  # the output layer likewise
+    planes_at: int  # padded planes: where scaled, one of the tokens' scales; then the masks
+
+    @property
+    def half_logits(self) -> bool:
+        """Whether the gate's logits are stored in fp16."""
+        return self.scaled and self.parts == 1 and self.gate_from == "planes"
 
     def __repr__(self) -> str:
         return "_".join(str(value) for value in vars(self).values())
@@ -139,10 +150,13 @@ def make_plan(
     norm_at = unscale_at + h.padded
     affine_at = norm_at + 2 * h.padded
     peak_at = affine_at + 2 * (c.padded + h.padded)
+    scaled = arithmetic != "bf16"
+    gate_copy_at = peak_at + 2 * PEAKS + STATUS_WORDS
+    output_copy_at = gate_copy_at + scaled * (output_row - 2 * side_rows) * (c.padded + BIAS_COLUMNS)
     return Plan(
         dim=c,
         hidden=h,
-        scaled=arithmetic != "bf16",
+        scaled=scaled,
         parts=parts,
         plain_parts={"fp32": 3, "tf32": 2}.get(arithmetic, 1),
         gate=gate,
@@ -166,5 +180,8 @@ def make_plan(
         norm_at=norm_at,
         affine_at=affine_at,
         peak_at=peak_at,
-        mask_at=peak_at + 2 * PEAKS,
+        status_at=peak_at + 2 * PEAKS,
+        gate_copy_at=gate_copy_at,
+        output_copy_at=output_copy_at,
+        planes_at=output_copy_at + scaled * (rows - output_row) * (h.padded + BIAS_COLUMNS),
     )

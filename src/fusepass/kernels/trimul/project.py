@@ -11,13 +11,16 @@ from fusepass.kernels.sigmoid import sigmoid_of_exponent
 from fusepass.kernels.stagger import stagger
 from fusepass.kernels.trimul.operands import (
     NORMED,
+    PRODUCT_TOP,
     ROWS,
+    TOP,
     fetch_ahead,
     product,
     scale_and_bias,
-    split,
+    split_side,
 )
 from fusepass.kernels.trimul.pack import PEAKS
+from fusepass.kernels.trimul.ranges import check_norm, publish_limits
 from fusepass.kernels.trimul.tokens import locate, normalized_input, store_planes
 
 
@@ -30,7 +33,7 @@ def logit_unit(P: tl.constexpr):
 @triton.jit
 def load_mask(table, side, batch, tile, area, P: tl.constexpr):
     """A tile's mask, and the partial maxima of the whole mask."""
-    first = table + P.mask_at + (side * batch + tile.batch) * area + tile.start
+    first = table + P.planes_at + ((P.scaled + side) * batch + tile.batch) * area + tile.start
     peaks = table + P.peak_at + side * PEAKS
     return tl.load(first + tl.arange(0, tile.i.shape[0])), tl.load(peaks + tl.arange(0, PEAKS))
 
@@ -43,17 +46,20 @@ def scaled_mask(loaded, P: tl.constexpr):
 
 
 @triton.jit
-def publish_unscale(table, channels, left_peak, right_peak, P: tl.constexpr):
+def publish_unscale(table, channels, outputs, left_peak, right_peak, n, P: tl.constexpr):
+    """Stores the units of a scaled t, and the range checks' limits. The two ranges cover H and C."""
     inside = channels < P.hidden.size
-    left = tl.load(table + P.unit_at + channels, inside, 0.0) * left_peak
-    right = tl.load(table + P.unit_at + P.side_rows // 2 + channels, inside, 0.0) * right_peak
-    tl.store(table + P.unscale_at + channels, left * right, channels < P.hidden.padded)
+    left = tl.load(table + P.unit_at + channels, inside, 0.0) * TOP * left_peak
+    right = tl.load(table + P.unit_at + P.side_rows // 2 + channels, inside, 0.0) * TOP * right_peak
+    unscale = left * right * (n * (1.0 / PRODUCT_TOP))
+    tl.store(table + P.unscale_at + channels, unscale, channels < P.hidden.padded)
+    publish_limits(table, unscale, outputs, channels, P)
 
 
 @triton.jit
 def value_and_gate(weights, table, block, queue, z, P: tl.constexpr):
     """One block of packed rows gives [ROWS / 2, tokens] of a side's linear layer, and of its gate."""
-    TOKENS: tl.constexpr = z[0][0].shape[1]
+    TOKENS: tl.constexpr = z.chunks[0][0].shape[1]
     scale, bias = scale_and_bias(table, block * ROWS + tl.arange(0, ROWS), P)
     both, queue = product(weights, block, queue, z, tl.constexpr(P.dim), P)
     both = (both * scale[:, None] + bias[:, None]).reshape(ROWS // 16, 2, 8, TOKENS).permute(0, 2, 3, 1)
@@ -79,7 +85,9 @@ def project(
     area = pitch * pitch
     # Asked for before x and used after it, so that their latency is hidden.
     left, right = load_mask(table, 0, batch, tile, area, P), load_mask(table, MASKS - 1, batch, tile, area, P)
-    z = normalized_input(x, tile, eps, table, None, DTYPE, P)
+    z = normalized_input(x, tile, eps, table, None, None, DTYPE, P)
+    if P.scaled:
+        check_norm(table, z.mean, z.squares, eps, W, P)
     queue = fetch_ahead(weights, SKIPPED if COUNT > 0 else 2 * BLOCKS, W, P)
 
     if COUNT > 0:
@@ -87,8 +95,9 @@ def project(
         right_mask, right_peak = left_mask, left_peak
         if MASKS == 2:
             right_mask, right_peak = scaled_mask(right, P)
-        if tl.program_id(0) == 0:
-            publish_unscale(table, tl.arange(0, P.hidden.block), left_peak, right_peak, P)
+        if P.scaled:
+            if tl.program_id(0) == 0:
+                publish_unscale(table, tl.arange(0, P.hidden.block), tl.arange(0, W.block), left_peak, right_peak, n, P)
         for side in range(2):
             planes = tl.where(side == 0, a, b)
             mask = left_mask if MASKS == 1 else tl.where(side == 0, left_mask, right_mask)
@@ -97,7 +106,7 @@ def project(
                 value = value * mask[None, :] * gate
                 if SELECT:
                     value = tl.where(mask[None, :] == 0.0, 0.0, value)
-                parts, channels = split(value, DTYPE, P.parts), step * (ROWS // 2) + tl.arange(0, ROWS // 2)
+                parts, channels = split_side(value, DTYPE, P.parts), step * (ROWS // 2) + tl.arange(0, ROWS // 2)
                 for part in tl.static_range(tl.constexpr(P.parts)):
                     first_plane = planes + part * batch.to(tl.int64) * COUNT * area
                     store_planes(first_plane, tile, area, channels, parts[part], COUNT, True)

@@ -31,6 +31,10 @@ class Stages:
     def tiles(self, tokens: int, area: int | None = None) -> tuple[int]:
         return (self.layout.batch * -(-(area or self.layout.area) // tokens),)
 
+    def fallback_grid(self) -> tuple[int]:
+        """Its programs loop over their tasks, so that few have to start where there are none."""
+        return (max(1, 3 * self.program.processors),)
+
 
 def input_bytes(given: dict[str, Buffer]) -> int:
     return given["x"].meta.element_size() if "x" in given else 0

@@ -33,6 +33,15 @@ class Record(NamedTuple):
     moments: Buffer  # [pairs, 2]: the mean and 1 / deviation
 
 
+class Normed(NamedTuple):
+    """A tile's layer norm, as the tensor cores take it."""
+
+    chunks: tuple  # operands of [chunk, tokens]
+    scale: tl.tensor  # what each token's products are to be multiplied by
+    mean: tl.tensor
+    squares: tl.tensor  # the sum of squared deviations
+
+
 class Tile(NamedTuple):
     batch: tl.tensor  # int64
     start: tl.tensor  # of the first token, within a plane
@@ -85,6 +94,20 @@ def store_channels(data, tile, channels, values, WIDTH: tl.constexpr):
     if WIDTH % channels.shape[0] != 0:
         inside &= (channels < WIDTH)[:, None]
     tl.store((data + tile.pair * WIDTH)[None, :] + channels[:, None], values.to(data.dtype.element_ty), inside)
+
+
+@triton.jit
+def as_pairs(planes, WIDTH: tl.constexpr, pitch):
+    """A contiguous [B, WIDTH, pitch, pitch] as `Pairs`."""
+    area = pitch.to(tl.int64) * pitch
+    return Pairs(planes, WIDTH * area, pitch, 1, area)
+
+
+@triton.jit
+def store_pairs(pairs, tile, inside, channels, values, WIDTH: tl.constexpr):
+    """[channels, tokens], for the tokens `inside`."""
+    pointers = token_pointers(pairs, tile)[None, :] + channels.to(tl.int64)[:, None] * pairs.channel_stride
+    tl.store(pointers, values.to(pairs.data.dtype.element_ty), inside[None, :] & (channels < WIDTH)[:, None])
 
 
 @triton.jit
@@ -152,6 +175,25 @@ def norm_factor(squares, eps, valid, W: tl.constexpr, P: tl.constexpr):
 
 
 @triton.jit
+def merge_largest(largest, values, amplify):
+    """Adds a chunk to each token's largest magnitude, if `amplify` is neither None nor false."""
+    if amplify is not None:
+        if amplify:
+            largest = tl.maximum(largest, tl.max(tl.abs(values), 0))
+    return largest
+
+
+@triton.jit
+def amplified(factor, largest):
+    """A `norm_factor` that keeps a token far below √eps from underflowing in fp16, and the scale that undoes it.
+
+    `largest` is the token's largest magnitude. Where it is 0, and for all other tokens, they are the factor and 1.
+    """
+    least = tl.where(largest > 0.0, (NORMED / 2) / tl.maximum(largest, 2.0**-110), 0.0)[None, :]
+    return tl.maximum(factor, least), tl.where(factor >= least, 1.0, factor / least)
+
+
+@triton.jit
 def with_affine(normed, affine, channels, W: tl.constexpr, P: tl.constexpr):
     """The norm's own result, from centred values times `norm_factor`."""
     gamma = tl.load(affine + channels) * (1.0 / NORMED if P.scaled else 1.0)
@@ -189,26 +231,31 @@ def _input_channels(x, starts, valid, first, COUNT: tl.constexpr, W: tl.constexp
 
 
 @triton.jit
-def normalized_input(x, tile, eps, table, record, DTYPE: tl.constexpr, P: tl.constexpr):
-    """LN(x) without its weight and bias, which are packed into the projections: operands of [chunk, tokens]."""
+def normalized_input(x, tile, eps, table, record, amplify, DTYPE: tl.constexpr, P: tl.constexpr):
+    """LN(x) without its weight and bias, which are packed into the projections. It is `amplified` if asked."""
     W: tl.constexpr = P.dim
     starts = token_pointers(x, tile)
     REFINE: tl.constexpr = x.data.dtype.element_ty == tl.float32 or W.size < W.padded  # otherwise the mean is exact
     mean = tl.zeros(starts.shape, tl.float32)
-    squares = mean
+    squares, largest = mean, mean
     held = ()
     if P.hold_input:
         for step in tl.static_range(tl.constexpr(W.chunks)):
             held += (_input_channels(x, starts, tile.valid, step * W.chunk, W.chunk, W).T,)
         for step in tl.static_range(tl.constexpr(W.chunks)):
             mean, squares = merge_moments(mean, squares, held[step], step * W.chunk, REFINE, W)
+            largest = merge_largest(largest, held[step], amplify)
     else:
         for first in range(0, W.padded, W.chunk):
             chunk = _input_channels(x, starts, tile.valid, first, W.chunk, W).T
             mean, squares = merge_moments(mean, squares, chunk, first, REFINE, W)
+            largest = merge_largest(largest, chunk, amplify)
     factor = norm_factor(squares, eps, tile.valid, W, P)
     if record is not None:
         record_moments(record, tile, mean, factor, P)
+    scale = 1.0
+    if amplify is not None:
+        factor, scale = amplified(factor, largest)
     operands = ()
     for step in tl.static_range(tl.constexpr(W.chunks)):
         values = held[step] if P.hold_input else _input_channels(x, starts, tile.valid, step * W.chunk, W.chunk, W).T
@@ -216,5 +263,6 @@ def normalized_input(x, tile, eps, table, record, DTYPE: tl.constexpr, P: tl.con
         operands += (split(normed, DTYPE, P.parts),)
         if record is not None:
             channels = step * W.chunk + tl.arange(0, W.chunk)
-            record_normed(record, tile, channels, with_affine(normed, table + P.affine_at, channels, W, P), W, P)
-    return operands
+            own = with_affine(normed * scale, table + P.affine_at, channels, W, P)
+            record_normed(record, tile, channels, own, W, P)
+    return Normed(operands, scale, mean, squares)

@@ -99,7 +99,8 @@ def _settings(
 ) -> dict[str, Any]:
     settings = {"working": working, "precision": precision, "dtype": root.dtype, "differentiable": root.requires_grad}
     if front:
-        settings |= {"eps": front.norm.eps, "incoming": front.incoming}
+        dtypes = {front.dtype, back.norm.input.value.dtype if back else root.dtype}
+        settings |= {"eps": front.norm.eps, "incoming": front.incoming, "fp32_product": dtypes == {torch.float32}}
     return settings | ({"out_eps": back.norm.eps, "gate": back.gate} if back else {})
 
 

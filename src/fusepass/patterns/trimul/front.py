@@ -6,6 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from fusepass import compat
 from fusepass.graph.indices import Axis, Index, atoms, indices, is_whole
 from fusepass.graph.queries import LayerNorm, Linear, layer_norm, linear, product
@@ -40,6 +42,7 @@ class Front:
     leading: list[Axis]
     hidden: Axis
     incoming: bool
+    dtype: torch.dtype  # of the contraction's result
 
     @property
     def row(self) -> Index:
@@ -153,4 +156,5 @@ def read_front(t: Planes, scalings: list[tuple[str, Any]]) -> Front:
     incoming = norm.tokens.index(summed) < norm.tokens.index(row)
     # A batch of one has no index, but keeps its axis: dropping it would cost a view on every call.
     axes: list[Axis] = [(index,) for index in leading] or [()] * (len(norm.input.axes) - 3)
-    return Front(replace(left, scalings=left.scalings + scalings), right, summed, axes, hidden, incoming)
+    left = replace(left, scalings=left.scalings + scalings)
+    return Front(left, right, summed, axes, hidden, incoming, t.ops[0].outputs[0].dtype)

@@ -12,6 +12,7 @@ from fusepass.kernels.trimul.backward.parameters import Shares, Total, add_up, w
 from fusepass.kernels.trimul.backward.uncontract import product_parts, uncontract
 from fusepass.kernels.trimul.backward.ungate import ungate_output, ungate_sides
 from fusepass.kernels.trimul.backward.unnormalize import unnormalize
+from fusepass.kernels.trimul.fallback.backward import project_in_fp32
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.plan import Width, round_up
 from fusepass.kernels.trimul.stages import Stages, input_bytes, one_warpgroup
@@ -121,7 +122,18 @@ class _FirstHalf(_Half):
         if dt and self.form.has_front:
             da, db = self.result("a"), self.result("b")
             assert da and db
-            uncontract(self.program, self.given["a"], self.given["b"], dt, da, db, self.layout)
+            uncontract(self.program, self.given["a"], self.given["b"], dt, da, db, self.layout, None)
+            if self.plan.scaled:
+                self._fall_back(dt, da, db)
+
+    def _fall_back(self, dt: Buffer, da: Buffer, db: Buffer) -> None:
+        """Overwrites da and db if the forward fell back, since the saved a and b then lack bits."""
+        layout, table = self.layout, self.given["table"]
+        a, b = self.program.empty(*self.kinds["a"]), db
+        args = (self.pairs("x", layout.dim), self.eps, self.given["weights"], table, a, b)
+        constants = (layout.batch, layout.n, layout.pitch, len(layout.masks), self.form.select, self.plan)
+        self.program.launch(project_in_fp32, self.fallback_grid(), *args, *constants, **one_warpgroup(None))
+        uncontract(self.program, a, b, dt, da, db, layout, table)
 
     def _product_gradient(self) -> Buffer:
         return self.program.empty(self.layout.planes(product_parts(self.layout) * self.layout.hidden), torch.bfloat16)

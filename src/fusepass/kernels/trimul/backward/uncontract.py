@@ -1,7 +1,7 @@
 """da = dt b and db = dtᵀ a (outgoing), or da = b dtᵀ and db = a dt (incoming), for each of the B · H planes.
 
 bf16 planes go to cuBLAS, or to `_uncontract_both` if they are short. `_uncontract` takes the forward's scaled fp16
-parts and dt in bf16 parts, and gives fp32.
+parts and dt in bf16 parts, and gives fp32. After a forward that fell back, it runs again on a and b in fp32.
 """
 
 import torch
@@ -14,14 +14,23 @@ from fusepass.kernels.trimul.backward import tiles
 from fusepass.kernels.trimul.backward.products import add_product, load_parts
 from fusepass.kernels.trimul.contract import multiply_tile
 from fusepass.kernels.trimul.layout import Layout
+from fusepass.kernels.trimul.operands import LOW_SCALE
+from fusepass.kernels.trimul.ranges import REDO
 
 
 @triton.jit(do_not_specialize=["count"])
 def _uncontract(
-    other, dt, result, count, pitch, OF_LEFT: tl.constexpr, INCOMING: tl.constexpr, OTHER_PARTS: tl.constexpr,
-    PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    other, dt, result, table, count, pitch, OF_LEFT: tl.constexpr, INCOMING: tl.constexpr, PARTS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STATUS_AT: tl.constexpr,
 ):  # fmt: skip
-    """result[k, own] = Σ over `theirs` of other[k, theirs] · dt[own, theirs], each in its own orientation."""
+    """result[k, own] = Σ over `theirs` of other[k, theirs] · dt[own, theirs], each in its own orientation.
+
+    With a `table`, it runs only if the forward fell back.
+    """
+    OTHER_PARTS: tl.constexpr = PARTS - 1 if table is None else 1
+    if table is not None:
+        if tl.load(table + STATUS_AT + REDO) == 0.0:
+            return
     down, across = tl.cdiv(pitch, ROWS), tl.cdiv(pitch, COLUMNS)
     area = (pitch * pitch).to(tl.int64)
     plane, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
@@ -35,7 +44,7 @@ def _uncontract(
         halves = load_parts(left, count * area, (k < pitch) & (theirs[None, :] < pitch - first), OTHER_PARTS)
         values = halves[0].to(tl.float32)
         if OTHER_PARTS == 2:
-            values += halves[1].to(tl.float32)
+            values += halves[1].to(tl.float32) * (1.0 / LOW_SCALE)
         parts = load_parts(right, count * area, (own < pitch) & (theirs[:, None] < pitch - first), PARTS)
         total = add_product(total, values, parts, PARTS)
         left += DEPTH if INCOMING else DEPTH * pitch
@@ -53,11 +62,11 @@ def _uncontract_both(
     at, tile = (tl.program_id(0) // (2 * count)).to(tl.int64) * (pitch * pitch), tl.program_id(0) % (2 * count)
     if tile < count:
         left, right = (b, dt) if INCOMING else (dt, b)
-        multiply_tile(left + at, right + at, da + at, tile, pitch, 0, False, INCOMING, 1, ROWS, COLUMNS, DEPTH)
+        multiply_tile(left + at, right + at, da + at, tile, pitch, 0, 1.0, False, INCOMING, 1, ROWS, COLUMNS, DEPTH)
     else:
         left, right = (a, dt) if INCOMING else (dt, a)
         tile -= count
-        multiply_tile(left + at, right + at, db + at, tile, pitch, 0, not INCOMING, False, 1, ROWS, COLUMNS, DEPTH)
+        multiply_tile(left + at, right + at, db + at, tile, pitch, 0, 1.0, not INCOMING, False, 1, ROWS, COLUMNS, DEPTH)
 
 
 def product_parts(layout: Layout) -> int:
@@ -65,7 +74,10 @@ def product_parts(layout: Layout) -> int:
     return layout.plan.parts + layout.plan.scaled
 
 
-def uncontract(program: Program, a: Buffer, b: Buffer, dt: Buffer, da: Buffer, db: Buffer, layout: Layout) -> None:
+def uncontract(
+    program: Program, a: Buffer, b: Buffer, dt: Buffer, da: Buffer, db: Buffer, layout: Layout, table: Buffer | None
+) -> None:
+    """The fallback passes the `table`, and a and b in fp32. Its b may lie in db, which is written last."""
     incoming, parts = layout.form.incoming, product_parts(layout)
 
     def multiply(a: torch.Tensor, b: torch.Tensor, dt: torch.Tensor, da: torch.Tensor, db: torch.Tensor) -> None:
@@ -81,5 +93,5 @@ def uncontract(program: Program, a: Buffer, b: Buffer, dt: Buffer, da: Buffer, d
         program.launch(_uncontract_both, (2 * programs,), a, b, dt, da, db, pitch, incoming, *tile[:3], **tile.options)
         return
     for other, result in ((b, da), (a, db)):
-        constants = (result is da, incoming, layout.plan.parts, parts, tile.rows, tile.columns, tile.depth)
-        program.launch(_uncontract, (programs,), other, dt, result, count, pitch, *constants, **tile.options)
+        constants = (result is da, incoming, parts, *tile[:3], table and layout.plan.status_at)
+        program.launch(_uncontract, (programs,), other, dt, result, table, count, pitch, *constants, **tile.options)

@@ -10,6 +10,7 @@ from fusepass.kernels.stagger import stagger
 from fusepass.kernels.trimul.operands import ROWS, fetch_ahead
 from fusepass.kernels.trimul.output import load_keep, normalized_product, output_weights, update_and_gate
 from fusepass.kernels.trimul.project import load_mask, scaled_mask, value_and_gate
+from fusepass.kernels.trimul.ranges import fell_back
 from fusepass.kernels.trimul.tokens import load_channels, load_planes, locate, normalized_input, store_channels
 
 
@@ -22,8 +23,9 @@ def ungate_output(
     DTYPE: tl.constexpr = weights.dtype.element_ty
     C: tl.constexpr = P.dim.size
     tile = locate(tl.program_id(0), n, pitch, None, TOKENS)
-    z = normalized_input(x, tile, x_eps, table, None, DTYPE, P) if P.gate_from == "recomputed" else ()
-    normed = normalized_product(t, area, logits, area, table, tile, eps, record, DTYPE, OURS, P)
+    amplify = fell_back(table, P) if P.scaled and P.gate == "last" else None
+    z = normalized_input(x, tile, x_eps, table, None, amplify, DTYPE, P) if P.gate_from == "recomputed" else ()
+    normed = normalized_product(t, area, logits, area, table, tile, eps, record, amplify, DTYPE, OURS, P)
     if d_update is not None:
         queue = fetch_ahead(output_weights(weights, P), 0, tl.constexpr(P.hidden), P)
         for block in range((P.rows - P.output_row) // ROWS):
@@ -31,7 +33,9 @@ def ungate_output(
             loaded = load_channels(dy, tile, channels, C)
             factor = 1.0 if keep is None else load_keep(keep, tile, channels, KEEP_BY_CHANNEL, P)
             if P.gate == "last":
-                update, gate, queue = update_and_gate(weights, table, block, queue, normed, z, logits, tile, area, P)
+                update, gate, queue = update_and_gate(
+                    weights, table, block, queue, normed, z, logits, tile, area, True, P
+                )
                 gradient = loaded.to(tl.float32) * factor * gate
                 if d_logits is not None:
                     store_channels(d_logits, tile, channels, gradient * update * (1.0 - gate), C)
@@ -51,7 +55,8 @@ def ungate_sides(
     tile = locate(tl.program_id(0), n, pitch, None, TOKENS)
     area = pitch * pitch
     left, right = load_mask(table, 0, batch, tile, area, P), load_mask(table, MASKS - 1, batch, tile, area, P)
-    z = normalized_input(x, tile, eps, table, record, weights.dtype.element_ty, P)
+    amplify = fell_back(table, P) if P.scaled else None
+    z = normalized_input(x, tile, eps, table, record, amplify, weights.dtype.element_ty, P)
     queue = fetch_ahead(weights, 0, tl.constexpr(P.dim), P)
     left_mask, left_peak = scaled_mask(left, P)
     right_mask, right_peak = left_mask, left_peak
@@ -63,11 +68,12 @@ def ungate_sides(
         loaded = load_planes(tl.where(block < BLOCKS, da, db), tile, area, channels, P.hidden.size, True)
         value, gate, queue = value_and_gate(weights, table, block, queue, z, P)
         mask = (left_mask if MASKS == 1 else tl.where(block < BLOCKS, left_mask, right_mask))[None, :]
-        gradient = loaded.to(tl.float32) * mask
+        gradient = loaded.to(tl.float32)
         if P.scaled:
             units = table + P.unit_at + tl.arange(0, ROWS // 2)[:, None]
             value *= tl.load(units + block * (ROWS // 2))
             gradient *= tl.load(units + (block + BLOCKS) % (2 * BLOCKS) * (ROWS // 2)) * left_peak * right_peak
+        gradient *= mask
         if SELECT:
             gradient = tl.where(mask == 0.0, 0.0, gradient)
         gradient *= gate

@@ -35,7 +35,7 @@ def _normalized(source, table, tile, area, channels, mean, factor, S: tl.constex
     if S.to_input:
         values = load_channels(source, tile, channels, S.size).to(tl.float32)
     else:
-        values = product_chunk(source, table, tile, area, channels, S.ours, P)
+        values = product_chunk(source, table, tile, area, channels, S.ours, True, P)
     normed = (values.T - mean) * factor
     if S.size % S.chunk != 0:
         normed = tl.where(channels[None, :] < S.size, normed, 0.0)
@@ -84,7 +84,7 @@ def _chunk(
     affine = table + P.affine_at + (0 if S.to_input else 2 * P.dim.padded) + channels
     gamma = tl.load(affine, inside, 0.0)[None, :]
     if logits is not None:
-        gate = opened(load_logits(logits, tile, area, channels, P), gate_affine(table, channels, P)).T
+        gate = opened(load_logits(logits, table, tile, area, channels, True, P), gate_affine(table, channels, P)).T
         total *= gate
         if d_logits is not None:
             own = normed * gamma + tl.load(affine + S.padded, inside, 0.0)[None, :]

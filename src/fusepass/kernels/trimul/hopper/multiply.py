@@ -23,7 +23,7 @@ from fusepass.kernels.trimul.hopper.layouts import (
     transposed_in_order,
 )
 from fusepass.kernels.trimul.hopper.ring import STAGES, TOKENS
-from fusepass.kernels.trimul.operands import ROWS, scale_and_bias, split
+from fusepass.kernels.trimul.operands import ROWS, scale_and_bias, split_side
 from fusepass.kernels.trimul.project import logit_unit
 from fusepass.kernels.triton_compat import barrier
 
@@ -102,7 +102,7 @@ def multiply(
             raw = warpgroup_mma_wait(0, (pending,))
             words = _fetch(weights, gl.where(step + 1 < BLOCKS, FIRST + step + 1, FIRST_GATE if GATES else FIRST), P)
             values = _gated(raw * scale + bias, mask if HOLD_MASK else mask.load(_MASK), SELECT)
-            parts = split(values, planes.dtype.element_ty, P.parts)
+            parts = split_side(values, planes.dtype.element_ty, P.parts)
             target = planes + (plane * P.hidden.size + step * (ROWS // 2)) * area + start
             for part in gl.static_range(len(parts)):
                 _store(target + part * part_size, area, parts[part])

@@ -16,7 +16,7 @@ def _total(chunks):
 
 @gluon.jit
 def normalized(chunks, eps, valid, REFINE: gl.constexpr, W: gl.constexpr, P: gl.constexpr):
-    """`REFINE` is as in `merge_moments`."""
+    """Gives the normalised chunks, the mean and the sum of squared deviations. `REFINE` is as in `merge_moments`."""
     return normalized_about(_total(chunks) * (1.0 / W.size), chunks, eps, valid, REFINE, W, P)
 
 
@@ -36,4 +36,4 @@ def normalized_about(centre, chunks, eps, valid, REFINE: gl.constexpr, W: gl.con
     factor = norm_factor(squares, eps, valid, W, P)
     for n in gl.static_range(len(chunks)):
         results += (deviations[n] * factor - error[None, :] * factor if REFINE else deviations[n] * factor,)
-    return results
+    return results, centre + error if REFINE else centre, squares

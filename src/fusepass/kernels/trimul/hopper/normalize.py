@@ -13,6 +13,7 @@ from fusepass.kernels.trimul.hopper.ring import STAGES, TOKENS
 from fusepass.kernels.trimul.operands import split
 from fusepass.kernels.trimul.pack import PEAKS
 from fusepass.kernels.trimul.project import publish_unscale
+from fusepass.kernels.trimul.ranges import check_norm
 from fusepass.kernels.trimul.tokens import locate_some, token_pointers
 from fusepass.kernels.triton_compat import async_load, barrier, reinterpret
 
@@ -91,13 +92,15 @@ def normalize(x, eps, table, ring, batch, n, pitch, MASKS: gl.constexpr, P: gl.c
         _prefetch_group(x, gl.program_id(0), 0, tiles, n, pitch, P, T)
     gdc_wait()
     peaks = _peak(table, 0, P), _peak(table, MASKS - 1, P)
-    if gl.program_id(0) == 0:
-        publish_unscale(table, gl.arange(0, P.hidden.size, FLAT), peaks[0], peaks[1], P)
+    if P.scaled:
+        if gl.program_id(0) == 0:
+            hidden, outputs = gl.arange(0, P.hidden.size, FLAT), gl.arange(0, P.dim.block, FLAT)
+            publish_unscale(table, hidden, outputs, peaks[0], peaks[1], n, P)
 
     for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
         stage, masks = turn % STAGES, ()
         for side in gl.static_range(MASKS):
-            first = table + P.mask_at + (side * tiles + index).to(gl.int64) * TOKENS
+            first = table + P.planes_at + ((P.scaled + side) * tiles + index).to(gl.int64) * TOKENS
             masks += (gl.load(first + gl.arange(0, TOKENS, FLAT)),)
         for group in range(GROUPS):
             tile, chunks = locate_some(index, n, pitch, None, spread(group * T.group + rows, 8), TOKENS), ()
@@ -107,7 +110,7 @@ def normalize(x, eps, table, ring, batch, n, pitch, MASKS: gl.constexpr, P: gl.c
                 for step in gl.static_range(CHUNKS):
                     chunks += (staged[step].index(slot).permute((1, 0)).load(LAYOUT).to(gl.float32),)
                 _copy_group(staged, slot, x, channels, _locate_group(index, group + T.ahead, rows, tiles, n, pitch, T))
-                chunks = normalized(chunks, eps, tile.valid, X.is_fp32(), W, P)
+                chunks, mean, squares = normalized(chunks, eps, tile.valid, X.is_fp32(), W, P)
             else:
                 starts = token_pointers(x, tile)
                 centre = gl.load(starts, tile.valid, 0.0).to(gl.float32)  # saves an exchange between the threads
@@ -115,7 +118,9 @@ def normalize(x, eps, table, ring, batch, n, pitch, MASKS: gl.constexpr, P: gl.c
                     pointers = starts[None, :] + channels[:, None] + step * CHUNK
                     chunks += (gl.load(pointers, tile.valid[None, :], 0.0).to(gl.float32),)
                 _prefetch_group(x, index, group + 1, tiles, n, pitch, P, T)
-                chunks = normalized_about(centre, chunks, eps, tile.valid, True, W, P)
+                chunks, mean, squares = normalized_about(centre, chunks, eps, tile.valid, True, W, P)
+            if P.scaled:
+                check_norm(table, mean, squares, eps, W, P)
             mbarrier.wait(ring.empty.index(stage), turn // STAGES % 2 ^ 1, group == 0)
             _store_group(ring.z, chunks, stage * GROUPS + group, P, T)
         for side in gl.static_range(MASKS):

@@ -31,7 +31,8 @@ from fusepass.kernels.trimul.hopper.layouts import (
 from fusepass.kernels.trimul.hopper.norm import normalized
 from fusepass.kernels.trimul.hopper.staging import TOKENS, copy_planes, copy_tile, keep_weights, new_stage
 from fusepass.kernels.trimul.operands import ROWS, scale_and_bias
-from fusepass.kernels.trimul.output import gate_affine, load_keep, output_weights
+from fusepass.kernels.trimul.output import gate_affine, load_keep, output_weights, token_scales
+from fusepass.kernels.trimul.ranges import check_gates, check_product, check_update, load_limits
 from fusepass.kernels.trimul.tokens import load_channels, locate_some, store_channels
 from fusepass.kernels.triton_compat import barrier
 
@@ -52,7 +53,8 @@ def _affine(values, vectors, block, SCALE: gl.constexpr):
 @gluon.jit
 def _normalized(values, eps, REFINE: gl.constexpr, W: gl.constexpr, P: gl.constexpr):
     everywhere = gl.full((TOKENS,), True, gl.int1, gl.SliceLayout(0, values.type.layout))
-    return normalized((values.to(gl.float32),), eps, everywhere, REFINE, W, P)[0]
+    chunks, mean, squares = normalized((values.to(gl.float32),), eps, everywhere, REFINE, W, P)
+    return chunks[0], mean, squares
 
 
 @gluon.jit
@@ -105,6 +107,7 @@ def _finish_tiles(
     of_output = _both_in_shared(scale_and_bias(table, P.output_row + channels, P), ROWS)
     if P.scaled:
         unscale = in_shared(gl.load(table + P.unscale_at + hidden), H)
+        least_squares, least_updates = load_limits(table, P)
     if P.gate == "first":
         of_norm = _both_in_shared((gl.load(table + P.norm_at + hidden), gl.load(table + P.norm_at + H + hidden)), H)
         of_gate = _both_in_shared(gate_affine(table, hidden, P), H)
@@ -116,6 +119,7 @@ def _finish_tiles(
     mbarrier.wait(ready, 0)
 
     rows, tokens = indices(ROWS, TOKENS, in_runs(ROWS, RUN))
+    BY_TOKEN: gl.constexpr = tokens.type.layout
     for index in range(first, tiles, step):
         async_copy.wait_group(0)
         barrier()
@@ -130,14 +134,24 @@ def _finish_tiles(
         async_copy.commit_group()
         if P.scaled:
             values = values.to(gl.float32) * column(unscale, 0, in_runs(H, 2))
-        values = _normalized(values, eps, False, gl.constexpr(P.hidden), P)
+        values, mean, squares = _normalized(values, eps, False, gl.constexpr(P.hidden), P)
         if P.gate == "first":
-            values = _affine(values, of_norm, 0, None) * sigmoid_of_exponent(_affine(exponents, of_gate, 0, None))
+            gates = sigmoid_of_exponent(_affine(exponents, of_gate, 0, None))
+            values = _affine(values, of_norm, 0, None) * gates
+            if P.half_logits:
+                widest = gl.convert_layout(gl.max(gates, 0), BY_TOKEN)
         values = _operand(values, layers[0])
         if P.gate_from == "recomputed":
-            z = _operand(_normalized(z, x_eps, z.dtype == gl.float32, gl.constexpr(P.dim), P), layers[1])
+            z = _operand(_normalized(z, x_eps, z.dtype == gl.float32, gl.constexpr(P.dim), P)[0], layers[1])
 
         tile = locate_some(index, n, pitch, None, tokens, TOKENS)
+        if P.scaled:
+            mean, squares = gl.convert_layout(mean, BY_TOKEN), gl.convert_layout(squares, BY_TOKEN)
+            scales = token_scales(table, tile, area, tokens, P)
+            check_product(table, scales, tile.valid, mean, squares, eps, least_squares, P)
+        if P.scaled and P.gate == "first":
+            check_gates(table, tile.valid, widest, P)
+        largest = gl.zeros_like(tokens).to(gl.float32)  # of the updates after a first gate, or of the last gates
         for block in range(C // ROWS):
             own = block * ROWS + rows
             if P.gate_from == "recomputed":
@@ -151,12 +165,22 @@ def _finish_tiles(
             elif P.gate == "last":
                 raw = transposed_in_order(warpgroup_mma_wait(1, (gate,)), RUN)
             if P.gate == "last":
-                factor *= sigmoid_of_exponent(_affine(raw, of_gate, block, None if P.scaled else NEGATIVE_LOG2E))
+                opened = sigmoid_of_exponent(_affine(raw, of_gate, block, None if P.scaled else NEGATIVE_LOG2E))
+                factor *= opened
+                if P.half_logits:
+                    largest = gl.maximum(largest, gl.max(opened, 0))
             result = transposed_in_order(warpgroup_mma_wait(0, (update,)), RUN)
-            result = _affine(result, of_output, block, None if P.scaled else 1.0) * factor
+            result = _affine(result, of_output, block, None if P.scaled else 1.0)
+            if P.scaled and P.gate == "first":
+                largest = gl.maximum(largest, gl.max(gl.abs(result), 0))
+            result *= factor
             if residual is not None:
                 result += added.to(gl.float32)
             store_channels(out, tile, own, result, C)
+        if P.scaled and P.gate == "first":
+            check_update(table, tile.valid, largest, squares, least_updates, P)
+        elif P.half_logits:
+            check_gates(table, tile.valid, largest, P)
 
 
 @gluon.jit(do_not_specialize=["tiles", "n", "pitch"])
