@@ -38,11 +38,13 @@ def unbiased(*args, **settings):
     return {name: tensor for name, tensor in operands(*args, **settings).items() if not name.endswith("bias")}
 
 
-def closed_by_a_channel(*gates, weight=-5.0, tokens=(), channels=slice(None), **factors):
-    """x's first channel is so large, in these tokens, that it alone decides these channels of the gates."""
+def closed_by_a_channel(*gates, weight=-5.0, residues=None, channels=slice(None), **factors):
+    """x's first channel is so large, in the pairs of the first `residues`, that it alone decides these gates."""
 
     def spoil(given):
-        given["x"][(*tokens, ..., 0)] += 50
+        chosen = torch.zeros_like(given["mask"])
+        chosen[:, :residues] = chosen[:, :, :residues] = 1
+        given["x"][..., 0] += 50 * chosen
         given["norm_weight"][0] = 1
         for gate in gates:
             given[f"{gate}_weight"][channels, 0] = weight * (32 / given["x"].shape[-1]) ** 0.5
@@ -86,7 +88,7 @@ def open_only_where_the_output_is_small(given):
 EXTREMES = {
     "gates closed": closed_by_a_channel("left_gate", "right_gate", weight=-2.5),
     "gates closed before large weights": closed_by_a_channel("left_gate", left_weight=1e12),
-    "gates closed in two rows": closed_by_a_channel("left_gate", tokens=(0, slice(2)), right_weight=1e12),
+    "gates closed for two residues": closed_by_a_channel("left_gate", residues=2, right_weight=1e12),
     "gates closed by turns": both(
         closed_by_a_channel("left_gate", channels=slice(0, None, 2)),
         closed_by_a_channel("right_gate", channels=slice(1, None, 2)),

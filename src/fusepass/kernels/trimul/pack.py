@@ -125,6 +125,8 @@ def _pack_side(value, gate, norm, weights, plain, table, index, SIDE: tl.constex
     unit = tl.full(channels.shape, 1.0, tl.float32)
     if P.scaled:
         unit = tl.maximum((reach + tl.abs(bias)) * widest_gate, TINY) * (1.0 / TOP)
+    if P.parts == 2:  # up to a power of two, so that scaling rounds no bias
+        unit = ((unit.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     _store_rows(table, rows, scale, bias, tl.div_rn(1.0, unit), P)
     tl.store(table + P.unit_at + SIDE * (P.side_rows // 2) + channels, unit)
 
