@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from blocks import Block, H, outgoing, sides
-from support import BF16, DEVICE, FLOOR, FP16, assert_as_accurate, check, check_training, forms
+from support import BF16, DEVICE, FLOOR, FP16, FP32, assert_as_accurate, check, check_training, forms
 from test_trimul_op import operands, reference, scaled
 from test_trimul_training import FORMS, InTF32, check_gradients, trained
 
@@ -168,12 +168,42 @@ def closed_by_all_channels(given):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gate", ["first", "last"])
-def test_large_logits_keep_their_bits(gate, fell_back):
-    given = closed_by_all_channels(unbiased(4, 160, gate=gate, leading=(1,)))
-    check_rows(given, "high", gate=gate)
-    check_gradients(given, "high", gate=gate)
-    assert fell_back == [True, True]
+@pytest.mark.parametrize("bias", [0, 25], ids=["closed", "opened by the bias"])
+@pytest.mark.parametrize(("dtype", "gate"), [(FP32, "first"), (FP32, "last"), (FP16, "last"), (BF16, "last")])
+def test_large_logits_keep_their_bits(dtype, gate, bias):
+    given = closed_by_all_channels(unbiased(4, 160, dtype=dtype, gate=gate, leading=(1,)))
+    given["gate_bias"] = torch.full_like(given["gate_weight"][:, 0], max(bias, 20 * (dtype == FP16)))
+    precision = "high" if dtype == FP32 else None
+    check_rows(given, precision, gate=gate)
+    check_gradients(given, precision, gate=gate)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_zero_weights_get_their_gradient_from_channels_that_t_does_not_show(precision):
+    even = slice(0, None, 2)
+    given = closed_by_a_channel("left_gate", channels=even)(unbiased(4, leading=(1,)))
+    check_gradients(
+        times("right_weight", even, 0)(times("left_weight", even, 1e12)(given)), precision, ["right_weight"]
+    )
+
+
+def normed_by_channel(m, x, mask):
+    return F.instance_norm(outgoing(*sides(m, m.norm(x), mask)).movedim(-1, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["none", "a pruned channel", "a closed channel"])
+def test_where_t_is_the_result_each_channel_counts(change, fell_back):
+    block, (x, mask) = Block(normed_by_channel, bias=False), trained()
+    if change == "a pruned channel":
+        block.left.weight[3] = 0
+    if change == "a closed channel":
+        x[..., 0] += 50
+        block.norm.weight[0], block.left_gate.weight[3, 0] = 1, -5
+        block.left.weight *= 1e14
+    assert forms(check(block, x.detach(), mask)) == ["outgoing, up to the product"]
+    assert fell_back == [change == "a closed channel"]
 
 
 @pytest.mark.slow
@@ -270,6 +300,14 @@ ORDINARY = {
 @pytest.mark.parametrize("name", all_but_one_slow(ORDINARY))
 def test_ordinary_data_does_not_fall_back(name, precision, form, fell_back):
     check_rows(ORDINARY[name](unbiased(gate=form["gate"], leading=(1,))), precision, **form)
+    assert fell_back == [False]
+
+
+@pytest.mark.slow
+def test_nor_does_a_with_itself(fell_back):
+    given = unbiased(32, 64, 32, leading=(1,)) | {"norm_weight": torch.ones(64, device=DEVICE)}
+    tied = {"right_weight": given["left_weight"], "right_gate_weight": given["left_gate_weight"]}
+    check_rows(given | tied | {"mask": torch.ones_like(given["mask"])}, "high")
     assert fell_back == [False]
 
 

@@ -9,18 +9,16 @@ import torch
 
 from fusepass.kernels.program import Buffer, Program, programmed
 from fusepass.kernels.stagger import plan_stagger
-from fusepass.kernels.trimul import pack, plan
+from fusepass.kernels.trimul import crop, pack, plan
 from fusepass.kernels.trimul.contract import contract
 from fusepass.kernels.trimul.fallback.forward import block_edge, forward_in_fp32, workspace_size
 from fusepass.kernels.trimul.hopper import plan as hopper
 from fusepass.kernels.trimul.layout import Layout
-from fusepass.kernels.trimul.output import crop, output
+from fusepass.kernels.trimul.output import output
 from fusepass.kernels.trimul.project import project
 from fusepass.kernels.trimul.stages import Stages, input_bytes, one_warpgroup
 from fusepass.kernels.trimul.tokens import Band, Pairs
 from fusepass.trimul_form import SIDES, Form
-
-_CROP_TOKENS = 256
 
 
 @programmed
@@ -55,8 +53,8 @@ class _Forward(Stages):
         t = self._product_in_pieces(cublas) if in_pieces else self._product(cublas, training)
         out = program.empty(*layout.result())
         if not self.form.has_back:
-            args = (t, self.held["table"], out, layout.n, layout.pitch, layout.area, _CROP_TOKENS, self.plan)
-            program.launch(crop, self.tiles(_CROP_TOKENS), *args)
+            args = (t, self.held["table"], out, layout.n, layout.pitch, layout.area, self.plan)
+            program.launch(crop.crop, self.tiles(crop.TOKENS.value), *args)
         elif in_pieces and self.plan.gate_from == "planes":
             self._output_in_bands(t, out)
         else:

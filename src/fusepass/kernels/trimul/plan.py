@@ -99,11 +99,6 @@ class Plan:
     output_copy_at: int  # the output layer likewise
     planes_at: int  # padded planes: where scaled, one of the tokens' scales; then the masks
 
-    @property
-    def half_logits(self) -> bool:
-        """Whether the gate's logits are stored in fp16."""
-        return self.scaled and self.parts == 1 and self.gate_from == "planes"
-
     def __repr__(self) -> str:
         return "_".join(str(value) for value in vars(self).values())
 

@@ -9,8 +9,8 @@ import triton.language as tl
 
 from fusepass.kernels.sigmoid import sigmoid_of_exponent
 from fusepass.kernels.stagger import stagger
+from fusepass.kernels.trimul.logits import encode_exponents
 from fusepass.kernels.trimul.operands import (
-    NORMED,
     PRODUCT_TOP,
     ROWS,
     TOP,
@@ -20,14 +20,8 @@ from fusepass.kernels.trimul.operands import (
     split_side,
 )
 from fusepass.kernels.trimul.pack import PEAKS
-from fusepass.kernels.trimul.ranges import check_norm, publish_limits
+from fusepass.kernels.trimul.ranges import check_norm, find_limits, least_deviation, store_limits
 from fusepass.kernels.trimul.tokens import locate, normalized_input, store_planes
-
-
-@triton.jit
-def logit_unit(P: tl.constexpr):
-    """What 1.0 in a plane of logits stands for, as a `product`: chosen so that fp16 cannot overflow."""
-    return NORMED * P.dim.size if P.scaled else 1.0
 
 
 @triton.jit
@@ -53,7 +47,10 @@ def publish_unscale(table, channels, outputs, left_peak, right_peak, n, P: tl.co
     right = tl.load(table + P.unit_at + P.side_rows // 2 + channels, inside, 0.0) * TOP * right_peak
     unscale = left * right * (n * (1.0 / PRODUCT_TOP))
     tl.store(table + P.unscale_at + channels, unscale, channels < P.hidden.padded)
-    publish_limits(table, unscale, outputs, channels, P)
+    # The backward needs a's bits even in a channel where b is zero, so the bounds also count apart.
+    apart = tl.max(left, 0) * tl.max(right, 0) * (n * (0.25 / PRODUCT_TOP))
+    least = tl.where(inside, tl.maximum(unscale, apart), 0.0) * least_deviation(P)
+    store_limits(table, find_limits(table, tl.sum(least * least, 0), outputs, channels, P), P)
 
 
 @triton.jit
@@ -117,6 +114,8 @@ def project(
         if band is not None:
             logits, area = logits - band.first, band.places
         for index in range((P.output_row - P.gate_row) // ROWS):
-            raw, queue = product(weights, 2 * BLOCKS + index, queue, z, W, P)
             rows = index * ROWS + tl.arange(0, ROWS)
-            store_planes(logits, tile, area, rows, raw * (1.0 / logit_unit(P)), P.gate_width, True)
+            scale, bias = scale_and_bias(table, P.gate_row + rows, P)
+            raw, queue = product(weights, 2 * BLOCKS + index, queue, z, W, P)
+            stored = encode_exponents(raw, scale[:, None], bias[:, None], logits.dtype.element_ty)
+            store_planes(logits, tile, area, rows, stored, P.gate_width, True)

@@ -33,9 +33,7 @@ def ungate_output(
             loaded = load_channels(dy, tile, channels, C)
             factor = 1.0 if keep is None else load_keep(keep, tile, channels, KEEP_BY_CHANNEL, P)
             if P.gate == "last":
-                update, gate, queue = update_and_gate(
-                    weights, table, block, queue, normed, z, logits, tile, area, True, P
-                )
+                update, gate, queue = update_and_gate(weights, table, block, queue, normed, z, logits, tile, area, P)
                 gradient = loaded.to(tl.float32) * factor * gate
                 if d_logits is not None:
                     store_channels(d_logits, tile, channels, gradient * update * (1.0 - gate), C)

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 
 from fusepass.kernels.trimul.backward.products import add_product, load_parts
+from fusepass.kernels.trimul.logits import gates_of
 from fusepass.kernels.trimul.operands import split
-from fusepass.kernels.trimul.output import gate_affine, load_logits, opened, product_chunk
+from fusepass.kernels.trimul.output import load_logits, product_chunk
 from fusepass.kernels.trimul.tokens import load_channels, load_planes, locate, store_channels, store_planes
 
 
@@ -84,7 +85,7 @@ def _chunk(
     affine = table + P.affine_at + (0 if S.to_input else 2 * P.dim.padded) + channels
     gamma = tl.load(affine, inside, 0.0)[None, :]
     if logits is not None:
-        gate = opened(load_logits(logits, table, tile, area, channels, True, P), gate_affine(table, channels, P)).T
+        gate = gates_of(load_logits(logits, tile, area, channels, P), P).T
         total *= gate
         if d_logits is not None:
             own = normed * gamma + tl.load(affine + S.padded, inside, 0.0)[None, :]

@@ -22,11 +22,11 @@ from fusepass.kernels.trimul.fallback.layers import (
     project_side,
     tile_of,
 )
+from fusepass.kernels.trimul.logits import encode_exponents, gates_of
 from fusepass.kernels.trimul.operands import ROWS
 from fusepass.kernels.trimul.output import load_keep
 from fusepass.kernels.trimul.pack import PEAKS
-from fusepass.kernels.trimul.project import logit_unit
-from fusepass.kernels.trimul.ranges import CLAIMED, FINISHED, REDO, SUSPECT, raise_flag, to_fixed_point
+from fusepass.kernels.trimul.ranges import CLAIMED, FINISHED, REDO, SUSPECT, raise_flag
 from fusepass.kernels.trimul.tokens import Pairs, as_pairs, load_channels, store_channels, store_pairs
 
 _SQUARE = tl.constexpr(64)  # pairs along each side of a tile of the masks' or the planes' product
@@ -97,14 +97,10 @@ def _judge_suspects(table, task, batch, n, pitch, incoming, MASKS: tl.constexpr,
 
 @triton.jit
 def _drop_scales(table, P: tl.constexpr):
-    """Tells the backward that the masks and t have no common scale any more, and that the logits are exponents."""
+    """Tells the backward that the masks and t have no common scale any more."""
     tl.store(table + P.peak_at + tl.arange(0, 2 * PEAKS), 1.0)
     channels = tl.arange(0, P.hidden.block)
     tl.store(table + P.unscale_at + channels, 1.0, channels < P.hidden.padded)
-    if P.gate_from == "planes":
-        rows = tl.arange(0, P.dim.block if P.gate == "last" else P.hidden.block)
-        tl.store(table + P.gate_row + rows, 1.0 / logit_unit(P), rows < P.gate_width)
-        tl.store(table + P.bias_at + P.gate_row + rows, 0.0, rows < P.gate_width)
 
 
 @triton.jit
@@ -150,14 +146,14 @@ def _output_gate(first_row, x, norm, logits, table, tile, pitch, P: tl.constexpr
     """[ROWS, tokens] of it. `logits` are the given ones, or None, or the planes that the backward reads."""
     rows = first_row + tl.arange(0, ROWS)
     if P.gate_from == "rows":
-        exponent = load_channels(logits, tile, rows, P.gate_width).to(tl.float32) * NEGATIVE_LOG2E
+        gates = gates_of(load_channels(logits, tile, rows, P.gate_width), P)
     else:
         logit = linear(table + P.gate_copy_at, first_row, x, tile, norm, table + P.affine_at, tl.constexpr(P.dim), P)
-        exponent = logit * NEGATIVE_LOG2E
+        gates = sigmoid_of_exponent(logit * NEGATIVE_LOG2E)
         if logits is not None:
-            saved = exponent if P.parts == 2 else to_fixed_point(exponent)
-            store_pairs(as_pairs(logits, P.gate_width, pitch), tile, tile.valid, rows, saved, P.gate_width)
-    return sigmoid_of_exponent(exponent)
+            stored = encode_exponents(logit, NEGATIVE_LOG2E, 0.0, logits.dtype.element_ty)
+            store_pairs(as_pairs(logits, P.gate_width, pitch), tile, tile.valid, rows, stored, P.gate_width)
+    return gates
 
 
 @triton.jit

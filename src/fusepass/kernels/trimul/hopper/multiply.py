@@ -23,8 +23,8 @@ from fusepass.kernels.trimul.hopper.layouts import (
     transposed_in_order,
 )
 from fusepass.kernels.trimul.hopper.ring import STAGES, TOKENS
+from fusepass.kernels.trimul.logits import encode_exponents
 from fusepass.kernels.trimul.operands import ROWS, scale_and_bias, split_side
-from fusepass.kernels.trimul.project import logit_unit
 from fusepass.kernels.triton_compat import barrier
 
 _GATED = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
@@ -88,6 +88,10 @@ def multiply(
     words = _fetch(weights, FIRST, P)
     scales, biases = scale_and_bias(table, FIRST * ROWS + gl.arange(0, BLOCKS * ROWS, FLAT), P)
     scales, biases = in_shared(scales, ROWS), in_shared(biases, ROWS)
+    if GATES > 0:
+        rows = gl.minimum(gl.arange(0, 4 * ROWS, FLAT), GATES * ROWS - 1)
+        gate_scales, gate_biases = scale_and_bias(table, FIRST_GATE * ROWS + rows, P)
+        gate_scales, gate_biases = in_shared(gate_scales, ROWS), in_shared(gate_biases, ROWS)
     barrier()
 
     for index in range(gl.program_id(0), batch * in_plane, gl.num_programs(0)):
@@ -109,10 +113,13 @@ def multiply(
             done += 1
         if GATES > 0:
             for step in range(GATES):
-                raw = warpgroup_mma_wait(0, (_start_product(words, ring.z, done // (BLOCKS + GATES) % STAGES, P),))
+                pending = _start_product(words, ring.z, done // (BLOCKS + GATES) % STAGES, P)
+                scale, bias = column(gate_scales, step, _PRODUCT), column(gate_biases, step, _PRODUCT)
+                raw = warpgroup_mma_wait(0, (pending,))
                 words = _fetch(weights, gl.where(step + 1 < GATES, FIRST_GATE + step + 1, FIRST), P)
                 target = logits + (plane * P.gate_width + (SIDE * GATES + step) * ROWS) * area + start
-                _store(target, area, transposed_in_order(raw * (1.0 / logit_unit(P)), 8).permute(1, 0))
+                stored = encode_exponents(raw, scale, bias, logits.dtype.element_ty)
+                _store(target, area, transposed_in_order(stored, 8).permute(1, 0))
                 done += 1
         barrier()
         mbarrier.arrive(ring.empty.index(stage))

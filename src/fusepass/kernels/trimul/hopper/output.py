@@ -30,9 +30,10 @@ from fusepass.kernels.trimul.hopper.layouts import (
 )
 from fusepass.kernels.trimul.hopper.norm import normalized
 from fusepass.kernels.trimul.hopper.staging import TOKENS, copy_planes, copy_tile, keep_weights, new_stage
+from fusepass.kernels.trimul.logits import gates_of
 from fusepass.kernels.trimul.operands import ROWS, scale_and_bias
-from fusepass.kernels.trimul.output import gate_affine, load_keep, output_weights, token_scales
-from fusepass.kernels.trimul.ranges import check_gates, check_product, check_update, load_limits
+from fusepass.kernels.trimul.output import load_keep, output_weights, token_scales
+from fusepass.kernels.trimul.ranges import check_product, check_update, load_limits
 from fusepass.kernels.trimul.tokens import load_channels, locate_some, store_channels
 from fusepass.kernels.triton_compat import barrier
 
@@ -107,12 +108,11 @@ def _finish_tiles(
     of_output = _both_in_shared(scale_and_bias(table, P.output_row + channels, P), ROWS)
     if P.scaled:
         unscale = in_shared(gl.load(table + P.unscale_at + hidden), H)
-        least_squares, least_updates = load_limits(table, P)
+        limits = load_limits(table, P)
     if P.gate == "first":
         of_norm = _both_in_shared((gl.load(table + P.norm_at + hidden), gl.load(table + P.norm_at + H + hidden)), H)
-        of_gate = _both_in_shared(gate_affine(table, hidden, P), H)
-    elif P.gate == "last":
-        of_gate = _both_in_shared(gate_affine(table, channels, P), ROWS)
+    elif P.gate_from == "recomputed":
+        of_gate = _both_in_shared(scale_and_bias(table, P.gate_row + channels, P), ROWS)
     fence_async_shared()
     barrier()
     mbarrier.arrive(ready)
@@ -136,10 +136,7 @@ def _finish_tiles(
             values = values.to(gl.float32) * column(unscale, 0, in_runs(H, 2))
         values, mean, squares = _normalized(values, eps, False, gl.constexpr(P.hidden), P)
         if P.gate == "first":
-            gates = sigmoid_of_exponent(_affine(exponents, of_gate, 0, None))
-            values = _affine(values, of_norm, 0, None) * gates
-            if P.half_logits:
-                widest = gl.convert_layout(gl.max(gates, 0), BY_TOKEN)
+            values = _affine(values, of_norm, 0, None) * gates_of(exponents, P)
         values = _operand(values, layers[0])
         if P.gate_from == "recomputed":
             z = _operand(_normalized(z, x_eps, z.dtype == gl.float32, gl.constexpr(P.dim), P)[0], layers[1])
@@ -148,10 +145,8 @@ def _finish_tiles(
         if P.scaled:
             mean, squares = gl.convert_layout(mean, BY_TOKEN), gl.convert_layout(squares, BY_TOKEN)
             scales = token_scales(table, tile, area, tokens, P)
-            check_product(table, scales, tile.valid, mean, squares, eps, least_squares, P)
-        if P.scaled and P.gate == "first":
-            check_gates(table, tile.valid, widest, P)
-        largest = gl.zeros_like(tokens).to(gl.float32)  # of the updates after a first gate, or of the last gates
+            check_product(table, scales, tile, mean, squares, eps, limits, P)
+        largest = gl.zeros_like(tokens).to(gl.float32)  # of each token's updates
         for block in range(C // ROWS):
             own = block * ROWS + rows
             if P.gate_from == "recomputed":
@@ -161,14 +156,10 @@ def _finish_tiles(
                 added = load_channels(residual, tile, own, C)
             factor = 1.0 if keep is None else load_keep(keep, tile, own, KEEP_BY_CHANNEL, P)
             if BY_BLOCK:
-                raw = _take_logits(staged[1], logits, index, block, step, tiles, area, RUN, P)
+                factor *= gates_of(_take_logits(staged[1], logits, index, block, step, tiles, area, RUN, P), P)
             elif P.gate == "last":
                 raw = transposed_in_order(warpgroup_mma_wait(1, (gate,)), RUN)
-            if P.gate == "last":
-                opened = sigmoid_of_exponent(_affine(raw, of_gate, block, None if P.scaled else NEGATIVE_LOG2E))
-                factor *= opened
-                if P.half_logits:
-                    largest = gl.maximum(largest, gl.max(opened, 0))
+                factor *= sigmoid_of_exponent(_affine(raw, of_gate, block, None if P.scaled else NEGATIVE_LOG2E))
             result = transposed_in_order(warpgroup_mma_wait(0, (update,)), RUN)
             result = _affine(result, of_output, block, None if P.scaled else 1.0)
             if P.scaled and P.gate == "first":
@@ -178,9 +169,7 @@ def _finish_tiles(
                 result += added.to(gl.float32)
             store_channels(out, tile, own, result, C)
         if P.scaled and P.gate == "first":
-            check_update(table, tile.valid, largest, squares, least_updates, P)
-        elif P.half_logits:
-            check_gates(table, tile.valid, largest, P)
+            check_update(table, tile, largest, squares, limits, P)
 
 
 @gluon.jit(do_not_specialize=["tiles", "n", "pitch"])
