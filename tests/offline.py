@@ -1,6 +1,7 @@
 """Records the launches of a call as they would be on some chip, and compiles them for it. No GPU is needed."""
 
 import functools
+import math
 import re
 import tempfile
 from contextlib import contextmanager
@@ -156,6 +157,17 @@ def float_tile_starts(kernel, chip):
     _allocate(module := _parsed(kernel.asm["ttgir"], _backend(chip)), kernel.metadata, chip)
     found = re.findall(r"local_alloc .*allocation.offset = (\d+).*-> !ttg.memdesc<[\dx]+b?f\d", module.str_nodebug())
     return list(map(int, found))
+
+
+def barriers_under_other_memory(kernel, chip):
+    """The offsets in shared memory of the barriers that Triton lets a buffer or a scratch area use too."""
+    _allocate(module := _parsed(kernel.asm["ttgir"], _backend(chip)), kernel.metadata, chip)
+    barriers, others = [], []
+    for start, rest in re.findall(r"allocation.offset = (\d+)(.*)", module.str_nodebug()):
+        buffer = re.search(r"-> !ttg.memdesc<([\dx]+)x[a-z]+(\d+)", rest)
+        size = math.prod(map(int, buffer[1].split("x"))) * int(buffer[2]) // 8 if buffer else 1
+        (barriers if buffer and buffer[2] == "64" else others).append(range(int(start), int(start) + size))
+    return [ours.start for ours in barriers if any(ours.start in one or one.start in ours for one in others)]
 
 
 def _allocated(ttir, launch, chip):

@@ -44,6 +44,18 @@ def new_ring(SLOTS: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
+def new_pair_ring(stand_in, P: gl.constexpr):
+    """The pair bias's ring, if there is one.
+
+    Triton would give an unused ring's memory to a tile, and the GPU writes barriers back there when it switches tasks.
+    """
+    ring = stand_in
+    if P.pair_steps:
+        ring = new_ring(1, P)
+    return ring
+
+
+@gluon.jit
 def first_place():
     return gl.to_tensor(0), gl.to_tensor(0)
 
