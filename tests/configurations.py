@@ -100,6 +100,7 @@ _DESCRIPTIONS = {
     "ungate_sides": lambda launch: _normalizing(launch, launch.P.dim, launch.TOKENS),
     "forward_in_fp32": lambda launch: _normalizing(launch, launch.P.dim, None),
     "project_in_fp32": lambda launch: _normalizing(launch, launch.P.dim, None),
+    "ungate_sides_again": lambda launch: _normalizing(launch, launch.P.dim, None),
     "unnormalize": _unnormalize,
     "weigh": _weigh,
     "crop": lambda launch: ({}, (launch.P.scaled,)),

@@ -10,7 +10,8 @@ import pytest
 import torch
 import triton
 from layouts import laid_out
-from offline import compiled, float_tile_starts, needs_of, recording
+from offline import barriers_under_other_memory, compiled, float_tile_starts, needs_of, recording
+from sass import overwritten_operands
 from scenarios import ON_HOPPER
 from support import BF16, DEVICE, FLOOR, FP16, FP32, check, check_training, forms, rewritten
 from test_attention_op import compare, randn
@@ -84,7 +85,7 @@ def kernels_for(*tensors, train=False, **settings):
 @pytest.mark.skipif(not hopper.is_tested_release(), reason="needs a release of Triton whose Gluon is tested")
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in tuning._TABLE if key[0] not in BUILT_WITH_OTHERS])
-def test_every_entry_of_the_table_builds(kind, dim, causal):
+def test_every_entry_of_the_table_builds(kind, dim, causal, tmp_path):
     dtype = {"quick": FP32, "shifted": FP16}.get(kind, BF16)
     backward = {"saving": [QUERY, BACKWARD], "saving_with_pairs": [PAIR, BACKWARD]}.get(kind, [])
     bias = [empty(4, 1, 1, 200), empty(2, 200, 200)] * (dim == 32)
@@ -96,6 +97,7 @@ def test_every_entry_of_the_table_builds(kind, dim, causal):
         if kernel.name == FORWARD and kind == "saving_with_pairs":  # its source has one for three instructions
             most_waits = kernel.asm["ptx"].count("wgmma.wait_group")
         assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= most_waits, "serialised"
+        assert not barriers_under_other_memory(kernel, 90) and not overwritten_operands(kernel, tmp_path)
         starts = float_tile_starts(kernel, 90)
         assert starts and not any(start % 128 for start in starts), "TMA faults on any other"
         store = "global.shared::cta.bulk_group" if backward else "st.global.v4"

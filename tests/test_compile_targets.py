@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 import triton
 from offline import as_launched, needs_of, recording
+from sass import overwritten_operands
 from support import BF16, FP16, FP32, rewritten
 from test_trimul_op import operands
 
@@ -22,13 +23,14 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def build():
+def build(tmp_path):
     """Launches do not run. `build()` compiles those since the last time, and gives the kernels by name."""
 
     def build():
         kernels = [(launch.name, as_launched(launch, 90)) for launch in launches]
         launches.clear()
         assert all(kernel.asm["cubin"] and needs_of(kernel).fit(90) for _, kernel in kernels)
+        assert not [name for name, kernel in kernels if overwritten_operands(kernel, tmp_path)]
         return dict(kernels)
 
     with recording(90) as launches:

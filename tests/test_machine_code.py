@@ -1,11 +1,16 @@
-"""Which kernels are built without Hopper's descriptors. `test_widths_gpu.py` shows that they are then right."""
+"""Faults in the machine code, and which kernels are built without Hopper's descriptors.
+
+`test_widths_gpu.py` shows that those are then right.
+"""
 
 from unittest import mock
 
 import pytest
 import torch
 from offline import as_launched, compiled, needs_of, recording
+from sass import overwritten_operands
 from support import BF16, FP32
+from sweeps import multiply
 
 from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 from fusepass.kernels.program import launch_slowly
@@ -30,3 +35,10 @@ def test_the_launch_takes_the_other_build(second, options):
     launch_slowly(kernel, (1,), torch.device("cuda"), (), {})
     assert kernel.run.call_args == mock.call(grid=(1,), warmup=True, **options)
     kernel.run.return_value[1,].assert_called_once_with()
+
+
+def test_a_product_of_two_parts_is_awaited_before_its_operand_is_replaced(tmp_path):
+    with recording(90) as launches, torch.no_grad():
+        multiply(FP32, "high", 128, 128, "last")
+    launch = next(launch for launch in launches if launch.name == "_uncontract")
+    assert not overwritten_operands(compiled(launch, 90), tmp_path)

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from offline import compiled, needs_of, recording
+from offline import barriers_under_other_memory, compiled, needs_of, recording
+from sass import overwritten_operands
 from support import BF16, DEVICE, FP16, FP32, GLUON
 from test_trimul_op import LAYOUTS, RANGES, check_op, operands
 from test_trimul_training import check_gradients
@@ -59,7 +60,7 @@ def any_size(monkeypatch):
 @pytest.mark.skipif(not hopper.is_tested_release(), reason="the Gluon kernels are off with this Triton")
 @pytest.mark.skipif(DEVICE == "cuda", reason="the GPU's own tests build them")
 @pytest.mark.parametrize("name", FORMS)
-def test_it_builds_with_overlapping_products(name, any_size):
+def test_it_builds_with_overlapping_products(name, any_size, tmp_path):
     """ptxas serialises them if it runs short of registers, and then there is a wait for each."""
     with recording(90, gluon=True) as launches:
         call_of(name, 16, 1)()
@@ -68,6 +69,7 @@ def test_it_builds_with_overlapping_products(name, any_size):
     for kernel in kernels.values():
         assert needs_of(kernel).fit(90) and not is_at_risk(kernel)
         assert 0 < 4 * kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= kernel.asm["sass"].count("HGMMA")
+        assert not barriers_under_other_memory(kernel, 90) and not overwritten_operands(kernel, tmp_path)
 
 
 def gluon_launches(given):

@@ -314,7 +314,13 @@ def test_nor_does_a_with_itself(fell_back):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dim", "precision", "gate"),
-    [(128, "highest", "last"), (128, "high", "last"), (384, "high", "first"), (256, "high", "last")],
+    [
+        (128, "highest", "last"),
+        (384, "highest", "first"),
+        (128, "high", "last"),
+        (384, "high", "first"),
+        (256, "high", "last"),
+    ],
 )
 def test_at_full_size(dim, precision, gate, fell_back):
     """Many programs share the fallback's tasks. On Hopper, the checks are those in the Gluon kernels."""
@@ -323,5 +329,5 @@ def test_at_full_size(dim, precision, gate, fell_back):
         for name, change in (ORDINARY | EXTREMES | (OUTPUT_GATES if gate == "first" else {})).items():
             check_rows(change(make()), precision, gate=gate, direction=direction)
             assert fell_back.pop() != (name in ORDINARY), name
-    for change in (EXTREMES["gates closed"], EXTREMES["tiny x before large weights"], closed_by_all_channels):
+    for change in (ORDINARY["padded"], EXTREMES["gates closed"], EXTREMES["tiny x before large weights"]):
         check_gradients(change(make()), precision, gate=gate)

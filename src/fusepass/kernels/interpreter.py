@@ -26,6 +26,7 @@ _LOCK = threading.Lock()  # the interpreter keeps its program id, and its patche
 _INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {  # by first word; each works on fp32, and gives it
     "rcp.approx.ftz.f32": np.reciprocal,
     "tanh.approx.f32": np.tanh,
+    "mov.b32": np.copy,
     "shl.b32": np.copy,  # it widens bf16
 }
 

@@ -169,8 +169,15 @@ class _Forward(Stages):
         inputs = (self.x, self.eps, t, self.out_eps, logits, keep, self.pairs("residual", layout.dim))
         args = (*inputs, self.held["weights"], self.held["table"], workspace, out)
         sizes = (layout.batch, layout.n, pitch, block_edge(pitch), int(form.incoming))
-        constants = (self.program.hopper, form.has_back, by_channel, len(layout.masks), form.select, self.plan)
-        options = one_warpgroup(168) | {"launch_pdl": self.program.hopper}
+        constants = (
+            self.program.hopper,
+            form.has_back,
+            by_channel,
+            len(layout.masks),
+            form.select,
+            self.plan.for_fallback(),
+        )
+        options = self.fallback_options() | {"launch_pdl": self.program.hopper}
         self.program.launch(forward_in_fp32, self.fallback_grid(), *args, *sizes, *constants, **options)
 
     def _mask(self, name: str) -> pack.Mask:

@@ -73,16 +73,14 @@ def product(weights, block, queue, normed, W: tl.constexpr, P: tl.constexpr):
     """One block of weight rows times a `Normed` tile: [ROWS, tokens], and the next block's queue."""
     activations = normed.chunks
     total = tl.zeros((ROWS, activations[0][0].shape[1]), tl.float32)
-    small = total  # kept apart, since tensor cores truncate what they add to a large sum
     for step in tl.static_range(tl.constexpr(W.chunks)):
         high = unpacked(queue[step][0])
-        total = tl.dot(high, activations[step][0], total)
-        if P.parts == 2:
-            small = tl.dot(high, activations[step][1], small)
-            small = tl.dot(unpacked(queue[step][1]), activations[step][0], small)
+        if P.parts == 2:  # tensor cores truncate what they add to a large sum, so each chunk starts a small one
+            own = tl.dot(unpacked(queue[step][1]), activations[step][0], tl.dot(high, activations[step][1]))
+            total += tl.dot(high, activations[step][0], own)
+        else:
+            total = tl.dot(high, activations[step][0], total)
         queue += (_fetch(weights, block * W.chunks + step + W.ahead, W, P),)
-    if P.parts == 2:
-        total += small
     rest = ()
     for step in tl.static_range(tl.constexpr(W.ahead)):
         rest += (queue[W.chunks + step],)

@@ -55,6 +55,13 @@ def _vector(data, stride, size, index, DEFAULT: tl.constexpr):
 
 
 @triton.jit
+def _power_of_two_above(bound):
+    """The next one, up to 2¹²⁷. Scaling by it rounds nothing."""
+    bits = tl.minimum(bound, 2.0**127).to(tl.int32, bitcast=True)
+    return ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _affine(norm, W: tl.constexpr):
     columns = tl.arange(0, W.block)
     gamma = _vector(norm.weight, norm.weight_stride, norm.weight_size, columns, 1.0)
@@ -93,7 +100,7 @@ def _pack_rows(layer, channels, height, gamma, beta, weights, plain, copy, rows,
     reach = scale
     if P.scaled:
         largest = tl.max(tl.abs(values), 1)
-        peak = tl.maximum(largest, TINY)
+        peak = _power_of_two_above(tl.maximum(largest, TINY))
         values *= tl.div_rn(TOP, peak)[:, None]
         scale = tl.where(largest > 0.0, peak * (1.0 / (TOP * NORMED)), 0.0)
         reach = tl.sqrt(tl.sum(values * values, 1) * W.size) * peak * (1.01 / TOP)  # 1% for the roundings
@@ -125,8 +132,8 @@ def _pack_side(value, gate, norm, weights, plain, table, index, SIDE: tl.constex
     unit = tl.full(channels.shape, 1.0, tl.float32)
     if P.scaled:
         unit = tl.maximum((reach + tl.abs(bias)) * widest_gate, TINY) * (1.0 / TOP)
-    if P.parts == 2:  # up to a power of two, so that scaling rounds no bias
-        unit = ((unit.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    if P.parts == 2:
+        unit = _power_of_two_above(unit)
     _store_rows(table, rows, scale, bias, tl.div_rn(1.0, unit), P)
     tl.store(table + P.unit_at + SIDE * (P.side_rows // 2) + channels, unit)
 

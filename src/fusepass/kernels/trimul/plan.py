@@ -6,7 +6,7 @@ Tile sizes were measured on an H100 at N = 384 to 1024; other chips get small ti
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 ROWS = 64  # weight rows in one product: the height of a warpgroup's matrix instruction
@@ -98,6 +98,10 @@ class Plan:
     gate_copy_at: int  # where scaled: the output gate's layer in fp32, as it is given
     output_copy_at: int  # the output layer likewise
     planes_at: int  # padded planes: where scaled, one of the tokens' scales; then the masks
+
+    def for_fallback(self) -> Plan:
+        """With short chunks of C. The tensor cores' truncation grows with a chunk, and a closed gate magnifies it."""
+        return replace(self, dim=replace(self.dim, chunk=32, chunks=self.dim.padded // 32, ahead=1), hold_input=False)
 
     def __repr__(self) -> str:
         return "_".join(str(value) for value in vars(self).values())

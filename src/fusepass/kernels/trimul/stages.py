@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS
 from fusepass.kernels.program import Buffer, Program
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.tokens import Pairs
@@ -34,6 +36,10 @@ class Stages:
     def fallback_grid(self) -> tuple[int]:
         """Its programs loop over their tasks, so that few have to start where there are none."""
         return (max(1, 3 * self.program.processors),)
+
+    def fallback_options(self) -> dict[str, Any]:
+        """On Hopper its kernels would be `is_at_risk`, and so be built twice, if they used the newer products."""
+        return one_warpgroup(168) | (WITHOUT_DESCRIPTORS if self.program.capability == 90 else {})
 
 
 def input_bytes(given: dict[str, Buffer]) -> int:

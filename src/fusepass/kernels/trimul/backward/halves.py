@@ -12,7 +12,7 @@ from fusepass.kernels.trimul.backward.parameters import Shares, Total, add_up, w
 from fusepass.kernels.trimul.backward.uncontract import product_parts, uncontract
 from fusepass.kernels.trimul.backward.ungate import ungate_output, ungate_sides
 from fusepass.kernels.trimul.backward.unnormalize import unnormalize
-from fusepass.kernels.trimul.fallback.backward import project_in_fp32
+from fusepass.kernels.trimul.fallback.backward import project_in_fp32, ungate_sides_again
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.plan import Width, round_up
 from fusepass.kernels.trimul.stages import Stages, input_bytes, one_warpgroup
@@ -131,8 +131,15 @@ class _FirstHalf(_Half):
         layout, table = self.layout, self.given["table"]
         a, b = self.program.empty(*self.kinds["a"]), db
         args = (self.pairs("x", layout.dim), self.eps, self.given["weights"], table, a, b)
-        constants = (layout.batch, layout.n, layout.pitch, len(layout.masks), self.form.select, self.plan)
-        self.program.launch(project_in_fp32, self.fallback_grid(), *args, *constants, **one_warpgroup(None))
+        constants = (
+            layout.batch,
+            layout.n,
+            layout.pitch,
+            len(layout.masks),
+            self.form.select,
+            self.plan.for_fallback(),
+        )
+        self.program.launch(project_in_fp32, self.fallback_grid(), *args, *constants, **self.fallback_options())
         uncontract(self.program, a, b, dt, da, db, layout, table)
 
     def _product_gradient(self) -> Buffer:
@@ -184,10 +191,13 @@ class _SecondHalf(_Half):
         d_sides = program.empty(layout.pairs(2 * plan.side_rows), layout.working)
         tokens, registers = tiles.ungate_sides(plan, program.capability)
         grid = self.tiles(tokens)
-        args = (given["a"], given["b"], x, self.eps, given["weights"], given["table"], record, d_sides)
-        sizes = (layout.batch, layout.n, layout.pitch, plan_stagger(program, grid[0], registers, plan.stagger_ns))
-        constants = (len(layout.masks), self.form.select, tokens, plan)
-        program.launch(ungate_sides, grid, *args, *sizes, *constants, **one_warpgroup(registers))
+        inputs = (given["a"], given["b"], x, self.eps, given["weights"], given["table"])
+        sizes, masks = (layout.batch, layout.n, layout.pitch), (len(layout.masks), self.form.select)
+        args = (*inputs, record, d_sides, *sizes, plan_stagger(program, grid[0], registers, plan.stagger_ns))
+        program.launch(ungate_sides, grid, *args, *masks, tokens, plan, **one_warpgroup(registers))
+        if plan.scaled:
+            again = (*inputs, d_sides, *sizes, *masks, plan.for_fallback())
+            program.launch(ungate_sides_again, self.fallback_grid(), *again, **self.fallback_options())
 
         gradients = (d_sides, given["logits"]) if plan.gate_width else (d_sides,)
         self.weigh((*SIDES, "gate"), gradients, record.normed, plan.dim)

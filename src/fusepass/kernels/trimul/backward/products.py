@@ -38,4 +38,7 @@ def add_product(total, left, right, PARTS: tl.constexpr):
         for theirs in tl.static_range(tl.constexpr(len(right))):
             if theirs <= order:
                 partial = tl.dot(parts[order - theirs], right[theirs], partial)
+    if PARTS == 2:
+        # Using the sum makes Triton wait for it. Before 3.8, a loop's next step would overwrite the parts still in use.
+        partial = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [partial], tl.float32, True, 1)
     return total + partial if PARTS == 3 else partial

@@ -48,12 +48,21 @@ def ungate_sides(
     MASKS: tl.constexpr, SELECT: tl.constexpr, TOKENS: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
     """`d_sides` has a column for each packed row of the four layers. da lacks the scale of b's planes, and db a's."""
-    BLOCKS: tl.constexpr = P.side_rows // ROWS
     stagger(delays)
     tile = locate(tl.program_id(0), n, pitch, None, TOKENS)
+    ungate_tile(da, db, x, eps, weights, table, record, d_sides, tile, batch, pitch, None, MASKS, SELECT, P)
+
+
+@triton.jit
+def ungate_tile(
+    da, db, x, eps, weights, table, record, d_sides, tile, batch, pitch, amplify,
+    MASKS: tl.constexpr, SELECT: tl.constexpr, P: tl.constexpr,
+):  # fmt: skip
+    """One tile of `ungate_sides`."""
+    BLOCKS: tl.constexpr = P.side_rows // ROWS
+    TOKENS: tl.constexpr = tile.i.shape[0]
     area = pitch * pitch
     left, right = load_mask(table, 0, batch, tile, area, P), load_mask(table, MASKS - 1, batch, tile, area, P)
-    amplify = fell_back(table, P) if P.scaled else None
     z = normalized_input(x, tile, eps, table, record, amplify, weights.dtype.element_ty, P)
     queue = fetch_ahead(weights, 0, tl.constexpr(P.dim), P)
     left_mask, left_peak = scaled_mask(left, P)
