@@ -103,7 +103,8 @@ def test_every_kernel_builds_a_cubin_that_needs_what_lowering_foretold(pattern, 
         if (other.asm["ttir"], other.metadata.maxnreg) == (kernel.asm["ttir"], kernel.metadata.maxnreg):
             assert layouts(other) == layouts(kernel)
         if "tt.dot" in kernel.asm["ttir"]:
-            assert re.search(TENSOR_CORES.get(chip, r"mma\.sync"), kernel.asm["ptx"])
+            newest = "arch" not in launches[chip].options and TENSOR_CORES.get(chip)
+            assert re.search(newest or r"mma\.sync", kernel.asm["ptx"])
 
 
 @pytest.mark.exhaustive

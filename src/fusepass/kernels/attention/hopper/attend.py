@@ -222,8 +222,8 @@ def attend_on_hopper(q, k, v, pair, key_bias, out, exact, stats, work, numbers, 
         if gl.load(check[0]) == 1:
             return
     memory, failures = _new_memory(q.dtype, k.dtype, P), _new_failures()
-    rings = new_ring(P.own_stages, P), new_ring(P.stages, P)
-    rings += (new_pair_ring(rings[0], P),)
+    own_ring = new_ring(P.own_stages, P)
+    rings = own_ring, new_ring(P.stages, P), new_pair_ring(own_ring, P)
     targets = (new_output(out, P), new_output(exact, P), stats) if P.saves else (out,)
     fence_async_shared()
     sources = q, k, v, pair if P.pair_steps else k, key_bias if P.key_bias else k

@@ -215,8 +215,8 @@ def _new_memory(dtype: gl.constexpr, P: gl.constexpr):
 @gluon.jit
 def key_gradients_on_hopper(q, k, v, d_out, stats, deltas, pair, key_bias, d_k, d_v, work, numbers, P: gl.constexpr):
     """The first ten are descriptors."""
-    memory, rings = _new_memory(k.dtype, P), (new_ring(1, P), new_ring(P.stages, P))
-    rings += (new_pair_ring(rings[0], P),)
+    memory, own_ring = _new_memory(k.dtype, P), new_ring(1, P)
+    rings = own_ring, new_ring(P.stages, P), new_pair_ring(own_ring, P)
     sources = q, k, v, d_out, stats, deltas, pair if P.pair_steps else k, key_bias if P.key_bias else k
     outputs = new_output(d_k, P), new_output(d_v, P)
     fence_async_shared()
