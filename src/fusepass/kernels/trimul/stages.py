@@ -38,8 +38,8 @@ class Stages:
         return (max(1, 3 * self.program.processors),)
 
     def fallback_options(self) -> dict[str, Any]:
-        """On Hopper its kernels would be `is_at_risk`, and so be built twice, if they used the newer products."""
-        return one_warpgroup(168) | (WITHOUT_DESCRIPTORS if self.program.capability == 90 else {})
+        """With the older matrix instruction. Hopper's would be `is_at_risk`, and sm_100's short of tensor memory."""
+        return one_warpgroup(168) | WITHOUT_DESCRIPTORS
 
 
 def input_bytes(given: dict[str, Buffer]) -> int:
