@@ -9,12 +9,12 @@ from functools import partial
 import torch
 from table import DECLINED
 
-from fusepass.demo.attention import attention
-from fusepass.demo.conv1d import conv1d, into_output
-from fusepass.demo.segments import segments
-from fusepass.demo.trimul import esmfold_trimul, trained, trimul
-from fusepass.demo.var_mean import Normalisation, TwoCalls, var_mean
-from fusepass.demo.workload import Workload
+from fusepass.tools.demo.attention import attention
+from fusepass.tools.demo.conv1d import conv1d, into_output
+from fusepass.tools.demo.segments import segments
+from fusepass.tools.demo.trimul import esmfold_trimul, trained, trimul
+from fusepass.tools.demo.var_mean import Normalisation, TwoCalls, var_mean
+from fusepass.tools.demo.workload import Workload
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ import table
 import torch
 from run import provenance
 
-from fusepass import compat, ops
+from fusepass import ops
+from fusepass._torch import dispatcher
 
 Call = Callable[[], Any]
 
@@ -58,7 +59,7 @@ def _var_mean(length: int) -> Call:
 CALLS = {"trimul": _trimul, "attention": _attention, "conv1d": _conv1d, "segments": _segments, "var_mean": _var_mean}
 
 
-class _Dispatched(compat.TorchDispatchMode):
+class _Dispatched(dispatcher.TorchDispatchMode):
     """Notes our ops with their arguments, to call them again as a compiled graph does."""
 
     def __init__(self) -> None:

@@ -14,7 +14,8 @@ import torch
 from torch.fx import GraphModule
 
 import fusepass
-from fusepass import backend, driver
+from fusepass import backend
+from fusepass.backend import driver
 from fusepass.options import Options
 
 LAYERS = 32

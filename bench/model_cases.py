@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusepass.demo.workload import Workload
+from fusepass.tools.demo.workload import Workload
 
 BF16 = torch.bfloat16
 

@@ -26,8 +26,8 @@ from model_cases import MODELS
 from run import WrongResult, earlier_rows, gpu_ms, peak_mib, provenance
 
 import fusepass
-from fusepass.demo.workload import Workload
-from fusepass.measure import median_ms, relative_error
+from fusepass.tools.demo.workload import Workload
+from fusepass.tools.measure import median_ms, relative_error
 
 _WORKER_BYTES = 6 << 30  # of the GPU, on average; the first calls seldom coincide
 _FLOOR = 2e-3  # of the numerics contract, for bf16

@@ -23,9 +23,9 @@ import torch
 from cases import CASES, Case
 
 import fusepass
-from fusepass.cli import versions
-from fusepass.demo.workload import Workload
-from fusepass.measure import allowed_error, matmul_precision, median_ms, relative_error
+from fusepass.tools.cli import versions
+from fusepass.tools.demo.workload import Workload
+from fusepass.tools.measure import allowed_error, matmul_precision, median_ms, relative_error
 
 _WORKER_BYTES = 16 << 30  # what compiling and running the largest case can take
 

@@ -25,7 +25,7 @@ from timing import Call, captured, in_turns
 from torch._inductor.utils import fresh_cache
 
 import fusepass
-from fusepass.measure import allowed_error, matmul_precision, relative_error
+from fusepass.tools.measure import allowed_error, matmul_precision, relative_error
 
 _WORKER_BYTES = 4 << 30  # of the GPU, on average
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusepass.demo.workload import Workload
+from fusepass.tools.demo.workload import Workload
 
 
 class _Block(nn.Module):

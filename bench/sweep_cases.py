@@ -16,12 +16,12 @@ import torch
 from sweep_blocks import in_a_block
 from torch import Tensor
 
-from fusepass.demo.attention import attention
-from fusepass.demo.conv1d import conv1d
-from fusepass.demo.segments import segments
-from fusepass.demo.trimul import trained, trimul
-from fusepass.demo.var_mean import Normalisation, Statistics, var_mean
-from fusepass.demo.workload import Workload
+from fusepass.tools.demo.attention import attention
+from fusepass.tools.demo.conv1d import conv1d
+from fusepass.tools.demo.segments import segments
+from fusepass.tools.demo.trimul import trained, trimul
+from fusepass.tools.demo.var_mean import Normalisation, Statistics, var_mean
+from fusepass.tools.demo.workload import Workload
 
 _LENGTH_AT = {"trimul": 1, "attention": 2, "conv1d": 1, "segments": 0, "var_mean": 0}  # among a name's sizes
 

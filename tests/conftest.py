@@ -7,11 +7,11 @@ import torch
 from filelock import FileLock, Timeout
 from memory import poisoning
 
-from fusepass.kernels import hopper
 from fusepass.kernels.attention import backward as attention_backward
 from fusepass.kernels.attention import forward as attention_forward
 from fusepass.kernels.attention import tuning
-from fusepass.kernels.program import Program, programmed
+from fusepass.kernels.runtime import hopper
+from fusepass.kernels.runtime.program import Program, programmed
 from fusepass.kernels.trimul import plan
 from fusepass.ops import _attention, _conv1d, _segments_bounds, _trimul, _var_mean
 

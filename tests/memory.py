@@ -8,9 +8,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpreterBuilder
 
-from fusepass.kernels import interpreter
-from fusepass.kernels.program import Program
-from fusepass.strides import reach
+from fusepass._torch.strides import reach
+from fusepass.kernels.runtime import interpreter
+from fusepass.kernels.runtime.program import Program
 
 _empty = Program.empty
 _filling = [True]

@@ -16,10 +16,10 @@ from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import MockTensor, create_function_from_signature
 
-from fusepass import compat
-from fusepass.kernels import hopper, program
-from fusepass.kernels.launcher import Descriptor, as_compiled, replaced
-from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
+from fusepass._torch import cuda
+from fusepass.kernels.runtime import hopper, program
+from fusepass.kernels.runtime.launcher import Descriptor, as_compiled, replaced
+from fusepass.kernels.runtime.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 
 # The most that one block can have, from the CUDA programming guide's table of compute capabilities.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
@@ -64,7 +64,7 @@ def recording(chip, gluon=False):
         patch.setattr(hopper, "runs_on", lambda *device: gluon)
         patch.setattr(program.Program, "launch", launch)
         patch.setattr(program.Program, "call", lambda *args: None)
-        patch.setattr(compat, "layout_check", lambda tensors: lambda *others: False)  # no program is used twice
+        patch.setattr(cuda, "layout_check", lambda tensors: lambda *others: False)  # no program is used twice
         yield launches
 
 

@@ -21,9 +21,9 @@ from test_trimul_op import reference as written_trimul
 
 import fusepass
 from fusepass import ops
-from fusepass.kernels import program
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.hopper import tuning as hopper_tuning
+from fusepass.kernels.runtime import program
 from fusepass.kernels.trimul import plan
 from fusepass.kernels.trimul.hopper import plan as hopper_plan
 

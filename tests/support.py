@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fusepass
-from fusepass.driver import fuse
-from fusepass.kernels import hopper, program
+from fusepass.backend.driver import fuse
+from fusepass.kernels.runtime import hopper, program
 from fusepass.options import Options
 from fusepass.report import publish
 

@@ -9,13 +9,13 @@ from functools import partial
 import torch
 from support import BF16, FP16, FP32
 
-from fusepass.conv1d_form import MOST_TAPS, WIDEST_GROUP
 from fusepass.kernels.attention.tuning import PREPARE_FROM_SCORES
+from fusepass.kernels.conv1d.spec import MOST_TAPS, WIDEST_GROUP
+from fusepass.kernels.segments.spec import WIDEST_NORM, Operands
 from fusepass.kernels.trimul import plan
+from fusepass.kernels.trimul.spec import SIDES
 from fusepass.ops import _attention, _conv1d, _segments, _trimul, attention, var_mean
 from fusepass.ops._forms import spelled
-from fusepass.segments_form import WIDEST_NORM, Operands
-from fusepass.trimul_form import SIDES
 
 ARITHMETICS = {"bf16": (BF16, None), "fp16": (FP16, None), "tf32": (FP32, "high"), "fp32": (FP32, "highest")}
 

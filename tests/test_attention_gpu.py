@@ -12,8 +12,8 @@ from support import BF16, FP16, FP32, check, check_training, forms, through_indu
 from test_attention_op import compare, qkv, randn, written_out
 
 import fusepass
-from fusepass.measure import median_ms, relative_error
 from fusepass.ops import attention
+from fusepass.tools.measure import median_ms, relative_error
 
 pytestmark = pytest.mark.gpu
 

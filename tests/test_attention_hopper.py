@@ -17,9 +17,9 @@ from support import BF16, DEVICE, FLOOR, FP16, FP32, check, check_training, form
 from test_attention_op import compare, randn
 
 import fusepass
-from fusepass.kernels import hopper, program
 from fusepass.kernels.attention.hopper import rota, tuning
-from fusepass.kernels.machine_code import is_at_risk
+from fusepass.kernels.runtime import hopper, program
+from fusepass.kernels.runtime.machine_code import is_at_risk
 from fusepass.ops import _attention, attention
 from fusepass.patterns.attention import sdpa_call
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from support import BF16, DEVICE, FP16, FP32, TF32_ERROR, check, check_training
 
-from fusepass.kernels import program
 from fusepass.kernels.attention import tuning
+from fusepass.kernels.runtime import program
 from fusepass.ops import _attention, attention
 
 

@@ -13,8 +13,8 @@ from support import BF16, DEVICE, FP16, FP32, check, check_training, forms, rewr
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusepass
-from fusepass.measure import relative_error
 from fusepass.patterns.attention import sdpa_backends, sdpa_call
+from fusepass.tools.measure import relative_error
 
 FLASH, CUDNN = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION
 by_default = partial(rewritten, force=False)

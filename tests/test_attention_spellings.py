@@ -13,8 +13,9 @@ from support import BF16, DEVICE, FP16, FP32, check, check_training, forms, rewr
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
-from fusepass import compat, driver
-from fusepass.graph.shadow import called_names
+from fusepass._torch import dynamo_graph
+from fusepass.backend import driver
+from fusepass.graph.trace.shadow import called_names
 from fusepass.kernels.attention import launch
 from fusepass.options import Options
 from fusepass.patterns.attention import sdpa_call
@@ -347,7 +348,7 @@ def test_no_copy_and_no_mask_is_left_around_the_op():
     check(model, *args, compiler=partial(torch.compile, backend=backend))
     assert called_names(graphs[0]) <= {"attention", "reshape", "permute", "squeeze", "unsqueeze", "getitem"}
     for node in graphs[0].graph.find_nodes(op="call_method", target="reshape"):
-        assert compat.example_value(node)._is_view(), "it copies"
+        assert dynamo_graph.example_value(node)._is_view(), "it copies"
 
 
 def test_one_graph_serves_every_length():

@@ -12,8 +12,9 @@ from test_limits import attention, gathered, trimul
 from torch.utils._pytree import tree_map_only
 
 import fusepass
-from fusepass import compat, ops
-from fusepass.kernels.program import Program
+from fusepass import ops
+from fusepass._torch import dispatcher
+from fusepass.kernels.runtime.program import Program
 
 pytestmark = pytest.mark.usefixtures("large_tiles")
 randn = partial(torch.randn, device=DEVICE)
@@ -154,7 +155,7 @@ def test_a_short_training_run_follows_eagers(name):
     torch.testing.assert_close(*ends)
 
 
-class Calls(compat.TorchDispatchMode):
+class Calls(dispatcher.TorchDispatchMode):
     """The first arguments of each of our ops that is called below autograd."""
 
     def __init__(self):

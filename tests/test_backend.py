@@ -11,8 +11,9 @@ from support import BF16, DEVICE, FP16, OPTIONS, check, forms, through_inductor
 from torch._dynamo.utils import counters
 
 import fusepass
-from fusepass import backend, compat
-from fusepass.measure import matmul_precision, relative_error
+from fusepass._torch import fake_tensor
+from fusepass.backend import handover
+from fusepass.tools.measure import matmul_precision, relative_error
 
 pytestmark = pytest.mark.usefixtures("large_tiles")
 
@@ -183,7 +184,7 @@ def test_the_cache_key_holds_the_source_and_the_options(handed_over, monkeypatch
         return handed_over[-1]["unsafe_marked_cacheable_functions"]["fusepass"]
 
     keys = [key(), key(), key(precision="high")]
-    monkeypatch.setattr(backend, "source_hash", lambda: "edited")
+    monkeypatch.setattr(handover, "source_hash", lambda: "edited")
     assert keys[0] == keys[1] and len({*keys, key()}) == 3
 
 
@@ -193,7 +194,7 @@ def test_a_second_compile_hits_the_cache_unless_the_source_changed(monkeypatch, 
     block, args = Block(plain, dtype=BF16), pair(2, leading=(), dtype=BF16)
     hits = []
     for source in ("first", "first", "edited"):
-        monkeypatch.setattr(backend, "source_hash", lambda source=source: source)
+        monkeypatch.setattr(handover, "source_hash", lambda source=source: source)
         torch.compiler.reset()
         counters.clear()
         assert forms(check(block, *args, compiler=never_bare)) == [WHOLE]
@@ -209,7 +210,9 @@ def test_precision(handed_over, torch_says, option, exact):
     block, args = Block(plain), pair(leading=())
     expected = block(*args)
     with matmul_precision(torch_says), fusepass.record() as report:
-        result = torch.compile(block, backend="fusepass", options={**OPTIONS, "fusepass.precision": option})(*args)
+        result = torch.compile(block, backend="fusepass", options={**OPTIONS, "fusepass._torch.precision": option})(
+            *args
+        )
     error = relative_error(result, expected)
     assert report.fused and (error < 5e-6 if exact else 2e-5 < error < 1e-3)
 
@@ -225,7 +228,7 @@ def test_precision(handed_over, torch_says, option, exact):
 )
 def test_every_tf32_switch_is_followed(switch):
     """In a process of its own, since torch forbids mixing the switches."""
-    code = f"import torch; from fusepass.precision import torch_precision as p; print(p()); {switch}; print(p())"
+    code = f"import torch; from fusepass._torch.precision import torch_precision as p; print(p()); {switch}; print(p())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["highest", "high"]
 
 
@@ -256,7 +259,7 @@ def test_cpu_graphs_go_to_inductor(handed_over):
 
 
 def test_graphs_without_an_anchor_are_not_traced(handed_over, monkeypatch):
-    monkeypatch.setattr(compat, "faking", None)
+    monkeypatch.setattr(fake_tensor, "faking", None)
     assert through_inductor(lambda x: x.sigmoid())(torch.zeros(1)) == 0.5
 
 
@@ -273,6 +276,6 @@ def test_the_backend_needs_no_import_and_loads_no_triton_kernel():
     code = """
 import sys, torch
 assert torch.compile(lambda x: x, backend="fusepass")(1) == 1
-print("fusepass.backend" in sys.modules, "fusepass.kernels" in sys.modules)
+print("fusepass.backend" in sys.modules, "fusepass.kernels.runtime.program" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["True", "False"]

@@ -15,7 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fusepass
-from fusepass import compat, ops
+from fusepass import ops
+from fusepass._torch import autograd, pytree
 from fusepass.ops import _checks
 
 randn = partial(torch.randn, device=DEVICE)
@@ -123,7 +124,7 @@ def wrong_shapes(function, name, tensor):
 
 def state(given):
     dense = (t for t in given.values() if torch.is_tensor(t) and t.layout == torch.strided and not t.is_nested)
-    return [(compat.version(t), t.detach().cpu().numpy().tobytes()) for t in dense if not t.is_meta]
+    return [(autograd.version(t), t.detach().cpu().numpy().tobytes()) for t in dense if not t.is_meta]
 
 
 def assert_refused(function, given, name, error, cause, launches):
@@ -208,7 +209,7 @@ def outcome(function, given, change, training):
     with torch.enable_grad():
         given = {name: change(tensor.clone()) for name, tensor in given.items()}
         leaves = [given[name].requires_grad_() for name in learned if name != TARGETS.get(function)]
-        results = compat.tree_leaves(getattr(ops, function)(**given))
+        results = pytree.tree_leaves(getattr(ops, function)(**given))
         seeds = [change(torch.arange(t.numel(), device=DEVICE).view(t.shape).cos()) for t in results]
         gradients = torch.autograd.grad(results, leaves, seeds) if training else []
     return [t.a if isinstance(t, TwoTensor) else t for t in (*results, *given.values(), *gradients)]
@@ -249,7 +250,7 @@ def test_fake_tensors_give_fake_results_and_leave_nothing_behind(function, launc
     given, segments = VALID[function](), {"segments": [(0, 4, 77)]} if function == "segment_index" else {}
     with FakeTensorMode() as mode:
         fakes = {name: mode.from_tensor(value) if torch.is_tensor(value) else value for name, value in given.items()}
-        results = compat.tree_leaves(getattr(ops, function)(**fakes | segments))
+        results = pytree.tree_leaves(getattr(ops, function)(**fakes | segments))
     assert not launches and all(result.fake_mode is mode for result in results)
     assert ops.segment_index(4, [(0, 4, 77)], DEVICE).tolist() == [77] * 4
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from fusepass import cli
+from fusepass.tools import cli
 
 MODEL = """
 import sys, torch

@@ -11,10 +11,10 @@ from test_conv1d_spellings import causal, mamba
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusepass
-from fusepass.demo.conv1d import IntoOutput
-from fusepass.measure import relative_error
 from fusepass.ops import conv1d
 from fusepass.ops._library import needs_no_dispatch
+from fusepass.tools.demo.conv1d import IntoOutput
+from fusepass.tools.measure import relative_error
 
 pytestmark = pytest.mark.gpu
 

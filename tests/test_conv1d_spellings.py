@@ -13,7 +13,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
-from fusepass.demo.conv1d import IntoOutput
+from fusepass.tools.demo.conv1d import IntoOutput
 
 C, L = 6, 11
 TIME, CHANNELS, INTO = "time-contiguous", "channels last", "into its target"

@@ -13,8 +13,8 @@ import table
 import torch
 
 import fusepass
-from fusepass import cli
 from fusepass.patterns import PATTERNS
+from fusepass.tools import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

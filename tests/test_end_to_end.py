@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from support import DEVICE, check, check_training, through_inductor
 
 import fusepass
-from fusepass.demo.trimul import trimul
+from fusepass.tools.demo.trimul import trimul
 
 
 def attention(q, k, v):

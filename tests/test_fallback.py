@@ -11,22 +11,27 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, is_in
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
-from fusepass import backend, compat, driver, explanation
-from fusepass.graph import payoff, rewrite, shadow
+from fusepass import backend
+from fusepass._torch import dispatcher, dynamo_graph
+from fusepass.backend import driver
+from fusepass.graph.match import profitability
 from fusepass.graph.refusal import FallbackWarning
+from fusepass.graph.rewrite import edit
+from fusepass.graph.trace import shadow
+from fusepass.tools import explanation
 
 randn = partial(torch.randn, device=DEVICE)
 STAGES = {
-    "copying the graph": (compat, "copied_graphs"),
+    "copying the graph": (dynamo_graph, "copied_graphs"),
     "joining": (backend, "join_graph"),
     "listing the calls": (driver, "called_names"),
     "expanding": (driver, "expand"),
     "the shadow": (shadow._Shadow, "_mark_live"),
     "legality": (driver, "check"),
     "choosing": (driver, "choose"),
-    "splicing": (rewrite, "_splice"),
-    "dropping nodes": (rewrite, "_drop_unused"),
-    "guarding": (payoff.Payoff, "guard"),
+    "splicing": (edit, "_splice"),
+    "dropping nodes": (edit, "_drop_unused"),
+    "guarding": (profitability.Payoff, "guard"),
     "the hand-over": (backend, "compile_fused"),
 }
 
@@ -111,8 +116,8 @@ def test_endless_recursion_in_the_shadow_leaves_no_mode_on(handed_over, monkeypa
 
 
 def test_a_mode_that_was_not_left_is_taken_off():
-    with pytest.raises(RecursionError), compat.dispatch_modes_restored():
-        compat.TorchDispatchMode().__enter__()
+    with pytest.raises(RecursionError), dispatcher.dispatch_modes_restored():
+        dispatcher.TorchDispatchMode().__enter__()
         raise RecursionError
     assert_the_process_is_as_it_was()
 

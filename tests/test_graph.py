@@ -9,13 +9,13 @@ import torch
 from support import DEVICE, check, forms, rewritten
 
 import fusepass
-from fusepass import driver
-from fusepass.graph.choice import heaviest_independent_set
-from fusepass.graph.fusion import Fusion, Operand, Pattern
-from fusepass.graph.indices import Index, Sizes, atoms
-from fusepass.graph.queries import downstream
+from fusepass.backend import driver
+from fusepass.graph.match.fusion import Fusion, Operand, Pattern
+from fusepass.graph.match.indices import Index, Sizes, atoms
+from fusepass.graph.match.queries import downstream
+from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import require
-from fusepass.graph.terms import Term
+from fusepass.graph.rewrite.choice import heaviest_independent_set
 from fusepass.options import Options
 
 

@@ -85,7 +85,7 @@ def settings():
         cudnn.allow_tf32, cudnn.benchmark, torch.backends.mha.get_fastpath_enabled(), torch.initial_seed(),
     ]
 before, state = settings(), torch.get_rng_state()
-import fusepass, fusepass.cli
+import fusepass, fusepass.tools.cli
 assert settings() == before and torch.equal(torch.get_rng_state(), state) and not torch.cuda.is_initialized()
 torch.compile(torch.neg)(torch.ones(2, device="cuda" if torch.cuda.is_available() else "cpu"))
 before = settings()

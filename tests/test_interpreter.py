@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fusepass.kernels.interpreter import interpret
+from fusepass.kernels.runtime.interpreter import interpret
 
 
 @triton.jit

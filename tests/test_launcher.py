@@ -14,9 +14,10 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.nvidia.driver import CudaLauncher
 
 import fusepass
-from fusepass import backend, ops
-from fusepass.kernels import hopper
-from fusepass.kernels.launcher import (
+from fusepass import ops
+from fusepass.backend import handover
+from fusepass.kernels.runtime import hopper
+from fusepass.kernels.runtime.launcher import (
     Address,
     Descriptor,
     Loose,
@@ -127,7 +128,7 @@ def test_a_graph_without_inductor_dispatches_for_a_subclass(monkeypatch):
     def model(x, pair):
         return *torch.var_mean(x, 1), *ops.var_mean(pair, 1)
 
-    monkeypatch.setattr(backend, "_is_bare", lambda others, inputs: True)
+    monkeypatch.setattr(handover, "_is_bare", lambda others, inputs: True)
     x, y = (torch.randn(4, 9, device=DEVICE) for _ in "xy")
     with fusepass.record() as report:
         *ours, _, mean = torch.compile(model, backend="fusepass", options=OPTIONS)(x, TwoTensor(x, y))
@@ -139,7 +140,7 @@ def test_a_graph_without_inductor_trains_attention_past_the_dispatcher(monkeypat
     def model(q):
         return (q @ q.mT).softmax(-1) @ q
 
-    monkeypatch.setattr(backend, "_is_bare", lambda others, inputs: True)
+    monkeypatch.setattr(handover, "_is_bare", lambda others, inputs: True)
     q, op = torch.randn(2, 5, 8, device=DEVICE, requires_grad=True), torch.ops.fusepass.attention_forward.default
     fast = torch.compile(model, backend="fusepass", options=OPTIONS)
     with torch.enable_grad():
@@ -155,8 +156,8 @@ def test_a_graph_without_inductor_trains_attention_past_the_dispatcher(monkeypat
 
 
 def test_a_guard_on_sizes_does_not_bring_inductor_back(monkeypatch):
-    monkeypatch.setattr(backend, "_is_bare", lambda others, inputs: True)
-    monkeypatch.setattr(backend, "skip_dispatch_in_inductor", lambda: pytest.fail("inductor was called"))
+    monkeypatch.setattr(handover, "_is_bare", lambda others, inputs: True)
+    monkeypatch.setattr(handover, "skip_dispatch_in_inductor", lambda: pytest.fail("inductor was called"))
     fast = partial(through_inductor, dynamic=True)
     assert check(lambda q: (q @ q.mT).softmax(-1) @ q, torch.randn(2, 5, 8, device=DEVICE), compiler=fast).fused
 
@@ -166,7 +167,7 @@ def test_a_fused_norm_leaves_nothing_for_inductor(monkeypatch):
         return F.rms_norm(x, [8]) * (1 + table[index]) + table[index]
 
     left = []
-    monkeypatch.setattr(backend, "_is_bare", lambda others, inputs: not left.extend(others))
+    monkeypatch.setattr(handover, "_is_bare", lambda others, inputs: not left.extend(others))
     args = torch.randn(6, 8, device=DEVICE), torch.randn(2, 8, device=DEVICE), torch.arange(6, device=DEVICE) // 3
     assert check(model, *args, compiler=lambda model: torch.compile(model, backend="fusepass", options=OPTIONS)).fused
     assert not left

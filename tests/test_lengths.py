@@ -14,7 +14,7 @@ from sweep_cases import Shape
 
 import fusepass
 from fusepass import ops
-from fusepass.kernels import hopper, program
+from fusepass.kernels.runtime import hopper, program
 
 HUNDRED = random.Random(0).sample(range(2, 4097), 100)
 # Every short one, and then every alignment on either side of each power of two and between two of them.

@@ -15,9 +15,9 @@ from test_segments_spellings import gate_, joined_gate
 
 import fusepass
 from fusepass import ops
-from fusepass.driver import decide
-from fusepass.graph.rewrite import rewrite
-from fusepass.kernels.program import Program
+from fusepass.backend.driver import decide
+from fusepass.graph.rewrite.edit import rewrite
+from fusepass.kernels.runtime.program import Program
 from fusepass.options import Options
 from fusepass.patterns.segments import cuts
 from fusepass.report import publish

@@ -12,8 +12,8 @@ from sass import overwritten_operands
 from support import BF16, FP32
 from sweeps import multiply
 
-from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
-from fusepass.kernels.program import launch_slowly
+from fusepass.kernels.runtime.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
+from fusepass.kernels.runtime.program import launch_slowly
 from fusepass.ops import attention
 
 

@@ -10,7 +10,7 @@ from scenarios import SCENARIOS
 from support import DEVICE, GLUON
 from test_compile_targets import launched_kernels
 
-from fusepass.kernels.program import programmed
+from fusepass.kernels.runtime.program import programmed
 
 pytestmark = pytest.mark.slow
 

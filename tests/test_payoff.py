@@ -8,7 +8,7 @@ from support import BF16, DEVICE, FP32, assert_as_accurate, in_float64
 from sweep_cases import Shape
 
 import fusepass
-from fusepass.driver import fuse
+from fusepass.backend.driver import fuse
 from fusepass.options import Options
 from fusepass.patterns import var_mean
 from fusepass.report import publish
@@ -150,7 +150,7 @@ def decisions(model, *calls, **limits):
         args = [torch.empty(*shape, 64, dtype=BF16, device="meta", requires_grad=True) for shape in shapes]
         for arg in args:
             torch._dynamo.mark_dynamic(arg, 1, **limits)
-        with torch.enable_grad(), mock.patch("fusepass.driver.obstacle", return_value=None):
+        with torch.enable_grad(), mock.patch("fusepass.backend.driver.obstacle", return_value=None):
             fast(*args)
     return counts
 

@@ -14,8 +14,9 @@ from cases import CASES
 from sweep_cases import FITTED, HELD_OUT, Shape
 
 import fusepass
-from fusepass import cli
+from fusepass.tools import cli
 
+SPEC = re.compile(r"fusepass\.kernels\.\w+\.spec\b")
 PACKAGE = Path(fusepass.__file__).parent
 
 
@@ -65,7 +66,11 @@ def test_the_public_names():
         ("kernels", ("fusepass.graph", "fusepass.ops", "fusepass.patterns", "torch.fx")),
         ("ops", ("fusepass.graph", "fusepass.patterns")),
         ("graph", ("fusepass.kernels", "fusepass.ops", "fusepass.patterns", "triton")),
-        ("patterns", ("fusepass.kernels", "fusepass.backend", "fusepass.driver", "triton")),
+        ("patterns", ("fusepass.kernels", "fusepass.backend", "triton")),
+        ("backend", ("fusepass.tools", "triton")),
+        ("graph/trace", ("fusepass.graph.match", "fusepass.graph.rewrite")),
+        ("graph/match", ("fusepass.graph.rewrite",)),
+        ("_torch", ("fusepass.backend", "fusepass.graph", "fusepass.kernels", "fusepass.ops", "fusepass.patterns")),
     ],
 )
 def test_imports_run_one_way(layer, forbidden):
@@ -73,11 +78,24 @@ def test_imports_run_one_way(layer, forbidden):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                assert not any((prefix + alias.name).startswith(forbidden) for alias in node.names), path
+                names = (prefix + alias.name for alias in node.names)
+                assert not any(name.startswith(forbidden) and not SPEC.match(name) for name in names), path
 
 
-def test_private_torch_names_stay_in_compat():
+def test_private_torch_names_stay_in_their_package():
     users = [
-        path.name for path in PACKAGE.rglob("*.py") if re.search(r"\btorch(\.\w+)*\._[A-Za-z]", path.read_text("utf-8"))
+        path.parent.name
+        for path in PACKAGE.rglob("*.py")
+        if re.search(r"\btorch(\.\w+)*\._[A-Za-z]", path.read_text("utf-8"))
     ]
-    assert users == ["compat.py"]
+    assert set(users) == {"_torch"}
+
+
+def test_the_specs_import_no_triton():
+    specs = list(PACKAGE.glob("kernels/*/spec.py"))
+    assert len(specs) == 5
+    for path in specs:
+        for module in (path, path.with_name("__init__.py")):
+            assert not re.search(r"^\s*(import|from) (triton|fusepass\.kernels)", module.read_text("utf-8"), re.M), (
+                module
+            )

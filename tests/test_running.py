@@ -9,7 +9,7 @@ from scenarios import SCENARIOS, attention, trimul
 from support import BF16, FP16, FP32
 from test_memory import every_scenario
 
-from fusepass.kernels import program
+from fusepass.kernels.runtime import program
 
 pytestmark = pytest.mark.gpu
 

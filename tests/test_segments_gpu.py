@@ -14,10 +14,10 @@ from test_segments_op import REFERENCE, randn, with_special_values
 from test_segments_spellings import IN_PLACE, args, gate_, joined, joined_gate, modulate_
 
 import fusepass
-from fusepass.kernels import program
+from fusepass.kernels.runtime import program
+from fusepass.kernels.segments.spec import MOST_SEGMENTS
 from fusepass.ops import fused_gate_add_, fused_modulate_, segment_index
 from fusepass.ops._forms import spelled
-from fusepass.segments_form import MOST_SEGMENTS
 
 pytestmark = pytest.mark.gpu
 LONG = [(0, 7, 1), (7, 1300, 4), (1300, 1301, 0), (1301, 5003, 1)]

@@ -6,9 +6,9 @@ from scenarios import Scenario, conv1d, indexed_segments, trimul, var_mean
 from support import BF16, FP32, assert_same_bits, rewritten
 from test_attention_op import compare, qkv, randn, written_out
 
-from fusepass.kernels import program
-from fusepass.measure import relative_error
+from fusepass.kernels.runtime import program
 from fusepass.ops import attention
+from fusepass.tools.measure import relative_error
 
 pytestmark = pytest.mark.gpu
 MANY = 70001

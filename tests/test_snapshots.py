@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusepass
 from fusepass import ops
-from fusepass.driver import fuse
+from fusepass.backend.driver import fuse
 from fusepass.ops._snapshot import snapshot
 from fusepass.options import Options
 from fusepass.patterns.attention import sdpa_call

@@ -8,11 +8,11 @@ from test_trimul_op import operands, reference
 
 import fusepass
 from fusepass import ops
-from fusepass.demo.trimul import trained, trimul
 from fusepass.kernels.trimul.output import output
 from fusepass.kernels.trimul.pack import pack
 from fusepass.kernels.trimul.project import project
-from fusepass.measure import matmul_precision, relative_error
+from fusepass.tools.demo.trimul import trained, trimul
+from fusepass.tools.measure import matmul_precision, relative_error
 
 pytestmark = pytest.mark.gpu
 

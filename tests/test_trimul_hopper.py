@@ -9,12 +9,12 @@ from test_trimul_op import LAYOUTS, RANGES, check_op, operands
 from test_trimul_training import check_gradients
 
 from fusepass import ops
-from fusepass.kernels import hopper
-from fusepass.kernels.machine_code import is_at_risk
+from fusepass.kernels.runtime import hopper
+from fusepass.kernels.runtime.machine_code import is_at_risk
 from fusepass.kernels.trimul import plan as portable_plan
 from fusepass.kernels.trimul.hopper import plan
-from fusepass.measure import relative_error
 from fusepass.ops import _trimul
+from fusepass.tools.measure import relative_error
 
 PROJECT, OUTPUT = "project_in_roles", "output_in_groups"
 BOTH = {PROJECT, OUTPUT}

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from support import BF16, DEVICE, FLOOR, FP16, FP32, TF32_ERROR, assert_as_accurate, in_float64
 
 from fusepass import ops
-from fusepass.kernels import program
+from fusepass.kernels.runtime import program
 from fusepass.kernels.trimul import plan
-from fusepass.measure import matmul_precision, relative_error
 from fusepass.ops import _trimul
+from fusepass.tools.measure import matmul_precision, relative_error
 
 ARITHMETICS = [(FP32, "highest"), (FP32, "high"), (BF16, None), (FP16, None)]
 every_arithmetic = pytest.mark.parametrize(("dtype", "precision"), ARITHMETICS, ids=["fp32", "tf32", "bf16", "fp16"])

@@ -12,7 +12,7 @@ from test_trimul_op import operands, reference, scaled
 from test_trimul_training import FORMS, InTF32, check_gradients, trained
 
 from fusepass import ops
-from fusepass.kernels.program import Program
+from fusepass.kernels.runtime.program import Program
 from fusepass.kernels.trimul import plan
 from fusepass.kernels.trimul.fallback.forward import forward_in_fp32
 from fusepass.kernels.trimul.ranges import REDO

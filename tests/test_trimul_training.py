@@ -28,7 +28,7 @@ from torch.utils.checkpoint import checkpoint
 import fusepass
 from fusepass import ops
 from fusepass.kernels.trimul import plan
-from fusepass.measure import matmul_precision
+from fusepass.tools.measure import matmul_precision
 
 OUT, FRONT = "outgoing, gate last", "outgoing, up to the product"
 

@@ -11,9 +11,10 @@ import triton
 from offline import compiled, recording
 from support import BF16, DEVICE, GLUON, check, forms
 
-from fusepass import driver, hardware, ops
-from fusepass.kernels import hopper, program
-from fusepass.kernels.machine_code import without_operand_copies
+from fusepass import hardware, ops
+from fusepass.backend import driver
+from fusepass.kernels.runtime import hopper, program
+from fusepass.kernels.runtime.machine_code import without_operand_copies
 
 needs_gluon = pytest.mark.skipif(
     not hopper.is_tested_release(), reason="needs a release of Triton whose Gluon is tested"
@@ -82,7 +83,7 @@ def test_only_the_matrix_instruction_goes_past_the_copies():
 
 @needs_gluon
 def test_other_threads_and_later_kernels_are_compiled_as_ever(monkeypatch):
-    from fusepass.kernels.triton_compat import compiling_gluon
+    from fusepass.kernels.runtime.triton_compat import compiling_gluon
 
     seen, stages = [], {"ptx": str}
     monkeypatch.setattr(triton.knobs.runtime, "add_stages_inspection_hook", theirs := lambda *args: seen.append(args))

@@ -8,7 +8,7 @@ import torch
 from support import BF16, DEVICE, FP16, FP32, check, check_training, rewritten, through_inductor
 
 import fusepass
-from fusepass.kernels import program
+from fusepass.kernels.runtime import program
 from fusepass.kernels.var_mean import plan
 from fusepass.ops import var_mean
 

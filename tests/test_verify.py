@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusepass
 from fusepass.ops import _conv1d
-from fusepass.verification.probe import Probe
+from fusepass.tools.verification.probe import Probe
 
 pytestmark = pytest.mark.usefixtures("large_tiles")
 

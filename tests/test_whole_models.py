@@ -13,7 +13,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import fusepass
-from fusepass.driver import fuse
+from fusepass.backend.driver import fuse
 from fusepass.options import Options
 
 pytestmark = pytest.mark.slow

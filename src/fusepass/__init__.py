@@ -5,10 +5,10 @@ The public interface is the names below and those of `fusepass.ops`. Every other
 
 from fusepass import ops
 from fusepass.backend import make_backend
-from fusepass.explanation import explain
 from fusepass.patterns.custom import Expression, register_pattern
 from fusepass.report import Report, Site, record
-from fusepass.verification import Check, Verification, verify
+from fusepass.tools.explanation import explain
+from fusepass.tools.verification import Check, Verification, verify
 
 __all__ = [
     "Check",

@@ -1,5 +1,5 @@
 import sys
 
-from fusepass.cli import main
+from fusepass.tools.cli import main
 
 sys.exit(main())

@@ -28,6 +28,6 @@ def hopper_obstacle(device: torch.device) -> str | None:
     """Why a Hopper GPU gets only the portable kernels. None if it gets its own, and for any other device."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
         return None
-    from fusepass.kernels import hopper
+    from fusepass.kernels.runtime import hopper
 
     return None if hopper.is_tested_release() else hopper.untested_release_note()

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fusepass import compat
+from fusepass._torch import compiler
+from fusepass._torch.precision import check_precision
 from fusepass.patterns import PATTERNS
-from fusepass.precision import check_precision
 
 PREFIX = "fusepass."
 _SWITCH_WORDS = {"1": True, "true": True, "0": False, "false": False}
@@ -70,5 +70,5 @@ def resolve(keywords: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Opti
             chosen[name] = parser(variable, os.environ[variable])
     ours = {key: value for key, value in given.items() if key.startswith(PREFIX)}
     theirs = {key: value for key, value in given.items() if key not in ours}
-    chosen["fallback_random"] = compat.fallback_random(theirs)
+    chosen["fallback_random"] = compiler.fallback_random(theirs)
     return Options(**{**chosen, **keywords, **parse(ours, PREFIX)}), theirs

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
-from fusepass.graph import legality, overwriting, replacement
 from fusepass.graph.refusal import Refusal
+from fusepass.graph.rewrite import legality, overwriting, replacement
 
 
 class Rule(NamedTuple):

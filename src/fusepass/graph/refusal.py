@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from fusepass.precision import FLOATS
+from fusepass._torch.precision import FLOATS
 
 T = TypeVar("T")
 

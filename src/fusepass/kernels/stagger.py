@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusepass.kernels.program import Program
+from fusepass.kernels.runtime.program import Program
 
 
 class Stagger(NamedTuple):

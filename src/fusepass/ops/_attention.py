@@ -1,7 +1,7 @@
 """The ops behind `fusepass.ops.attention` and the attention pattern. They trust their arguments.
 
 `attention` serves inference. `attention_forward` also gives what `attention_backward` needs, and only it pays for
-autograd's wrapper. `attention_form.py` has the order of the tensors, numbers and limits.
+autograd's wrapper. `kernels/attention/spec.py` has the order of the tensors, numbers and limits.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusepass import compat
-from fusepass.attention_form import Form, Step
+from fusepass._torch import dispatcher, symbolic
+from fusepass._torch.precision import torch_precision
+from fusepass._torch.strides import dense_strides, order_of
 from fusepass.hardware import obstacle
+from fusepass.kernels.attention.spec import Form, Step
 from fusepass.ops._first_order import first_order
 from fusepass.ops._library import allow_direct_calls, applied, needs_no_dispatch, register, viewed_inputs
 from fusepass.ops._snapshot import snapshot
-from fusepass.precision import torch_precision
-from fusepass.strides import dense_strides, order_of
 
 __all__ = ["LONGEST", "UNLIMITED", "WIDEST", "Change", "beats_cudnn", "call"]
 
@@ -98,8 +98,8 @@ def beats_cudnn(
     """Whether the Gluon kernels run, and are ahead, at so many matrices, queries and keys in half precision."""
     if obstacle(device, interpret=False):
         return False
-    from fusepass.kernels import hopper, program
     from fusepass.kernels.attention.hopper import tuning
+    from fusepass.kernels.runtime import hopper, program
 
     if not hopper.runs_on(device.type, program.capability(device)):
         return False
@@ -141,7 +141,7 @@ def _run_backward(
 
 def _gradient_orders(inputs: Sequence[Tensor]) -> list[int]:
     """Each input's own, one after another, so that the views behind it need no copy. Channels come last."""
-    return [axis for x in inputs for axis in _with_channels_last(tuple(map(compat.hint, x.stride())))]
+    return [axis for x in inputs for axis in _with_channels_last(tuple(map(symbolic.hint, x.stride())))]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -217,7 +217,7 @@ class _Differentiable(torch.autograd.Function):
 
 
 def _below_autograd(operands: list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
-    with compat.below_autograd():
+    with dispatcher.below_autograd():
         return _FORWARD(operands, *settings)
 
 

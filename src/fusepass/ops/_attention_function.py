@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusepass._torch.precision import check_precision
 from fusepass.ops._attention import LONGEST, UNLIMITED, WIDEST, Change, call
 from fusepass.ops._checks import broadcasts, check_can_run, check_dense, check_float
 from fusepass.ops._snapshot import snapshot
-from fusepass.precision import check_precision
 
 _LARGEST = torch.finfo(torch.float32).max
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
-from fusepass import compat
+from fusepass._torch import autograd
+from fusepass._torch.precision import FLOATS
 from fusepass.hardware import obstacle
-from fusepass.precision import FLOATS
 
 
 def is_integer(number: Any) -> bool:
@@ -41,7 +41,7 @@ def broadcasts(tensor: Tensor, shape: Sequence[int]) -> bool:
 def check_can_run(function: str, first_name: str, first: Tensor) -> None:
     if torch.compiler.is_compiling():
         return
-    if compat.in_forward_mode():
+    if autograd.in_forward_mode():
         raise RuntimeError(f"fusepass's {function} does not support forward-mode differentiation")
     if reason := lasting_obstacle(first.device):
         raise ValueError(f"{function} cannot run on {first_name}: {reason}")

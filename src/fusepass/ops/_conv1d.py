@@ -1,7 +1,7 @@
 """The ops behind `fusepass.ops.conv1d` and the conv1d pattern. They trust their arguments.
 
 `conv1d` serves inference, and `conv1d_into` writes into its last tensor. Only `conv1d_forward` pays for autograd's
-wrapper. `conv1d_form.py` has the order of the tensors.
+wrapper. `kernels/conv1d/spec.py` has the order of the tensors.
 """
 
 from __future__ import annotations
@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass import compat
-from fusepass.conv1d_form import Form
+from fusepass._torch import autograd, symbolic
+from fusepass._torch.strides import dense_strides
+from fusepass.kernels.conv1d.spec import Form
 from fusepass.ops._first_order import first_order
 from fusepass.ops._library import Programs, applied, needs_no_dispatch, register, viewed_inputs
-from fusepass.strides import dense_strides
 
 MOST_DILATION = 2**24  # a lane reaches under 128 dilations from its start, and counts that in 32 bits
 
@@ -70,7 +70,7 @@ def _run_forward(operands: list[Tensor], form: str, left: int, outputs: int, gap
 
 def _run_into(operands: list[Tensor], out: Tensor, form: str, left: int) -> None:
     """Dynamo does not guard against inputs that share memory, so a graph may meet some that it was not traced with."""
-    if any(compat.share_storage(out, operand) for operand in operands):
+    if any(autograd.share_storage(out, operand) for operand in operands):
         operands = [operand.clone() for operand in operands]
     _programs().forward_into([*operands, out], _parse(form), left)
     torch.autograd.graph.increment_version(out)
@@ -113,7 +113,7 @@ class _Differentiable(torch.autograd.Function):
         if ctx.unread_bias:  # the op takes its gradient's shape and dtype from it
             tensors.insert(2, tensors[1].new_empty(tensors[1].shape[:1], dtype=ctx.unread_bias))
         is_plain, parameters = needs_no_dispatch(tensors), any(for_others)
-        strides = tensors[0].stride() if is_plain else [compat.hint(stride) for stride in tensors[0].stride()]
+        strides = tensors[0].stride() if is_plain else [symbolic.hint(stride) for stride in tensors[0].stride()]
         order = sorted(range(3), key=strides.__getitem__, reverse=True) if for_x else []
         args = tensors, ctx.settings[0], ctx.settings[1], order, parameters
         gradients = _run_backward(*args) if is_plain else _BACKWARD(*args, viewed_inputs(tensors[:-1]))

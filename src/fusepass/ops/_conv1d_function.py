@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass.conv1d_form import MOST_TAPS, WIDEST_GROUP
+from fusepass.kernels.conv1d.spec import MOST_TAPS, WIDEST_GROUP
 from fusepass.ops import _conv1d
 from fusepass.ops._checks import check_can_run, check_dense, check_float, is_integer
 from fusepass.ops._snapshot import snapshot

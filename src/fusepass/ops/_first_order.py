@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass import compat
+from fusepass._torch import autograd, fake_tensor, pytree
 
 _MESSAGE = "fusepass's kernels have no second derivative: run this part without fusepass"
 
@@ -22,13 +22,13 @@ _MESSAGE = "fusepass's kernels have no second derivative: run this part without 
 def anchor(inputs: Iterable[Any]) -> Tensor | None:
     """An empty tensor with an edge to each input that has a history. It keeps none of their memory alive."""
     computed = [tensor for tensor in inputs if isinstance(tensor, Tensor) and tensor.grad_fn is not None]
-    return compat.behind_an_error(_MESSAGE, torch.empty(0, device="cpu"), computed) if computed else None
+    return autograd.behind_an_error(_MESSAGE, torch.empty(0, device="cpu"), computed) if computed else None
 
 
 def anchored(results: Any, inputs: Iterable[Any]) -> Any:
     """The `results` of an `autograd.Function` whose backward is `first_order`."""
     first: Any = results if isinstance(results, Tensor) else results[0]
-    if first.grad_fn is not None and compat.is_real(first):
+    if first.grad_fn is not None and fake_tensor.is_real(first):
         first.grad_fn.anchor = anchor(inputs)
     return results
 
@@ -38,11 +38,11 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
         if not torch.is_grad_enabled():
             return backward(ctx, *incoming)
         leaves = (getattr(node, "variable", None) for node, _ in ctx.next_functions)
-        given = getattr(ctx, "anchor", None), *leaves, *compat.tree_leaves(incoming)
+        given = getattr(ctx, "anchor", None), *leaves, *pytree.tree_leaves(incoming)
         sources = [tensor for tensor in given if isinstance(tensor, Tensor) and tensor.requires_grad]
         with torch.no_grad():
             gradients = backward(ctx, *incoming)
-        return tuple(one if one is None else compat.behind_an_error(_MESSAGE, one, sources) for one in gradients)
+        return tuple(one if one is None else autograd.behind_an_error(_MESSAGE, one, sources) for one in gradients)
 
     return run
 
@@ -58,13 +58,13 @@ def first_order_graph(compiled: Callable[..., Any]) -> Callable[..., Any]:
             return compiled(*inputs)
         with torch.enable_grad():
             first_anchor = anchor(inputs)
-        start = compat.next_node_number()
+        start = autograd.next_node_number()
         results = compiled(*inputs)
         # There is one for each piece that DDP made of the graph, among the nodes of its views and writes.
-        nodes = list(filter(compat.is_compiled_backward, compat.nodes_since(start, (*results, *inputs))))
+        nodes = list(filter(autograd.is_compiled_backward, autograd.nodes_since(start, (*results, *inputs))))
         for node in nodes:
             node.anchor = first_anchor
-        for function in set(map(compat.function_of, nodes)):
+        for function in set(map(autograd.function_of, nodes)):
             function.forward = staticmethod(_anchoring(function.forward))
             function.backward = staticmethod(first_order(function.backward))
         is_done = True

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusepass import compat
+from fusepass._torch import autograd, compiler, cuda, dispatcher
 from fusepass.ops._first_order import anchored
 
 _LIBRARY = torch.library.Library("fusepass", "DEF")
@@ -31,7 +31,7 @@ def needs_no_dispatch(tensors: Sequence[torch.Tensor]) -> bool:
     """
     if torch.compiler.is_dynamo_compiling():
         return False
-    return compat.go_straight_to_cuda(tensors) and tensors[0].get_device() == compat.current_gpu()
+    return dispatcher.go_straight_to_cuda(tensors) and tensors[0].get_device() == cuda.current_gpu()
 
 
 def applied(function: Any, run: Callable[..., Any], op: Any, settings: tuple[Any, ...], operands: Sequence[Any]) -> Any:
@@ -52,15 +52,15 @@ def viewed_inputs(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     A compiled graph checks the version of a saved input, but not of a saved view of one. If the caller overwrote
     that before the backward, the gradients would be silently wrong.
     """
-    bases = map(compat.base_of, tensors)
-    return [base for base in bases if base is not None and compat.may_be_an_input(base)]
+    bases = map(autograd.base_of, tensors)
+    return [base for base in bases if base is not None and autograd.may_be_an_input(base)]
 
 
 def register(
     schema: str,
     run: Callable[..., Any],
     fake: Callable[..., Any] | None = None,
-    autograd: Any = None,
+    with_autograd: Any = None,
     takes_padding: bool = False,
 ) -> Any:
     """The op's first argument is a list of tensors, and `run` is called with their GPU as the current one.
@@ -72,7 +72,7 @@ def register(
     """
 
     def run_on_their_gpu(tensors: list[torch.Tensor], *args: Any) -> Any:
-        if tensors[0].get_device() == compat.current_gpu():
+        if tensors[0].get_device() == cuda.current_gpu():
             return run(tensors, *args)
         with torch.cuda.device(tensors[0].get_device()):
             return run(tensors, *args)
@@ -87,10 +87,10 @@ def register(
     def directly(tensors: list[torch.Tensor], *args: Any) -> Any:
         """For compiled graphs, whose tensors are plain. Amid other work, dispatch takes as long as a launch."""
         given = [*tensors, args[0]] if writes else tensors
-        if compat.is_observed() or compat.has_lazy_values(given):
+        if dispatcher.is_observed() or dispatcher.has_lazy_values(given):
             return op(tensors, *args)
         device = tensors[0].get_device()
-        return run(tensors, *args) if device < 0 or device == compat.current_gpu() else op(tensors, *args)
+        return run(tensors, *args) if device < 0 or device == cuda.current_gpu() else op(tensors, *args)
 
     writes = schema.endswith("-> ()")
     tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.needs_fixed_stride_order] * takes_padding]
@@ -99,22 +99,22 @@ def register(
     _LIBRARY.impl(name, run, "CPU")
     if writes:
         _LIBRARY.impl(name, run_on_a_negated_target, "Negative")
-    if autograd:
-        _LIBRARY.impl(name, autograd, "Autograd")
+    if with_autograd:
+        _LIBRARY.impl(name, with_autograd, "Autograd")
     if fake:
         torch.library.register_fake(f"fusepass::{name}", fake, lib=_LIBRARY)
     op = getattr(torch.ops.fusepass, name).default
-    if not autograd:
+    if not with_autograd:
         op.directly = directly
         _DIRECT.append(op)
     return op
 
 
-def allow_direct_calls(op: Any, autograd: Callable[..., Any]) -> None:
-    """Lets `skip_dispatch_in` call the op's `autograd` kernel in its place, which shortens a step's host time."""
+def allow_direct_calls(op: Any, with_autograd: Callable[..., Any]) -> None:
+    """Lets `skip_dispatch_in` call the op's autograd kernel in its place, which shortens a step's host time."""
 
     def directly(*args: Any) -> Any:
-        return op(*args) if compat.is_observed() or compat.skips_autograd() else autograd(*args)
+        return op(*args) if dispatcher.is_observed() or dispatcher.skips_autograd() else with_autograd(*args)
 
     op.directly = directly
     _DIRECT_TO_AUTOGRAD.append(op)
@@ -123,7 +123,7 @@ def allow_direct_calls(op: Any, autograd: Callable[..., Any]) -> None:
 @functools.cache
 def skip_dispatch_in_inductor() -> None:
     for op in _DIRECT:
-        compat.call_directly_from_inductor(op, "directly")
+        compiler.call_directly_from_inductor(op, "directly")
 
 
 def skip_dispatch_in(module: torch.fx.GraphModule) -> None:

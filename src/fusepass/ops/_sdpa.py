@@ -11,14 +11,18 @@ import functools
 import torch
 from torch import Tensor
 
-from fusepass import compat
+from fusepass._torch import compiler, fake_tensor
 
 
 def _may_be_misaligned(gradient: Tensor) -> bool:
     """Memory from another library can be so at offset 0. Compiled autograd cannot read an offset."""
     if torch.compiler.is_dynamo_compiling():
         return True
-    start = gradient.data_ptr() if compat.has_address(gradient) else gradient.storage_offset() * gradient.element_size()
+    start = (
+        gradient.data_ptr()
+        if fake_tensor.has_address(gradient)
+        else gradient.storage_offset() * gradient.element_size()
+    )
     return bool(start % 16)
 
 
@@ -27,7 +31,7 @@ def _with_strides(strides: tuple[int, ...], gradient: Tensor | None) -> Tensor |
         return None
     if _may_be_misaligned(gradient) or gradient.stride() != strides:
         gradient = gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
-    return gradient if compat.is_real(gradient) else compat.pin_strides(gradient)
+    return gradient if fake_tensor.is_real(gradient) else compiler.pin_strides(gradient)
 
 
 def _watch(result: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """The ops behind the segments pattern and its direct functions. They trust their arguments, but for an index's values.
 
 `segments` serves inference, and `segments_into` writes into its target. Only `segments_forward` pays for autograd's
-wrapper. `segments_form.py` has the order of the tensors. The bounds are a start, a stop and a table row for each
-segment, with starts and stops as in Python's slices.
+wrapper. `kernels/segments/spec.py` has the order of the tensors. The bounds are a start, a stop and a table row for
+each segment, with starts and stops as in Python's slices.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass import compat
+from fusepass._torch import autograd
+from fusepass.kernels.segments.spec import Form, Operands, table_rows
 from fusepass.ops import _segments_bounds as bounded
 from fusepass.ops._first_order import anchored, first_order
 from fusepass.ops._forms import parsed
 from fusepass.ops._library import register, viewed_inputs
 from fusepass.ops._snapshot import snapshot
-from fusepass.segments_form import Form, Operands, table_rows
 
 
 def call(operands: Operands, form: str, bounds: Sequence[Any], *, differentiable: bool) -> Any:
@@ -52,7 +52,7 @@ def _run_forward(tensors: list[Tensor], spelling: str, bounds: list[int]) -> Ten
 def _run_into(tensors: list[Tensor], target: Tensor, spelling: str, bounds: list[int]) -> None:
     """Dynamo does not guard against inputs that share memory, so a graph may meet some that it was not traced with."""
     form = parsed(Form, spelling)
-    tensors = [tensor.clone() if compat.share_storage(target, tensor) else tensor for tensor in tensors]
+    tensors = [tensor.clone() if autograd.share_storage(target, tensor) else tensor for tensor in tensors]
     for name in form.updated:
         tensors.insert(Operands._fields.index(name), target)
     operands = form.operands(tensors)

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusepass._torch.strides import dense_strides
+from fusepass.kernels.segments.spec import Form, Operands, Segment, table_rows
 from fusepass.ops._forms import changed
 from fusepass.ops._library import Programs
-from fusepass.segments_form import Form, Operands, Segment, table_rows
-from fusepass.strides import dense_strides
 
 
 @functools.cache

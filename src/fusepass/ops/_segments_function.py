@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fusepass import compat
+from fusepass._torch import autograd, fake_tensor
+from fusepass.kernels.segments.spec import ROUNDINGS, Operands, Segment
 from fusepass.ops import _segments
 from fusepass.ops._checks import check_can_run, check_dense, check_float, is_integer
 from fusepass.ops._forms import spelled
 from fusepass.ops._snapshot import snapshot
-from fusepass.segments_form import ROUNDINGS, Operands, Segment
 
 _MOST_INDICES = 64
 _made: WeakIdKeyDictionary = WeakIdKeyDictionary()  # an index from segment_index: its version and its highest row
@@ -36,7 +36,7 @@ def segment_index(rows: int, segments: Iterable[Iterable[int]], device: torch.de
     if not _is_count(rows):
         raise ValueError(f"rows must be an integer that is not negative, not {rows!r}")
     checked = _checked_segments(rows, segments)
-    if torch.compiler.is_compiling() or compat.in_fake_mode():  # a tensor without values must not be kept
+    if torch.compiler.is_compiling() or fake_tensor.in_fake_mode():  # a tensor without values must not be kept
         return _filled(rows, checked, device)
     key = int(rows), tuple((int(start), int(stop), int(row)) for start, stop, row in checked), _numbered(device)
     if key[2].type == "cuda" and torch.cuda.is_current_stream_capturing():  # it would only be filled by a replay
@@ -107,14 +107,14 @@ def _cached(rows: int, segments: tuple[Segment, ...], device: torch.device) -> T
     """The copy is synchronous, so any stream may read the result. Autograd could not save an inference tensor."""
     with torch.inference_mode(False):
         index = _filled(rows, segments, "cpu").to(device)
-    _made[index] = compat.version(index), max((row for start, stop, row in segments if start < stop), default=0)
+    _made[index] = autograd.version(index), max((row for start, stop, row in segments if start < stop), default=0)
     return index
 
 
 def _highest_row(index: Tensor) -> int | None:
     """If it is known without waiting for the GPU."""
     version, highest = _made.get(index, (None, None))
-    return highest if version is not None and version == compat.version(index) else None
+    return highest if version is not None and version == autograd.version(index) else None
 
 
 def fused_modulate_(x: Tensor, shift: Tensor, scale: Tensor, row_index: Tensor) -> Tensor:
@@ -158,7 +158,7 @@ def _update(target: Tensor, name: str, operands: Operands, steps: dict[str, Any]
     if differentiable:  # as in eager, the backward reads neither the caller's tables nor its index
         scales, shifts = ([snapshot(table) for table in tables] for tables in (operands.scales, operands.shifts))
         operands = operands._replace(scales=scales, shifts=shifts, index=snapshot(operands.index))
-    if differentiable or torch.compiler.is_compiling():  # graph/overwriting.py has inductor's faults with a write
+    if differentiable or torch.compiler.is_compiling():  # graph/rewrite/overwriting.py says why
         form = spelled(target.dtype, **settings, gaps=name, overwritten=operands.x is target)
         return target.copy_(_segments.call(operands, form, [], differentiable=differentiable))
     form = spelled(target.dtype, **settings, gaps="target", updated=(name,))
@@ -204,8 +204,8 @@ def _check(function: str, rows: dict[str, Any], tables: dict[str, Any], index: A
 
 def _check_recordable(name: str, x: Tensor) -> None:
     """Autograd would only refuse the copy that follows the launch."""
-    base = compat.base_of(x)
-    if compat.is_read_only_view(x):
+    base = autograd.base_of(x)
+    if autograd.is_read_only_view(x):
         what = "a view from `chunk`, `unbind` or the like, or one made without gradients"
     elif x.requires_grad and (x.is_leaf or (base is not None and base.is_leaf)):
         what = "a leaf that requires a gradient, or a view of one"
@@ -222,7 +222,7 @@ def _check_values(name: str, x: Tensor, index: Tensor, table: str, count: int) -
     if x.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{name} is an inference tensor, and cannot be written outside inference mode")
     highest = _highest_row(index)
-    is_readable = index.is_cpu and compat.is_real(index)
+    is_readable = index.is_cpu and fake_tensor.is_real(index)
     for row in [highest] if highest is not None else map(int, index.aminmax()) if is_readable else []:
         if not 0 <= row < count:
             raise ValueError(f"row_index holds table row {row}, and {table} has rows 0 to {count - 1}")

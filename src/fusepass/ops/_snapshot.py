@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass import compat
+from fusepass._torch import compiler
 from fusepass.ops._library import needs_no_dispatch, register
 
 
@@ -31,7 +31,7 @@ def _taken(tensor: Tensor) -> Tensor:
     if needs_no_dispatch([distinct]):
         copy = distinct.clone()
     else:
-        with compat.never_recomputed():
+        with compiler.never_recomputed():
             copy = _COPY([distinct])
     return copy if distinct is tensor else copy.expand(tensor.shape)
 

@@ -1,6 +1,6 @@
 """The ops behind `fusepass.ops.trimul` and the trimul pattern. They trust their arguments.
 
-Dispatch costs time for each argument, so the tensors go in as one list, which the form names: see `trimul_form.py`.
+Dispatch costs time for each argument, so the tensors go in as one list, which the form names.
 `trimul` serves inference. Only `trimul_forward` pays for autograd's wrapper, inside which `trimul_saving` runs.
 """
 
@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusepass import compat
+from fusepass._torch import autograd
+from fusepass._torch.precision import torch_precision
+from fusepass.kernels.trimul.spec import Form, Half, is_of_the_front
 from fusepass.ops._first_order import first_order
 from fusepass.ops._forms import changed, parsed, spelled
 from fusepass.ops._library import applied, needs_no_dispatch, register, viewed_inputs
-from fusepass.precision import torch_precision
-from fusepass.trimul_form import Form, Half, is_of_the_front
 
 if TYPE_CHECKING:
     from fusepass.kernels.trimul.layout import Kind, Layout
@@ -183,7 +183,7 @@ class _Differentiable(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
         held = dict(zip(ctx.schedule.saved, ctx.saved_tensors, strict=True), dy=dy)
-        compat.release_saved_tensors(ctx)
+        autograd.release_saved_tensors(ctx)
         gradients = {"residual": dy}  # autograd sums and casts it as the residual needs
         for step in ctx.schedule.steps:
             gradients.update(_take(step, held, ctx.eps))

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fusepass import compat
+from fusepass._torch import autograd
+from fusepass._torch.precision import check_precision
 from fusepass.ops import _trimul
 from fusepass.ops._checks import broadcasts, check_dense, check_float, lasting_obstacle
-from fusepass.precision import check_precision
 
 
 def trimul(
@@ -158,7 +158,7 @@ def _check_residual(residual: Any, x: Tensor) -> None:
 
 def _check_can_run(operands: dict[str, Any]) -> None:
     """Unlike the other functions, trimul takes meta tensors, and in forward mode any that have no tangent."""
-    if compat.in_forward_mode():
+    if autograd.in_forward_mode():
         for name, tensor in operands.items():
             if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
                 raise RuntimeError(f"{name} has a tangent, and trimul has no forward-mode derivative")

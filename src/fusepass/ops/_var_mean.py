@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusepass import compat
+from fusepass._torch import fake_tensor, symbolic
+from fusepass._torch.strides import dense_strides, order_of
+from fusepass.kernels.var_mean.spec import Form
 from fusepass.ops._first_order import anchored, first_order
 from fusepass.ops._forms import parsed, spelled
 from fusepass.ops._library import register
-from fusepass.strides import dense_strides, order_of
-from fusepass.var_mean_form import Form
 
 
 def call(
@@ -62,7 +62,7 @@ def _run_backward(operands: list[Tensor], form: str) -> Tensor:
 
 def _fake_backward(operands: list[Tensor], form: str) -> Tensor:
     x = operands[0]
-    return x.new_empty_strided(x.shape, dense_strides(x.shape, order_of([*map(compat.hint, x.stride())])))
+    return x.new_empty_strided(x.shape, dense_strides(x.shape, order_of([*map(symbolic.hint, x.stride())])))
 
 
 class _Differentiable(torch.autograd.Function):
@@ -82,7 +82,7 @@ class _Differentiable(torch.autograd.Function):
         (x, both), form = ctx.saved_tensors, parsed(Form, ctx.form)
         count = form.count(x.shape)
         undefined = len(form.dims) == x.ndim and count <= form.correction
-        if dspread is not None and not undefined and compat.is_real(x):
+        if dspread is not None and not undefined and fake_tensor.is_real(x):
             return _BACKWARD([x, both, dspread, *[dmean] * (dmean is not None)], ctx.form), None
         spread, mean = both
         shape = [1 if dim in form.dims else size for dim, size in enumerate(x.shape)]

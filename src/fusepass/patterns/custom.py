@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass import compat
-from fusepass.graph.fusion import Context, Fusion, Operand, Pattern, example
-from fusepass.graph.indices import Axis, extent, indices
-from fusepass.graph.ir import Op, Value
-from fusepass.graph.queries import downstream, linear
+from fusepass._torch import autograd, dispatcher, pytree, symbolic
+from fusepass.graph.match.equivalence import faithful_history, same, same_axes
+from fusepass.graph.match.fusion import Context, Fusion, Operand, Pattern, example
+from fusepass.graph.match.indices import Axis, extent, indices
+from fusepass.graph.match.queries import downstream, linear
+from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import FallbackWarning, Refusal, require
-from fusepass.graph.sameness import faithful_history, same, same_axes
-from fusepass.graph.terms import Term
+from fusepass.graph.trace.ir import Op, Value
 from fusepass.patterns import BUILT_IN, PATTERNS
 from fusepass.report import logger
 
@@ -70,7 +70,7 @@ class Expression:
                 return Expression(core.labelled(leaf, list(map(core.sizes.new_axis, leaf.shape))))
             return core.sizes.fixed(leaf) if isinstance(leaf, torch.SymInt | torch.SymFloat) else leaf
 
-        return self._noted(core.op, compat.tree_map(wrapped, bound))
+        return self._noted(core.op, pytree.tree_map(wrapped, bound))
 
     def linear(self) -> tuple[Expression, Expression, Expression | None] | None:
         """x, weight and bias, if it equals `F.linear(x, weight, bias)`, however that was spelled."""
@@ -87,7 +87,7 @@ class Expression:
         require(condition, reason)
 
     def _noted(self, op: Op, parts: Any) -> Any:
-        self._readings.append((op, [leaf for leaf in compat.tree_leaves(parts) if isinstance(leaf, Expression)]))
+        self._readings.append((op, [leaf for leaf in pytree.tree_leaves(parts) if isinstance(leaf, Expression)]))
         return parts
 
     def __eq__(self, other: object) -> bool:
@@ -105,7 +105,7 @@ class Expression:
 
     @property
     def _hints(self) -> list[int]:
-        return [compat.hint(extent(axis)) for axis in self._axes]
+        return [symbolic.hint(extent(axis)) for axis in self._axes]
 
 
 Match = Callable[[Expression], Sequence[Any] | None]
@@ -134,14 +134,16 @@ def _checked_anchor(name: Any) -> str:
     if not hasattr(packet, "overloads"):
         raise ValueError(f"an anchor must be the name of an ATen op, such as 'mul', not {name!r}")
     overloads = [getattr(packet, overload) for overload in packet.overloads()]  # type: ignore[union-attr]
-    if all(compat.is_composite(op) for op in overloads if not compat.schema(op).is_mutable) and not name.endswith("_"):
+    if all(
+        dispatcher.is_composite(op) for op in overloads if not dispatcher.schema(op).is_mutable
+    ) and not name.endswith("_"):
         raise ValueError(f"torch runs {name!r} as other ops: name the last, such as 'mm', '_softmax' or 'mul'")
     return name.removesuffix("_")
 
 
 def _attempts(name: str, match: Match, anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
     for value in downstream(anchor.outputs[0], (), 0):
-        if all(map(compat.hint, value.shape)):
+        if all(map(symbolic.hint, value.shape)):
             result = Expression(Term.of(value))
             try:
                 if (answer := match(result)) is not None:
@@ -163,14 +165,14 @@ def _fusion(name: str, result: Expression, answer: Any) -> Fusion:
     if not (isinstance(answer, tuple | list) and answer and callable(answer[0])):
         _refuse(name, TypeError("match must give None, or a tuple of a function and its arguments"))
     function, *arguments = answer
-    operands = [leaf for leaf in compat.tree_leaves(arguments) if isinstance(leaf, Expression)]
+    operands = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Expression)]
     accounted = None if any(operand is result for operand in operands) else _accounted(result, operands)
     if accounted is None:
         raise Refusal("the result depends on a tensor that the pattern does not pass to its function")
 
     def replacement(*tensors: Tensor) -> Tensor:
         cast = iter([tensor.to(operand.dtype) for tensor, operand in zip(tensors, operands, strict=True)])
-        return function(*compat.tree_map(lambda leaf: next(cast) if isinstance(leaf, Expression) else leaf, arguments))
+        return function(*pytree.tree_map(lambda leaf: next(cast) if isinstance(leaf, Expression) else leaf, arguments))
 
     def call(tensors: list[Any]) -> Any:
         _try_out(name, replacement, list(map(example, tensors)), operands, result)
@@ -216,9 +218,9 @@ def _try_out(
                 raise TypeError(f"its function must give a tensor, not {type(result).__name__}")
         except Exception as error:
             _refuse(name, error)
-        touched = any(compat.version(tensor) or compat.share_storage(result, tensor) for tensor in tensors)
+        touched = any(autograd.version(tensor) or autograd.share_storage(result, tensor) for tensor in tensors)
         require(not touched, "its function must give a new tensor, and write to none")
-        alike = list(map(compat.hint, result.shape)) == wanted._hints and result.dtype == wanted.dtype
+        alike = list(map(symbolic.hint, result.shape)) == wanted._hints and result.dtype == wanted.dtype
         require(alike, f"its function gives {result.dtype} {list(result.shape)}, unlike eager")
         try:
             if differentiable:

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from fusepass import compat
-from fusepass.graph.fusion import Context, Fusion, Operand, Pattern, example
-from fusepass.graph.indices import Axis, Sizes, atoms, extent
-from fusepass.graph.ir import Op, Value
-from fusepass.graph.payoff import Rule, at_least, fields
+from fusepass._torch import symbolic
+from fusepass._torch.precision import FLOATS
+from fusepass.graph.match.equivalence import same
+from fusepass.graph.match.fusion import Context, Fusion, Operand, Pattern, example
+from fusepass.graph.match.indices import Axis, Sizes, atoms, extent
+from fusepass.graph.match.profitability import Rule, at_least, fields
+from fusepass.graph.match.terms import MOVES, RESHAPES, Term
 from fusepass.graph.refusal import found, require
-from fusepass.graph.sameness import same
-from fusepass.graph.terms import MOVES, RESHAPES, Term
+from fusepass.graph.trace.ir import Op, Value
 from fusepass.ops import _var_mean as ops
-from fusepass.precision import FLOATS
 
 _SPREADS = frozenset({"var_mean", "std_mean", "var", "std"})
 _ELEMENTWISE = frozenset({
@@ -76,7 +76,7 @@ def _means_of(x: Value, context: Context) -> list[Op]:
 def _offsets(x: Value) -> tuple[Any, ...]:
     """Of the views and copies that lead to it, reshapes aside."""
     x = _source(x, RESHAPES)
-    return (compat.expression(x.offset), *_offsets(x.op.inputs[0])) if x.op.name in MOVES else ()
+    return (symbolic.expression(x.offset), *_offsets(x.op.inputs[0])) if x.op.name in MOVES else ()
 
 
 def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
@@ -160,16 +160,16 @@ def _threshold(x: Value, dims: list[int], results: list[Value], context: Context
         rules.append(at_least(row, _SHORT_ROW, "elements in a row"))
     if run is not None and not (exact and same(run, row)):
         rules.append(
-            Rule(run % 4 == 0, f"runs of a multiple of 4 adjacent elements, and they have {compat.hint(run):,}")
+            Rule(run % 4 == 0, f"runs of a multiple of 4 adjacent elements, and they have {symbolic.hint(run):,}")
         )
     return fields("training" if trains else "inference", rules)
 
 
 def _contiguous_run(x: Value, dims: list[int]) -> Any:
     """How many reduced elements lie side by side. None if x's fastest axis is kept."""
-    run, strides = None, list(map(compat.hint, x.strides))
+    run, strides = None, list(map(symbolic.hint, x.strides))
     for dim in sorted(dims, key=strides.__getitem__):
-        if strides[dim] == (1 if run is None else compat.hint(run)) and compat.hint(x.shape[dim]) > 1:
+        if strides[dim] == (1 if run is None else symbolic.hint(run)) and symbolic.hint(x.shape[dim]) > 1:
             run = x.shape[dim] if run is None else run * x.shape[dim]
     return run
 

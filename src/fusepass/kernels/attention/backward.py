@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import triton
 
-from fusepass.attention_form import Form
+from fusepass._torch.strides import dense_strides
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.gradients import key_gradients, query_gradient, side_gradient
 from fusepass.kernels.attention.hopper.selection import for_key_gradients, for_pair_gradient, for_query_gradient
@@ -18,8 +18,8 @@ from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.plan import PlannedStep
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.skipping import Skipping
-from fusepass.kernels.program import Buffer, Program, programmed
-from fusepass.strides import dense_strides
+from fusepass.kernels.attention.spec import Form
+from fusepass.kernels.runtime.program import Buffer, Program, programmed
 
 
 @programmed

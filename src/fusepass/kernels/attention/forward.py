@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 import triton
 
-from fusepass.attention_form import Form
+from fusepass._torch.strides import dense_strides
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.attend import attend, merge
 from fusepass.kernels.attention.hopper.selection import for_attend
@@ -18,8 +18,8 @@ from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.quick import LARGEST, prepare
 from fusepass.kernels.attention.scores import EXPONENT
-from fusepass.kernels.program import Buffer, Program, programmed
-from fusepass.strides import dense_strides
+from fusepass.kernels.attention.spec import Form
+from fusepass.kernels.runtime.program import Buffer, Program, programmed
 
 
 @programmed

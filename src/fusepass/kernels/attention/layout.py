@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusepass.kernels.launcher import aligned_together, loosened
-from fusepass.kernels.program import Buffer
+from fusepass.kernels.runtime.launcher import aligned_together, loosened
+from fusepass.kernels.runtime.program import Buffer
 
 
 @dataclass(frozen=True, eq=False)

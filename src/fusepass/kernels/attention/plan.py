@@ -7,7 +7,7 @@ from typing import Any
 
 import triton.language as tl
 
-from fusepass.attention_form import MASKS
+from fusepass.kernels.attention.spec import MASKS
 
 QUICK_SCALE = 128.0  # fp16 parts hold this multiple of a value, so that small ones keep their bits
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import triton
 
-from fusepass.attention_form import MASKED_OUT, Form
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.plan import QUICK_SCALE, PlannedStep, Side
+from fusepass.kernels.attention.spec import MASKED_OUT, Form
 from fusepass.kernels.attention.transposing import TILE, transpose
-from fusepass.kernels.launcher import aligned_together
-from fusepass.kernels.program import Buffer, Program
+from fusepass.kernels.runtime.launcher import aligned_together
+from fusepass.kernels.runtime.program import Buffer, Program
 
 _LARGEST = torch.finfo(torch.float32).max
 

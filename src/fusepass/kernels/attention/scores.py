@@ -7,7 +7,7 @@ A `scene` is (sides, numbers, limits, queries, keys), and a side is any tensor o
 import triton
 import triton.language as tl
 
-from fusepass.attention_form import MASKED_OUT
+from fusepass.kernels.attention.spec import MASKED_OUT
 
 SCALE, EXPONENT, COARSE, STRANDED, KEPT_SCALE, GRADIENT_SCALE = map(tl.constexpr, range(6))  # among the numbers
 FIRST_STEP = tl.constexpr(6)

@@ -8,11 +8,11 @@ from dataclasses import replace
 import torch
 import triton
 
-from fusepass.attention_form import BELOW_ANY_PRODUCT, MASKED_OUT
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.lifting import Lift
 from fusepass.kernels.attention.plan import Plan, PlannedStep, Side, Steps
 from fusepass.kernels.attention.problem import Problem
+from fusepass.kernels.attention.spec import BELOW_ANY_PRODUCT, MASKED_OUT
 from fusepass.kernels.attention.walk import schedule, survey
 
 

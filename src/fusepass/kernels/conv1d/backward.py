@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import float32
 
-from fusepass.conv1d_form import Form
+from fusepass._torch.strides import dense_strides
 from fusepass.kernels.conv1d import plan, tuning
 from fusepass.kernels.conv1d.runs import (
     filtered,
@@ -31,11 +31,11 @@ from fusepass.kernels.conv1d.runs import (
     within,
     write,
 )
+from fusepass.kernels.conv1d.spec import Form
 from fusepass.kernels.conv1d.stepwise import add_product, any_not_finite, read_step, read_tap, write_step
-from fusepass.kernels.launcher import loosened
-from fusepass.kernels.program import Buffer, Program, programmed
+from fusepass.kernels.runtime.launcher import loosened
+from fusepass.kernels.runtime.program import Buffer, Program, programmed
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
-from fusepass.strides import dense_strides
 
 _ORIGIN_UNIT = tl.constexpr(8)  # no access has a larger one
 # Up to so many taps, dweight leaves out the products of absent steps of dz. With more that would triple the time.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from fusepass.conv1d_form import Form
 from fusepass.kernels.conv1d import plan, tuning
 from fusepass.kernels.conv1d.runs import (
     filtered,
@@ -18,8 +17,9 @@ from fusepass.kernels.conv1d.runs import (
     repeated,
     write,
 )
+from fusepass.kernels.conv1d.spec import Form
 from fusepass.kernels.conv1d.stepwise import add_product, any_not_finite, read_step, read_tap, write_step
-from fusepass.kernels.program import Buffer, Program, programmed
+from fusepass.kernels.runtime.program import Buffer, Program, programmed
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import triton
 
-from fusepass.conv1d_form import Form
+from fusepass.kernels.conv1d.spec import Form
 from fusepass.kernels.conv1d.tuning import Task, Tiles
-from fusepass.kernels.program import Buffer
+from fusepass.kernels.runtime.program import Buffer
 
 _VECTOR = 16  # bytes in the widest load
 _ANY_TILE = 128  # Triton's compile time grows with the number of loads, so strided steps come in as few as possible

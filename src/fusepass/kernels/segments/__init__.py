@@ -4,7 +4,7 @@
 
     x, addend, y [B, S, H]    scale, shift [B, T, H]
 
-`segments_form.py` has the roundings between these operations. The forward is launched without fp fusion: the compiler
+`spec.py` has the roundings between these operations. The forward is launched without fp fusion: the compiler
 would otherwise fold a product, its rounding and the sum into one fma.
 
 A program holds a tile of rows as a tuple of chunks of columns, since H is seldom a power of two. `rows` reads and

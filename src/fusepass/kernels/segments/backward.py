@@ -16,7 +16,8 @@ import torch
 import triton
 import triton.language as tl
 
-from fusepass.kernels.program import Buffer, Program, programmed
+from fusepass._torch.strides import dense_strides
+from fusepass.kernels.runtime.program import Buffer, Program, programmed
 from fusepass.kernels.segments import plan
 from fusepass.kernels.segments.rows import (
     choose,
@@ -29,8 +30,7 @@ from fusepass.kernels.segments.rows import (
     read_table,
     read_vector,
 )
-from fusepass.segments_form import Form, Segment, table_rows
-from fusepass.strides import dense_strides
+from fusepass.kernels.segments.spec import Form, Segment, table_rows
 
 LONGEST_STRETCH = tl.constexpr(1024)
 PARTS_AT_ONCE, COLUMNS_AT_ONCE = tl.constexpr(64), tl.constexpr(64)

@@ -7,7 +7,8 @@ import math
 import triton
 import triton.language as tl
 
-from fusepass.kernels.program import Buffer, Program, programmed
+from fusepass._torch.strides import dense_strides
+from fusepass.kernels.runtime.program import Buffer, Program, programmed
 from fusepass.kernels.segments import plan
 from fusepass.kernels.segments.rows import (
     choose,
@@ -19,8 +20,7 @@ from fusepass.kernels.segments.rows import (
     read_vector,
     stepped,
 )
-from fusepass.segments_form import Form, Operands, Segment, table_rows
-from fusepass.strides import dense_strides
+from fusepass.kernels.segments.spec import Form, Operands, Segment, table_rows
 
 
 @triton.jit(do_not_specialize=["length", "tiles", "count"])

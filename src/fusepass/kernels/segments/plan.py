@@ -9,8 +9,8 @@ from typing import Any
 
 import triton
 
-from fusepass.kernels.program import Buffer, Program
-from fusepass.segments_form import Form, Operands, Segment
+from fusepass.kernels.runtime.program import Buffer, Program
+from fusepass.kernels.segments.spec import Form, Operands, Segment
 
 _LOAD_BYTES = 16
 _LONG = 2**29  # rows. `chooser` doubles their numbers

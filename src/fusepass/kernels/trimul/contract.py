@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fusepass.kernels.program import Buffer, Program
+from fusepass.kernels.runtime.program import Buffer, Program
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.operands import LOW_SCALE, TOP
 from fusepass.kernels.trimul.plan import PRODUCT_TOP, contraction_tile

@@ -1,4 +1,4 @@
-"""Allocates the workspace and launches the stages. Operands are named as in `fusepass.trimul_form`.
+"""Allocates the workspace and launches the stages. Operands are named as in `fusepass.kernels.trimul.spec`.
 
 The Gluon kernels are imported where they are launched, since an untested Triton may be unable to import them.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import torch
 
-from fusepass.kernels.program import Buffer, Program, programmed
+from fusepass.kernels.runtime.program import Buffer, Program, programmed
 from fusepass.kernels.stagger import plan_stagger
 from fusepass.kernels.trimul import crop, pack, plan
 from fusepass.kernels.trimul.contract import contract
@@ -16,9 +16,9 @@ from fusepass.kernels.trimul.hopper import plan as hopper
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.output import output
 from fusepass.kernels.trimul.project import project
+from fusepass.kernels.trimul.spec import SIDES, Form
 from fusepass.kernels.trimul.stages import Stages, input_bytes, one_warpgroup
 from fusepass.kernels.trimul.tokens import Band, Pairs
-from fusepass.trimul_form import SIDES, Form
 
 
 @programmed

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fusepass.kernels.trimul.plan import PITCH_STEP, make_plan
-from fusepass.trimul_form import SIDES, Form, Half, is_of_the_front
+from fusepass.kernels.trimul.spec import SIDES, Form, Half, is_of_the_front
 
 Kind = tuple[tuple[Any, ...], torch.dtype]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fusepass.kernels.machine_code import WITHOUT_DESCRIPTORS
-from fusepass.kernels.program import Buffer, Program
+from fusepass.kernels.runtime.machine_code import WITHOUT_DESCRIPTORS
+from fusepass.kernels.runtime.program import Buffer, Program
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.tokens import Pairs
 

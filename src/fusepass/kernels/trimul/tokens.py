@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusepass.kernels.program import Buffer
+from fusepass.kernels.runtime.program import Buffer
 from fusepass.kernels.trimul.operands import NORMED, split
 
 

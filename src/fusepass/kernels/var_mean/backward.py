@@ -7,11 +7,11 @@ import math
 import triton
 import triton.language as tl
 
-from fusepass.kernels.program import Buffer, Program, programmed
+from fusepass._torch.strides import dense_strides, order_of
+from fusepass.kernels.runtime.program import Buffer, Program, programmed
 from fusepass.kernels.var_mean import plan
+from fusepass.kernels.var_mean.spec import Form
 from fusepass.kernels.var_mean.tiles import addresses, offset, result_of, tile_of
-from fusepass.strides import dense_strides, order_of
-from fusepass.var_mean_form import Form
 
 
 @triton.jit(do_not_specialize=["kept_count", "reduced_count", "span", "size"])

@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from fusepass.kernels.program import Buffer, Program, programmed
+from fusepass.kernels.runtime.program import Buffer, Program, programmed
 from fusepass.kernels.var_mean import plan
+from fusepass.kernels.var_mean.spec import Form
 from fusepass.kernels.var_mean.tiles import addresses, offset, result_of, tile_of
-from fusepass.var_mean_form import Form
 
 LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 

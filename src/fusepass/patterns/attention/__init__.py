@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from fusepass.graph.fusion import Context, Fusion, Pattern
-from fusepass.graph.ir import Op, Value
-from fusepass.graph.queries import CONTRACTIONS, downstream, last_copy
+from fusepass.graph.match.fusion import Context, Fusion, Pattern
+from fusepass.graph.match.queries import CONTRACTIONS, downstream, last_copy
+from fusepass.graph.trace.ir import Op, Value
 from fusepass.patterns.attention import sdpa_call, triton_call
 from fusepass.patterns.attention.changes import Changes
 from fusepass.patterns.attention.near_miss import to_conceal

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from fusepass.graph.fusion import Operand, example
-from fusepass.graph.indices import Axis, indices
-from fusepass.graph.masks import Region, two_valued
-from fusepass.graph.queries import summands
-from fusepass.graph.terms import Term
+from fusepass.graph.match.fusion import Operand, example
+from fusepass.graph.match.indices import Axis, indices
+from fusepass.graph.match.masks import Region, two_valued
+from fusepass.graph.match.queries import summands
+from fusepass.graph.match.terms import Term
 from fusepass.ops._attention import UNLIMITED, Change
 from fusepass.patterns.attention.scores import Edit
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import itertools
 
-from fusepass.graph.ir import Op
+from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal
-from fusepass.graph.terms import Term
+from fusepass.graph.trace.ir import Op
 from fusepass.patterns.attention.reading import Attention, find_softmax, read_attention
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fusepass.graph.indices import Axis, Index, extent, indices
-from fusepass.graph.ir import Op, Value, call_name
-from fusepass.graph.queries import CONTRACTIONS, Contraction, contraction
+from fusepass.graph.match.indices import Axis, Index, extent, indices
+from fusepass.graph.match.queries import CONTRACTIONS, Contraction, contraction
+from fusepass.graph.match.terms import MOVES, Term
 from fusepass.graph.refusal import found, require
-from fusepass.graph.terms import MOVES, Term
+from fusepass.graph.trace.ir import Op, Value, call_name
 from fusepass.patterns.attention.scores import Scores, read_scores
 from fusepass.patterns.attention.weights import Weights, read_weights
 

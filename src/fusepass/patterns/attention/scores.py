@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from fusepass import compat
-from fusepass.graph.indices import Axis, Index, indices
-from fusepass.graph.ir import Value
-from fusepass.graph.masks import constant
-from fusepass.graph.queries import CONTRACTIONS, Contraction, scaled_contraction
+from fusepass._torch import dynamo, symbolic
+from fusepass.graph.match.indices import Axis, Index, indices
+from fusepass.graph.match.masks import constant
+from fusepass.graph.match.queries import CONTRACTIONS, Contraction, scaled_contraction
+from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, found, require
-from fusepass.graph.terms import Term
+from fusepass.graph.trace.ir import Value
 
 _MOST_STEPS = 12
 
@@ -146,10 +146,10 @@ def _varies(number: Any, term: Term) -> bool:
     """Whether a scale should stay symbolic, although a fixed one is faster. One from the head size never does."""
     if not isinstance(number, torch.SymInt | torch.SymFloat):
         return False
-    if not compat.is_recompiling():
-        return compat.comes_from_an_argument(number)
-    lengths = {s for index in term.indices for s in getattr(compat.expression(index.size), "free_symbols", ())}
-    return any(symbol in lengths or not symbol.is_integer for symbol in compat.expression(number).free_symbols)
+    if not dynamo.is_recompiling():
+        return symbolic.comes_from_an_argument(number)
+    lengths = {s for index in term.indices for s in getattr(symbolic.expression(index.size), "free_symbols", ())}
+    return any(symbol in lengths or not symbol.is_integer for symbol in symbolic.expression(number).free_symbols)
 
 
 def without_own_scales(scores: Scores) -> Scores:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend
 
-from fusepass import compat
-from fusepass.graph.indices import Sizes
-from fusepass.graph.sameness import same
+from fusepass._torch import dispatcher, fake_tensor, symbolic
+from fusepass.graph.match.equivalence import same
+from fusepass.graph.match.indices import Sizes
 
 _LARGEST_GRID = 65535  # the batch and the heads are the second and third axes of the kernels' grids
 _CUDNN_DROPOUT_STEPS = 16  # it rounds the probability to sixteenths
@@ -35,13 +35,13 @@ class Call(NamedTuple):
 
 def chosen_backend(call: Call) -> SDPBackend:
     """Torch's choice for a short call of this form. It depends on the chip, the release and the user's switches."""
-    group, queries, keys, dim = map(compat.hint, (call.heads // call.kv_heads, call.queries, call.keys, call.dim))
-    with compat.unfaked(), torch.inference_mode(False), torch.set_grad_enabled(call.trains):
+    group, queries, keys, dim = map(symbolic.hint, (call.heads // call.kv_heads, call.queries, call.keys, call.dim))
+    with fake_tensor.unfaked(), torch.inference_mode(False), torch.set_grad_enabled(call.trains):
         q, kv = (
             torch.empty(1, count, min(length, _PROBE_LENGTH), dim, dtype=call.dtype, device=call.device)
             for count, length in ((group, queries), (1, keys))
         )
-        return compat.sdpa_backend(q.requires_grad_(call.trains), kv, call.dropout, call.causal)
+        return dispatcher.sdpa_backend(q.requires_grad_(call.trains), kv, call.dropout, call.causal)
 
 
 def is_right(backend: SDPBackend, call: Call, sizes: Sizes) -> bool:

@@ -10,17 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
-from fusepass import compat
-from fusepass.attention_form import acts_as_minus_infinity
-from fusepass.graph.fusion import Context, Fusion, Operand, example
-from fusepass.graph.indices import Axis, extent, indices
-from fusepass.graph.layout import memory_order
-from fusepass.graph.sameness import same
-from fusepass.graph.terms import Term
+from fusepass._torch import symbolic
+from fusepass.graph.match.equivalence import same
+from fusepass.graph.match.fusion import Context, Fusion, Operand, example
+from fusepass.graph.match.indices import Axis, extent, indices
+from fusepass.graph.match.layout import memory_order
+from fusepass.graph.match.terms import Term
+from fusepass.kernels.attention.spec import acts_as_minus_infinity
 from fusepass.ops._attention import UNLIMITED, Change, beats_cudnn
 from fusepass.ops._sdpa import watched
 from fusepass.patterns.attention.changes import Changes
-from fusepass.patterns.attention.payoff import inductor_calls_sdpa, keeps_scores_in, threshold
+from fusepass.patterns.attention.profitability import inductor_calls_sdpa, keeps_scores_in, threshold
 from fusepass.patterns.attention.reading import Attention
 from fusepass.patterns.attention.scores import Scores
 from fusepass.patterns.attention.sdpa_backends import Call, chosen_backend, is_right
@@ -93,7 +93,7 @@ def _as_call(attention: Attention, scores: Scores, changes: Changes, context: Co
 
 def _are_equal(a: Any, b: Any) -> bool:
     """For all the sizes that the graph may get."""
-    return compat.is_settled(a == b) and compat.hint(a == b)
+    return symbolic.is_settled(a == b) and symbolic.hint(a == b)
 
 
 def _outer_axes(attention: Attention, scores: Scores) -> tuple[Axis, Axis, Axis]:
@@ -210,7 +210,7 @@ def _call(operands: list[Any], working: torch.dtype, dtype: torch.dtype, trains:
     def ready(tensor: Any) -> Any:
         fake = example(tensor)
         *strides, last = fake.stride()
-        aligned = same(last, 1) and all(same(stride % 8, 0) and compat.hint(stride) for stride in strides)
+        aligned = same(last, 1) and all(same(stride % 8, 0) and symbolic.hint(stride) for stride in strides)
         tensor = tensor if fake.dtype == working else tensor.to(working)
         return tensor if aligned else tensor.contiguous()
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from fusepass import compat
-from fusepass.graph.fusion import Context, Fusion, Operand, example
-from fusepass.graph.indices import extent
-from fusepass.graph.layout import memory_order
+from fusepass._torch import symbolic
+from fusepass.graph.match.fusion import Context, Fusion, Operand, example
+from fusepass.graph.match.indices import extent
+from fusepass.graph.match.layout import memory_order
 from fusepass.graph.refusal import require
 from fusepass.ops import _attention as ops
 from fusepass.patterns.attention.changes import Changes, made
-from fusepass.patterns.attention.payoff import keeps_scores_in, threshold
+from fusepass.patterns.attention.profitability import keeps_scores_in, threshold
 from fusepass.patterns.attention.reading import Attention
 from fusepass.patterns.attention.scores import Scores
 
@@ -32,7 +32,7 @@ def fusion(attention: Attention, scores: Scores, changes: Changes, context: Cont
         "inductor's fallback_random asks for eager's dropout mask, which the kernels cannot draw",
     )
     *outer, queries, keys = changes.axes
-    for length in map(compat.hint_if_bounded, (extent(queries), extent(keys))):
+    for length in map(symbolic.hint_if_bounded, (extent(queries), extent(keys))):
         require(sizes.at_most(length, ops.LONGEST), f"there are over {ops.LONGEST} queries or keys")
     axes = (*outer, queries, attention.channels)
     working, computed = dtypes(attention, scores)
@@ -98,8 +98,8 @@ def _along_keys(change: ops.Change, outer: int) -> ops.Change:
     """
     if change.tensor is None or (bias := example(change.tensor)) is None:
         return change
-    *_, rows, keys = shape = list(map(compat.hint, bias.shape))
-    strides = list(map(compat.hint, bias.stride()))
+    *_, rows, keys = shape = list(map(symbolic.hint, bias.shape))
+    strides = list(map(symbolic.hint, bias.stride()))
     repeats = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
     scattered = min(rows, keys) > 1 and strides[-1] != 1 and not repeats
     return change._replace(tensor=change.tensor.contiguous()) if scattered and outer > math.prod(shape[:-2]) else change
@@ -115,7 +115,7 @@ def _call(operands: dict[str, Any], computed: torch.dtype, dtype: torch.dtype, s
         sizes = [-1 if held[n][axis] or (n and grouped[axis]) else size for axis, size in enumerate(shape)]
         tensors.append(tensor if all(isinstance(size, int) and size <= 1 for size in sizes) else tensor.expand(sizes))
     q, k, v = tensors
-    extents = zip(*(map(compat.hint, example(x).shape[:-2]) for x in operands["tensors"]), strict=True)
+    extents = zip(*(map(symbolic.hint, example(x).shape[:-2]) for x in operands["tensors"]), strict=True)
     outer = math.prod(map(max, extents))
     result = ops.call(
         q,

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from fusepass.graph.indices import Axis, Window, atoms, extent, indices
-from fusepass.graph.ir import Op, Value
+from fusepass.graph.match.indices import Axis, Window, atoms, extent, indices
+from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, require
-from fusepass.graph.terms import Term
+from fusepass.graph.trace.ir import Op, Value
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from fusepass.graph.fusion import Context, Fusion, Pattern
-from fusepass.graph.ir import Op, Value
+from fusepass.graph.match.fusion import Context, Fusion, Pattern
 from fusepass.graph.refusal import found, require
+from fusepass.graph.trace.ir import Op, Value
 from fusepass.patterns.conv1d import calls
 from fusepass.patterns.conv1d.after import read_result, roots
 from fusepass.patterns.conv1d.before import fold_gate, read_operands, resembles

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fusepass.graph.indices import Axis, Window, atoms, indices, is_whole
-from fusepass.graph.ir import Op, Size, Value, call_name
-from fusepass.graph.layout import memory_order
-from fusepass.graph.queries import silu, summands
+from fusepass._torch.precision import FLOATS
+from fusepass.graph.match.indices import Axis, Window, atoms, indices, is_whole
+from fusepass.graph.match.layout import memory_order
+from fusepass.graph.match.queries import silu, summands
+from fusepass.graph.match.terms import MOVES, Term
 from fusepass.graph.refusal import Refusal
-from fusepass.graph.terms import MOVES, Term
+from fusepass.graph.trace.ir import Op, Size, Value, call_name
 from fusepass.patterns.conv1d import gates
-from fusepass.precision import FLOATS
 
 _WORK = frozenset({"slice", "select", "clone", "_to_copy", "add", "silu", "mul", "copy"})  # that a fusion would save
 _ASSIGNMENTS = frozenset({"copy_", "setitem", "__setitem__"})

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fusepass import compat
-from fusepass.conv1d_form import MOST_TAPS, WIDEST_GROUP
-from fusepass.graph.fusion import Operand
-from fusepass.graph.indices import Axis, atoms
-from fusepass.graph.ir import Op, Size
-from fusepass.graph.queries import is_zero
+from fusepass._torch import symbolic
+from fusepass.graph.match.fusion import Operand
+from fusepass.graph.match.indices import Axis, atoms
+from fusepass.graph.match.queries import is_zero
+from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import require
-from fusepass.graph.terms import Term
+from fusepass.graph.trace.ir import Op, Size
+from fusepass.kernels.conv1d.spec import MOST_TAPS, WIDEST_GROUP
 from fusepass.ops._conv1d import MOST_DILATION
 from fusepass.patterns.conv1d import gates
 
@@ -41,11 +41,11 @@ class _Pad:
 
 def resembles(op: Op) -> bool:
     """A dense convolution is no near miss, unless it is as narrow as one group."""
-    shape, groups = op.args["weight"].shape, compat.hint(op.args["groups"])
+    shape, groups = op.args["weight"].shape, symbolic.hint(op.args["groups"])
     return (
         len(shape) == 3
         and not op.args["transposed"]
-        and (groups != 1 or max(map(compat.hint, shape[:2])) <= WIDEST_GROUP)
+        and (groups != 1 or max(map(symbolic.hint, shape[:2])) <= WIDEST_GROUP)
     )
 
 

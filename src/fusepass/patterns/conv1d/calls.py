@@ -9,16 +9,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fusepass.graph.fusion import Context, Fusion, Operand, example
-from fusepass.graph.indices import Axis, Window, atoms, extent
-from fusepass.graph.ir import Size
-from fusepass.graph.layout import later_uses, memory_order
-from fusepass.graph.sameness import same
-from fusepass.graph.terms import Term
+from fusepass._torch.precision import FLOATS
+from fusepass.graph.match.equivalence import same
+from fusepass.graph.match.fusion import Context, Fusion, Operand, example
+from fusepass.graph.match.indices import Axis, Window, atoms, extent
+from fusepass.graph.match.layout import later_uses, memory_order
+from fusepass.graph.match.terms import Term
+from fusepass.graph.trace.ir import Size
 from fusepass.ops import _conv1d as ops
 from fusepass.patterns.conv1d.after import Result
 from fusepass.patterns.conv1d.before import Operands
-from fusepass.precision import FLOATS
 
 
 def fusion(operands: Operands, result: Result, context: Context) -> Fusion:

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusepass import compat
-from fusepass.graph.fusion import Operand
-from fusepass.graph.indices import Axis, indices
-from fusepass.graph.ir import Op, Value
-from fusepass.graph.layout import memory_order
-from fusepass.graph.queries import CONTRACTIONS
-from fusepass.graph.terms import Term
-from fusepass.precision import FLOATS
+from fusepass._torch import symbolic
+from fusepass._torch.precision import FLOATS
+from fusepass.graph.match.fusion import Operand
+from fusepass.graph.match.indices import Axis, indices
+from fusepass.graph.match.layout import memory_order
+from fusepass.graph.match.queries import CONTRACTIONS
+from fusepass.graph.match.terms import Term
+from fusepass.graph.trace.ir import Op, Value
 
 _MOST_TAPS = 8
 
 
 def takes_gates(convolution: Op, root: Term) -> bool:
     """Short depthwise filters in inference. A decode step is left to inductor anyway."""
-    channels, members, taps = map(compat.hint, convolution.args["weight"].shape)
-    _, inputs, _ = map(compat.hint, convolution.args["input"].shape)
-    depthwise = members == 1 and channels == inputs and compat.hint(convolution.outputs[0].shape[2]) > 1
+    channels, members, taps = map(symbolic.hint, convolution.args["weight"].shape)
+    _, inputs, _ = map(symbolic.hint, convolution.args["input"].shape)
+    depthwise = members == 1 and channels == inputs and symbolic.hint(convolution.outputs[0].shape[2]) > 1
     return depthwise and taps <= _MOST_TAPS and not root.value.requires_grad and root.op.name != "copy"
 
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from fusepass.graph.fusion import Context, Fusion, Pattern
-from fusepass.graph.ir import Op
+from fusepass.graph.match.fusion import Context, Fusion, Pattern
+from fusepass.graph.trace.ir import Op
 from fusepass.patterns.segments.calls import Delivery, fusion
 from fusepass.patterns.segments.formula import Reach, read_formula
 from fusepass.patterns.segments.places import Place, places_at

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from fusepass.graph.fusion import Fusion, Operand, example
-from fusepass.graph.indices import Axis, extent, indices
-from fusepass.graph.layout import memory_order
+from fusepass.graph.match.equivalence import same
+from fusepass.graph.match.fusion import Fusion, Operand, example
+from fusepass.graph.match.indices import Axis, extent, indices
+from fusepass.graph.match.layout import memory_order
+from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import require
-from fusepass.graph.sameness import same
-from fusepass.graph.terms import Term
+from fusepass.kernels.segments.spec import ROUNDINGS, Operands
 from fusepass.ops import _segments as ops
 from fusepass.ops._forms import spelled
 from fusepass.patterns.segments.formula import Formula, Reach
@@ -23,7 +24,6 @@ from fusepass.patterns.segments.norm import Norm
 from fusepass.patterns.segments.operands import Source, read_sources, read_vectors, result_axes
 from fusepass.patterns.segments.places import Place
 from fusepass.patterns.segments.vectors import Vectors
-from fusepass.segments_form import ROUNDINGS, Operands
 
 
 class Delivery(enum.Enum):

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fusepass.graph.ir import Op, Size, Storage, Value, call_name
-from fusepass.graph.sameness import same, same_tensor
-from fusepass.graph.terms import SPLITS
-from fusepass.segments_form import MOST_SEGMENTS
+from fusepass.graph.match.equivalence import same, same_tensor
+from fusepass.graph.match.terms import SPLITS
+from fusepass.graph.trace.ir import Op, Size, Storage, Value, call_name
+from fusepass.kernels.segments.spec import MOST_SEGMENTS
 
 _TO_THE_END = 2**62
 

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from fusepass.graph.indices import Axis
-from fusepass.graph.ir import Op, Size, Value
+from fusepass._torch.precision import FLOATS
+from fusepass.graph.match.equivalence import same
+from fusepass.graph.match.indices import Axis
+from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, found, require, require_float
-from fusepass.graph.sameness import same
-from fusepass.graph.terms import Term
+from fusepass.graph.trace.ir import Op, Size, Value
+from fusepass.kernels.segments.spec import MOST_SEGMENTS
 from fusepass.patterns.segments.cuts import Cut, Group, cut
 from fusepass.patterns.segments.norm import Norm, read_norm
 from fusepass.patterns.segments.places import Place
 from fusepass.patterns.segments.vectors import Lookup, lookup, rounding
-from fusepass.precision import FLOATS
-from fusepass.segments_form import MOST_SEGMENTS
 
 Pieces = list[Term]  # the same step in each piece
 _UNLIKE = "the segments are not all computed alike"

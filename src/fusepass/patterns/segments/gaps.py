@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from fusepass.graph.indices import extent
-from fusepass.graph.ir import Size
+from fusepass.graph.match.equivalence import same
+from fusepass.graph.match.indices import extent
 from fusepass.graph.refusal import require
-from fusepass.graph.sameness import same
+from fusepass.graph.trace.ir import Size
 from fusepass.patterns.segments.formula import Formula
 from fusepass.patterns.segments.places import Place
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fusepass.graph.indices import Axis, extent, indices
-from fusepass.graph.ir import Op, Value
-from fusepass.graph.queries import layer_norm
-from fusepass.graph.sameness import same, same_elements
-from fusepass.graph.terms import Term
-from fusepass.precision import FLOATS
-from fusepass.segments_form import WIDEST_NORM
+from fusepass._torch.precision import FLOATS
+from fusepass.graph.match.equivalence import same, same_elements
+from fusepass.graph.match.indices import Axis, extent, indices
+from fusepass.graph.match.queries import layer_norm
+from fusepass.graph.match.terms import Term
+from fusepass.graph.trace.ir import Op, Value
+from fusepass.kernels.segments.spec import WIDEST_NORM
 
 
 @dataclass(frozen=True)

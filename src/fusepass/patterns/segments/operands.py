@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from fusepass.graph.indices import Axis, extent, indices
-from fusepass.graph.ir import Op, Size
+from fusepass.graph.match.equivalence import same
+from fusepass.graph.match.indices import Axis, extent, indices
+from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import found, require
-from fusepass.graph.sameness import same
-from fusepass.graph.terms import Term
+from fusepass.graph.trace.ir import Op, Size
 from fusepass.patterns.segments.formula import Formula, Reach, Rows
 from fusepass.patterns.segments.norm import Norm, narrowest, read_norm
 from fusepass.patterns.segments.places import Place

@@ -7,11 +7,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fusepass import compat
-from fusepass.graph.fusion import Context
-from fusepass.graph.ir import Op, Value
+from fusepass._torch import symbolic
+from fusepass.graph.match.fusion import Context
+from fusepass.graph.match.terms import MOVES, Term
 from fusepass.graph.refusal import Refusal
-from fusepass.graph.terms import MOVES, Term
+from fusepass.graph.trace.ir import Op, Value
 from fusepass.patterns.segments.cuts import Cut, Group, cut, runs
 from fusepass.patterns.segments.vectors import LOOKUPS, lookup
 
@@ -71,9 +71,9 @@ def _resemble(pieces: list[list[Value]], dim: int) -> bool:
     """Whether each multiplies a slice of rows by a vector. One alone must select its vector from a table."""
 
     def is_vector(value: Value) -> bool:
-        flat = len(value.shape) < -dim or compat.hint(value.shape[dim]) == 1 or value.op.name == "expand"
+        flat = len(value.shape) < -dim or symbolic.hint(value.shape[dim]) == 1 or value.op.name == "expand"
         selected = len(pieces) > 1 or _comes_from(value, ("select", "unbind", "slice"))
-        return bool(value.shape) and compat.hint(value.shape[-1]) != 1 and flat and selected
+        return bool(value.shape) and symbolic.hint(value.shape[-1]) != 1 and flat and selected
 
     def is_sliced(value: Value, depth: int = 6) -> bool:
         behind = value.op.inputs[:2] if depth and value.op.name in (*_CASTS, "mul", "native_layer_norm") else []
@@ -96,9 +96,9 @@ def _comes_from(value: Value, names: Sequence[str]) -> bool:
 
 def _gathers(product: Op) -> bool:
     """Whether it multiplies whole rows by gathered ones. An embedding times a number for each row does not."""
-    count = compat.hint(math.prod(product.outputs[0].shape))
+    count = symbolic.hint(math.prod(product.outputs[0].shape))
     pairs = itertools.permutations(product.inputs[-2:], 2)
-    factors = [a for a, b in pairs if _comes_from(a, LOOKUPS) and compat.hint(math.prod(b.shape)) == count]
+    factors = [a for a, b in pairs if _comes_from(a, LOOKUPS) and symbolic.hint(math.prod(b.shape)) == count]
     if not factors:
         return False
     try:

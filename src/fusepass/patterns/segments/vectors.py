@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fusepass.graph.indices import Axis, Index, Window, atoms, indices
-from fusepass.graph.ir import Size, Value
+from fusepass._torch.precision import FLOATS
+from fusepass.graph.match.equivalence import faithful_history, same, same_axes, same_digit, same_elements
+from fusepass.graph.match.indices import Axis, Index, Window, atoms, indices
+from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, found, require_float
-from fusepass.graph.sameness import faithful_history, same, same_axes, same_digit, same_elements
-from fusepass.graph.terms import Term
-from fusepass.precision import FLOATS
-from fusepass.segments_form import ROUNDINGS
+from fusepass.graph.trace.ir import Size, Value
+from fusepass.kernels.segments.spec import ROUNDINGS
 
 LOOKUPS = ("index_select", "index", "embedding", "gather", "where")
 _INTEGERS = (torch.int32, torch.int64)

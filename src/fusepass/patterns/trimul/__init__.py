@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 
-from fusepass import compat
-from fusepass.graph.fusion import Context, Fusion, Operand, Pattern
-from fusepass.graph.indices import Axis, extent, indices
-from fusepass.graph.ir import Op, Value
-from fusepass.graph.payoff import at_least, fields
-from fusepass.graph.queries import CONTRACTIONS, Linear, downstream, layer_norm, linear, product
+from fusepass._torch import symbolic
+from fusepass.graph.match.equivalence import same_axes
+from fusepass.graph.match.fusion import Context, Fusion, Operand, Pattern
+from fusepass.graph.match.indices import Axis, extent, indices
+from fusepass.graph.match.profitability import at_least, fields
+from fusepass.graph.match.queries import CONTRACTIONS, Linear, downstream, layer_norm, linear, product
+from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, found, require
-from fusepass.graph.sameness import same_axes
-from fusepass.graph.terms import Term
+from fusepass.graph.trace.ir import Op, Value
 from fusepass.patterns.trimul import calls
 from fusepass.patterns.trimul.back import Back, read_backs
 from fusepass.patterns.trimul.front import Front, read_front, read_projection
@@ -170,7 +170,7 @@ def _threshold(pair_axes: list[Axis], channels: Axis, hidden: Axis, settings: di
 
     `make sweep` measured this on an H100.
     """
-    pairs, widths = math.prod(map(extent, pair_axes)), [compat.hint(extent(axis)) for axis in (channels, hidden)]
+    pairs, widths = math.prod(map(extent, pair_axes)), [symbolic.hint(extent(axis)) for axis in (channels, hidden)]
     exact = settings["working"] == torch.float32 and settings["precision"] == "highest"
     weights = math.prod(widths) * (1 + exact) * (1 + settings["differentiable"])
     if weights <= _NARROW and math.prod(widths) < _NARROW:

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fusepass.graph.indices import Axis, Index, extent, indices, is_whole
-from fusepass.graph.ir import Op, Value
-from fusepass.graph.queries import LayerNorm, Linear, layer_norm, linear, product, summands
-from fusepass.graph.terms import Term
+from fusepass.graph.match.indices import Axis, Index, extent, indices, is_whole
+from fusepass.graph.match.queries import LayerNorm, Linear, layer_norm, linear, product, summands
+from fusepass.graph.match.terms import Term
+from fusepass.graph.trace.ir import Op, Value
 from fusepass.patterns.trimul.planes import Planes, read_planes
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from fusepass import compat
-from fusepass.graph.fusion import Operand
-from fusepass.graph.indices import Axis, Sizes, extent, indices
-from fusepass.graph.ir import Value
-from fusepass.graph.queries import LayerNorm, Linear
+from fusepass._torch import symbolic
+from fusepass.graph.match.fusion import Operand
+from fusepass.graph.match.indices import Axis, Sizes, extent, indices
+from fusepass.graph.match.queries import LayerNorm, Linear
+from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import require
-from fusepass.graph.terms import Term
+from fusepass.graph.trace.ir import Value
 from fusepass.ops import _trimul as ops
 from fusepass.patterns.trimul.back import Back, needs_gradient
 from fusepass.patterns.trimul.front import Front, Side
@@ -23,7 +23,7 @@ def _check_width(sizes: Sizes, axis: Axis) -> None:
 
 
 def _check_length(sizes: Sizes, pair_axes: list[Axis]) -> None:
-    require(sizes.at_most(compat.hint_if_bounded(extent(pair_axes[-1])), ops.LONGEST), f"N is above {ops.LONGEST}")
+    require(sizes.at_most(symbolic.hint_if_bounded(extent(pair_axes[-1])), ops.LONGEST), f"N is above {ops.LONGEST}")
 
 
 def layer_operands(name: str, layer: Linear, features: Axis, inputs: Axis) -> dict[str, Any]:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from fusepass import compat
-from fusepass.graph.indices import Axis, Index, atoms, indices, is_whole
-from fusepass.graph.queries import LayerNorm, Linear, layer_norm, linear, product
+from fusepass._torch import symbolic
+from fusepass.graph.match.indices import Axis, Index, atoms, indices, is_whole
+from fusepass.graph.match.queries import LayerNorm, Linear, layer_norm, linear, product
+from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, found, require
-from fusepass.graph.terms import Term
 from fusepass.patterns.trimul.planes import Planes
 
 
@@ -80,7 +80,7 @@ class Front:
     def shares_mask(self) -> bool:
         def key(side: Side, how: str, by: Any) -> Any:
             if not isinstance(by, Term):
-                return how, compat.expression(by)
+                return how, symbolic.expression(by)
             core, casts = by.core(), {term.value.dtype for term in by.history()}
             return (
                 how,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from fusepass.graph.indices import Axis, Digit, Window, atoms, extent, is_whole
-from fusepass.graph.ir import Op, Size, Value
-from fusepass.graph.queries import contraction, downstream
-from fusepass.graph.sameness import same, same_axes
-from fusepass.graph.terms import Term
+from fusepass.graph.match.equivalence import same, same_axes
+from fusepass.graph.match.indices import Axis, Digit, Window, atoms, extent, is_whole
+from fusepass.graph.match.queries import contraction, downstream
+from fusepass.graph.match.terms import Term
+from fusepass.graph.trace.ir import Op, Size, Value
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ from fusepass.kernels.attention.hopper.rota import key_steps, own_tiles, run_at,
 from fusepass.kernels.attention.hopper.softmax import walk_keys
 from fusepass.kernels.attention.hopper.staging import await_stores, new_output, start_stores
 from fusepass.kernels.attention.tiles import QUICK_SCALE, split_scaled
-from fusepass.kernels.triton_compat import reinterpret
+from fusepass.kernels.runtime.triton_compat import reinterpret
 
 _NO_TILE = gl.constexpr(2**31 - 1)
 

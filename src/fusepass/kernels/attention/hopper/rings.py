@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from fusepass.kernels.triton_compat import barrier, reinterpret, tma_load
+from fusepass.kernels.runtime.triton_compat import barrier, reinterpret, tma_load
 
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 # Among the hardware's named barriers. Triton takes the first two, and one for each further partition.

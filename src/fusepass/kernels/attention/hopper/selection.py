@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fusepass.attention_form import acts_as_minus_infinity
 from fusepass.kernels.attention.hopper import tuning
 from fusepass.kernels.attention.hopper.plan import Plan, Steps
 from fusepass.kernels.attention.launch import may_scale_late
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.problem import Problem
+from fusepass.kernels.attention.spec import acts_as_minus_infinity
 
 if TYPE_CHECKING:
     from fusepass.kernels.attention.hopper.launch import Launch

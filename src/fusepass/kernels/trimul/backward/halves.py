@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import triton
 
-from fusepass.kernels.program import Buffer, Program, programmed
+from fusepass.kernels.runtime.program import Buffer, Program, programmed
 from fusepass.kernels.stagger import plan_stagger
 from fusepass.kernels.trimul.backward import tiles
 from fusepass.kernels.trimul.backward.parameters import Shares, Total, add_up, weigh
@@ -15,9 +15,9 @@ from fusepass.kernels.trimul.backward.unnormalize import unnormalize
 from fusepass.kernels.trimul.fallback.backward import project_in_fp32, ungate_sides_again
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.plan import Width, round_up
+from fusepass.kernels.trimul.spec import SIDES, Half
 from fusepass.kernels.trimul.stages import Stages, input_bytes, one_warpgroup
 from fusepass.kernels.trimul.tokens import Pairs, Record
-from fusepass.trimul_form import SIDES, Half
 
 
 @programmed

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fusepass.kernels.program import Buffer, Program
+from fusepass.kernels.runtime.program import Buffer, Program
 from fusepass.kernels.trimul import plan
 from fusepass.kernels.trimul.backward import tiles
 from fusepass.kernels.trimul.backward.products import add_product, load_parts

@@ -9,8 +9,8 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fusepass.kernels.runtime.triton_compat import reinterpret
 from fusepass.kernels.trimul.operands import ROWS, unpacked
-from fusepass.kernels.triton_compat import reinterpret
 
 CHUNK = gl.constexpr(64)  # half-precision elements in one swizzled row of shared memory
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))

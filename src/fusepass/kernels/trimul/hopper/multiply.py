@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 from triton.language.extra.cuda import gdc_wait
 
+from fusepass.kernels.runtime.triton_compat import barrier
 from fusepass.kernels.sigmoid import sigmoid_of_exponent
 from fusepass.kernels.trimul.hopper.layouts import (
     CHUNK,
@@ -25,7 +26,6 @@ from fusepass.kernels.trimul.hopper.layouts import (
 from fusepass.kernels.trimul.hopper.ring import STAGES, TOKENS
 from fusepass.kernels.trimul.logits import encode_exponents
 from fusepass.kernels.trimul.operands import ROWS, scale_and_bias, split_side
-from fusepass.kernels.triton_compat import barrier
 
 _GATED = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
 _MASK = gl.constexpr(gl.SliceLayout(0, _GATED.value))

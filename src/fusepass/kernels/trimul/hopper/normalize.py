@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 from triton.language.extra.cuda import gdc_wait
 
+from fusepass.kernels.runtime.triton_compat import async_load, barrier, reinterpret
 from fusepass.kernels.trimul.hopper.layouts import CHUNK, FLAT, SWIZZLED, indices, run_of, spread
 from fusepass.kernels.trimul.hopper.norm import normalized, normalized_about
 from fusepass.kernels.trimul.hopper.ring import STAGES, TOKENS
@@ -15,7 +16,6 @@ from fusepass.kernels.trimul.pack import PEAKS
 from fusepass.kernels.trimul.project import publish_unscale
 from fusepass.kernels.trimul.ranges import check_norm
 from fusepass.kernels.trimul.tokens import locate_some, token_pointers
-from fusepass.kernels.triton_compat import async_load, barrier, reinterpret
 
 
 @gluon.constexpr_function

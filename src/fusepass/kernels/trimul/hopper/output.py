@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_wait
 
+from fusepass.kernels.runtime.triton_compat import barrier
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 from fusepass.kernels.trimul.hopper.layouts import (
     FLAT,
@@ -35,7 +36,6 @@ from fusepass.kernels.trimul.operands import ROWS, scale_and_bias
 from fusepass.kernels.trimul.output import load_keep, output_weights, token_scales
 from fusepass.kernels.trimul.ranges import check_product, check_update, load_limits
 from fusepass.kernels.trimul.tokens import load_channels, locate_some, store_channels
-from fusepass.kernels.triton_compat import barrier
 
 
 @gluon.jit

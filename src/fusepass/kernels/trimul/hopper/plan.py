@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fusepass.kernels.program import Program
+from fusepass.kernels.runtime.program import Program
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.tokens import Pairs
 

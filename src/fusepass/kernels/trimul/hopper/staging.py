@@ -5,11 +5,11 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fusepass.kernels.runtime.triton_compat import async_load
 from fusepass.kernels.trimul.hopper import plan
 from fusepass.kernels.trimul.hopper.layouts import SWIZZLED, as_weights, indices, load_words, run_of, spread
 from fusepass.kernels.trimul.operands import ROWS
 from fusepass.kernels.trimul.tokens import locate_some, token_pointers
-from fusepass.kernels.triton_compat import async_load
 
 TOKENS = gl.constexpr(plan.OUTPUT_TOKENS)
 

@@ -1,0 +1,4 @@
+"""What fusepass needs of torch beyond its public interface, with a file for each of its subsystems.
+
+Every private torch name stands here, so that a new release is checked in one place.
+"""

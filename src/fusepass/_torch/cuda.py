@@ -1,0 +1,35 @@
+"""The quick ways to a device, a stream, new memory and a check of layouts, as inductor's own code takes them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """Inductor's `empty_strided`, which skips the dispatcher. On a GPU it allocates on the current one."""
+    guards = torch._C._dynamo.guards
+    return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+
+def current_gpu() -> int:
+    """`torch.cuda.current_device()`, for callers that already hold a CUDA tensor."""
+    return torch._C._cuda_getDevice()
+
+
+def stream_getter(device: torch.device) -> Callable[[], int]:
+    """Gives the address of the device's current stream."""
+    return functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else int
+
+
+def layout_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """Tells whether other tensors have the shapes, strides, dtypes and devices of these, which it does not keep.
+
+    It fails whenever one object is given twice.
+    """
+    sizes: Any = [list(tensor.shape) for tensor in tensors]
+    strides: Any = [list(tensor.stride()) for tensor in tensors]
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

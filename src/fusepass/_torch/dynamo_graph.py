@@ -1,0 +1,81 @@
+"""The graphs that Dynamo hands over: the names of their special calls, and their example values."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_leaves
+
+from fusepass._torch.distributed import local_shard
+
+# Calls in Dynamo's graphs, by name.
+MODE_SWITCHES = frozenset({
+    "_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode", "_enter_autocast", "_exit_autocast",
+    "set_autocast_enabled", "set_autocast_dtype", "set_autocast_cache_enabled", "clear_autocast_cache",
+    "autocast_increment_nesting", "autocast_decrement_nesting",
+})  # fmt: skip
+ASSERTIONS = frozenset({
+    "_assert", "_assert_scalar", "_check", "_check_is_size", "_log_api_usage_once", "sym_constrain_range",
+    "sym_constrain_range_for_size",
+})  # fmt: skip
+CHECKPOINTS = frozenset({"tag_activation_checkpoint", "wrap_activation_checkpoint"})
+CUSTOM_FUNCTION = "autograd_function_apply"
+REGION = "invoke_subgraph"  # its arguments are a body, a name, and the body's inputs
+MAKE_DUAL = "_make_dual"
+TRITON_LAUNCH = "triton_kernel_wrapper_mutation"
+
+
+def example_value(node: torch.fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def set_example_value(node: torch.fx.Node, value: Any) -> None:
+    node.meta["example_value"] = value
+
+
+def fake_mode_of(graph: torch.fx.Graph) -> Any:
+    """The mode of Dynamo's example values. A backend is handed another, which belongs to AOTAutograd."""
+    from torch._guards import TracingContext
+
+    values = (local_shard(value) for node in graph.nodes for value in tree_leaves(example_value(node)))
+    mode = next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
+    return mode or TracingContext.get().fake_mode
+
+
+def copied_graphs(module: torch.fx.GraphModule) -> list[tuple[torch.fx.GraphModule, torch.fx.Graph]]:
+    """Its own graph and those of its bodies, with the source that Dynamo has noted on each input."""
+    copies = [(part, copy.deepcopy(part.graph)) for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+    for part, graph in copies:
+        for node, twin in zip(part.graph.nodes, graph.nodes, strict=True):
+            if hasattr(node, "_dynamo_source"):
+                twin._dynamo_source = node._dynamo_source
+    return copies
+
+
+def restore_requires_grad(node: torch.fx.Node) -> None:
+    """After `x.data = y`, torch 2.14 leaves the example of an input x as if it needed no gradient."""
+    for user in node.users:
+        swaps = "shallow_copy_data_" in str(user.target) and user.args[0] is node
+        if swaps and example_value(user).requires_grad and not example_value(node).requires_grad:
+            example_value(node).requires_grad_()
+
+
+def has_unguarded_sizes(node: torch.fx.Node) -> bool:
+    """After `x.data = y`, Dynamo drops the guards that tie an input's symbolic sizes to the others'."""
+    names = (getattr(user.target, "__name__", "") for user in node.users if user.args[:1] == (node,))
+    swapped = any(name in ("set_", "shallow_copy_data_") for name in names)
+    return swapped and any(isinstance(size, torch.SymInt) for size in example_value(node).shape)
+
+
+def written_by_kernel(launch: dict[str, Any]) -> list[Any]:
+    """Given the keywords of a `TRITON_LAUNCH`. torch reads the kernel's code, and names every tensor if it cannot."""
+    from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors
+
+    given, descriptors = launch["kwargs"], launch["tma_descriptor_metadata"]
+    return [
+        given[name]
+        for name in get_mutated_tensors(launch["kernel_idx"], launch["constant_args_idx"], given, descriptors)
+    ]

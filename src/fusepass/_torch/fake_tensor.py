@@ -1,0 +1,74 @@
+"""Fake tensors, and how to tell them from real and from transformed ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+@contextmanager
+def faking(fake_mode: Any) -> Iterator[None]:
+    """Runs torch calls on fake tensors without leaving a guard or a pending symbol behind.
+
+    Nor do saved-tensor hooks see them: activation checkpointing around a first call would count them.
+    """
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
+
+    with ExitStack() as stack:
+        stack.enter_context(fake_mode)
+        stack.enter_context(_disable_saved_tensors_hooks_during_tracing())
+        stack.enter_context(enable_python_dispatcher())
+        if fake_mode.shape_env is not None:
+            stack.enter_context(fake_mode.shape_env.suppress_guards())
+            stack.enter_context(fake_mode.shape_env.ignore_fresh_unbacked_symbols())
+        yield
+
+
+def unfaked() -> AbstractContextManager[Any]:
+    """Inside `faking`, runs torch calls on real tensors."""
+    return _disable_current_modes()
+
+
+def known_number(tensor: torch.Tensor) -> Any:
+    """The one element of a constant that is being lifted into a fake graph; None if it has more, or is unknown."""
+    real = tensor.constant if isinstance(tensor, FakeTensor) else tensor
+    with unfaked():
+        return real.item() if real is not None and real.numel() == 1 and real.is_cpu else None
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) is FakeTensor and tensor.layout == torch.strided and not is_transformed(tensor)
+
+
+def has_subclass(types: Iterable[type]) -> bool:
+    """Whether a tensor subclass is among the types that a dispatch mode is given."""
+    return any(kind is not FakeTensor for kind in types)
+
+
+def is_real(tensor: torch.Tensor) -> bool:
+    """Whether ops on it run, and are not being traced."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
+
+
+def has_address(tensor: torch.Tensor) -> bool:
+    """A traced or batched tensor has none."""
+    return is_real(tensor) and torch._C._has_storage(tensor)
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it lives inside vmap, grad or another of torch.func's transforms."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata if is_plain(tensor) else id(tensor)

@@ -1,0 +1,77 @@
+"""Whether two values are sure to hold the same elements: a model may compute a view, a cast or a mask twice."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fusepass._torch import symbolic
+from fusepass.graph.match.indices import Axis, Digit, Window, atoms
+from fusepass.graph.match.terms import MOVES, Term
+from fusepass.graph.trace.ir import Value
+
+REPEATABLE = MOVES | {
+    "eq", "ne", "lt", "le", "gt", "ge", "logical_not", "bitwise_not", "arange", "add", "sub", "mul", "div",
+    "floor_divide", "remainder", "clamp", "clamp_min", "clamp_max", "repeat", "detach",
+}  # fmt: skip
+_DEEPEST = 8
+
+
+def same(a: Any, b: Any, depth: int = _DEEPEST) -> bool:
+    """Of values, numbers or lists of them. Symbolic numbers must be one expression, so it adds no guard."""
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
+        return len(a) == len(b) and all(same(x, y, depth) for x, y in zip(a, b, strict=True))
+    if not isinstance(a, Value) or not isinstance(b, Value):
+        return (
+            not isinstance(a, Value) and not isinstance(b, Value) and symbolic.expression(a) == symbolic.expression(b)
+        )
+    if a is b:
+        return True
+    if not (depth and a.op.name in REPEATABLE and _alike(a, b)):
+        return False
+    return all(same(arg, b.op.args[name], depth - 1) for name, arg in a.op.args.items())
+
+
+def same_tensor(a: Value, b: Value) -> bool:
+    """Whether writing to one is writing to the other, also for autograd. They may be from different times."""
+    if a.handles is b.handles:
+        return True
+    if not (a.storage is b.storage and a.op.name in MOVES and _alike(a, b)):
+        return False
+    others = all(same(arg, b.op.args[name]) for name, arg in a.op.args.items() if name != "self")
+    return others and same_tensor(a.op.inputs[0], b.op.inputs[0])
+
+
+def _alike(a: Value, b: Value) -> bool:
+    traits = [(v.op.name, v.op.args.keys(), v.op.grad_enabled, v.op.outputs.index(v), v.dtype) for v in (a, b)]
+    return traits[0] == traits[1] and not (a.storage.exposed or b.storage.exposed)
+
+
+def same_digit(a: Digit, b: Digit) -> bool:
+    if not isinstance(a, Window) or not isinstance(b, Window):
+        return a is b
+    return same((a.size, a.start, a.step), (b.size, b.start, b.step)) and same_axes([a.inner], [b.inner])
+
+
+def same_axes(a: Sequence[Axis], b: Sequence[Axis]) -> bool:
+    pairs = [(atoms(x), atoms(y)) for x, y in zip(a, b, strict=False)]
+    return len(a) == len(b) and all(len(x) == len(y) and all(map(same_digit, x, y)) for x, y in pairs)
+
+
+def faithful_history(term: Term) -> Iterator[Term]:
+    """As `Term.history`, but it ends at a cast that may change an integer, or make one of a float."""
+    for earlier in term.history():
+        yield earlier
+        if earlier.op.name == "_to_copy":
+            source, target = earlier.op.inputs[0].dtype, earlier.value.dtype
+            widens = not target.is_floating_point and torch.promote_types(source, target) == target
+            if not (widens or (source.is_floating_point and target.is_floating_point)):
+                return
+
+
+def same_elements(a: Term, b: Term) -> bool:
+    """Views aside, and casts that lose nothing but a float's last bits."""
+    (*_, a), (*_, b) = faithful_history(a), faithful_history(b)
+    return same(a.value, b.value) and same_axes(a.axes, b.axes)

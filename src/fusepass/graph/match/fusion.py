@@ -1,0 +1,89 @@
+"""What a pattern gives the driver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fusepass._torch import dynamo_graph
+from fusepass.graph.match.indices import Axis, indices
+from fusepass.graph.match.terms import Term
+from fusepass.graph.trace.ir import Op, Value
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor for the replacement: `term`, viewed with these `axes`. Every tensor that a match reads is one."""
+
+    term: Term
+    axes: Sequence[Axis]
+    broadcasts: bool = False  # whether an axis along which it is constant may have size 1
+    written: bool = False  # the function writes it, in place of the fusion's `writes` or of a root that is a `copy_`
+    as_is: bool = False  # no cast or copy behind it is skipped
+
+    def is_filled_by(self, term: Term) -> bool:
+        """Whether `term` has all the indices of each axis, or, if the operand broadcasts, none of them."""
+        held = set(term.indices)
+        axes = (set(indices(axis)) for axis in self.axes)
+        return all(axis <= held or (self.broadcasts and not axis & held) for axis in axes)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """`root` equals `function(operands)`, whose result has the given `axes`."""
+
+    root: Term
+    axes: Sequence[Axis]
+    function: Callable[..., Any]  # torch calls, traced into Dynamo's graph
+    operands: Any  # `Operand`s and numbers, in any dicts, lists and tuples
+    dtype: torch.dtype  # the working precision: nothing in the match may be coarser
+    replaces: Sequence[Op]  # the costly ops; if one must still run, the fusion is pointless
+    detail: str
+    deduced: Sequence[Term] = ()  # tensors that the model reads and the replacement does not, since it knows them
+    partial: bool = False  # it is only a part of the pattern, and another part may fuse beside it
+    any_strides: bool = False  # `layout.later_uses` has shown that the result need not have the root's
+    too_small: str = ""  # the threshold below which it would not pay, if it has one
+    pays: Any = False  # whether its sizes reach that: a bool or a SymBool
+    saves_memory: Any = False  # likewise, whether inductor's version could run out of it. It then counts as paying
+    beside: Sequence[Term] = ()  # further results, none computed before the root. `function` then gives a tuple
+    writes: Sequence[Op] = ()  # in-place ops that it takes the place of. The root is `Value.after` them
+
+    @property
+    def roots(self) -> tuple[Term, ...]:
+        return self.root, *self.beside
+
+    @property
+    def before(self) -> Value | None:
+        """The root's tensor before the `writes`."""
+        return self.root.op.inputs[0] if self.writes else None
+
+
+def example(tensor: Any) -> torch.Tensor:
+    """The fake tensor behind an operand, inside a fusion's `function`."""
+    return dynamo_graph.example_value(tensor.node)
+
+
+@dataclass(frozen=True)
+class Context:
+    precision: str  # of fp32 products
+    force: bool
+    fallback_random: bool  # random numbers must be eager's
+    memo: dict[Any, Any] = field(default_factory=dict)  # for what a pattern works out once in a trace
+
+
+@dataclass(frozen=True)
+class Pattern:
+    name: str
+    needs: tuple[frozenset[str], ...]  # a graph is traced only if it calls one name out of each set
+    anchors: frozenset[str]  # the ATen ops from which matches start
+    attempts: Callable[[Op, Context], Iterable[Callable[[], Fusion]]]
+    """The matches to try at an anchor, largest first. Each may raise `Refusal`.
+
+    An anchor that does not even resemble the pattern has none, and is not reported.
+    """
+    has_hopper_kernels: bool = False  # in Gluon, which needs a tested release of Triton
+    to_conceal: Callable[[Op], Op | None] = lambda anchor: None
+    """For a declined anchor, an op whose inputs inductor's own patterns must not see through."""

@@ -1,0 +1,266 @@
+"""Questions that patterns ask of a term. Each sees through views and casts, and gives None for "it is not that"."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fusepass.graph.match.indices import Axis, Index, indices, is_whole
+from fusepass.graph.match.terms import MOVES, Term
+from fusepass.graph.trace.ir import Op, Value
+
+CONTRACTIONS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
+_REORDERINGS = frozenset({"permute", "transpose", "t", "view", "_unsafe_view", "squeeze", "unsqueeze", "clone"})
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """addend + Σ over `summed` of left · right, however it was spelled."""
+
+    op: Op
+    left: Term
+    right: Term
+    summed: Axis
+    addend: Term | None
+
+
+@dataclass(frozen=True)
+class Linear:
+    op: Op
+    input: Term
+    weight: Term
+    bias: Term | None
+    summed: Axis
+
+    @property
+    def features(self) -> tuple[Index, ...]:
+        """The output's channels."""
+        summed = indices(self.summed)
+        return tuple(index for index in self.weight.core().indices if index not in summed)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.op.outputs[0].dtype
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    op: Op
+    input: Term
+    normalized: Axis
+    weight: Term | None
+    bias: Term | None
+    eps: float
+
+    @property
+    def tokens(self) -> tuple[Index, ...]:
+        """The input's other indices, in the order of its axes."""
+        normalized = indices(self.normalized)
+        return tuple(index for index in self.input.indices if index not in normalized)
+
+
+@dataclass
+class Product:
+    """A flattened product."""
+
+    factors: list[Term] = field(default_factory=list)
+    gates: list[Term] = field(default_factory=list)  # each stands for its sigmoid
+    scalings: list[tuple[str, Any]] = field(default_factory=list)  # "times", "over", "where" or "unless", and by what
+
+
+def contraction(term: Term) -> Contraction | None:
+    scaled = scaled_contraction(term)
+    return scaled[0] if scaled and scaled[1:] == (1, 1) else None
+
+
+def scaled_contraction(term: Term) -> tuple[Contraction, float, float] | None:
+    """Also the numbers that multiply the sum and the addend."""
+    term = term.core()
+    op = term.op
+    if op.name not in CONTRACTIONS:
+        return None
+    names = {"addmm": ("self", "mat1", "mat2"), "baddbmm": ("self", "batch1", "batch2")}.get(op.name, ("self", "mat2"))
+    if (bound := op.bind(*names, *("alpha", "beta") * (len(names) == 3))) is None:
+        return None
+    *addend, left, right = bound[: len(names)]
+    *batch, rows, columns = term.axes
+    if term.sizes.hint(left.shape[-1]) == 0:
+        return None
+    summed = term.sizes.new_axis(left.shape[-1])
+    operands = term.labelled(left, (*batch, rows, summed)), term.labelled(right, (*batch, summed, columns))
+    alpha, beta = (term.sizes.fixed(op.args.get(name, 1)) for name in ("alpha", "beta"))
+    return Contraction(op, *operands, summed, term.operand(addend[0]) if addend else None), alpha, beta
+
+
+def summands(term: Term) -> tuple[Term, Term] | None:
+    term = term.core()
+    bound = term.op.bind("self", "other") if term.op.name == "add" else None
+    if bound is None or not isinstance(bound[1], Value):
+        return None
+    return term.operand(bound[0]), term.operand(bound[1])
+
+
+def silu(term: Term) -> Term | None:
+    """Its argument. It may be written out as x · σ(x)."""
+    term = term.core()
+    if term.op.name == "silu":
+        return term.operand(term.op.args["self"])
+    parts = product(term)
+    if parts.scalings or not len(parts.factors) == len(parts.gates) == 1:
+        return None
+    (factor,), (gate,) = parts.factors, parts.gates
+    return factor if (factor.value, factor.axes) == (gate.value, gate.axes) else None
+
+
+def linear(term: Term, tokens: Collection[Index]) -> Linear | None:
+    """A layer applied to each of the `tokens` alike: its weight and bias do not depend on them."""
+
+    def shared(part: Term) -> bool:
+        return not set(part.core().indices) & set(indices(tokens))
+
+    bias = None
+    if (pair := summands(term)) and shared(pair[0]) != shared(pair[1]):
+        bias, term = pair if shared(pair[0]) else pair[::-1]
+    product = contraction(term)
+    if product is None or shared(product.left) == shared(product.right) or (bias and product.addend):
+        return None
+    weight, source = (product.left, product.right) if shared(product.left) else (product.right, product.left)
+    layer = Linear(product.op, source, weight, bias or product.addend, product.summed)
+    features = set(layer.features)
+    if features & set(source.core().indices) or (layer.bias and not set(layer.bias.core().indices) <= features):
+        return None  # a grouped layer, or an addend that is no bias
+    return layer
+
+
+def layer_norm(term: Term) -> LayerNorm | None:
+    term = term.core()
+    op = term.op
+    if op.name != "native_layer_norm" or term.value is not op.outputs[0]:
+        return None
+    bound = op.bind("input", "normalized_shape", "weight", "bias", "eps")
+    if bound is None or not all(map(is_whole, term.axes)):
+        return None
+    source, shape, weight, bias, eps = bound
+    normalized = tuple(digit for axis in term.axes[len(term.axes) - len(shape) :] for digit in axis)
+    weight, bias = (None if vector is None else term.operand(vector) for vector in (weight, bias))
+    return LayerNorm(op, term.operand(source), normalized, weight, bias, term.sizes.fixed(eps))
+
+
+def product(term: Term, along: Collection[Index] | None = None) -> Product:
+    """Its factors. Numbers are scalings, and so is whatever does not vary `along` the given indices: a mask.
+
+    Without `along`, any divisor or condition is a scaling too.
+    """
+    result = Product()
+    pending: list[Any] = [term]
+
+    def constant(factor: Any) -> bool:
+        if not isinstance(factor, Term):
+            return True
+        return along is not None and not set(factor.core().indices) & set(indices(along))
+
+    while pending:
+        factor = pending.pop()
+        if constant(factor):
+            result.scalings.append(("times", factor))
+            continue
+        core = factor.core()
+        name = core.op.name
+        args = {key: core.operand(arg) if isinstance(arg, Value) else arg for key, arg in _elementwise(core.op)}
+        if name == "mul" and args:
+            pending += args.values()
+        elif name == "sigmoid":
+            result.gates.append(args["self"])
+        elif name == "glu":
+            value, gate = _halves(core)
+            pending.append(value)
+            result.gates.append(gate)
+        elif name == "div" and args and (along is None or constant(args["other"])):
+            pending.append(args["self"])
+            result.scalings.append(("over", args["other"]))
+        elif (kept := _selection(name, args)) and (along is None or constant(kept[2])):
+            pending.append(kept[0])
+            result.scalings.append(kept[1:])
+        else:
+            result.factors.append(factor)
+    return result
+
+
+_ELEMENTWISE = {
+    "mul": ("self", "other"),
+    "div": ("self", "other"),
+    "sigmoid": ("self",),
+    "masked_fill": ("self", "mask", "value"),
+    "where": ("condition", "self", "other"),
+}
+
+
+def _elementwise(op: Op) -> list[tuple[str, Any]]:
+    names = _ELEMENTWISE.get(op.name, ())
+    bound = op.bind(*names) if names else None
+    return list(zip(names, bound, strict=True)) if bound else []
+
+
+def _halves(glu: Term) -> tuple[Term, Term]:
+    source, dim = glu.op.args["self"], glu.op.args["dim"]
+    halves = []
+    for start in (0, glu.value.shape[dim]):
+        axes = list(glu.axes)
+        axes[dim] = glu.sizes.window(axes[dim], source.shape[dim], start)
+        halves.append(glu.labelled(source, axes))
+    return halves[0], halves[1]
+
+
+def _selection(name: str, args: dict[str, Any]) -> tuple[Term, str, Term] | None:
+    """A choice between a term and zero: the term, and "where" or "unless" which condition."""
+    if name == "masked_fill" and args and is_zero(args["value"]):
+        return args["self"], "unless", args["mask"]
+    if name == "where" and args:
+        if is_zero(args["other"]):
+            return args["self"], "where", args["condition"]
+        if is_zero(args["self"]):
+            return args["other"], "unless", args["condition"]
+    return None
+
+
+def is_zero(operand: Any) -> bool:
+    """Whether the graph itself says so."""
+    if not isinstance(operand, Term):
+        return isinstance(operand, int | float) and operand == 0
+    op = operand.op
+    while op.name in MOVES or op.name == "detach":
+        op = op.inputs[0].op
+    if op.name in ("scalar_tensor", "full", "full_like", "new_full"):
+        return is_zero(op.args.get("s", op.args.get("fill_value")))
+    return op.name in ("zeros", "zeros_like", "new_zeros")
+
+
+def downstream(value: Value, through: Collection[str], depth: int) -> Iterator[Value]:
+    """The first visible form of `value`, and of each result up to `depth` ops of the named kinds after it."""
+    seen = {value}
+    pending = [(value, 0, True)]
+    while pending:
+        value, steps, unnamed = pending.pop(0)
+        if unnamed and value.visible:
+            yield value
+        for user in value.users:
+            moves = user.name in MOVES
+            if user.live and (moves or (user.name in through and steps < depth)):
+                fresh = [output for output in user.outputs[: None if moves else 1] if output not in seen]
+                seen.update(fresh)
+                pending += [
+                    (output, steps + (not moves), not moves or (unnamed and not value.visible)) for output in fresh
+                ]
+
+
+def last_copy(value: Value) -> Value:
+    """The last visible form of `value` that a copy into another memory order gives, if nothing else reads it."""
+    last, copied = value, False
+    while len(users := [user for user in value.users if user.live]) == 1 and users[0].name in _REORDERINGS:
+        value, copied = users[0].outputs[0], copied or users[0].name == "clone"
+        if copied and value.visible:
+            last, copied = value, False
+    return last

@@ -1,0 +1,1 @@
+"""Turns Dynamo's graph into the shadow trace: the ATen ops behind each node, with their writes."""

@@ -1,0 +1,165 @@
+"""The way from a launch's arguments to the compiled kernel, past what Triton would repeat on every call."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+class Loose(int):
+    """An argument that no kernel is built for. Triton would build anew for one that is 1 or a multiple of 16.
+
+    Its own `do_not_specialize` does not reach into tuples, and cannot depend on the other arguments.
+    """
+
+
+def loosened(numbers: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(Loose, numbers))
+
+
+def aligned_together(strides: Sequence[int]) -> tuple[int, ...]:
+    """Unless all are multiples of 16, it is of no use to the compiler that some are. It must still see a 1."""
+    if not any(stride & 15 for stride in strides if stride != 1):
+        return tuple(strides)
+    return tuple(stride if stride == 1 else Loose(stride) for stride in strides)
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A tensor of which a Gluon kernel copies blocks by TMA. It must be a whole argument, and not inside a tuple.
+
+    Its base and all strides but the last, which is 1, are multiples of 16 bytes. What lies outside `shape` reads as 0.
+    """
+
+    base: Any
+    shape: Sequence[int]
+    strides: Sequence[int]
+    block: Sequence[int]
+
+    def for_triton(self) -> Any:
+        """Blocks of 8 rows or more are swizzled, as the tensor cores want them."""
+        from triton.experimental.gluon.language import NVMMASharedLayout
+        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+        size = self.base.dtype.itemsize
+        swizzle = min(128, self.block[-1] * size) if self.block[-2] >= 8 else 0
+        layout = NVMMASharedLayout(swizzle, 8 * size, len(self.block))
+        return TensorDescriptor(self.base, list(self.shape), list(self.strides), list(self.block), layout)
+
+
+def replaced(args: Sequence[Any], kind: type, replace: Callable[[Any], Any]) -> list[Any]:
+    """`args`, with `replace` applied to whatever is of this kind, also inside tuples and descriptors."""
+    result = list(args)
+    for at, arg in enumerate(args):
+        if type(arg) is kind:
+            result[at] = replace(arg)
+        elif isinstance(arg, tuple):
+            result[at] = tuple.__new__(type(arg), replaced(arg, kind, replace))
+        elif type(arg) is Descriptor and type(arg.base) is kind:
+            result[at] = Descriptor(replace(arg.base), arg.shape, arg.strides, arg.block)
+    return result
+
+
+def as_compiled(args: Sequence[Any]) -> list[Any]:
+    """The arguments for which the kernel is built. A loose number keeps only its width."""
+    return replaced(args, Loose, lambda number: 3 if -(2**31) <= number < 2**31 else 2**32 + 3)
+
+
+class Address(str):
+    """An expression over a replay's `addresses` and `stream`."""
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One that is made on each replay."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class _TensorMap:
+    """A descriptor's encoding, but for its address."""
+
+    encode: Callable[..., Any]
+    layout: tuple[Any, ...]
+
+    @functools.lru_cache(maxsize=8192)  # noqa: B019  (one bound for all programs)
+    def at(self, address: int) -> Any:
+        """Encodes it, or recalls that: torch's allocator gives each step of a loop the same addresses."""
+        return self.encode(address, *self.layout)
+
+
+def direct_launcher(compiled: Any, grid: Sequence[int], args: Sequence[Any]) -> Callable[..., None]:
+    """A function of `(tensors, addresses, stream)`: the call that Triton's own launch ends in, as one expression."""
+    no_hooks = None, None, None
+    has_descriptors = Descriptor in map(type, args)
+    function, args = _innermost(
+        compiled.run, (*grid, Address("stream"), compiled.function, compiled.packed_metadata, *no_hooks, *args)
+    )
+    if has_descriptors:
+        from fusepass.kernels.runtime.triton_compat import without_encoding
+
+        function, args = without_encoding(function), _encoded(args, iter(compiled.metadata.tensordesc_meta))
+    constants: list[Any] = []
+
+    def spelled(items: Sequence[Any]) -> str:
+        words = []
+        for item in items:
+            if isinstance(item, tuple) and _has_address(item):
+                words.append(f"({spelled(item)},)")
+            elif type(item) is Address:
+                words.append(item)
+            elif type(item) is _Call:
+                words.append(f"{spelled([item.function])}({spelled(item.args)})")
+            else:
+                words.append(f"_{len(constants)}")
+                constants.append(item)
+        return ", ".join(words)
+
+    return _factory(spelled(args), len(constants))(function, *constants)
+
+
+def _has_address(items: tuple[Any, ...]) -> bool:
+    kinds = set(map(type, items))
+    return Address in kinds or _Call in kinds or any(_has_address(item) for item in items if isinstance(item, tuple))
+
+
+def _innermost(launcher: Any, args: tuple[Any, ...]) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """The C function under Triton's launcher, and the arguments that it would be given, which differ by release.
+
+    A launcher that allocates scratch memory or instruments the kernel must run each time.
+    """
+    if launcher.global_scratch_size or launcher.profile_scratch_size or getattr(launcher, "gsan_enabled", False):
+        return launcher, args
+    given: list[tuple[Any, ...]] = []
+    spy = copy.copy(launcher)
+    spy.launch = lambda *inner: given.append(inner)
+    spy(*args)
+    return launcher.launch, given[0]
+
+
+def _encoded(args: Sequence[Any], formats: Iterator[Any]) -> tuple[Any, ...]:
+    """`args` as Triton would hand them on: each descriptor becomes its tensor map, its shape and its strides."""
+    from fusepass.kernels.runtime.triton_compat import tensor_map_encoder
+
+    flat: list[Any] = []
+    for arg in args:
+        if type(arg) is Descriptor:
+            encode, element = tensor_map_encoder(next(formats))
+            zero_padding = 0
+            tensor_map = _TensorMap(encode, (*element, list(arg.shape), list(arg.strides), zero_padding))
+            flat += _Call(tensor_map.at, (arg.base,)), *arg.shape, *arg.strides
+        else:  # from Triton 3.7 on, the kernel's own arguments are one tuple
+            flat.append(_encoded(arg, formats) if type(arg) is tuple else arg)
+    return tuple(flat)
+
+
+@functools.lru_cache(maxsize=1024)
+def _factory(arguments: str, constants: int) -> Callable[..., Any]:
+    """Shared by all lengths, since compiling the expression takes longer than planning a launch."""
+    names = "".join(f", _{at}" for at in range(constants))
+    return eval(f"lambda launch{names}: lambda tensors, addresses, stream: launch({arguments})")

@@ -1,0 +1,248 @@
+"""An op's host side as a program: allocations and launches, worked out once for each layout of its arguments.
+
+Going through Triton's argument binding on every call would cost more than the kernels take at a few hundred
+residues. A program holds sizes and compiled kernels, never a tensor.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusepass._torch import cuda
+from fusepass.kernels.runtime import hopper
+from fusepass.kernels.runtime.launcher import Address, Descriptor, Loose, as_compiled, direct_launcher, replaced
+from fusepass.kernels.runtime.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
+
+_MOST_KEYS = 1024  # for each op
+_MOST_LAYOUTS = 32  # under one key
+_LARGEST_GRID = 2**31 - 1, 65535, 65535  # so whatever grows with the data goes on the first axis
+DEFAULT_OPTIONS = {"enable_fp_fusion": True}  # Triton's own default follows the environment, and is to change in 3.10
+_META = torch.device("meta")
+
+Step = Callable[[list[Any], list[int], int], None]  # given the slots' tensors, their addresses and the stream
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Stands for the memory in a slot, seen with the shape, strides and dtype of a meta tensor."""
+
+    slot: int
+    meta: Tensor
+    offset: int | None = None  # in bytes, if it is one of several vectors in the slot
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.meta.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.meta.stride()
+
+    def tensor(self, tensors: list[Any]) -> Tensor:
+        if self.offset is None:
+            return tensors[self.slot]
+        return tensors[self.slot].view(torch.uint8).narrow(0, self.offset, self.meta.nbytes).view(self.meta.dtype)
+
+
+@functools.cache
+def capability(device: torch.device) -> int:
+    """90 for sm_90. The interpreter runs with an H100's tiles, so that tests on a CPU cover those."""
+    if device.type != "cuda":
+        return 90
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+@functools.cache
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
+
+
+class Program:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.capability = device, capability(device)
+        self.processors, self.hopper = processors(device), hopper.runs_on(device.type, self.capability)
+        self._current_stream = cuda.stream_getter(device)
+        self._slots = 0
+        self._misaligned: set[int] = set()
+        self._steps: list[Step] = []
+        self._quickened = False
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Buffer:
+        meta = torch.empty(shape, dtype=dtype, device=_META)
+        buffer = self._new_buffer(meta if strides is None else meta.as_strided(shape, strides))
+        allocate = functools.partial(cuda.allocator(self.device), tuple(shape), buffer.strides, dtype)
+        slot = buffer.slot
+
+        def step(tensors: list[Any], addresses: list[int], stream: int) -> None:
+            tensors[slot] = tensor = allocate()
+            addresses[slot] = tensor.data_ptr()
+
+        self._steps.append(step)
+        return buffer
+
+    def vectors(self, *kinds: tuple[int, torch.dtype]) -> list[Buffer]:
+        """Vectors of these lengths and dtypes, in one allocation."""
+        metas = [torch.empty(length, dtype=dtype, device=_META) for length, dtype in kinds]
+        *offsets, end = itertools.accumulate((-(-meta.nbytes // 512) * 512 for meta in metas), initial=0)
+        slot = self.empty([end // 4], torch.float32).slot
+        return [Buffer(slot, meta, offset) for meta, offset in zip(metas, offsets, strict=True)]
+
+    def free(self, *buffers: Buffer) -> None:
+        """Lets later allocations use their memory."""
+        slots = [buffer.slot for buffer in buffers]
+
+        def step(tensors: list[Any], addresses: list[int], stream: int) -> None:
+            for slot in slots:
+                tensors[slot] = None
+
+        self._steps.append(step)
+
+    def call(self, function: Callable[..., Any], *buffers: Buffer) -> None:
+        """Calls `function` on the slots' tensors, in the shapes that they were given or allocated with."""
+        self._steps.append(lambda tensors, addresses, stream: function(*[buffer.tensor(tensors) for buffer in buffers]))
+
+    def launch(self, kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None:
+        """Buffers among `args`, also in tuples, become pointers. A `Descriptor` has one as its base."""
+        if any(map(operator.gt, grid, _LARGEST_GRID)):
+            raise ValueError(f"the tensors are too large for one launch of {kernel.__name__}: split their batch")
+        if Descriptor in map(type, args):  # encoding one needs the thread to have a context, which this gives it
+            self.call(torch.cuda.is_current_stream_capturing)
+        self._steps.append(_Launch(kernel, (*grid, 1, 1)[:3], args, DEFAULT_OPTIONS | options, self.device))
+
+    def contiguous(self, buffer: Buffer) -> Buffer:
+        if buffer.meta.is_contiguous():
+            return buffer
+        copy, shape, strides = self.empty(buffer.shape, buffer.meta.dtype), buffer.shape, buffer.strides
+        self.call(lambda target, source: target.copy_(source.as_strided(shape, strides)), copy, buffer)
+        return copy
+
+    def batched(self, buffer: Buffer, shape: Sequence[int], trailing: int) -> Buffer:
+        """Broadcast to `shape`, with all but the `trailing` dimensions as one. It is copied only if it must be."""
+        buffer = Buffer(buffer.slot, buffer.meta.expand(shape))
+        try:
+            return Buffer(buffer.slot, buffer.meta.view(-1, *shape[-trailing:]))
+        except (RuntimeError, ValueError):
+            return self.batched(self.contiguous(buffer), shape, trailing)
+
+    def is_aligned(self, buffer: Buffer) -> bool:
+        """To 16 bytes, on every call of this program."""
+        return buffer.slot not in self._misaligned
+
+    def _new_buffer(self, meta: Tensor) -> Buffer:
+        self._slots += 1
+        return Buffer(self._slots - 1, meta)
+
+    def _stand_in(self, tensor: Tensor) -> Buffer:
+        if tensor.data_ptr() & 15:
+            self._misaligned.add(self._slots)
+        return self._new_buffer(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META))
+
+    def _run(self, inputs: list[Tensor], addresses: list[int], result: int | list[int]) -> Any:
+        spare = [0] * (self._slots - len(inputs))
+        tensors = [*inputs, *spare]
+        addresses += spare
+        stream = self._current_stream()
+        for step in self._steps:
+            step(tensors, addresses, stream)
+        return tensors[result] if type(result) is int else list(map(tensors.__getitem__, result))  # type: ignore[arg-type]
+
+    def _quicken(self) -> None:
+        """On the second call, since a growing sequence has many layouts that come only once."""
+        self._steps = [step.quickened() if isinstance(step, _Launch) else step for step in self._steps]
+        self._quickened = True
+
+
+def programmed(build: Callable[..., Buffer | list[Buffer]]) -> Callable[..., Any]:
+    """Turns `build(program, buffers, *settings)` into a function of `(tensors, *settings)`.
+
+    It gives a tensor or a list of them, as `build` does. The settings are hashable, and the tensors are on the
+    current device.
+    """
+    programs: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Program, int | list[int]]]] = {}
+
+    @functools.wraps(build)
+    def run(tensors: list[Tensor], *settings: Any) -> Any:
+        addresses = list(map(Tensor.data_ptr, tensors))
+        misaligned = functools.reduce(operator.or_, addresses) & 15 and tuple(address & 15 for address in addresses)
+        distinct, repeats = (tensors, ()) if len(set(addresses)) == len(addresses) else _without_repeats(tensors)
+        key = tensors[0].shape, len(tensors), misaligned, repeats, settings
+        known = programs.get(key, ())
+        for same_layout, program, result in known:
+            if same_layout(*distinct):
+                if not program._quickened:
+                    program._quicken()
+                return program._run(tensors, addresses, result)
+        program = Program(tensors[0].device)
+        built = build(program, [program._stand_in(tensor) for tensor in tensors], *settings)
+        result = built.slot if isinstance(built, Buffer) else [buffer.slot for buffer in built]
+        if len(programs) >= _MOST_KEYS:
+            programs.clear()
+        results = program._run(tensors, addresses, result)  # first, so that every launch of a known one has its kernel
+        programs[key] = [(cuda.layout_check(distinct), program, result), *known][:_MOST_LAYOUTS]
+        return results
+
+    return run
+
+
+def _without_repeats(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[int, ...]]:
+    """Each object once, as the layout check demands, and where each of `tensors` first stands."""
+    first: dict[int, int] = {}
+    repeats = tuple(first.setdefault(id(tensor), at) for at, tensor in enumerate(tensors))
+    return [tensors[at] for at in first.values()], repeats
+
+
+def launch_slowly(kernel: Any, grid: tuple[int, ...], device: torch.device, args: Sequence[Any], options: Any) -> Any:
+    """Triton's own way in, which compiles if need be. Gives the compiled kernel, or None in the interpreter."""
+    if device.type != "cuda":
+        from fusepass.kernels.runtime.interpreter import interpret
+
+        return interpret(kernel, grid, tuple(replaced(args, Loose, int)))
+    args = replaced(args, Descriptor, Descriptor.for_triton)
+    build = functools.partial(kernel.run, *as_compiled(args), grid=grid, warmup=True)
+    with compiling(kernel):
+        compiled = build(**options)
+        if is_at_risk(compiled):
+            compiled = build(**options | WITHOUT_DESCRIPTORS)
+    compiled[grid](*args)
+    return compiled
+
+
+def compiling(kernel: Any) -> AbstractContextManager[None]:
+    """The context in which Triton is to compile this kernel."""
+    if not kernel.is_gluon():
+        return nullcontext()
+    from fusepass.kernels.runtime.triton_compat import compiling_gluon
+
+    return compiling_gluon()
+
+
+class _Launch:
+    """A step that goes through Triton, and keeps the kernel that it got."""
+
+    def __init__(
+        self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any], device: torch.device
+    ) -> None:
+        self._slowly = functools.partial(launch_slowly, kernel, grid, device, options=options)
+        self._grid, self._args, self._compiled = grid, args, None
+
+    def __call__(self, tensors: list[Any], addresses: list[int], stream: int) -> None:
+        self._compiled = self._slowly(replaced(self._args, Buffer, lambda buffer: buffer.tensor(tensors)))
+
+    def quickened(self) -> Step:
+        if self._compiled is None:
+            return self
+        return direct_launcher(self._compiled, self._grid, replaced(self._args, Buffer, _address))
+
+
+def _address(buffer: Buffer) -> Address:
+    return Address(f"addresses[{buffer.slot}]" + (f" + {buffer.offset}" if buffer.offset else ""))

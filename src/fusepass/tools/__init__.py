@@ -1,0 +1,1 @@
+"""The `fusepass` command, `explain`, `verify` and the demo."""

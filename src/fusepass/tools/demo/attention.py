@@ -1,0 +1,77 @@
+"""Attention as models write it out, with inputs on the default device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusepass.tools.demo.workload import Workload
+
+
+class Attention(nn.Module):
+    def __init__(self, scale: float, causal: bool = False) -> None:
+        super().__init__()
+        self.scale, self.causal = scale, causal
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *biases: Tensor) -> Tensor:
+        if k.shape[1] < q.shape[1]:
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scores = q @ k.transpose(-1, -2)
+        scores = scores if self.scale == 1 else scores * self.scale
+        for bias in biases:
+            scores = scores + bias
+        if self.causal:
+            future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+            scores = scores.masked_fill(future, -math.inf)
+        return scores.softmax(-1) @ v
+
+
+def attention(
+    batch: int,
+    heads: int,
+    length: int,
+    dim: int,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    queries: int | None = None,
+    groups: int = 1,
+    mask: str = "none",
+    pair_bias: bool = False,
+    scaled: bool = True,
+    train: bool = False,
+) -> Workload:
+    """`mask` is "none", "causal", "causal data" (the same, but as an input) or "keys" (a tenth of them, at random)."""
+    queries = queries or length
+    randn = partial(torch.randn, dtype=dtype, requires_grad=train)
+    q, k, v = randn(batch, heads, queries, dim), *(randn(batch, heads // groups, length, dim) for _ in range(2))
+    biases = []
+    if mask == "keys":
+        biases.append(-1e9 * (torch.rand(batch, 1, 1, length) < 0.1).to(dtype))
+    elif mask == "causal data":
+        biases.append(torch.full((batch, 1, queries, length), torch.finfo(dtype).min, dtype=dtype).triu(1))
+    if pair_bias:
+        biases.append(randn(1, heads, queries, length))
+    model = Attention(dim**-0.5 if scaled else 1.0, mask == "causal")
+    flops = 4 * batch * heads * queries * length * dim * (3.5 if train else 1) / (2 if "causal" in mask else 1)
+    least_bytes = (2 * q.nbytes + 2 * k.nbytes + sum(bias.nbytes for bias in biases)) * (3 if train else 1)
+    peers: dict[str, Callable[..., Tensor]] = {"flex": _flex()} if len(biases) == 2 else {"sdpa": partial(_sdpa, model)}
+    return Workload(model, (q, k, v, *biases), least_bytes, int(flops), peers)
+
+
+def _sdpa(model: Attention, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+    grouped = k.shape[1] < q.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, bias, is_causal=model.causal, scale=model.scale, enable_gqa=grouped)
+
+
+def _flex() -> Callable[..., Tensor]:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def triangle(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, pair: Tensor) -> Tensor:
+        return flex_attention(q, k, v, lambda s, b, h, i, j: s + mask[b, 0, 0, j] + pair[0, h, i, j])  # type: ignore[return-value]
+
+    return torch.compile(triangle, dynamic=False)

@@ -1,0 +1,63 @@
+"""Modulations and gates over segments of rows, as video diffusion models write them."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusepass.tools.demo.workload import Workload
+
+_TABLE_ROWS = 9
+
+
+class Loop(nn.Module):
+    """Over segments of growing length, as of text, audio and video."""
+
+    def __init__(self, rows: int, count: int) -> None:
+        super().__init__()
+        cuts = [at + (rows - count) * at**3 // count**3 for at in range(count + 1)]
+        self.spans = [(a, b, 4 * at % _TABLE_ROWS) for at, (a, b) in enumerate(itertools.pairwise(cuts))]
+
+
+class Modulate(Loop):
+    def forward(self, x: Tensor, shift: Tensor, scale: Tensor, weight: Tensor | None = None) -> Tensor:
+        x = x if weight is None else F.rms_norm(x, weight.shape, weight, 1e-5)
+        for a, b, row in self.spans:
+            x[a:b].mul_(1 + scale[row].to(x.dtype)).add_(shift[row].to(x.dtype))
+        return x
+
+
+class Gate(Loop):
+    def forward(self, x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
+        for a, b, row in self.spans:
+            x[a:b].addcmul_(update[a:b], gate[row].to(x.dtype))
+        return x
+
+
+class Gathered(nn.Module):
+    """As diffusers writes MiniMax H3."""
+
+    def forward(self, x: Tensor, shift: Tensor, scale: Tensor, weight: Tensor, index: Tensor) -> Tensor:
+        shift, scale = (table.index_select(0, index).to(x.dtype) for table in (shift, scale))
+        return F.rms_norm(x, weight.shape, weight, 1e-5) * (1 + scale) + shift
+
+
+def segments(kind: str, rows: int, width: int, count: int = 4, train: bool = False) -> Workload:
+    """In bf16. `kind` is "modulate", "gate", "norm" or "gathered"."""
+    x, weight = torch.randn(rows, width, dtype=torch.bfloat16), torch.randn(width, dtype=torch.bfloat16)
+    shift, scale = (0.01 * torch.randn(_TABLE_ROWS, width) for _ in range(2))
+    if kind == "gate":
+        return Workload(Gate(rows, count), (x, torch.randn_like(x), scale), 3 * x.nbytes, 0, in_place=True)
+    model, least_bytes = Modulate(rows, count), x.nbytes * (5 if train else 2)
+    if kind == "modulate":
+        return Workload(model, (x, shift, scale), least_bytes, 0, in_place=True)
+    narrow = kind == "gathered" and not train  # eager sums a gathered table's gradient in the table's dtype
+    tables = [table.to(x.dtype) if narrow else table for table in (shift, scale)]
+    args = tuple(tensor.requires_grad_(train) for tensor in (x, *tables, weight))
+    if kind == "norm":
+        return Workload(model, args, least_bytes, 0)
+    index = torch.cat([torch.full((b - a,), row) for a, b, row in model.spans])
+    return Workload(Gathered(), (*args, index), least_bytes, 0)

@@ -1,0 +1,72 @@
+"""`explain`: the report that a GPU would give, without compiling a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fusepass._torch import dynamo
+from fusepass.backend import options_for
+from fusepass.backend.driver import has_candidates, survey
+from fusepass.backend.fallback import attempt
+from fusepass.backend.retracing import join_graph
+from fusepass.options import Options
+from fusepass.report import Report, Site, record
+from fusepass.tools.reach import reachable
+from fusepass.tools.state import off_the_graph, preserved
+
+Inspector = Callable[[GraphModule, Options], list[Site]]
+
+
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """What would fuse on a GPU if `model` were compiled and called with these arguments. It needs no GPU.
+
+    The model runs once, eagerly, in the caller's grad and autocast modes. The model, its arguments and the random
+    state are put back afterwards. A model that is compiled already lends its options, and if only parts of it are,
+    the report is of those.
+    """
+    with record() as report:
+        trial_run(model, args, kwargs, survey)
+    return report
+
+
+def inspecting(inspector: Inspector, options: Options) -> Callable[..., Any]:
+    """A backend that shows `inspector` the graphs that fusepass would get, and then runs them eagerly."""
+
+    def backend(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+        def work() -> list[Site]:
+            join_graph(module, has_candidates)
+            return inspector(module, options)
+
+        attempt(module, work).publish()
+        return module.forward
+
+    return backend
+
+
+def trial_run(model: Any, args: Any, kwargs: Any, inspector: Inspector) -> None:
+    if not callable(model):
+        raise TypeError(f"the model must be a module or a function, not {type(model).__name__}")
+    items = reachable(model, (args, kwargs))
+    compiled = (found for found in map(dynamo.backend_of, items) if found[0] is not None)
+    backend, settings = next(compiled, (None, {}))
+    graphs = []
+
+    def noting(module: GraphModule, options: Options) -> list[Site]:
+        graphs.append(module)
+        return inspector(module, options)
+
+    def run(function: Callable[..., Any]) -> None:
+        given, keywords = off_the_graph((args, kwargs))
+        # The stance is for parts that are compiled already.
+        with preserved(items), dynamo.throwaway_compilation(), torch.compiler.set_stance(force_backend=backend):
+            function(*given, **keywords)
+
+    backend = inspecting(noting, options_for(backend, settings.get("options")))
+    if not dynamo.is_compiled(model) and any(map(dynamo.is_compiled, items)):
+        run(model)
+    if not graphs:  # it has no compiled part, or calls none
+        run(torch.compile(dynamo.uncompiled(model), backend=backend, dynamic=False))
