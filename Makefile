@@ -20,7 +20,7 @@ test-all: $(VENV)/installed
 
 # Every launch configuration for every chip, further than `test-all` takes them. It needs hours of CPU time, and no GPU.
 chips: $(VENV)/installed
-	FUSEPASS_TEST_CHIPS=$(DEPTH) OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal tests/test_chips.py $(ARGS)
+	FUSEPASS_TEST_CHIPS=$(DEPTH) OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal tests/layers/kernels/test_chips.py $(ARGS)
 
 fuzz: $(VENV)/installed
 	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)

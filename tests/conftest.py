@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 import pytest
 import torch
 from filelock import FileLock, Timeout
-from memory import poisoning
+from helpers.memory import poisoning
 
 from fusepass.kernels.attention import backward as attention_backward
 from fusepass.kernels.attention import forward as attention_forward

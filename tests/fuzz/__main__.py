@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
-from support import DEVICE
+from helpers.support import DEVICE
 
 from fusepass.kernels.trimul import plan
 from fuzz.oracle import check

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 import torch
-from layouts import laid_out
-from memory import poisoning, within_bounds
-from support import (
+from helpers.layouts import laid_out
+from helpers.memory import poisoning, within_bounds
+from helpers.support import (
     BF16,
     DEVICE,
     FLOOR,

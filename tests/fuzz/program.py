@@ -9,8 +9,8 @@ from dataclasses import MISSING, dataclass, fields
 
 import torch
 import torch.nn.functional as F
-from layouts import laid_out
-from support import DEVICE
+from helpers.layouts import laid_out
+from helpers.support import DEVICE
 
 LENGTHS = "BNLQK"  # the sizes that a dynamic program's second call changes
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import hypothesis
+from helpers.layouts import LAYOUTS
 from hypothesis import strategies
-from layouts import LAYOUTS
 
 from fuzz.edits import EDITS, Editor
 from fuzz.oracle import eager_accepts

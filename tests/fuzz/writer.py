@@ -1,7 +1,7 @@
 """Makes choices through hypothesis, and collects a program's inputs and lines."""
 
+from helpers.layouts import LAYOUTS
 from hypothesis import strategies
-from layouts import LAYOUTS
 
 
 class Dice:

@@ -1,0 +1,453 @@
+"""Attention's Gluon kernels: against the formula and the portable kernels on an H100, and their builds anywhere."""
+
+import itertools
+import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from helpers.attention import compare, randn
+from helpers.layouts import laid_out
+from helpers.offline import barriers_under_other_memory, compiled, float_tile_starts, needs_of, recording
+from helpers.sass import overwritten_operands
+from helpers.scenarios import ON_HOPPER
+from helpers.support import BF16, DEVICE, FLOOR, FP16, FP32, check, check_training, forms, rewritten
+
+import fusepass
+from fusepass.kernels.attention.hopper import rota, tuning
+from fusepass.kernels.runtime import hopper, program
+from fusepass.kernels.runtime.machine_code import is_at_risk
+from fusepass.ops import _attention, attention
+from fusepass.patterns.attention import sdpa_call
+
+FORWARD, BACKWARD = "attend_on_hopper", "key_gradients_on_hopper"
+QUERY, PAIR = "query_gradient_on_hopper", "pair_gradient_on_hopper"
+GLUON_KERNELS = {FORWARD, QUERY, PAIR, BACKWARD}
+BUILT_WITH_OTHERS = {"query_gradient", "key_gradients", "pair_gradient", "key_gradients_with_pairs"}
+HALF = [(dtype, dim, causal) for dtype in (BF16, FP16) for dim in (64, 128) for causal in (False, True)]
+
+
+@pytest.fixture
+def at_any_size(monkeypatch):
+    for patch in ON_HOPPER:
+        monkeypatch.setattr(*patch)
+
+
+def heads_last(batch, heads, length, dim, dtype=BF16):
+    """As a slice of a packed projection."""
+    return randn(batch, length, 2, heads, dim, dtype=dtype)[:, :, 1].transpose(1, 2)
+
+
+def grouped(queries, keys, dim, dtype=BF16):
+    return heads_last(2, 6, queries, dim, dtype), *(heads_last(2, 3, keys, dim, dtype) for _ in "kv")
+
+
+def triangle(rows=7, length=200, batch=2):
+    q, k, v = (randn(batch, rows, length, 2, 32, dtype=BF16).transpose(2, 3) for _ in "qkv")
+    pair = randn(batch, 1, length, length, 2, dtype=BF16).movedim(-1, 2)
+    return q, k, v, -1e9 * (randn(batch, rows, 1, 1, length) > 1).to(BF16), pair
+
+
+def results(tensors, train, **settings):
+    """Any tensors after q, k and v are biases."""
+    q, k, v, *bias = tensors = [x.detach().requires_grad_(train) for x in tensors]
+    with torch.set_grad_enabled(train):
+        out = attention(q, k, v, **{"bias": bias} | settings)
+        return [out.detach(), *torch.autograd.grad(out, tensors, out.detach().cos())] if train else [out]
+
+
+def written(q, k, v, causal=False):
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = (x.repeat_interleave(group, 1) for x in (k, v))
+    scores = q @ k.mT / 8
+    keep = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
+    return (scores.masked_fill(~keep, -math.inf) if causal else scores).softmax(-1) @ v
+
+
+def with_biases(summed_first, q, k, v, mask, pair):
+    return (q @ k.mT + (mask + pair) if summed_first else q @ k.mT + mask + pair).softmax(-1) @ v
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def kernels_for(*tensors, train=False, **settings):
+    with recording(90, gluon=True) as launches:
+        results(tensors, train, **settings)
+    return [launch for launch in launches if launch.name in GLUON_KERNELS]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hopper.is_tested_release(), reason="needs a release of Triton whose Gluon is tested")
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in tuning._TABLE if key[0] not in BUILT_WITH_OTHERS])
+def test_every_entry_of_the_table_builds(kind, dim, causal, tmp_path):
+    dtype = {"quick": FP32, "shifted": FP16}.get(kind, BF16)
+    backward = {"saving": [QUERY, BACKWARD], "saving_with_pairs": [PAIR, BACKWARD]}.get(kind, [])
+    bias = [empty(4, 1, 1, 200), empty(2, 200, 200)] * (dim == 32)
+    launches = kernels_for(*[empty(4, 2, 200, dim, dtype=dtype)] * 3, *bias, train=bool(backward), causal=causal)
+    assert [launch.name for launch in launches] == [FORWARD, *backward]
+    for kernel in (compiled(launch, 90) for launch in launches):
+        assert needs_of(kernel).fit(90) and not is_at_risk(kernel) and "cp.async.bulk.tensor" in kernel.asm["ptx"]
+        most_waits = kernel.asm["sass"].count("HGMMA") // 4
+        if kernel.name == FORWARD and kind == "saving_with_pairs":  # its source has one for three instructions
+            most_waits = kernel.asm["ptx"].count("wgmma.wait_group")
+        assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= most_waits, "serialised"
+        assert not barriers_under_other_memory(kernel, 90) and not overwritten_operands(kernel, tmp_path)
+        starts = float_tile_starts(kernel, 90)
+        assert starts and not any(start % 128 for start in starts), "TMA faults on any other"
+        store = "global.shared::cta.bulk_group" if backward else "st.global.v4"
+        assert dtype == FP32 or store in kernel.asm["ptx"], "narrow stores cost a tenth of the time"
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "pair", "expected"),
+    [
+        (384, 384, (4, 384, 384), [FORWARD, PAIR, BACKWARD]),
+        (320, 320, (4, 320, 320), [FORWARD, PAIR]),  # ragged tiles cost dK and dV all that they gain
+        (384, 384, (384, 4, 384, 384), []),  # no matrices share it
+        (384, 384, (1, 384, 384), [FORWARD, PAIR, BACKWARD]),
+        (384, 384, (384, 1, 384, 384), []),  # too few do
+        (384, 380, (4, 380, 380), [FORWARD]),  # the statistics' rows are out of line for TMA
+        (640, 640, (4, 640, 640), []),
+    ],
+)
+def test_which_triangle_steps_they_take(rows, length, pair, expected):
+    launches = kernels_for(*[empty(rows, 4, length, 32)] * 3, empty(*pair), train=True)
+    assert [launch.name for launch in launches] == expected
+
+
+@pytest.mark.parametrize(
+    ("length", "kv_heads", "expected"),
+    [
+        (2048, 12, [FORWARD, QUERY, BACKWARD]),
+        (1024, 12, [FORWARD, BACKWARD]),
+        (2048, 4, [FORWARD, QUERY]),
+        (2044, 12, [FORWARD]),
+    ],
+)
+def test_which_causal_steps_they_take(length, kv_heads, expected):
+    tensors = (empty(8, heads, length, 64) for heads in (12, kv_heads, kv_heads))
+    assert [launch.name for launch in kernels_for(*tensors, train=True, causal=True)] == expected
+
+
+def test_a_pair_bias_that_only_repeats_in_memory_gets_a_gradient_for_each_matrix():
+    x = empty(384, 4, 384, 32)
+    launches = kernels_for(x, x, x, empty(4, 384, 384).expand(384, 4, 384, 384), train=True)
+    assert PAIR not in [launch.name for launch in launches]
+
+
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ((4, 2, 200, 48), {}),
+        ((4, 2, 200, 64), {"scale": -0.1}),
+        ((4, 2, 200, 64), {"window": (50, 0)}),
+        ((4, 2, 200, 64), {"softcap": 3.0}),
+        ((4, 2, 200, 64), {"dropout": 0.1}),
+        ((4, 2, 200, 64), {"sinks": empty(2)}),
+        ((4, 2, 200, 64), {"mask": empty(200, 200, dtype=torch.bool)}),
+        ((4, 2, 200, 32), {"bias": empty(4, 1, 1, 200)}),
+        ((4, 2, 200, 32), {"bias": empty(4, 2, 200, 200)}),
+        ((4, 2, 200, 32), {"bias": empty(2, 200, 200, dtype=FP32)}),
+        ((4, 2, 200, 32), {"bias": [empty(2, 200, 200)] * 2}),
+        ((4, 2, 200, 32), {"bias": [empty(2, 200, 200), empty(4, 1, 200, 1)]}),
+        ((4, 2, 200, 32), {"bias": empty(2, 200, 200), "causal": True}),
+        ((4, 2, 520, 32), {"bias": empty(2, 520, 520)}),
+    ],
+)
+def test_other_forms_take_the_portable_kernels(shape, settings):
+    assert not kernels_for(*[empty(*shape)] * 3, **settings)
+
+
+@pytest.mark.usefixtures("at_any_size")
+def test_so_do_other_layouts():
+    x = empty(4, 2, 200, 64)
+    odd = empty(x.numel() + 1)[1:].view_as(x), empty(4, 2, 200, 68)[..., :64], empty(4, 2, 64, 200).mT
+    assert kernels_for(x, x, x) and not any(kernels_for(x, k, x) for k in (*odd, x[:, :, :1].expand_as(x)))
+    assert not kernels_for(x, x[:, :, :100], x[:, :, :100], causal=True), "its first rows keep no key"
+    assert not kernels_for(*[empty(3, 3, 3, 3, 200, 64)[:2, :2, :2, :2]] * 3)
+
+
+@pytest.mark.parametrize(
+    ("heads", "length", "causal", "pays"),
+    [
+        (64, 4096, False, True),
+        (16, 4096, True, True),
+        (8, 1024, False, False),  # few scores
+        (1024, 512, False, False),  # short
+        (256, 1032, False, False),  # its last tiles are nearly empty
+        (9, 4096, False, False),  # so is its second wave
+        (1, 16384, True, False),  # no program has a short tile beside its long one
+    ],
+)
+def test_they_take_only_calls_that_fill_the_gpu(heads, length, causal, pays):
+    assert bool(kernels_for(*[empty(1, heads, length, 64)] * 3, causal=causal)) == pays
+
+
+@pytest.mark.parametrize(
+    ("tensors", "train", "gluon", "runner"),
+    [
+        (lambda: [empty(2, 4, 72, 64)] * 3, False, True, "Triton"),
+        (lambda: [empty(2, 4, 72, 64)] * 3, True, True, "Triton"),
+        (lambda: [empty(2, 4, 72, 64)] * 3, False, False, "SDPA"),
+        (lambda: [empty(2, 72, heads, 128).transpose(1, 2) for heads in (4, 2, 2)], False, True, "Triton"),
+        (lambda: [empty(2, 72, 4, 64).transpose(1, 2)] * 3, False, True, "Triton"),
+        (lambda: empty(2, 72, 3, 4, 64).permute(2, 0, 3, 1, 4), True, True, "Triton"),
+        (lambda: [empty(2, 4, 72, 64)] * 2 + [empty(2, 4, 1, 64).expand(2, 4, 72, 64)], False, True, "SDPA"),
+        (lambda: [empty(2, heads, 72, 64) for heads in (4, 2, 2)], True, True, "SDPA"),
+        (lambda: [empty(2, 4, 70, 64)] * 3, True, True, "SDPA"),
+        (lambda: [empty(2, 4, 72, 96)] * 3, False, True, "SDPA"),
+        (lambda: [empty(2, 4, 64, 72).mT] * 3, False, True, "SDPA"),
+        (lambda: [empty(2, 4, 72, 68)[..., :64]] * 3, False, True, "SDPA"),
+    ],
+)
+def test_sdpa_gives_way_only_where_the_gluon_kernels_run(at_any_size, monkeypatch, tensors, train, gluon, runner):
+    monkeypatch.setattr(sdpa_call, "has_cudnn", lambda device: True)
+    monkeypatch.setattr(sdpa_call, "_is_large", lambda *sizes: True)
+    monkeypatch.setattr(_attention, "obstacle", lambda device, interpret: None)
+    monkeypatch.setattr(tuning, "beats_cudnn", lambda kind, dim, causal, *sizes: bool(tuning.tiles(kind, dim, causal)))
+    args = [x.detach().requires_grad_(train) for x in tensors()]
+    with recording(90, gluon) as launches, fusepass.record() as report, torch.set_grad_enabled(train):
+        result = rewritten(partial(written, causal=True), force=False)(*args)
+        if train:
+            result.backward(torch.empty_like(result))
+    assert forms(report) == [f"{runner}: causal"]
+    expected = [FORWARD, QUERY, BACKWARD][: 3 if train else 1] if runner == "Triton" else []
+    assert [launch.name for launch in launches] == expected
+
+
+@pytest.mark.parametrize("summed_first", [False, True])
+def test_the_portable_forward_rounds_two_biases_as_this_backward_does(at_any_size, monkeypatch, summed_first):
+    """Otherwise the rebuilt scores would not meet the saved maxima."""
+    monkeypatch.delitem(tuning._TABLE, ("saving_with_pairs", 32, False))
+    monkeypatch.setattr(_attention, "obstacle", lambda device, interpret: None)
+    args = [x.requires_grad_() for x in (*(empty(6, 2, 72, 32) for _ in "qkv"), empty(6, 1, 1, 72), empty(2, 72, 72))]
+    with recording(90, gluon=True) as launches, torch.enable_grad():
+        result = rewritten(partial(with_biases, summed_first))(*args)
+        result.backward(torch.empty_like(result))
+    forward = next(launch for launch in launches if launch.name == "attend")
+    assert [step.narrow for step in forward.P.steps.items] == [True, True]
+    assert [launch.name for launch in launches if launch.name in GLUON_KERNELS] == [PAIR, BACKWARD]
+
+
+@pytest.mark.parametrize("programs", [1, 2, 7, 114, 132])
+def test_the_causal_rota_has_each_tile_once_and_is_even(monkeypatch, programs):
+    """It is integer arithmetic, so it runs as plain Python."""
+    for name, function in list(vars(rota).items()):
+        if isinstance(function, triton.JITFunction):
+            monkeypatch.setattr(rota, name, function.fn)
+    gl = SimpleNamespace(where=lambda keep, a, b: a if keep else b, maximum=max, num_programs=lambda axis: programs)
+    monkeypatch.setattr(rota, "gl", gl)
+    for matrices, blocks in itertools.product((1, 2, 5, 16, 33, 96), (1, 2, 3, 8, 13, 32, 130)):
+        tiles, loads = [], [0] * programs
+        for own in range(programs):
+            gl.program_id = lambda axis, own=own: own
+            numbers = itertools.takewhile(lambda n, end=matrices * blocks: rota._dealt(n) < end, itertools.count())
+            mine = [rota._by_length(number, matrices, blocks) for number in numbers]
+            tiles, loads[own] = tiles + mine, sum(blocks - rank for _, rank in mine)
+        assert sorted(tiles) == list(itertools.product(range(matrices), range(blocks)))
+        assert max(loads) <= sum(loads) / programs + 2 * blocks
+
+
+@pytest.fixture
+def needs_hopper():
+    if not hopper.runs_on(DEVICE, program.capability(torch.device(DEVICE))):
+        pytest.skip("needs sm_90 and a release of Triton whose Gluon is tested")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "causal"), [(128, False), (128, True), (64, True)])
+def test_large_compiled_sites_take_it(needs_hopper, launches, dim, causal):
+    args = [heads_last(2, heads, 4096, dim) for heads in (8, 2, 2)]
+    report = check(partial(written, causal=causal), *args, compiler=partial(rewritten, force=False))
+    assert forms(report) == ["Triton: causal" if causal else "Triton: plain"] and launches == [FORWARD]
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("needs_hopper", "at_any_size")
+class TestOnHopper:
+    @pytest.fixture
+    def agree(self, launches, portably):
+        """Holds a call to the contract, and to the portable kernels' results."""
+
+        def run(q, k, v, *bias, train=False, **settings):
+            call = partial(results, (q, k, v, *bias), train, **settings)
+            theirs = portably(call)
+            assert not GLUON_KERNELS & set(launches)
+            ours = call()
+            expected = [FORWARD] if not train else [FORWARD, PAIR if bias else QUERY, BACKWARD]
+            assert [name for name in launches if name in GLUON_KERNELS] == expected
+            for mine, other, replayed in zip(ours, theirs, call(), strict=True):
+                torch.testing.assert_close(replayed, mine, rtol=0, atol=0, equal_nan=True)
+                finite = other.isfinite() & mine.isfinite()
+                mine, other = mine[finite].double(), other[finite].double()
+                assert (mine - other).norm() <= 3 * FLOOR[q.dtype] * other.norm()
+            compare(q, k, v, *bias, train=train, **settings)
+            launches.clear()
+
+        return run
+
+    @pytest.mark.parametrize(("dtype", "dim", "causal"), HALF)
+    def test_ragged_grouped_and_heads_last(self, agree, dtype, dim, causal):
+        for queries, keys in ((333, 333), (131, 901), (70, 77)):
+            agree(*grouped(queries, keys, dim, dtype), causal=causal)
+
+    @pytest.mark.parametrize("dim", [64, 128])
+    def test_whole_blocks(self, agree, dim):
+        agree(*grouped(384, 640, dim))
+
+    @pytest.mark.parametrize("causal", [False, True])
+    @pytest.mark.parametrize("dtype", [BF16, FP16])
+    def test_training(self, agree, dtype, causal):
+        for queries, keys in ((328, 331), (136, 901)):
+            agree(*(heads_last(2, 3, n, 64, dtype) for n in (queries, keys, keys)), train=True, causal=causal)
+
+    @pytest.mark.parametrize("causal", [False, True])
+    def test_grouped_heads_take_it_for_dq_alone(self, launches, causal):
+        for queries, keys in ((328, 331), (256, 384)):
+            compare(*grouped(queries, keys, 64), train=True, causal=causal)
+        assert set(launches) == {FORWARD, QUERY, "key_gradients"}
+
+    @pytest.mark.parametrize("causal", [False, True])
+    def test_keys_past_the_end_add_nothing_to_rows_of_very_low_scores(self, agree, causal):
+        """They read as zeros, whose weight would overflow."""
+        q, k, v = (heads_last(2, 3, 200, 64) for _ in "qkv")
+        q[..., 0], k[..., 0] = -120, 8
+        agree(q, k, v, train=True, causal=causal)
+
+    @pytest.mark.parametrize("processors", [1, 2, 3, 5, 7, 132])
+    def test_every_causal_tile_is_dealt_out(self, agree, monkeypatch, processors):
+        monkeypatch.setattr(program, "processors", lambda device: processors)
+        for heads, length in ((3, 648), (5, 512), (23, 120), (1, 1672), (40, 904)):
+            agree(*(heads_last(2, heads, length, 64) for _ in "qkv"), train=True, causal=True)
+
+    @pytest.mark.parametrize(("dtype", "dim", "train"), [(FP16, 128, False), (BF16, 128, False), (BF16, 64, True)])
+    def test_no_copy_overtakes_the_reads_of_its_slot(self, launches, dtype, dim, train):
+        """Tiles of one step are where the copying warp gets furthest ahead."""
+        call = partial(results, [heads_last(8, 32, 136, dim, dtype) for _ in "qkv"], train, causal=True)
+        first = call()
+        differing = sum((a != b).sum() for _ in range(200) for a, b in zip(first, call(), strict=True))
+        assert differing == 0 and FORWARD in launches
+
+    @pytest.mark.parametrize("causal", [False, True])
+    def test_queries_past_the_end_make_no_nan_of_an_infinite_key(self, portably, launches, causal):
+        q, k, v = (heads_last(2, 3, 200, 64) for _ in "qkv")
+        q[..., 0], k[..., 5, 0] = 1, -math.inf
+        call = partial(results, (q, k, v), True, causal=causal)
+        for mine, other in zip(call()[2:], portably(call)[2:], strict=True):
+            assert (mine - other).float().norm() <= 3 * FLOOR[BF16] * other.float().norm()
+        assert BACKWARD in launches
+
+    def test_a_causal_mask_under_which_no_query_reads_the_last_keys(self, launches):
+        args = [randn(2, 3, n, 64, dtype=BF16).requires_grad_() for n in (136, 901, 901)]
+        check_training(partial(written, causal=True), *args)
+        assert {FORWARD, QUERY, BACKWARD} <= set(launches)
+
+    @pytest.mark.parametrize(("dim", "causal"), [(64, False), (64, True), (128, False), (128, True)])
+    @pytest.mark.parametrize("shift", [-300, -50, 85, 3e4])
+    def test_scores_beyond_the_unshifted_range(self, agree, dim, causal, shift):
+        """In a few rows, so that warpgroups fail at different tiles, and some never."""
+        q, k, v = grouped(333, 333, dim)
+        k[..., 0], q[..., 0] = 8, 0
+        q[0, 1, 5, 0] = q[0, 4, 70:140, 0] = q[1, 5, -1, 0] = shift * dim**0.5 / 8
+        agree(q, k, v, causal=causal)
+
+    @pytest.mark.parametrize("size", [0.0, 1e-35, 1e30])
+    def test_values_beyond_the_unshifted_range(self, agree, size):
+        q, k, v = grouped(333, 333, 64)
+        agree(q.mul_(4), k, v.mul_(size))
+
+    @pytest.mark.parametrize("dim", [64, 128])
+    def test_one_key_far_ahead_gives_exactly_its_value(self, dim, launches):
+        q, k, v = grouped(333, 333, dim)
+        q[..., 1:], k[..., 0], k[:, :, 150, 0] = 0, 0, 1
+        q[..., 0] = torch.linspace(40, 70, 333)
+        assert torch.equal(attention(q, k, v, scale=1.0), v[:, :, 150:151].repeat_interleave(2, 1).expand_as(q))
+        assert launches == [FORWARD]
+
+    @pytest.mark.parametrize("value", [math.nan, math.inf])
+    @pytest.mark.parametrize("where", range(3))
+    @pytest.mark.parametrize(("dtype", "dim"), [(BF16, 64), (FP16, 128), (FP32, 64)])
+    def test_nan_and_inf_fall_where_eagers_do(self, agree, dtype, dim, where, value):
+        tensors = grouped(333, 333, dim, dtype)
+        tensors[where][1, 2, 200, 3] = value
+        agree(*tensors)
+
+    @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (77, 9)])
+    def test_triangle(self, agree, length, rows):
+        agree(*triangle(rows, length))
+
+    @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (40, 9)])
+    def test_triangle_in_training(self, agree, monkeypatch, length, rows):
+        monkeypatch.setattr(program, "processors", lambda device: max(4, length // 64))  # one for each block
+        agree(*triangle(rows, length), train=True)
+
+    @pytest.mark.parametrize("summed_first", [False, True])
+    def test_rows_under_a_mild_mask_get_gradients_that_fit_the_forward(self, launches, summed_first):
+        """A row's weights sum to 1, so dV sums to the number of queries."""
+        q, k, v, mask, pair = (x.contiguous().requires_grad_() for x in triangle())
+        with torch.enable_grad():
+            out = rewritten(partial(with_biases, summed_first))(q, k, v, mask.detach().fill_(-1e4), 16 * pair)
+            (d_v,) = torch.autograd.grad(out, v, torch.ones_like(out))
+        assert (d_v.float().sum(-2) / q.shape[-2] - 1).abs().max() < 0.01 and PAIR in launches
+
+    @pytest.mark.parametrize("processors", [8, 24, 132])
+    def test_the_pair_biases_gradient_in_pieces(self, agree, monkeypatch, processors):
+        monkeypatch.setattr(program, "processors", lambda device: processors)
+        agree(*triangle(29, 136), train=True)
+
+    def test_a_long_triangle_step_has_the_same_bits_each_time(self, launches, monkeypatch):
+        monkeypatch.setattr(program, "processors", lambda device: 132)
+        call = partial(results, triangle(300, 72), True)
+        first = call()
+        differing = sum((a != b).sum() for _ in range(100) for a, b in zip(first, call(), strict=True))
+        assert differing == 0 and {PAIR, BACKWARD} <= set(launches)
+
+    @pytest.mark.parametrize("train", [False, True])
+    def test_a_pair_bias_alone(self, agree, train):
+        q, k, v, _, pair = triangle()
+        agree(q, k, v, pair, train=train)
+
+    @pytest.mark.parametrize("train", [False, True])
+    @pytest.mark.parametrize("low", [-1e9, torch.finfo(BF16).min, -math.inf])
+    def test_triangle_with_wholly_masked_rows(self, agree, low, train):
+        q, k, v, mask, pair = triangle()
+        mask[0, 2] = mask[1, 4:] = mask[0, 0, ..., 64:] = mask[0, 1, ..., :130] = low
+        agree(q, k, v, mask, pair, train=train)
+
+    @pytest.mark.parametrize("large", [None, 0, 1, 2])
+    def test_float32_in_and_beyond_the_quick_range(self, agree, large):
+        tensors = grouped(333, 333, 64, FP32)
+        if large is not None:
+            tensors[large][1, 2, 332, 63] = 700
+        agree(*tensors)
+
+    @pytest.mark.parametrize("layout", ["shifted", "transposed"])
+    def test_what_tma_cannot_read_takes_the_portable_kernel(self, launches, layout):
+        q, k, v = (randn(2, 2, 136, 64, dtype=BF16) for _ in "qkv")
+        attention(q, k, v)
+        compare(q, laid_out(k, layout), v, train=False)
+        assert launches == [FORWARD, "attend"]
+
+    def test_a_cuda_graph_replays_on_new_data(self, launches):
+        tensors = [heads_last(2, 3, n, 64) for n in (328, 331, 331)]
+        step, graph = partial(results, tensors, True, causal=True), torch.cuda.CUDAGraph()
+        step()
+        with torch.cuda.graph(graph):
+            captured = step()
+        for tensor in tensors:
+            tensor.normal_()
+        graph.replay()
+        assert all(map(torch.equal, captured, step())) and {FORWARD, QUERY, BACKWARD} <= set(launches)
+
+    def test_a_new_thread_can_replay_a_launch(self, launches):
+        call = partial(attention, *grouped(333, 333, 64))
+        expected, _ = call(), call().sum()
+        with ThreadPoolExecutor(1) as pool:
+            assert torch.equal(pool.submit(call).result(), expected) and set(launches) == {FORWARD}

@@ -1,0 +1,159 @@
+"""Groups a sweep's launches by configuration: a kernel with its tiles, warps, stages, register limit and arithmetic.
+
+Launches of one configuration still differ, in their widths, biases or taps. A demand is a tuple that orders them by
+how much they ask of the chip. Where no one order will do, a kernel has several measures.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from fusepass.kernels.attention import tuning
+from helpers.offline import Launch, recording
+from helpers.sweeps import SWEEPS
+
+
+class Leader(NamedTuple):
+    demand: tuple
+    launch: Launch
+
+
+def _picked(constant, *names):
+    return {name: getattr(constant, name) for name in names}
+
+
+def _attention(launch):
+    """The widest heads come closest to the rule's estimate, since it overstates what a bias takes."""
+    plan, width = launch.P, tuning.padded(launch.P.dim)
+    tiled = [step.side for step in plan.steps.items if step.side.along_queries and step.side.along_keys]
+    tile_bytes = 0 if launch.name == "prepare" else sum(launch.tensors[s.index].meta.element_size() for s in tiled)
+    arithmetic = "quick" if plan.quick else "fp32" if plan.parts > 1 else "half"
+    work = tuning.Work(launch.name, arithmetic, plan.parts, width, tile_bytes, queries=0, keys=0, light=False)
+    estimate = tuning._shared_bytes(work, tuning.Tiles(plan.block_q, plan.block_k, 0, plan.stages, heads=plan.heads))
+    loops = plan.has_clear + plan.has_edges + plan.strands
+    demands = (width, estimate, loops), (estimate, width), (plan.unshifted, plan.dropout, width, estimate)
+    return _picked(plan, "parts", "quick", "block_q", "block_k", "stages", "heads"), *demands
+
+
+def _normalizing(launch, summed, tokens):
+    """For the trimul kernels that keep a whole normalised tile on the chip."""
+    plan = launch.P
+    demand = summed.padded, plan.gate_from == "recomputed", plan.plain_parts, plan.dim.padded + plan.hidden.padded
+    return {"parts": plan.parts, "tokens": tokens, "chunk": summed.chunk}, demand
+
+
+def _pack(launch):
+    plan = launch.P
+    return _picked(plan, "parts", "pack_channels"), (plan.dim.block + plan.hidden.block, launch.plain is not None)
+
+
+def _unnormalize(launch):
+    tiles = _picked(launch.S, "to_input", "tokens", "chunk", "depth")
+    return tiles | {"parts": launch.P.plain_parts}, (launch.S.padded, launch.P.gate == "first")
+
+
+def _weigh(launch):
+    return _picked(launch.S, "parts", "tile_rows", "tile_columns", "depth"), (len(launch.gradients), launch.S.padded)
+
+
+def _uncontract(launch):
+    tiles = _picked(launch, "OF_LEFT", "INCOMING", "PARTS", "ROWS", "COLUMNS", "DEPTH")
+    return tiles | {"in_fp32": launch.table is not None}, ()
+
+
+def _conv1d(launch):
+    plan, lanes = launch.P, launch.P.channel_lanes * launch.P.time_lanes
+    demand = launch.x[0].meta.element_size(), plan.taps, lanes * plan.steps, launch.X.tile, plan.inputs
+    return _picked(plan, "steps", "along_time") | {"lanes": lanes, "tile": launch.X.tile}, demand
+
+
+def _segments(launch):
+    plan = launch.P
+    demand = launch.x[0].meta.element_size(), launch.F.norm, (plan.stages - 1) * plan.width, plan.width
+    return _picked(plan, "rows", "columns", "chunks", "stages"), demand
+
+
+def _var_mean(launch):
+    plan = launch.P
+    demand = plan.stages * plan.unroll * plan.kept * plan.reduced * launch.x.meta.element_size(), not plan.once
+    return _picked(plan, "rows", "kept", "reduced", "unroll", "stages"), demand
+
+
+def _by_constants(launch):
+    """For a kernel that takes its tiles as plain numbers."""
+    pairs = zip(launch.kernel.params, launch.args, strict=True)
+    return {parameter.name: arg for parameter, arg in pairs if parameter.is_constexpr and isinstance(arg, int)}, ()
+
+
+# Each gives what sets the configuration apart, and then the launch's demand by each measure.
+_DESCRIPTIONS = {
+    **dict.fromkeys(("attend", "query_gradient", "key_gradients", "side_gradient", "prepare"), _attention),
+    "survey": lambda launch: (_picked(launch.P, "block_q", "block_k"), (launch.P.steps.count,)),
+    "schedule": _by_constants,
+    "transpose": _by_constants,
+    "merge": lambda launch: ({"pieces": launch.LENGTH}, (launch.P.value_dim,)),
+    "pack": _pack,
+    "project": lambda launch: _normalizing(launch, launch.P.dim, launch.P.project_tokens),
+    "output": lambda launch: _normalizing(launch, launch.P.hidden, launch.P.output_tokens),
+    "ungate_output": lambda launch: _normalizing(launch, launch.P.hidden, launch.TOKENS),
+    "ungate_sides": lambda launch: _normalizing(launch, launch.P.dim, launch.TOKENS),
+    "forward_in_fp32": lambda launch: _normalizing(launch, launch.P.dim, None),
+    "project_in_fp32": lambda launch: _normalizing(launch, launch.P.dim, None),
+    "ungate_sides_again": lambda launch: _normalizing(launch, launch.P.dim, None),
+    "unnormalize": _unnormalize,
+    "weigh": _weigh,
+    "crop": lambda launch: ({}, (launch.P.scaled,)),
+    "_uncontract": _uncontract,
+    **dict.fromkeys(("_contract", "_uncontract_both", "add_up"), _by_constants),
+    **dict.fromkeys(("convolve", "differentiate"), _conv1d),
+    "differentiate_stepwise": lambda launch: (_picked(launch.P, "along_time", "time_lanes"), (launch.P.inputs,)),
+    "add_parts": _by_constants,
+    **dict.fromkeys(("modulate", "unmodulate"), _segments),
+    "add_written": lambda launch: ({}, (launch.WIDTH,)),
+    **dict.fromkeys(("moments", "spread_back"), _var_mean),
+    "merge_splits": _by_constants,
+}
+
+
+def record(sweep, chip):
+    with recording(chip) as launches, torch.no_grad():
+        SWEEPS[sweep]()
+    return launches
+
+
+@functools.cache
+def _survey(sweep, chip):
+    firsts, leaders = {}, {}
+    for launch in record(sweep, chip):
+        firsts.setdefault(launch.name, launch)
+        traits, *demands = _DESCRIPTIONS[launch.name](launch)
+        traits |= {name: launch.options.get(name) for name in ("num_warps", "num_stages", "maxnreg")}
+        name = " ".join([launch.name, *(f"{key}={value}" for key, value in traits.items() if value is not None)])
+        for measure, demand in enumerate(demands):
+            if (name, measure) not in leaders or demand > leaders[name, measure].demand:
+                leaders[name, measure] = Leader(demand, launch)
+    return firsts, leaders
+
+
+def first_launch(pattern, kernel, chip):
+    firsts = (_survey(sweep, chip)[0] for sweep in SWEEPS if sweep.startswith(pattern))
+    return next(launches[kernel] for launches in firsts if kernel in launches)
+
+
+def by_every_measure(sweep, chip):
+    """The most demanding launches, by their configuration's name and the measure's number."""
+    return {key: leader.launch for key, leader in _survey(sweep, chip)[1].items()}
+
+
+def every_configuration(sweep, chip):
+    return {key: launch for key, launch in by_every_measure(sweep, chip).items() if key[1] == 0}
+
+
+def heaviest_configurations(sweep, chip):
+    """Those that no other of the same kernel outdoes."""
+    leaders, most = _survey(sweep, chip)[1], {}
+    launches = every_configuration(sweep, chip)
+    for key, launch in launches.items():
+        most[launch.name] = max(most.get(launch.name, ()), leaders[key].demand)
+    return {key: launch for key, launch in launches.items() if leaders[key].demand == most[launch.name]}

@@ -1,0 +1,107 @@
+"""The demo, the benchmarks and the package's shape."""
+
+import ast
+import json
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+import sweep_table
+import table
+import torch
+from cases import CASES
+from helpers.paths import ROOT
+from sweep_cases import FITTED, HELD_OUT, Shape
+
+import fusepass
+from fusepass.tools import cli
+
+SPEC = re.compile(r"fusepass\.kernels\.\w+\.spec\b")
+PACKAGE = Path(fusepass.__file__).parent
+
+
+@pytest.mark.slow
+def test_demo(capsys):
+    assert cli.main(["demo"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("error against eager") == printed.count(" fused ") >= 2
+    assert (" ms, inductor " if torch.cuda.is_available() else "in Triton's interpreter") in printed
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert re.match(r"fusepass \d.*torch \d", capsys.readouterr().out)
+
+
+def test_every_benchmark_case_can_go_to_a_worker_process():
+    assert [case.name for case in pickle.loads(pickle.dumps(CASES))] == [case.name for case in CASES]
+
+
+def test_the_sweep_has_run_every_shape_and_none_is_slower():
+    rows = json.loads(table.SWEEP.read_text())["cases"]
+    assert list(rows) == FITTED + HELD_OUT and len(FITTED) >= 120 and len(HELD_OUT) == 30
+    assert not [name for name, row in rows.items() if sweep_table.fails(name, row)]
+    with torch.device("meta"):
+        assert all(Shape.named(name).build().args for name in rows)
+
+
+@pytest.mark.parametrize(("us", "noise", "fails"), [(105, 0.0, False), (106, 0.0, True), (108, 0.02, False)])
+def test_the_sweep_allows_a_twentieth_beyond_the_noise(us, noise, fails):
+    level = {"inductor": {"us": 100, "noise": noise}, "fusepass": {"us": 100, "noise": noise}}
+    row = {"calls": level, "graph": level | {"fusepass": {"us": us, "noise": noise}}}
+    assert sweep_table.fails("conv1d/", row) == fails and not sweep_table.fails("segments/", row)
+
+
+def test_the_public_names():
+    types = {"Check", "Expression", "Report", "Site", "Verification"}
+    assert set(fusepass.__all__) == {"explain", "make_backend", "ops", "record", "register_pattern", "verify", *types}
+    segments = {"fused_gate_add_", "fused_modulate_", "segment_index"}
+    assert set(fusepass.ops.__all__) == {"attention", "conv1d", "trimul", "var_mean", *segments}
+
+
+@pytest.mark.parametrize(
+    ("layer", "forbidden"),
+    [
+        ("kernels", ("fusepass.graph", "fusepass.ops", "fusepass.patterns", "torch.fx")),
+        ("ops", ("fusepass.graph", "fusepass.patterns")),
+        ("graph", ("fusepass.kernels", "fusepass.ops", "fusepass.patterns", "triton")),
+        ("patterns", ("fusepass.kernels", "fusepass.backend", "triton")),
+        ("backend", ("fusepass.tools", "triton")),
+        ("graph/trace", ("fusepass.graph.match", "fusepass.graph.rewrite")),
+        ("graph/match", ("fusepass.graph.rewrite",)),
+        ("_torch", ("fusepass.backend", "fusepass.graph", "fusepass.kernels", "fusepass.ops", "fusepass.patterns")),
+    ],
+)
+def test_imports_run_one_way(layer, forbidden):
+    for path in (PACKAGE / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                names = (prefix + alias.name for alias in node.names)
+                assert not any(name.startswith(forbidden) and not SPEC.match(name) for name in names), path
+
+
+def test_private_torch_names_stay_in_their_package():
+    users = [
+        path.parent.name
+        for path in PACKAGE.rglob("*.py")
+        if re.search(r"\btorch(\.\w+)*\._[A-Za-z]", path.read_text("utf-8"))
+    ]
+    assert set(users) == {"_torch"}
+
+
+def test_the_specs_import_no_triton():
+    specs = list(PACKAGE.glob("kernels/*/spec.py"))
+    assert len(specs) == 5
+    for path in specs:
+        for module in (path, path.with_name("__init__.py")):
+            assert not re.search(r"^\s*(import|from) (triton|fusepass\.kernels)", module.read_text("utf-8"), re.M), (
+                module
+            )
+
+
+def test_no_test_file_imports_another():
+    tests = (ROOT / "tests").rglob("*.py")
+    assert not [path.name for path in tests if re.search(r"^\s*(from|import) test_", path.read_text("utf-8"), re.M)]
