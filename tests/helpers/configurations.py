@@ -27,7 +27,8 @@ def _attention(launch):
     """The widest heads come closest to the rule's estimate, since it overstates what a bias takes."""
     plan, width = launch.P, tuning.padded(launch.P.dim)
     tiled = [step.side for step in plan.steps.items if step.side.along_queries and step.side.along_keys]
-    tile_bytes = 0 if launch.name == "prepare" else sum(launch.tensors[s.index].meta.element_size() for s in tiled)
+    reads_sides = launch.name != "fusepass_attention_split_fp16"
+    tile_bytes = sum(launch.tensors[s.index].meta.element_size() for s in tiled) if reads_sides else 0
     arithmetic = "quick" if plan.quick else "fp32" if plan.parts > 1 else "half"
     work = tuning.Work(launch.name, arithmetic, plan.parts, width, tile_bytes, queries=0, keys=0, light=False)
     estimate = tuning._shared_bytes(work, tuning.Tiles(plan.block_q, plan.block_k, 0, plan.stages, heads=plan.heads))
@@ -88,31 +89,42 @@ def _by_constants(launch):
 
 # Each gives what sets the configuration apart, and then the launch's demand by each measure.
 _DESCRIPTIONS = {
-    **dict.fromkeys(("attend", "query_gradient", "key_gradients", "side_gradient", "prepare"), _attention),
-    "survey": lambda launch: (_picked(launch.P, "block_q", "block_k"), (launch.P.steps.count,)),
-    "schedule": _by_constants,
-    "transpose": _by_constants,
-    "merge": lambda launch: ({"pieces": launch.LENGTH}, (launch.P.value_dim,)),
-    "pack": _pack,
-    "project": lambda launch: _normalizing(launch, launch.P.dim, launch.P.project_tokens),
-    "output": lambda launch: _normalizing(launch, launch.P.hidden, launch.P.output_tokens),
-    "ungate_output": lambda launch: _normalizing(launch, launch.P.hidden, launch.TOKENS),
-    "ungate_sides": lambda launch: _normalizing(launch, launch.P.dim, launch.TOKENS),
-    "forward_in_fp32": lambda launch: _normalizing(launch, launch.P.dim, None),
-    "project_in_fp32": lambda launch: _normalizing(launch, launch.P.dim, None),
-    "ungate_sides_again": lambda launch: _normalizing(launch, launch.P.dim, None),
-    "unnormalize": _unnormalize,
-    "weigh": _weigh,
-    "crop": lambda launch: ({}, (launch.P.scaled,)),
-    "_uncontract": _uncontract,
-    **dict.fromkeys(("_contract", "_uncontract_both", "add_up"), _by_constants),
-    **dict.fromkeys(("convolve", "differentiate"), _conv1d),
-    "differentiate_stepwise": lambda launch: (_picked(launch.P, "along_time", "time_lanes"), (launch.P.inputs,)),
-    "add_parts": _by_constants,
-    **dict.fromkeys(("modulate", "unmodulate"), _segments),
-    "add_written": lambda launch: ({}, (launch.WIDTH,)),
-    **dict.fromkeys(("moments", "spread_back"), _var_mean),
-    "merge_splits": _by_constants,
+    **dict.fromkeys(
+        (
+            "fusepass_attention_fwd",
+            "fusepass_attention_bwd_dq",
+            "fusepass_attention_bwd_dkdv",
+            "fusepass_attention_bwd_dbias",
+            "fusepass_attention_split_fp16",
+        ),
+        _attention,
+    ),
+    "fusepass_attention_block_mask": lambda launch: (_picked(launch.P, "block_q", "block_k"), (launch.P.steps.count,)),
+    "fusepass_attention_block_list": _by_constants,
+    "fusepass_attention_transpose_bias": _by_constants,
+    "fusepass_attention_combine": lambda launch: ({"pieces": launch.LENGTH}, (launch.P.value_dim,)),
+    "fusepass_trimul_pack": _pack,
+    "fusepass_trimul_in_fwd": lambda launch: _normalizing(launch, launch.P.dim, launch.P.project_tokens),
+    "fusepass_trimul_out_fwd": lambda launch: _normalizing(launch, launch.P.hidden, launch.P.output_tokens),
+    "fusepass_trimul_out_gate_bwd": lambda launch: _normalizing(launch, launch.P.hidden, launch.TOKENS),
+    "fusepass_trimul_in_gate_bwd": lambda launch: _normalizing(launch, launch.P.dim, launch.TOKENS),
+    "fusepass_trimul_fallback_fwd": lambda launch: _normalizing(launch, launch.P.dim, None),
+    "fusepass_trimul_fallback_in": lambda launch: _normalizing(launch, launch.P.dim, None),
+    "fusepass_trimul_fallback_in_gate_bwd": lambda launch: _normalizing(launch, launch.P.dim, None),
+    "fusepass_trimul_layer_norm_bwd": _unnormalize,
+    "fusepass_trimul_wgrad": _weigh,
+    "fusepass_trimul_crop": lambda launch: ({}, (launch.P.scaled,)),
+    "fusepass_trimul_bmm_bwd": _uncontract,
+    **dict.fromkeys(
+        ("fusepass_trimul_bmm_fwd", "fusepass_trimul_bmm_bwd_bf16", "fusepass_trimul_wgrad_reduce"), _by_constants
+    ),
+    **dict.fromkeys(("fusepass_conv1d_fwd", "fusepass_conv1d_bwd"), _conv1d),
+    "fusepass_conv1d_bwd_nonfinite": lambda launch: (_picked(launch.P, "along_time", "time_lanes"), (launch.P.inputs,)),
+    "fusepass_conv1d_wgrad_reduce": _by_constants,
+    **dict.fromkeys(("fusepass_segments_fwd", "fusepass_segments_bwd"), _segments),
+    "fusepass_segments_wgrad_reduce": lambda launch: ({}, (launch.WIDTH,)),
+    **dict.fromkeys(("fusepass_var_mean_fwd", "fusepass_var_mean_bwd"), _var_mean),
+    "fusepass_var_mean_combine": _by_constants,
 }
 
 

@@ -23,8 +23,8 @@ from fusepass.kernels.runtime.machine_code import is_at_risk
 from fusepass.ops import _attention, attention
 from fusepass.patterns.attention import sdpa_call
 
-FORWARD, BACKWARD = "attend_on_hopper", "key_gradients_on_hopper"
-QUERY, PAIR = "query_gradient_on_hopper", "pair_gradient_on_hopper"
+FORWARD, BACKWARD = "fusepass_attention_fwd_sm90", "fusepass_attention_bwd_dkdv_sm90"
+QUERY, PAIR = "fusepass_attention_bwd_dq_sm90", "fusepass_attention_bwd_dq_dbias_sm90"
 GLUON_KERNELS = {FORWARD, QUERY, PAIR, BACKWARD}
 BUILT_WITH_OTHERS = {"query_gradient", "key_gradients", "pair_gradient", "key_gradients_with_pairs"}
 HALF = [(dtype, dim, causal) for dtype in (BF16, FP16) for dim in (64, 128) for causal in (False, True)]
@@ -231,7 +231,7 @@ def test_the_portable_forward_rounds_two_biases_as_this_backward_does(at_any_siz
     with recording(90, gluon=True) as launches, torch.enable_grad():
         result = rewritten(partial(with_biases, summed_first))(*args)
         result.backward(torch.empty_like(result))
-    forward = next(launch for launch in launches if launch.name == "attend")
+    forward = next(launch for launch in launches if launch.name == "fusepass_attention_fwd")
     assert [step.narrow for step in forward.P.steps.items] == [True, True]
     assert [launch.name for launch in launches if launch.name in GLUON_KERNELS] == [PAIR, BACKWARD]
 
@@ -312,7 +312,7 @@ class TestOnHopper:
     def test_grouped_heads_take_it_for_dq_alone(self, launches, causal):
         for queries, keys in ((328, 331), (256, 384)):
             compare(*grouped(queries, keys, 64), train=True, causal=causal)
-        assert set(launches) == {FORWARD, QUERY, "key_gradients"}
+        assert set(launches) == {FORWARD, QUERY, "fusepass_attention_bwd_dkdv"}
 
     @pytest.mark.parametrize("causal", [False, True])
     def test_keys_past_the_end_add_nothing_to_rows_of_very_low_scores(self, agree, causal):
@@ -433,7 +433,7 @@ class TestOnHopper:
         q, k, v = (randn(2, 2, 136, 64, dtype=BF16) for _ in "qkv")
         attention(q, k, v)
         compare(q, laid_out(k, layout), v, train=False)
-        assert launches == [FORWARD, "attend"]
+        assert launches == [FORWARD, "fusepass_attention_fwd"]
 
     def test_a_cuda_graph_replays_on_new_data(self, launches):
         tensors = [heads_last(2, 3, n, 64) for n in (328, 331, 331)]

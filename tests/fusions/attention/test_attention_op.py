@@ -84,13 +84,13 @@ def with_holes(dtype, low):
 def test_data_masks_with_rows_that_keep_no_key(as_if_large, launched, dtype, low, train):
     q, k, v = randn(2, 2, 70, 16, dtype=dtype), *(randn(2, 1, 256, 16, dtype=dtype) for _ in "kv")
     compare(q, k, v, bias=[with_holes(dtype, low)], train=train)
-    assert {"survey", "schedule"} <= {name for name, *_ in launched}
+    assert {"fusepass_attention_block_mask", "fusepass_attention_block_list"} <= {name for name, *_ in launched}
 
 
 def test_a_list_of_more_blocks_than_are_sorted_at_once(as_if_large, launches):
     at = torch.arange(131 * 32 + 5, device=DEVICE)
     compare(*qkv(3, len(at), heads=1, dtype=FP16), mask=at % 1050 < 100, train=False)
-    assert "schedule" in launches
+    assert "fusepass_attention_block_list" in launches
 
 
 @pytest.mark.parametrize("boolean", [False, True])
@@ -122,7 +122,7 @@ def test_bf16_starts_again_when_its_unshifted_sums_leave_the_range(as_if_large, 
     q, k, v = (randn(3, 1, length, 16, dtype=BF16) for length in (20, 70, 70))
     pair, padding = randn(1, 1, 20, 70, dtype=BF16), torch.full((3, 1, 1, 70), shift, device=DEVICE, dtype=BF16)
     compare(q, k, v, pair, padding, train=False)
-    assert [plan.unshifted for name, plan, _ in launched if name == "attend"] == [True]
+    assert [plan.unshifted for name, plan, _ in launched if name == "fusepass_attention_fwd"] == [True]
 
 
 def test_heads_that_share_a_bias_share_a_program(as_if_large, launched, monkeypatch):
@@ -138,7 +138,7 @@ def test_a_shared_bias_is_transposed_across_ragged_tiles(as_if_large, launches, 
     q, k, v = (randn(4, 2, 1, length, 16, dtype=BF16) for length in (70, 67, 67))
     bias = randn(2, 1, 67, 70, dtype=BF16).mT if by_columns else randn(2, 1, 70, 80, dtype=BF16)[..., :67]
     compare(q, k, v, bias=[bias])
-    assert "transpose" in launches
+    assert "fusepass_attention_transpose_bias" in launches
 
 
 def test_each_gradient_has_its_inputs_memory_order():
@@ -161,7 +161,7 @@ def test_one_query_with_its_keys_in_pieces(monkeypatch, launched, dtype):
     q, k, v = randn(1, 4, 1, 16, dtype=dtype), *(randn(1, 2, 530, 16, dtype=dtype) for _ in "kv")
     mask = torch.arange(530, device=DEVICE) > 200
     compare(q, k, v, randn(4, 1, 530, dtype=dtype), randn(4, dtype=dtype), mask=mask, train=False)
-    assert [name for name, *_ in launched] == ["attend", "merge"]
+    assert [name for name, *_ in launched] == ["fusepass_attention_fwd", "fusepass_attention_combine"]
 
 
 def test_sums_of_a_bias_gradient_in_pieces(monkeypatch):
@@ -191,7 +191,7 @@ def test_fp32_over_its_range(as_if_large, launched, name):
     result, truth = attention(q, k, v, causal=True), written_out(q.double(), k.double(), v.double(), causal=True)
     for axis in (-1, -2):  # each row and each channel by itself
         assert ((result - truth).norm(dim=axis) <= 3e-6 * truth.norm(dim=axis)).all()
-    (unusual,) = (args[5] for kernel, _, args in launched if kernel == "prepare")
+    (unusual,) = (args[5] for kernel, _, args in launched if kernel == "fusepass_attention_split_fp16")
     assert unusual.item() == (name != "ordinary")
 
 

@@ -71,12 +71,17 @@ def test_offsets_past_2_to_the_31(shape, channels_last):
 def test_no_other_kernel_runs(options):
     x, w, b = randn(2, 300, 256), randn(256, 1, 4), randn(256)
     compiled = partial(torch.compile, backend="fusepass", options=options)
-    assert kernels(partial(compiled(IntoOutput()), x, w[:, 0], b, torch.empty_like(x))) == ["convolve"]
+    assert kernels(partial(compiled(IntoOutput()), x, w[:, 0], b, torch.empty_like(x))) == ["fusepass_conv1d_fwd"]
     fast, seed, leaves = compiled(mamba), torch.randn_like(x), [t.requires_grad_() for t in (x, w, b)]
     with torch.enable_grad():
         launched = kernels(lambda: torch.autograd.grad(fast(*leaves), leaves, seed))
     assert "Memcpy" in launched[0]  # the snapshot of the bias
-    assert launched[1:] == ["convolve", "differentiate", "differentiate_stepwise", "add_parts"]
+    assert launched[1:] == [
+        "fusepass_conv1d_fwd",
+        "fusepass_conv1d_bwd",
+        "fusepass_conv1d_bwd_nonfinite",
+        "fusepass_conv1d_wgrad_reduce",
+    ]
 
 
 def test_no_copy_between_two_projections():
@@ -85,7 +90,7 @@ def test_no_copy_between_two_projections():
 
     tensors = randn(2, 300, 64), randn(256, 1, 4), randn(256), randn(64, 384), randn(256, 64)
     launched = kernels(partial(torch.compile(block, backend="fusepass"), *tensors))
-    assert "convolve" in launched and not any(name.startswith("triton_") for name in launched), launched
+    assert "fusepass_conv1d_fwd" in launched and not any(name.startswith("triton_") for name in launched), launched
 
 
 def test_a_misaligned_target():

@@ -85,7 +85,7 @@ def test_in_place_takes_one_kernel_and_no_memory(loop, options):
     fast = torch.compile(loop, backend="fusepass", options=options)
     for rows, spans in list(calls())[:3]:
         step = partial(fast, *args(rows=rows, width=1024), spans)
-        assert kernels(step) == ["modulate"]
+        assert kernels(step) == ["fusepass_segments_fwd"]
         torch.cuda.reset_peak_memory_stats()
         step()
         assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()

@@ -60,7 +60,7 @@ NEW = {assigned: "modulate", assigned_gate: "gate", joined: "modulate", joined_g
 @pytest.mark.parametrize("loop", IN_PLACE, ids=lambda f: f.__name__)
 def test_loops_stay_in_place(loop, launches):
     assert forms(check_bits(loop, *args())) == [f"{IN_PLACE[loop]}, 4 segments, in place, bit-exact"]
-    assert launches == ["modulate"]
+    assert launches == ["fusepass_segments_fwd"]
     if loop is not reassigned:  # eager cannot differentiate it
         assert len(check_training(on_a_copy(loop), *args(FP32, batch=[2], train=True)).fused) == 1
 
@@ -68,7 +68,7 @@ def test_loops_stay_in_place(loop, launches):
 @pytest.mark.parametrize("model", NEW, ids=lambda f: f.__name__)
 def test_new_tensors(model, launches):
     assert forms(check_bits(model, *args(batch=[2]))) == [f"{NEW[model]}, 4 segments, bit-exact"]
-    assert launches == ["modulate"]
+    assert launches == ["fusepass_segments_fwd"]
     assert len(check_training(model, *args(train=True)).fused) == 1
 
 
@@ -105,7 +105,7 @@ def test_gathers(name, kind, launches):
         return x * (1 + scale) + shift if kind == "modulate" else x + scale * u
 
     assert forms(check_bits(model, *args(batch=[2]), index_of())) == [f"{kind}, gathered, bit-exact"]
-    assert launches == ["modulate"]
+    assert launches == ["fusepass_segments_fwd"]
     assert len(check_training(model, *args(train=True), index_of()).fused) == 1
 
 
@@ -159,7 +159,7 @@ def test_segments_of_frames(dynamic):
 )
 @pytest.mark.parametrize("model", [*IN_PLACE, assigned, assigned_gate, joined], ids=lambda f: f.__name__)
 def test_segments_of_all_rows_or_of_one(model, spans, launches):
-    assert len(check_bits(model, *args(rows=4), spans).fused) == 1 and launches == ["modulate"]
+    assert len(check_bits(model, *args(rows=4), spans).fused) == 1 and launches == ["fusepass_segments_fwd"]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -180,7 +180,7 @@ def test_a_product_with_a_rounded_table():
 def test_any_number_of_segments_is_one_launch(count, launches):
     spans = [(2 * at, 2 * at + 2, at % 5) for at in range(count)]
     assert len(check_bits(partial(modulate_, spans=spans), *args(rows=2 * count)).fused) == 1
-    assert launches == ["modulate"]
+    assert launches == ["fusepass_segments_fwd"]
 
 
 def test_the_memory_order_is_eagers():
@@ -216,7 +216,7 @@ def test_a_norm_is_fused_in(name, modulation, launches):
         return modulation(NORMS[name][1](x + 0.5, u[0]), u, shift, scale)
 
     (form,) = forms(check(model, *args()))
-    assert form.endswith(f"with {NORMS[name][0]}Norm, so within tolerance") and launches == ["modulate"]
+    assert form.endswith(f"with {NORMS[name][0]}Norm, so within tolerance") and launches == ["fusepass_segments_fwd"]
     assert forms(check_training(model, *args(FP32, train=True))) == [form]
 
 

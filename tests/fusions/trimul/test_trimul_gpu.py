@@ -8,9 +8,9 @@ from helpers.trimul import operands, reference
 
 import fusepass
 from fusepass import ops
-from fusepass.kernels.trimul.output import output
-from fusepass.kernels.trimul.pack import pack
-from fusepass.kernels.trimul.project import project
+from fusepass.kernels.trimul.output import fusepass_trimul_out_fwd
+from fusepass.kernels.trimul.pack import fusepass_trimul_pack
+from fusepass.kernels.trimul.project import fusepass_trimul_in_fwd
 from fusepass.tools.demo.trimul import trained, trimul
 from fusepass.tools.measure import matmul_precision, relative_error
 
@@ -84,7 +84,10 @@ def test_later_calls_follow_the_current_stream_and_give_the_same_bits():
 def test_new_lengths_and_batches_build_only_pack_and_at_most_twice_more():
     def builds():
         return torch.tensor(
-            [len(kernel.device_caches[torch.cuda.current_device()][0]) for kernel in (pack, project, output)]
+            [
+                len(kernel.device_caches[torch.cuda.current_device()][0])
+                for kernel in (fusepass_trimul_pack, fusepass_trimul_in_fwd, fusepass_trimul_out_fwd)
+            ]
         )
 
     ops.trimul(**operands(20, dtype=BF16))

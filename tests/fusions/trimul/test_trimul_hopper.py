@@ -16,7 +16,7 @@ from fusepass.kernels.trimul.hopper import plan
 from fusepass.ops import _trimul
 from fusepass.tools.measure import relative_error
 
-PROJECT, OUTPUT = "project_in_roles", "output_in_groups"
+PROJECT, OUTPUT = "fusepass_trimul_in_fwd_sm90", "fusepass_trimul_out_fwd_sm90"
 BOTH = {PROJECT, OUTPUT}
 on_hopper = pytest.mark.skipif(not GLUON, reason="needs an H100, and a Triton that the Gluon kernels were tested with")
 
@@ -118,7 +118,7 @@ def test_it_agrees_with_the_portable_kernels(name, any_size, portably, launches)
 def test_ranges(dim, precision, gate, any_size, launches):
     for name in RANGES.keys() - {"at the bound"}:
         check_op(RANGES[name](operands(6, dim, 128, gate=gate)), precision, gate=gate)
-    assert PROJECT in launches and "project" not in launches
+    assert PROJECT in launches and "fusepass_trimul_in_fwd" not in launches
 
 
 @pytest.mark.gpu
@@ -132,7 +132,7 @@ def test_nan_inf_zero_eps_and_strides(dim, any_size, launches):
     check_op(given | {"x": wider.transpose(1, 2)[..., dim:]})
     given["x"][0, 1, 2, 3], given["x"][1, 4, 4, 0], given["mask"][1, 0, 2] = torch.nan, torch.inf, torch.inf
     check_op(given)
-    assert set(launches) == {"pack", *BOTH}
+    assert set(launches) == {"fusepass_trimul_pack", *BOTH}
 
 
 @pytest.mark.gpu

@@ -67,7 +67,7 @@ def test_lengths(n):
 def test_long_inputs_go_in_pieces(hidden, dtype, precision, gate, projections, monkeypatch, launches):
     monkeypatch.setattr(plan, "LONG", 16)
     check_op(operands(17, 16, hidden, dtype, gate, leading=(2 if hidden == 16 else 1,)), precision, gate=gate)
-    assert launches.count("project") == projections
+    assert launches.count("fusepass_trimul_in_fwd") == projections
 
 
 def test_without_biases_mask_or_affine_norms():

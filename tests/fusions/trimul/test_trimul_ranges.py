@@ -14,7 +14,7 @@ from helpers.trimul_training import FORMS, InTF32, check_gradients, trained
 from fusepass import ops
 from fusepass.kernels.runtime.program import Program
 from fusepass.kernels.trimul import plan
-from fusepass.kernels.trimul.fallback.forward import forward_in_fp32
+from fusepass.kernels.trimul.fallback.forward import fusepass_trimul_fallback_fwd
 from fusepass.kernels.trimul.ranges import REDO
 
 
@@ -25,7 +25,7 @@ def fell_back(monkeypatch):
 
     def noting(program, kernel, grid, *args, **options):
         launch(program, kernel, grid, *args, **options)
-        if kernel is forward_in_fp32:
+        if kernel is fusepass_trimul_fallback_fwd:
             table, at = args[kernel.arg_names.index("table")], args[-1].status_at + REDO.value
             program.call(lambda table: flags.append(bool(table[at])), table)
 

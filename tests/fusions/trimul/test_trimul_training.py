@@ -49,7 +49,8 @@ def test_forms(dtype, precision, direction, gate):
 def test_only_long_planes_go_to_cublas(n, direction, monkeypatch, launches):
     monkeypatch.setattr(plan, "SHORT", 4)
     check_gradients(operands(n, dtype=BF16, leading=()), direction=direction)
-    assert [name for name in launches if "contract" in name] == ["_contract", "_uncontract_both"] * (n == 4)
+    ours = ["fusepass_trimul_bmm_fwd", "fusepass_trimul_bmm_bwd_bf16"]
+    assert [name for name in launches if "bmm" in name] == ours * (n == 4)
 
 
 @pytest.mark.slow
@@ -110,10 +111,10 @@ def test_any_strides(name):
 @pytest.mark.parametrize(
     ("wanted", "absent"),
     [
-        (["x"], {"weigh", "add_up"}),
-        (["out_weight"], {"unnormalize", "ungate_sides"}),
+        (["x"], {"fusepass_trimul_wgrad", "fusepass_trimul_wgrad_reduce"}),
+        (["out_weight"], {"fusepass_trimul_layer_norm_bwd", "fusepass_trimul_in_gate_bwd"}),
         (["gate_bias", "out_norm_bias"], set()),
-        (["residual"], {"ungate_output"}),
+        (["residual"], {"fusepass_trimul_out_gate_bwd"}),
     ],
     ids=lambda names: "+".join(sorted(names)),
 )
@@ -235,7 +236,7 @@ def test_checkpointing_runs_the_forward_again(outside, launches):
 
     block = Block(plain if outside else lambda m, x, mask: checkpoint(plain, m, x, mask, use_reentrant=False))
     assert forms(check_training(block, *trained(), compiler=around if outside else through_inductor)) == [OUT]
-    assert launches.count("project") == 2
+    assert launches.count("fusepass_trimul_in_fwd") == 2
 
 
 @pytest.mark.slow

@@ -52,7 +52,7 @@ def test_a_merge_that_starts_early_waits_for_the_moments(launches, graph):
             means = rounds()
         captured.replay()
     torch.testing.assert_close(means if graph else rounds(), expected, rtol=0, atol=1e-4)
-    assert "merge_splits" in launches
+    assert "fusepass_var_mean_combine" in launches
 
 
 @pytest.mark.parametrize("dim", [0, 1, None])
@@ -76,7 +76,7 @@ def test_no_copy_is_made(options):
         return torch.var_mean(x[:, 1:].transpose(0, 1).reshape(39, -1).float(), 1)
 
     fast = torch.compile(model, backend=fusepass.make_backend(force=True), options=options or None)
-    assert kernels(partial(fast, randn(8, 40, 64, dtype=BF16))) == ["moments"]
+    assert kernels(partial(fast, randn(8, 40, 64, dtype=BF16))) == ["fusepass_var_mean_fwd"]
 
 
 def test_cuda_graphs_replay_new_values():

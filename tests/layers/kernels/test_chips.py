@@ -78,7 +78,7 @@ def test_the_sweeps_reach_every_entry_of_attentions_tables():
             tuning.Tiles(plan.block_q, plan.block_k, warps, plan.stages, registers, plan.heads),
         )
 
-    rows = [*tuning._TABLE.items(), (("attend", "half"), tuning._HALF_WITH_A_BIAS)]
+    rows = [*tuning._TABLE.items(), (("fusepass_attention_fwd", "half"), tuning._HALF_WITH_A_BIAS)]
     entries = {(*key, tuning.Tiles(*tiles)) for key, row in rows for tiles in row}
     launches = [launch for sweep in SWEEPS for launch in configurations.every_configuration(sweep, 90).values()]
     assert entries <= {entry(launch) for launch in launches if any(launch.name == name for name, *_ in entries)}

@@ -44,7 +44,7 @@ def run(given, dtype, precision=None, train=False, **form):
 
 def test_training_at_fp32_accuracy_with_the_gate_first(build):
     run(operands(5, 128, 128, FP32, "first"), FP32, "highest", train=True, gate="first", incoming=True)
-    assert set(build()) == launched_kernels("trimul") - {"_uncontract_both", "crop"}
+    assert set(build()) == launched_kernels("trimul") - {"fusepass_trimul_bmm_bwd_bf16", "fusepass_trimul_crop"}
 
 
 def test_bf16_with_a_residual_and_nothing_optional(build):
@@ -54,33 +54,38 @@ def test_bf16_with_a_residual_and_nothing_optional(build):
         if name == "x" or ("weight" in name and "norm" not in name)
     }
     run(given | {"residual": given["x"]}, BF16, gate="last")
-    assert set(build()) == {"pack", "project", "output"}
+    assert set(build()) == {"fusepass_trimul_pack", "fusepass_trimul_in_fwd", "fusepass_trimul_out_fwd"}
 
 
 def test_ragged_widths_and_two_masks(build):
     given = operands(5, 150, 72, FP32, "first")
     given["left_mask"], given["right_mask"] = given["mask"].bool(), given.pop("mask")
     run(given, FP32, "high", gate="first", select=True)
-    assert set(build()) == {"pack", "project", "output", "forward_in_fp32"}
+    assert set(build()) == {
+        "fusepass_trimul_pack",
+        "fusepass_trimul_in_fwd",
+        "fusepass_trimul_out_fwd",
+        "fusepass_trimul_fallback_fwd",
+    }
 
 
 def test_training_in_fp16_at_ragged_widths(build):
     given = operands(5, 150, 72, FP16)
     run(given | {"keep": given["x"][:, :1] > 0}, FP16, train=True, gate="last")
-    assert set(build()) == launched_kernels("trimul") - {"_uncontract_both", "crop"}
+    assert set(build()) == launched_kernels("trimul") - {"fusepass_trimul_bmm_bwd_bf16", "fusepass_trimul_crop"}
 
 
 def test_long_inputs(build, monkeypatch):
     monkeypatch.setattr(plan, "LONG", 16)
     run(operands(17, 128, 128, BF16, "first"), BF16, gate="first")
-    assert set(build()) == {"pack", "project", "output"}
+    assert set(build()) == {"fusepass_trimul_pack", "fusepass_trimul_in_fwd", "fusepass_trimul_out_fwd"}
 
 
 def test_the_back_alone_at_the_widest(build):
     given = operands(5, 16, 768, FP16)
     back = {"t": torch.zeros(2, 768, 5, 5), "logits": given["x"], "out_weight": given["out_weight"]}
     run(back, FP16, gate="last")
-    assert set(build()) == {"pack", "output", "forward_in_fp32"}
+    assert set(build()) == {"fusepass_trimul_pack", "fusepass_trimul_out_fwd", "fusepass_trimul_fallback_fwd"}
 
 
 def attend(queries, keys, dim, dtype, train=False, bias=(), **settings):
@@ -96,18 +101,21 @@ def attend(queries, keys, dim, dtype, train=False, bias=(), **settings):
 
 def test_attention_with_everything_optional(build):
     attend(1000, 1100, 64, FP16, True, [(4, 1000, 1100)], causal=True, softcap=3.0, dropout=0.1, sinks=torch.empty(4))
-    assert set(build()) == launched_kernels("attention") - {"merge", "prepare"}
+    assert set(build()) == launched_kernels("attention") - {
+        "fusepass_attention_combine",
+        "fusepass_attention_split_fp16",
+    }
 
 
 def test_decoding_and_the_quick_path(build):
     attend(1, 2048, 128, BF16)
     attend(1024, 1024, 32, FP32)
-    assert set(build()) == {"attend", "merge", "prepare"}
+    assert set(build()) == {"fusepass_attention_fwd", "fusepass_attention_combine", "fusepass_attention_split_fp16"}
 
 
 def test_triangle_attention(build):
     attend(2048, 512, 32, BF16, bias=[(4, 1, 1, 512), (4, 2048, 512)])
-    assert set(build()) == {"attend"}
+    assert set(build()) == {"fusepass_attention_fwd"}
 
 
 def convolve(x, group=1, taps=4, **settings):
@@ -123,7 +131,9 @@ def test_conv1d_launches_every_kernel_and_loads_vectors(build, channels_last, ve
     convolve(x.mT if channels_last else x, activation="silu")
     built = build()
     assert set(built) == launched_kernels("conv1d")
-    assert re.search(vector, built["convolve"].asm["ptx"]) and not built["convolve"].metadata.shared
+    assert (
+        re.search(vector, built["fusepass_conv1d_fwd"].asm["ptx"]) and not built["fusepass_conv1d_fwd"].metadata.shared
+    )
 
 
 def test_conv1d_with_ragged_groups_a_dilation_and_a_change_of_order(build):
@@ -138,7 +148,7 @@ def test_conv1d_with_gates(build):
 
     rewritten(gated)(torch.empty(2, 512, 768, dtype=BF16), torch.empty(256, 1, 4, dtype=BF16))
     built = build()
-    assert set(built) == {"convolve"} and not built["convolve"].metadata.shared
+    assert set(built) == {"fusepass_conv1d_fwd"} and not built["fusepass_conv1d_fwd"].metadata.shared
 
 
 def arithmetic(kernel):
@@ -152,26 +162,26 @@ def arithmetic(kernel):
 def test_no_fma_swallows_a_rounding_of_segments(build, dtype):
     x, table = torch.empty(259, 1024, dtype=dtype), torch.empty(9, 1024)
     fused_modulate_(x, table, table, segment_index(259, [(0, 19, 1), (19, 259, 4)], "cpu"))
-    assert arithmetic(build()["modulate"]) - {"cvt"} == {"mul", "add"}
+    assert arithmetic(build()["fusepass_segments_fwd"]) - {"cvt"} == {"mul", "add"}
 
     def gate(x, update, table):
         return torch.cat([x[a:b] + table[row] * update[a:b] for a, b, row in [(0, 19, 1), (19, 259, 4)]])
 
     rewritten(gate)(x, x.clone(), table.to(dtype))
-    assert arithmetic(build()["modulate"]) - {"cvt"} == {"mul", "add"}
+    assert arithmetic(build()["fusepass_segments_fwd"]) - {"cvt"} == {"mul", "add"}
 
 
 def test_only_the_tables_of_segments_are_asked_to_stay_cached(build):
     x, table = torch.empty(259, 1024, dtype=BF16), torch.empty(9, 1024)
     fused_modulate_(x, table, table, segment_index(259, [(0, 19, 1), (19, 259, 4)], "cpu"))
-    loads = set(re.findall(r"ld\.global(\S*)\.v4", build()["modulate"].asm["ptx"]))
+    loads = set(re.findall(r"ld\.global(\S*)\.v4", build()["fusepass_segments_fwd"].asm["ptx"]))
     assert {("evict_last" in load, ".cg" in load) for load in loads} == {(True, False), (False, True)}
 
 
 def test_addcmul_is_one_fma(build):
     x = torch.empty(259, 1024)
     fused_gate_add_(x, x.clone(), torch.empty(9, 1024), segment_index(259, [(0, 259, 4)], "cpu"))
-    assert arithmetic(build()["modulate"]) == {"fma"}
+    assert arithmetic(build()["fusepass_segments_fwd"]) == {"fma"}
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(5376, BF16), (16384, FP32)])
@@ -185,7 +195,7 @@ def test_segments_launch_every_kernel_and_load_vectors(build, width, dtype):
         rewritten(block)(x, table[0], table, table).backward(torch.empty_like(x))
     built = build()
     assert set(built) == launched_kernels("segments")
-    assert re.search(r"ld\.global\S*\.v4\.b32", built["modulate"].asm["ptx"])
+    assert re.search(r"ld\.global\S*\.v4\.b32", built["fusepass_segments_fwd"].asm["ptx"])
 
 
 @pytest.mark.parametrize(
@@ -205,11 +215,16 @@ def test_attention_whose_mask_a_bias_may_lift(build, as_if_large):
         result = attention(q, q, q, bias=[torch.empty(200, 200, dtype=BF16), bias])
         result.backward(torch.empty_like(result))
     kernels = build()
-    assert {"attend", "survey", "query_gradient", "key_gradients"} <= set(kernels)
-    assert re.search(r"ld\.global\.[bu]8", kernels["attend"].asm["ptx"])
+    assert {
+        "fusepass_attention_fwd",
+        "fusepass_attention_block_mask",
+        "fusepass_attention_bwd_dq",
+        "fusepass_attention_bwd_dkdv",
+    } <= set(kernels)
+    assert re.search(r"ld\.global\.[bu]8", kernels["fusepass_attention_fwd"].asm["ptx"])
 
 
 @pytest.mark.parametrize("shape", [(64, 48), (3, 70000)], ids=["in one tile", "in splits"])
 def test_the_second_walk_for_a_standard_deviation(build, shape):
     rewritten(lambda x: torch.std_mean(x, 1))(torch.empty(shape))
-    assert "moments" in build()
+    assert "fusepass_var_mean_fwd" in build()

@@ -40,5 +40,5 @@ def test_the_launch_takes_the_other_build(second, options):
 def test_a_product_of_two_parts_is_awaited_before_its_operand_is_replaced(tmp_path):
     with recording(90) as launches, torch.no_grad():
         multiply(FP32, "high", 128, 128, "last")
-    launch = next(launch for launch in launches if launch.name == "_uncontract")
+    launch = next(launch for launch in launches if launch.name == "fusepass_trimul_bmm_bwd")
     assert not overwritten_operands(compiled(launch, 90), tmp_path)

@@ -82,6 +82,6 @@ def test_segments_of_a_billion_rows(rows, launches):
     with torch.enable_grad():
         result = rewritten(model)(x, scale, shift)
         (gradient,) = torch.autograd.grad(result, x, x.detach())
-    assert launches == ["modulate", "unmodulate"]
+    assert launches == ["fusepass_segments_fwd", "fusepass_segments_bwd"]
     assert_same_bits(result[-9:], model(x[-9:], scale, shift))
     assert_same_bits(gradient[-9:], torch.cat([x[-9:-5] * scale[0], x[-5:] * scale[1]]))

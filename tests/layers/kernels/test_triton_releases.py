@@ -50,7 +50,7 @@ def test_the_report_says_that_a_newer_release_gets_the_portable_kernels(monkeypa
     report = check(model, torch.randn((2, 8, 4096, 64) if GLUON else (2, 9, 16), dtype=BF16, device=DEVICE))
     details = {site.pattern: site.detail for site in report.fused}
     assert details["attention"] == f"Triton: plain (portable kernels only: {NOTE})" and NOTE not in details["var_mean"]
-    assert "Triton: plain" in forms(report) and "attend" in launches
+    assert "Triton: plain" in forms(report) and "fusepass_attention_fwd" in launches
 
 
 def test_the_portable_kernels_need_nothing_of_gluon():

@@ -122,4 +122,4 @@ def test_the_command_finds_the_scripts_own_modules(tmp_path):
 @pytest.mark.gpu
 def test_a_script_that_asks_for_fusepass_gets_it_on_a_gpu(explain, launches):
     assert explain("torch.compile(model[0].cuda(), backend='fusepass')(x.cuda())", "--require", "attention")[0] == 0
-    assert "attend" in launches
+    assert "fusepass_attention_fwd" in launches

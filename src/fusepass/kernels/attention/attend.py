@@ -175,12 +175,13 @@ def _finish(state, head, i, out, exact, stats, P: tl.constexpr):
 
 
 @triton.jit
-def attend(
+def fusepass_attention_fwd(
     q, k, v, out, exact, stats, lists, sizes, tensors, layouts, numbers, limits, queries, keys, unusual, P: tl.constexpr
 ):
     """Writes `out`. For the backward it also writes `exact`, the same in fp32, and each row's `stats`.
 
-    With `P.pieces`, the grid's second axis cuts up the keys, and `exact` and `stats` take the sums for `merge`.
+    With `P.pieces`, the grid's second axis cuts up the keys, and `exact` and `stats` take the sums for
+    `fusepass_attention_combine`.
     """
     if P.gated:
         if (tl.load(unusual) == 0) != P.quick:
@@ -235,7 +236,9 @@ def _store_stats(stats, at, rows, inside, first, second):
 
 
 @triton.jit(do_not_specialize=["queries", "pieces"])
-def merge(totals, stats, out, sizes, exponent, queries, pieces, LENGTH: tl.constexpr, P: tl.constexpr):
+def fusepass_attention_combine(
+    totals, stats, out, sizes, exponent, queries, pieces, LENGTH: tl.constexpr, P: tl.constexpr
+):
     """One query's result, from the pieces into which its keys were cut."""
     query, at = tl.program_id(0) % queries, coordinates(tl.program_id(0) // queries, sizes, P)
     piece = tl.arange(0, LENGTH)

@@ -11,7 +11,11 @@ import triton
 
 from fusepass._torch.strides import dense_strides
 from fusepass.kernels.attention import tuning
-from fusepass.kernels.attention.gradients import key_gradients, query_gradient, side_gradient
+from fusepass.kernels.attention.gradients import (
+    fusepass_attention_bwd_dbias,
+    fusepass_attention_bwd_dkdv,
+    fusepass_attention_bwd_dq,
+)
 from fusepass.kernels.attention.hopper.selection import for_key_gradients, for_pair_gradient, for_query_gradient
 from fusepass.kernels.attention.launch import prepare_launch
 from fusepass.kernels.attention.layout import View
@@ -61,11 +65,13 @@ def backward(
         on_hopper.key_gradients(d_out, rows, (d_k, d_v))
         return results
     problem.align_sides(-2, but=Skipping(problem).seldom_read)
-    launch = prepare_launch(problem, "key_gradients", (*inputs, d_k, d_v), rows)
+    launch = prepare_launch(problem, "fusepass_attention_bwd_dkdv", (*inputs, d_k, d_v), rows)
     tensors = (*launch.matrices(*inputs, d_k, d_v), *map(launch.axes.argument, rows), launch.lists)
     shared = launch.axes.shared
     programs = launch.axes.count // shared * triton.cdiv(problem.keys, launch.plan.block_k)
-    program.launch(key_gradients, (programs,), *tensors, *launch.scene, shared, launch.plan, **launch.options)
+    program.launch(
+        fusepass_attention_bwd_dkdv, (programs,), *tensors, *launch.scene, shared, launch.plan, **launch.options
+    )
     return results
 
 
@@ -83,17 +89,19 @@ def _query_gradient(
         if on_hopper := for_pair_gradient(problem, side, saved, targets):
             on_hopper.pair_gradient(saved, targets)
             return side
-    launch = prepare_launch(problem, "query_gradient", (*inputs, exact, d_q), (stats, deltas))
+    launch = prepare_launch(problem, "fusepass_attention_bwd_dq", (*inputs, exact, d_q), (stats, deltas))
     tensors = (*launch.matrices(*inputs, exact, d_q), *map(launch.axes.argument, (stats, deltas)), launch.lists)
     programs = launch.axes.count * triton.cdiv(problem.queries, launch.plan.block_q)
-    problem.program.launch(query_gradient, (programs,), *tensors, *launch.scene, launch.plan, **launch.options)
+    problem.program.launch(
+        fusepass_attention_bwd_dq, (programs,), *tensors, *launch.scene, launch.plan, **launch.options
+    )
     return None
 
 
 def _side_gradient(
     problem: Problem, inputs: Sequence[View], rows: Sequence[View], step: PlannedStep, result: Buffer
 ) -> None:
-    program, tiles, shape = problem.program, problem.tiles("side_gradient"), tuple(result.shape)
+    program, tiles, shape = problem.program, problem.tiles("fusepass_attention_bwd_dbias"), tuple(result.shape)
     *outer, height, width = shape
     programs = math.prod(outer) * triton.cdiv(height, tiles.queries) * triton.cdiv(width, tiles.keys)
     work = (
@@ -105,9 +113,11 @@ def _side_gradient(
     sums = program.empty((pieces, *shape), torch.float32) if pieces > 1 else result
     target = View.of(sums, shape, result.strides)
     broadcast = [axis for axis, size in enumerate(outer) if size == 1]
-    launch = prepare_launch(problem, "side_gradient", inputs, (*rows, target), inner=broadcast)
+    launch = prepare_launch(problem, "fusepass_attention_bwd_dbias", inputs, (*rows, target), inner=broadcast)
     tensors = (*launch.matrices(*inputs), *map(launch.axes.argument, (target, *rows)))
     settings: tuple[Any, ...] = (launch.axes.shared, math.prod(shape), step, height > 1, width > 1, launch.plan)
-    program.launch(side_gradient, (programs, pieces), *tensors, *launch.scene, *settings, **launch.options)
+    program.launch(
+        fusepass_attention_bwd_dbias, (programs, pieces), *tensors, *launch.scene, *settings, **launch.options
+    )
     if pieces > 1:
         program.call(lambda result, sums: result.copy_(sums.sum(0)), result, sums)

@@ -11,12 +11,12 @@ import triton
 
 from fusepass._torch.strides import dense_strides
 from fusepass.kernels.attention import tuning
-from fusepass.kernels.attention.attend import attend, merge
+from fusepass.kernels.attention.attend import fusepass_attention_combine, fusepass_attention_fwd
 from fusepass.kernels.attention.hopper.selection import for_attend
 from fusepass.kernels.attention.launch import prepare_launch
 from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.problem import Problem
-from fusepass.kernels.attention.quick import LARGEST, prepare
+from fusepass.kernels.attention.quick import LARGEST, fusepass_attention_split_fp16
 from fusepass.kernels.attention.scores import EXPONENT
 from fusepass.kernels.attention.spec import Form
 from fusepass.kernels.runtime.program import Buffer, Program, programmed
@@ -59,7 +59,7 @@ def _attend(
     *, saves: bool = False, pieces: int = 1, unusual: Buffer | None = None, quick: bool = False,
 ) -> None:  # fmt: skip
     matrices = (problem.q, k, v, out, exact)
-    launch = prepare_launch(problem, "attend", matrices, [stats], quick=quick)
+    launch = prepare_launch(problem, "fusepass_attention_fwd", matrices, [stats], quick=quick)
     axes, plan = launch.axes, replace(launch.plan, saves=saves, pieces=pieces > 1, gated=unusual is not None)
     needs_maximum = saves or plan.pieces or plan.banded or plan.dropout or plan.has_sinks or plan.may_lift
     if problem.dtype == torch.bfloat16 and not needs_maximum:
@@ -68,14 +68,16 @@ def _attend(
     tensors = (*launch.matrices(*matrices), axes.argument(stats), launch.lists)
     groups = math.prod(axes.sizes[:-1]) * triton.cdiv(axes.sizes[-1], plan.heads)
     grid = (groups * triton.cdiv(problem.queries, plan.block_q), pieces)
-    problem.program.launch(attend, grid, *tensors, *launch.scene, unusual or 0, plan, **launch.options)
+    problem.program.launch(fusepass_attention_fwd, grid, *tensors, *launch.scene, unusual or 0, plan, **launch.options)
     if pieces > 1:
         totals, result = launch.matrices(exact, out)
         numbers = (launch.scene[3][EXPONENT], problem.queries, pieces, max(8, triton.next_power_of_2(pieces)))
         grid = (axes.count * problem.queries, 1)
         warps = 1 if numbers[-1] * plan.value_dim <= 2048 else 4
         tensors = totals, axes.loose_argument(stats), result
-        problem.program.launch(merge, grid, *tensors, axes.sizes, *numbers, plan.without_walk(), num_warps=warps)
+        problem.program.launch(
+            fusepass_attention_combine, grid, *tensors, axes.sizes, *numbers, plan.without_walk(), num_warps=warps
+        )
 
 
 def _with_heads_as_queries(problem: Problem, out: View) -> View:
@@ -90,7 +92,9 @@ def _with_heads_as_queries(problem: Problem, out: View) -> View:
 
 def _pieces(problem: Problem) -> int:
     sizes = problem.width, math.prod(problem.outer), problem.queries, problem.keys
-    return tuning.pieces(problem.tiles("attend"), problem.parts(False), *sizes, problem.program.processors)
+    return tuning.pieces(
+        problem.tiles("fusepass_attention_fwd"), problem.parts(False), *sizes, problem.program.processors
+    )
 
 
 def _in_pieces(problem: Problem, out: View, pieces: int) -> None:
@@ -121,13 +125,15 @@ def _quick_or_not(problem: Problem, out: View) -> None:
     unusual = program.empty((1,), torch.int32)
     program.call(torch.Tensor.zero_, unusual)
     matrices = (problem.q, problem.k, problem.v, k_parts, v_parts)
-    launch = prepare_launch(problem, "prepare", matrices, quick=True)
+    launch = prepare_launch(problem, "fusepass_attention_split_fp16", matrices, quick=True)
     axes, caps = launch.axes, zip(problem.form.steps, problem.numbers, strict=True)
     gain = abs(problem.scale) * math.prod(abs(number) for step, number in caps if step.kind == "cap")
     bound, on_hopper = LARGEST / max(1.0, gain), for_attend(problem, [out] * 3, parts=(k_parts, v_parts))
     sizes = (axes.sizes, 0 if on_hopper else problem.queries, problem.keys, axes.shared, bound)  # it checks Q itself
     grid = (axes.count // axes.shared * triton.cdiv(problem.keys, launch.plan.block_k),)
-    program.launch(prepare, grid, *launch.matrices(*matrices), unusual, *sizes, launch.plan, **launch.options)
+    program.launch(
+        fusepass_attention_split_fp16, grid, *launch.matrices(*matrices), unusual, *sizes, launch.plan, **launch.options
+    )
     if on_hopper:
         on_hopper.attend(k_parts, v_parts, [out] * 3, (unusual, bound))
     else:

@@ -124,7 +124,7 @@ def _corrected(sums, delta, peak, log_mass, scene, i, P: tl.constexpr):
 
 
 @triton.jit
-def query_gradient(
+def fusepass_attention_bwd_dq(
     q, k, v, d_out, exact, d_q, stats, deltas, lists, sizes, tensors, layouts, numbers, limits, queries, keys,
     P: tl.constexpr,
 ):  # fmt: skip
@@ -195,7 +195,7 @@ def _any_stranded(stats, scene, P: tl.constexpr):
 
 
 @triton.jit
-def key_gradients(
+def fusepass_attention_bwd_dkdv(
     q, k, v, d_out, d_k, d_v, stats, deltas, lists, sizes, tensors, layouts, numbers, limits, queries, keys, shared,
     P: tl.constexpr,
 ):  # fmt: skip
@@ -224,7 +224,7 @@ def key_gradients(
 
 
 @triton.jit(do_not_specialize=["piece_stride"])
-def side_gradient(
+def fusepass_attention_bwd_dbias(
     q, k, v, d_out, result, stats, deltas, sizes, tensors, layouts, numbers, limits, queries, keys, shared,
     piece_stride, STEP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip

@@ -39,8 +39,12 @@ def prepare_launch(
     quick: bool = False,
 ) -> Launch:
     """Also surveys the masks, if that pays. `matrices` are q, k, v and their like, and `others` any further views."""
-    tiles, over_keys = problem.tiles(kernel, quick), kernel != "key_gradients"
-    skipping = Skipping(problem, kernel in ("attend", "query_gradient", "key_gradients"), over_keys)
+    tiles, over_keys = problem.tiles(kernel, quick), kernel != "fusepass_attention_bwd_dkdv"
+    skipping = Skipping(
+        problem,
+        kernel in ("fusepass_attention_fwd", "fusepass_attention_bwd_dq", "fusepass_attention_bwd_dkdv"),
+        over_keys,
+    )
     plan = _plan(problem, tiles, skipping, over_keys, quick, matrices, others)
     lists = skipping.lists(plan, over_keys) if plan.listed else problem.q
     heads = 1 if plan.listed or problem.scores < tuning.PREPARE_FROM_SCORES else tiles.heads

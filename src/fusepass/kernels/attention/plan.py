@@ -96,7 +96,9 @@ class Plan:
     shared_axis: bool = False  # the heads that share something differ only along the last outer axis
     heads: int = 1  # for each program
     common_sides: int = 0  # a bit for each side that those share
-    gated: bool = False  # it runs only if `prepare` found the data fit, or unfit, for the quick path
+    gated: bool = (
+        False  # it runs only if `fusepass_attention_split_fp16` found the data fit, or unfit, for the quick path
+    )
     pieces: bool = False  # several programs share a query's keys
     saves: bool = False
     unshifted: bool = False  # it first tries the softmax without a maximum

@@ -13,7 +13,7 @@ from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.plan import QUICK_SCALE, PlannedStep, Side
 from fusepass.kernels.attention.spec import MASKED_OUT, Form
-from fusepass.kernels.attention.transposing import TILE, transpose
+from fusepass.kernels.attention.transposing import TILE, fusepass_attention_transpose_bias
 from fusepass.kernels.runtime.launcher import aligned_together
 from fusepass.kernels.runtime.program import Buffer, Program
 
@@ -124,7 +124,9 @@ class Problem:
         views = view, View.of(copy, shape)
         axes = Axes(outer, views)
         programs = axes.count * triton.cdiv(rows, TILE) * triton.cdiv(columns, TILE)
-        self.program.launch(transpose, (programs,), *map(axes.argument, views), axes.sizes, rows, columns, TILE)
+        self.program.launch(
+            fusepass_attention_transpose_bias, (programs,), *map(axes.argument, views), axes.sizes, rows, columns, TILE
+        )
 
     def scene(self, axes: Axes, band: tuple[int, int], late: bool = False, quick: bool = False) -> tuple[Any, ...]:
         """The kernels' arguments from `sizes` to `keys`, with the numbers and limits in the order that `scores` has.

@@ -39,7 +39,9 @@ def _store_parts(target, rows, count, tile, P: tl.constexpr):
 
 
 @triton.jit
-def prepare(q, k, v, k_parts, v_parts, unusual, sizes, queries, keys, shared, bound, P: tl.constexpr):
+def fusepass_attention_split_fp16(
+    q, k, v, k_parts, v_parts, unusual, sizes, queries, keys, shared, bound, P: tl.constexpr
+):
     """Splits one block of K and V, and checks it with a share of the queries. `bound` is for q and k.
 
     A faint q or k only moves a score by a faint amount. A faint row or channel of V may be all that a result holds.

@@ -13,7 +13,7 @@ from fusepass.kernels.attention.lifting import Lift
 from fusepass.kernels.attention.plan import Plan, PlannedStep, Side, Steps
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.spec import BELOW_ANY_PRODUCT, MASKED_OUT
-from fusepass.kernels.attention.walk import schedule, survey
+from fusepass.kernels.attention.walk import fusepass_attention_block_list, fusepass_attention_block_mask
 
 
 class Skipping:
@@ -116,8 +116,16 @@ class Skipping:
         plan = plan.without_walk(rank=len(axes.sizes), steps=Steps(tuple(read)))
 
         args = axes.loose_argument(table), *problem.scene(axes, self.band), rows, columns, self._cut, plan
-        program.launch(survey, (axes.count * rows * columns,), *args, num_warps=1 if flat else 4)
+        program.launch(fusepass_attention_block_mask, (axes.count * rows * columns,), *args, num_warps=1 if flat else 4)
         kinds = axes.loose_argument(table if over_keys else table.exchanged(-2, -1))
         sizes = axes.sizes, owners, length // block, total
-        program.launch(schedule, (axes.count * owners,), kinds, axes.loose_argument(lists), *sizes, plan, num_warps=1)
+        program.launch(
+            fusepass_attention_block_list,
+            (axes.count * owners,),
+            kinds,
+            axes.loose_argument(lists),
+            *sizes,
+            plan,
+            num_warps=1,
+        )
         return lists

@@ -7,7 +7,7 @@ TILE = 64
 
 
 @triton.jit
-def transpose(source, target, sizes, rows, columns, TILE: tl.constexpr):
+def fusepass_attention_transpose_bias(source, target, sizes, rows, columns, TILE: tl.constexpr):
     """Each is (pointer, *outer strides, row stride, column stride)."""
     down, across = tl.cdiv(rows, TILE), tl.cdiv(columns, TILE)
     program = tl.program_id(0)

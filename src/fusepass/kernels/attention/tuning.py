@@ -12,7 +12,7 @@ BOUND_PRODUCT_FROM_SCORES = 1 << 26  # an estimate: half of the walk then outlas
 QUICK_FROM_QUERIES = 256  # that read each block of K and V
 KEYS_IN_A_PIECE = 128
 TILES_IN_A_PIECE = 8
-MERGE_IN_KEYS = 384  # a program walks through so many in the time of `merge`'s launch
+MERGE_IN_KEYS = 384  # a program walks through so many in the time of `fusepass_attention_combine`'s launch
 ROWS_IN_A_KEY = 6  # and through one more while it joins so many rows
 
 FITS_L2 = 16 << 20  # bytes of a bias that stay in L2 whatever the order of the programs
@@ -42,16 +42,16 @@ class Work(NamedTuple):
 
 # For widths up to 32, 64, 128 and 256.
 _TABLE: dict[tuple[str, str], Sequence[tuple[int, ...]]] = {
-    ("attend", "half"): [(64, 64, 4, 3), (64, 64, 4, 3, 128), (64, 64, 4, 3), (128, 64, 8, 2)],
-    ("query_gradient", "half"): [(64, 64, 4, 3, 128), (64, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 2)],
-    ("key_gradients", "half"): [(32, 64, 4, 3, 128), (64, 64, 4, 3), (32, 64, 4, 3), (32, 32, 4, 2)],
-    ("side_gradient", "half"): [(64, 64, 4, 3, 168), (64, 64, 4, 3), (64, 64, 4, 2), (32, 32, 4, 2)],
-    ("prepare", "quick"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
-    ("attend", "quick"): [(128, 64, 8, 3, 128), (128, 64, 8, 2, 128), (128, 64, 8, 2), (64, 32, 4, 2)],
-    ("attend", "fp32"): [(64, 64, 4, 2), (64, 64, 4, 2), (128, 64, 8, 1), (32, 32, 4, 1)],
-    ("query_gradient", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1), (16, 32, 4, 1)],
-    ("key_gradients", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1), (16, 16, 4, 1)],
-    ("side_gradient", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
+    ("fusepass_attention_fwd", "half"): [(64, 64, 4, 3), (64, 64, 4, 3, 128), (64, 64, 4, 3), (128, 64, 8, 2)],
+    ("fusepass_attention_bwd_dq", "half"): [(64, 64, 4, 3, 128), (64, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 2)],
+    ("fusepass_attention_bwd_dkdv", "half"): [(32, 64, 4, 3, 128), (64, 64, 4, 3), (32, 64, 4, 3), (32, 32, 4, 2)],
+    ("fusepass_attention_bwd_dbias", "half"): [(64, 64, 4, 3, 168), (64, 64, 4, 3), (64, 64, 4, 2), (32, 32, 4, 2)],
+    ("fusepass_attention_split_fp16", "quick"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
+    ("fusepass_attention_fwd", "quick"): [(128, 64, 8, 3, 128), (128, 64, 8, 2, 128), (128, 64, 8, 2), (64, 32, 4, 2)],
+    ("fusepass_attention_fwd", "fp32"): [(64, 64, 4, 2), (64, 64, 4, 2), (128, 64, 8, 1), (32, 32, 4, 1)],
+    ("fusepass_attention_bwd_dq", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1), (16, 32, 4, 1)],
+    ("fusepass_attention_bwd_dkdv", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1), (16, 16, 4, 1)],
+    ("fusepass_attention_bwd_dbias", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
 }
 _HALF_WITH_A_BIAS: Sequence[tuple[int, ...]] = [
     (64, 64, 4, 3, 168, 2),
@@ -60,10 +60,10 @@ _HALF_WITH_A_BIAS: Sequence[tuple[int, ...]] = [
     (128, 32, 8, 2),
 ]
 _HALF_WITH_A_KEY_MASK: dict[tuple[str, int], tuple[int, ...]] = {
-    ("attend", 128): (128, 64, 8, 2, 128),
-    ("query_gradient", 128): (64, 64, 4, 2),
-    ("query_gradient", 256): (128, 32, 8, 2),
-    ("key_gradients", 256): (64, 64, 8, 2),
+    ("fusepass_attention_fwd", 128): (128, 64, 8, 2, 128),
+    ("fusepass_attention_bwd_dq", 128): (64, 64, 4, 2),
+    ("fusepass_attention_bwd_dq", 256): (128, 32, 8, 2),
+    ("fusepass_attention_bwd_dkdv", 256): (64, 64, 8, 2),
 }
 
 
@@ -90,18 +90,18 @@ def pieces(tiles: Tiles, parts: int, width: int, heads: int, queries: int, keys:
 
 
 def tiles(work: Work, capability: int) -> Tiles:
-    row = _HALF_WITH_A_BIAS if work[:2] == ("attend", "half") and work.tile_bytes else _TABLE[work[:2]]
+    row = _HALF_WITH_A_BIAS if work[:2] == ("fusepass_attention_fwd", "half") and work.tile_bytes else _TABLE[work[:2]]
     chosen = Tiles(*row[max(work.width.bit_length() - 6, 0)])
     if work.tall:
         chosen = Tiles(128, 64, 8, 3, 128)
     if work.masks_keys and work.arithmetic == "half" and not work.tile_bytes:
         chosen = Tiles(*_HALF_WITH_A_KEY_MASK.get((work.kernel, work.width), chosen))  # type: ignore[arg-type]
-    if work.kernel == "attend" and work.queries <= 16 and work.keys > 32:  # decoding
+    if work.kernel == "fusepass_attention_fwd" and work.queries <= 16 and work.keys > 32:  # decoding
         chosen = Tiles(16, 32, 2, 3)
     if not work.light or capability != 90 or (work.arithmetic == "quick" and work.tile_bytes):
         chosen = chosen._replace(registers=None, heads=1)
     queries, keys = min(chosen.queries, padded(work.queries)), min(chosen.keys, padded(work.keys))
-    whole = keys == chosen.keys if work.kernel == "key_gradients" else queries == chosen.queries
+    whole = keys == chosen.keys if work.kernel == "fusepass_attention_bwd_dkdv" else queries == chosen.queries
     chosen = chosen._replace(queries=queries, keys=keys, warps=chosen.warps if whole else min(chosen.warps, 4))
     while _shared_bytes(work, chosen) > (227 if capability == 90 else 99) * 1024 and (less := _smaller(chosen)):
         chosen = less
@@ -110,8 +110,15 @@ def tiles(work: Work, capability: int) -> Tiles:
 
 def _shared_bytes(work: Work, tiles: Tiles) -> int:
     """An upper bound: the operands that stay, those that pass by, the sides, and a tile that changes its layout."""
-    stay = {"attend": tiles.queries, "query_gradient": 2 * tiles.queries, "key_gradients": 2 * tiles.keys}
-    passing = {"key_gradients": 2 * tiles.queries, "side_gradient": 2 * (tiles.queries + tiles.keys)}
+    stay = {
+        "fusepass_attention_fwd": tiles.queries,
+        "fusepass_attention_bwd_dq": 2 * tiles.queries,
+        "fusepass_attention_bwd_dkdv": 2 * tiles.keys,
+    }
+    passing = {
+        "fusepass_attention_bwd_dkdv": 2 * tiles.queries,
+        "fusepass_attention_bwd_dbias": 2 * (tiles.queries + tiles.keys),
+    }
     parts = 2 * work.parts
     staged = 4 * (tiles.stages - 1) + parts if work.arithmetic == "fp32" else tiles.stages * parts
     operands = work.width * (stay.get(work.kernel, 0) * parts + passing.get(work.kernel, 2 * tiles.keys) * staged)

@@ -79,7 +79,9 @@ def _all(flags):
 
 
 @triton.jit(do_not_specialize=["rows", "columns"])
-def survey(table, sizes, tensors, layouts, numbers, limits, queries, keys, rows, columns, cut, P: tl.constexpr):
+def fusepass_attention_block_mask(
+    table, sizes, tensors, layouts, numbers, limits, queries, keys, rows, columns, cut, P: tl.constexpr
+):
     """Whether the masks leave one tile clear, or remove all of it. A bias removes a key with `cut` or less."""
     tile = tl.program_id(0)
     row, column = tile // columns % rows, tile % columns
@@ -112,7 +114,7 @@ def _flags(kinds, stride, block, whole, total):
 
 
 @triton.jit(do_not_specialize=["owners", "whole", "total"])
-def schedule(table, lists, sizes, owners, whole, total, P: tl.constexpr):
+def fusepass_attention_block_list(table, lists, sizes, owners, whole, total, P: tl.constexpr):
     """One program's list from its row of the table: where two runs end, then the blocks. `whole` are not ragged."""
     own, at = (tl.program_id(0) % owners).to(tl.int64), coordinates(tl.program_id(0) // owners, sizes, P)
     kinds, own_stride, other_stride = matrix(table, at, 1)

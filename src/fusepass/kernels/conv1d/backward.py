@@ -119,7 +119,7 @@ def _with_products(sums, own, dz, exists):
 
 
 @triton.jit(do_not_specialize=["length", "outputs", "shift", "origin", "stretches", "items", "share"])
-def differentiate(
+def fusepass_conv1d_bwd(
     x, weight, bias, dy, dx, parts, length, outputs, shift, origin, stretches, items, share,
     X: tl.constexpr, DY: tl.constexpr, DX: tl.constexpr, W: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
@@ -174,11 +174,14 @@ def _dz_at(call, batch, lane, time, P: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["length", "outputs", "left", "origin", "stretches", "items", "share"])
-def differentiate_stepwise(
+def fusepass_conv1d_bwd_nonfinite(
     x, weight, bias, dy, dx, parts, length, outputs, left, origin, stretches, items, share,
     W: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """Does a program of `differentiate` again, with no product of an absent step, if a tap or a sum is not finite."""
+    """Redoes a program of `fusepass_conv1d_bwd` if a tap or a sum is not finite.
+
+    It takes no product of an absent step.
+    """
     call = x, weight, bias, dy, length, outputs, left
     part, block = tl.program_id(0) // P.blocks, tl.program_id(0) % P.blocks
     lane, place = lanes(block, P)
@@ -225,7 +228,9 @@ def differentiate_stepwise(
 
 
 @triton.jit(do_not_specialize=["count"])
-def add_parts(parts, dweight, dbias, count, ROWS: tl.constexpr, COLUMNS: tl.constexpr, P: tl.constexpr):
+def fusepass_conv1d_wgrad_reduce(
+    parts, dweight, dbias, count, ROWS: tl.constexpr, COLUMNS: tl.constexpr, P: tl.constexpr
+):
     k, lane = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     totals = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, count, ROWS):
@@ -269,14 +274,14 @@ def backward(
     numbers = x.shape[2], dy.shape[2], -left - DY.phase, origin, stretches, items, share
     wanted = Wanted(bool(order), parameters, tap)
     options = {"num_warps": tiles.warps, "maxnreg": tiles.registers}
-    program.launch(differentiate, [count * P.blocks], *tensors, parts, *numbers, X, DY, DX, wanted, P, **options)
+    program.launch(fusepass_conv1d_bwd, [count * P.blocks], *tensors, parts, *numbers, X, DY, DX, wanted, P, **options)
     x_again, dy_again, dx_again = ((buffer, *loosened(buffer.strides)) for buffer in (x, dy, dx))
     again = x_again, learned[0], learned[-1], dy_again, dx_again, parts, *numbers[:2], left, *numbers[3:], wanted, P
-    program.launch(differentiate_stepwise, [count * P.blocks], *again, num_warps=tiles.warps)
+    program.launch(fusepass_conv1d_bwd_nonfinite, [count * P.blocks], *again, num_warps=tiles.warps)
     if parameters:
         sums = [program.empty(buffer.shape, buffer.meta.dtype) for buffer in learned]
         columns = min(256 if count <= 8 else 32, triton.next_power_of_2(P.channels))
         grid = triton.cdiv(P.channels, columns), P.taps + P.biased
-        program.launch(add_parts, grid, parts, sums[0], sums[-1], count, 2048 // columns, columns, P)
+        program.launch(fusepass_conv1d_wgrad_reduce, grid, parts, sums[0], sums[-1], count, 2048 // columns, columns, P)
         gradients += sums
     return gradients

@@ -62,7 +62,7 @@ def _convolve_stepwise(
 
 
 @triton.jit(do_not_specialize=["length", "outputs", "shift", "stretches"])
-def convolve(
+def fusepass_conv1d_fwd(
     x, weight, bias, y, before, after, length, outputs, shift, stretches,
     X: tl.constexpr, Y: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
@@ -138,4 +138,4 @@ def _launch(program: Program, operands: list[Buffer], y: Buffer, form: Form, lef
     tensors += tuple(plan.argument(gate) if gate else 0 for gate in (before, after))
     numbers = x.shape[2], y.shape[2], left - X.phase, stretches
     programs = x.shape[0] * stretches * P.blocks
-    program.launch(convolve, [programs], *tensors, *numbers, *accesses, P, num_warps=tiles.warps)
+    program.launch(fusepass_conv1d_fwd, [programs], *tensors, *numbers, *accesses, P, num_warps=tiles.warps)

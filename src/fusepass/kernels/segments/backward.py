@@ -37,7 +37,7 @@ PARTS_AT_ONCE, COLUMNS_AT_ONCE = tl.constexpr(64), tl.constexpr(64)
 
 
 @triton.jit(do_not_specialize=["length", "stretch", "stretches", "count"])
-def unmodulate(
+def fusepass_segments_bwd(
     dx, parts, written, dy, x, scale, weight, bias, chooser, length, stretch, stretches, count,
     F: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
@@ -158,7 +158,7 @@ def _sum_row_by_row(cell, dy, x, weight, bias, batch, start, chosen, block, F: t
 
 
 @triton.jit(do_not_specialize=["stretches", "slots"])
-def add_written(sums, parts, written, stretches, slots, WIDTH: tl.constexpr):
+def fusepass_segments_wgrad_reduce(sums, parts, written, stretches, slots, WIDTH: tl.constexpr):
     """sums [B, slots, WIDTH] = Σ parts [B, stretches, slots, WIDTH]"""
     blocks: tl.constexpr = (WIDTH + COLUMNS_AT_ONCE - 1) // COLUMNS_AT_ONCE
     target = (tl.program_id(0) // blocks).to(tl.int64)
@@ -191,7 +191,7 @@ def backward(
         program.vectors((cells * form.sums * width, torch.float32), (cells, torch.int8)) if summing else (None, None)
     )
     program.launch(
-        unmodulate,
+        fusepass_segments_bwd,
         [batch * stretches * P.blocks],
         *(plan.strided(dx), parts, written, plan.strided(dy), plan.strided(operands.x)),
         plan.tables(program, operands.scales, width),
@@ -203,5 +203,7 @@ def backward(
     if summing:
         results.append(program.empty((batch, count + 1, form.sums, width), torch.float32))
         grid = batch * (count + 1) * triton.cdiv(form.sums * width, COLUMNS_AT_ONCE.value)
-        program.launch(add_written, [grid], results[-1], parts, written, stretches, count + 1, form.sums * width)
+        program.launch(
+            fusepass_segments_wgrad_reduce, [grid], results[-1], parts, written, stretches, count + 1, form.sums * width
+        )
     return results

@@ -24,7 +24,9 @@ from fusepass.kernels.segments.spec import Form, Operands, Segment, table_rows
 
 
 @triton.jit(do_not_specialize=["length", "tiles", "count"])
-def modulate(y, x, addend, scale, shift, weight, bias, chooser, length, tiles, count, F: tl.constexpr, P: tl.constexpr):
+def fusepass_segments_fwd(
+    y, x, addend, scale, shift, weight, bias, chooser, length, tiles, count, F: tl.constexpr, P: tl.constexpr
+):
     block, tile = tl.program_id(0) % P.blocks, tl.program_id(0) // P.blocks
     batch, first = tile // tiles, (tile % tiles).to(tl.int64 if P.long else tl.int32) * P.rows
     row = first + tl.arange(0, P.rows)
@@ -84,7 +86,7 @@ def _launch(program: Program, operands: Operands, y: Buffer, form: Form, segment
     P, length = plan.forward_tiles(operands.x, form), y.shape[-2]
     tiles = triton.cdiv(length, P.rows)
     program.launch(
-        modulate,
+        fusepass_segments_fwd,
         [math.prod(y.shape[:-2]) * tiles * P.blocks],
         *(plan.strided(tensor) for tensor in (y, operands.x, operands.addend)),
         *(plan.tables(program, tables, P.width) for tables in (operands.scales, operands.shifts)),

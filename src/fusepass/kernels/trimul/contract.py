@@ -44,7 +44,7 @@ def multiply_tile(
 
 
 @triton.jit(do_not_specialize=["count", "first_channel", "channels", "hidden"])
-def _contract(
+def fusepass_trimul_bmm_fwd(
     a, b, t, count, pitch, first_channel, channels, hidden, alpha,
     INCOMING: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -74,4 +74,4 @@ def contract(program: Program, a: Buffer, b: Buffer, t: Buffer, channels: range,
     tile = contraction_tile(parts, program.capability)
     count = layout.batch * len(channels)
     args = (a, b, t, count, pitch, channels.start, len(channels), hidden, alpha, incoming, parts, *tile[:3])
-    program.launch(_contract, (count * tile.in_plane(pitch),), *args, **tile.options)
+    program.launch(fusepass_trimul_bmm_fwd, (count * tile.in_plane(pitch),), *args, **tile.options)

@@ -21,7 +21,7 @@ def _is_live(table, channels, P: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["n"])
-def crop(t, table, out, n, pitch, area, P: tl.constexpr):
+def fusepass_trimul_crop(t, table, out, n, pitch, area, P: tl.constexpr):
     """The model may go on to magnify any channel, so each one is checked for underflow, and not only each token."""
     H: tl.constexpr = P.hidden.size
     tile = locate(tl.program_id(0), n, pitch, None, TOKENS)

@@ -11,11 +11,11 @@ from fusepass.kernels.runtime.program import Buffer, Program, programmed
 from fusepass.kernels.stagger import plan_stagger
 from fusepass.kernels.trimul import crop, pack, plan
 from fusepass.kernels.trimul.contract import contract
-from fusepass.kernels.trimul.fallback.forward import block_edge, forward_in_fp32, workspace_size
+from fusepass.kernels.trimul.fallback.forward import block_edge, fusepass_trimul_fallback_fwd, workspace_size
 from fusepass.kernels.trimul.hopper import plan as hopper
 from fusepass.kernels.trimul.layout import Layout
-from fusepass.kernels.trimul.output import output
-from fusepass.kernels.trimul.project import project
+from fusepass.kernels.trimul.output import fusepass_trimul_out_fwd
+from fusepass.kernels.trimul.project import fusepass_trimul_in_fwd
 from fusepass.kernels.trimul.spec import SIDES, Form
 from fusepass.kernels.trimul.stages import Stages, input_bytes, one_warpgroup
 from fusepass.kernels.trimul.tokens import Band, Pairs
@@ -54,7 +54,7 @@ class _Forward(Stages):
         out = program.empty(*layout.result())
         if not self.form.has_back:
             args = (t, self.held["table"], out, layout.n, layout.pitch, layout.area, self.plan)
-            program.launch(crop.crop, self.tiles(crop.TOKENS.value), *args)
+            program.launch(crop.fusepass_trimul_crop, self.tiles(crop.TOKENS.value), *args)
         elif in_pieces and self.plan.gate_from == "planes":
             self._output_in_bands(t, out)
         else:
@@ -82,7 +82,13 @@ class _Forward(Stages):
         sizes = (layout.batch, layout.n, plan.round_up(layout.n, plan.PITCH_STEP))
         grid = pack.grid(from_x * layout.batch * layout.area, self.plan)
         self.program.launch(
-            pack.pack, grid, *args, *sizes, bool(self.roles), self.plan, num_warps=8 if self.roles else 4
+            pack.fusepass_trimul_pack,
+            grid,
+            *args,
+            *sizes,
+            bool(self.roles),
+            self.plan,
+            num_warps=8 if self.roles else 4,
         )
 
     def _project(
@@ -92,16 +98,16 @@ class _Forward(Stages):
         args = (self.x, self.eps, self.held["weights"], self.held["table"], a, b, logits)
         sizes, constants = (layout.batch, layout.n, layout.pitch), (len(layout.masks), self.form.select, self.plan)
         if self.roles:
-            from fusepass.kernels.trimul.hopper.project import project_in_roles
+            from fusepass.kernels.trimul.hopper.project import fusepass_trimul_in_fwd_sm90
 
             grid = (min(*self.tiles(hopper.PROJECT_TOKENS), self.program.processors),)
             options = {"maxnreg": 168, "launch_pdl": True}  # all that three warpgroups can start with
-            self.program.launch(project_in_roles, grid, *args, *sizes, *constants, self.roles, **options)
+            self.program.launch(fusepass_trimul_in_fwd_sm90, grid, *args, *sizes, *constants, self.roles, **options)
             return
         grid = self.tiles(self.plan.project_tokens, band.places if band else None)
         delays = plan_stagger(self.program, grid[0], registers, self.plan.stagger_ns)
         share = (band, delays, channels.start, len(channels))
-        self.program.launch(project, grid, *args, *sizes, *share, *constants, **one_warpgroup(registers))
+        self.program.launch(fusepass_trimul_in_fwd, grid, *args, *sizes, *share, *constants, **one_warpgroup(registers))
 
     def _sides(self, channels: int) -> tuple[Buffer, Buffer]:
         kind = self.layout.planes(self.plan.parts * channels), self.layout.operand_dtype
@@ -149,15 +155,19 @@ class _Forward(Stages):
         args = (t, self.out_eps, x, self.eps, logits, keep, residual, self.held["weights"], self.held["table"], out)
         sizes = (layout.n, layout.pitch, layout.area)
         if not band and (groups := hopper.groups(self.program, layout, self.x)):
-            from fusepass.kernels.trimul.hopper.output import output_in_groups
+            from fusepass.kernels.trimul.hopper.output import fusepass_trimul_out_fwd_sm90
 
             (tiles,) = self.tiles(hopper.OUTPUT_TOKENS)
             grid, options = (min(tiles, 2 // groups * self.program.processors),), {"maxnreg": 248, "launch_pdl": True}
-            self.program.launch(output_in_groups, grid, *args, tiles, *sizes, groups, by_channel, self.plan, **options)
+            self.program.launch(
+                fusepass_trimul_out_fwd_sm90, grid, *args, tiles, *sizes, groups, by_channel, self.plan, **options
+            )
             return
         constants = (band, by_channel, self.form.has_front, self.plan)
         grid = self.tiles(self.plan.output_tokens, band.places if band else None)
-        self.program.launch(output, grid, *args, *sizes, *constants, **one_warpgroup(self.plan.output_registers))
+        self.program.launch(
+            fusepass_trimul_out_fwd, grid, *args, *sizes, *constants, **one_warpgroup(self.plan.output_registers)
+        )
 
     def _fall_back(self, t: Buffer | None, logits: Buffer | Pairs | None, out: Buffer) -> None:
         """Overwrites `out` if a range check asks for it. `t` and `logits` are the given or the saved ones."""
@@ -178,7 +188,7 @@ class _Forward(Stages):
             self.plan.for_fallback(),
         )
         options = self.fallback_options() | {"launch_pdl": self.program.hopper}
-        self.program.launch(forward_in_fp32, self.fallback_grid(), *args, *sizes, *constants, **options)
+        self.program.launch(fusepass_trimul_fallback_fwd, self.fallback_grid(), *args, *sizes, *constants, **options)
 
     def _mask(self, name: str) -> pack.Mask:
         if name not in self.given:

@@ -145,7 +145,7 @@ def update_and_gate(weights, table, block, queue, normed, z, logits, tile, area,
 
 
 @triton.jit(do_not_specialize=["n", "pitch"])
-def output(
+def fusepass_trimul_out_fwd(
     t, eps, x, x_eps, logits, keep, residual, weights, table, out, n, pitch, area, band,
     KEEP_BY_CHANNEL: tl.constexpr, OURS: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip

@@ -191,7 +191,7 @@ def _pack_mask(mask, table, batch, n, pitch, index, SIDE: tl.constexpr, P: tl.co
 
 
 @triton.jit(do_not_specialize=["batch", "n"])
-def pack(
+def fusepass_trimul_pack(
     left, left_gate, right, right_gate, gate, out, norm, out_norm, mask, right_mask, weights, plain, table, batch, n,
     pitch, LEADS: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip

@@ -65,7 +65,7 @@ def value_and_gate(weights, table, block, queue, z, P: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["batch", "n"])
-def project(
+def fusepass_trimul_in_fwd(
     x, eps, weights, table, a, b, logits, batch, n, pitch, band, delays,
     FIRST: tl.constexpr, COUNT: tl.constexpr, MASKS: tl.constexpr, SELECT: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-# Words of the table, from `status_at` on. `pack` zeroes them.
+# Words of the table, from `status_at` on. `fusepass_trimul_pack` zeroes them.
 REDO = tl.constexpr(0)
 SUSPECT = tl.constexpr(1)
 CLAIMED, FINISHED = tl.constexpr(2), tl.constexpr(3)  # the fallback's task counters, as int32

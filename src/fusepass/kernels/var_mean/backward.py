@@ -15,7 +15,7 @@ from fusepass.kernels.var_mean.tiles import addresses, offset, result_of, tile_o
 
 
 @triton.jit(do_not_specialize=["kept_count", "reduced_count", "span", "size"])
-def spread_back(
+def fusepass_var_mean_bwd(
     dx, x, saved, dspread, dmean, x_kept, x_reduced, dx_kept, dx_reduced, places, kept_count, reduced_count, span,
     size, slope_factor, level_factor, ROOT: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
@@ -45,6 +45,13 @@ def backward(program: Program, buffers: list[Buffer], form: Form) -> Buffer:
         numbers = *walk.indices(0), *walk.indices(1), walk.places, *walk.counts, walk.span, x.meta.numel() // count
         tensors = dx, x, *[*map(program.contiguous, others), None][:3]
         program.launch(
-            spread_back, [walk.programs], *tensors, *numbers, *factors, form.root, walk.plan, num_warps=walk.warps
+            fusepass_var_mean_bwd,
+            [walk.programs],
+            *tensors,
+            *numbers,
+            *factors,
+            form.root,
+            walk.plan,
+            num_warps=walk.warps,
         )
     return dx

@@ -18,7 +18,7 @@ LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 
 @triton.jit(do_not_specialize=["kept_count", "reduced_count", "span"])
-def moments(
+def fusepass_var_mean_fwd(
     results, parts, x, kept_axes, reduced_axes, places, kept_count, reduced_count, span, correction,
     ROOT: tl.constexpr, EARLY: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
@@ -123,7 +123,7 @@ def _store(results, index, live, places, size, mean, spread):
 
 
 @triton.jit(do_not_specialize=["size", "count", "span"])
-def merge_splits(
+def fusepass_var_mean_combine(
     results, parts, places, size, count, span, correction,
     ROOT: tl.constexpr, EARLY: tl.constexpr, SPLITS: tl.constexpr, KEPT: tl.constexpr,
 ):  # fmt: skip
@@ -156,11 +156,13 @@ def forward(program: Program, buffers: list[Buffer], form: Form, for_backward: b
     early = program.hopper and parts is not None  # the merge is then launched while the moments still run
     flags = form.root, early
     tensors = tuple(results), parts
-    program.launch(moments, [walk.programs], *tensors, x, *numbers, *flags, walk.plan, num_warps=walk.warps)
+    program.launch(
+        fusepass_var_mean_fwd, [walk.programs], *tensors, x, *numbers, *flags, walk.plan, num_warps=walk.warps
+    )
     if parts:
         splits = max(16, triton.next_power_of_2(walk.splits))
         kept = max(1, min(triton.next_power_of_2(size), 1024 // splits))
         numbers = walk.places, size, count, walk.span * (count // walk.counts[1]), correction
         grid = [triton.cdiv(size, kept)]
-        program.launch(merge_splits, grid, *tensors, *numbers, *flags, splits, kept, launch_pdl=early)
+        program.launch(fusepass_var_mean_combine, grid, *tensors, *numbers, *flags, splits, kept, launch_pdl=early)
     return results

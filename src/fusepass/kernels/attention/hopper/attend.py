@@ -213,10 +213,11 @@ def _new_memory(q_type: gl.constexpr, dtype: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def attend_on_hopper(q, k, v, pair, key_bias, out, exact, stats, work, numbers, check, P: gl.constexpr):
+def fusepass_attention_fwd_sm90(q, k, v, pair, key_bias, out, exact, stats, work, numbers, check, P: gl.constexpr):
     """The first five are descriptors. With `P.saves` so are `out` and `exact`, which are as in the portable kernel.
 
-    On the quick path `check` is the flag, which `prepare` sets to 1 and this kernel to 2, and the bound for Q.
+    On the quick path `check` is the flag, which `fusepass_attention_split_fp16` sets to 1 and this kernel to 2, and the
+    bound for Q.
     """
     if P.quick:
         if gl.load(check[0]) == 1:

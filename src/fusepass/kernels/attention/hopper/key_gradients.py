@@ -1,4 +1,6 @@
-"""dK and dV, as in the portable `key_gradients`. A warpgroup holds 64 keys and values, and walks over the queries.
+"""dK and dV, as in the portable `fusepass_attention_bwd_dkdv`.
+
+A warpgroup holds 64 keys and values, and walks over the queries.
 
 `memory` holds the tiles of K and V, of Q and of dO, the queries' maxima, log masses and δ, the pair bias and the key
 bias. The `rings` are those of the keys, of the queries and of the pair bias.
@@ -213,7 +215,9 @@ def _new_memory(dtype: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def key_gradients_on_hopper(q, k, v, d_out, stats, deltas, pair, key_bias, d_k, d_v, work, numbers, P: gl.constexpr):
+def fusepass_attention_bwd_dkdv_sm90(
+    q, k, v, d_out, stats, deltas, pair, key_bias, d_k, d_v, work, numbers, P: gl.constexpr
+):
     """The first ten are descriptors."""
     memory, own_ring = _new_memory(k.dtype, P), new_ring(1, P)
     rings = own_ring, new_ring(P.stages, P), new_pair_ring(own_ring, P)

@@ -10,11 +10,16 @@ from typing import Any
 import torch
 import triton
 
-from fusepass.kernels.attention.hopper.attend import attend_on_hopper
-from fusepass.kernels.attention.hopper.key_gradients import key_gradients_on_hopper
-from fusepass.kernels.attention.hopper.pair_gradient import SLAB_STRIP, SLAB_TILE, add_slabs, pair_gradient_on_hopper
+from fusepass.kernels.attention.hopper.attend import fusepass_attention_fwd_sm90
+from fusepass.kernels.attention.hopper.key_gradients import fusepass_attention_bwd_dkdv_sm90
+from fusepass.kernels.attention.hopper.pair_gradient import (
+    SLAB_STRIP,
+    SLAB_TILE,
+    fusepass_attention_bwd_dq_dbias_sm90,
+    fusepass_attention_dbias_reduce,
+)
 from fusepass.kernels.attention.hopper.plan import Plan, Steps
-from fusepass.kernels.attention.hopper.query_gradient import query_gradient_on_hopper
+from fusepass.kernels.attention.hopper.query_gradient import fusepass_attention_bwd_dq_sm90
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.scores import FIRST_STEP
@@ -47,7 +52,7 @@ class Launch:
             written: tuple[Any, ...] = *map(self._output, targets[:2]), self._target(targets[2], 1)
         else:
             written = self._target(targets[0], 8), None, None
-        self._launch(attend_on_hopper, self._programs, (*sources, *written), check or loosened((0, 0)))
+        self._launch(fusepass_attention_fwd_sm90, self._programs, (*sources, *written), check or loosened((0, 0)))
 
     def key_gradients(self, d_out: View, rows: Sequence[View], targets: Sequence[View]) -> None:
         """The `rows` are the statistics and δ, and the `targets` are dK and dV."""
@@ -56,12 +61,12 @@ class Launch:
         sources = [self._blocks(view, height, plan.dim) for view, height in heights]
         sources += [self._blocks(view, 1, plan.step) for view in rows]
         biases = pair and self._blocks(pair, plan.step, 64), key_bias and self._blocks(key_bias, 1, 64)
-        self._launch(key_gradients_on_hopper, self._programs, (*sources, *biases, *map(self._output, targets)))
+        self._launch(fusepass_attention_bwd_dkdv_sm90, self._programs, (*sources, *biases, *map(self._output, targets)))
 
     def query_gradient(self, saved: Sequence[View], targets: Sequence[View]) -> None:
         """`saved` is dO, the fp32 result and the statistics, and the `targets` are dQ and δ."""
         written = self._output(targets[0]), self._target(targets[1], 1)
-        self._launch(query_gradient_on_hopper, self._programs, (*self._for_queries(saved), *written))
+        self._launch(fusepass_attention_bwd_dq_sm90, self._programs, (*self._for_queries(saved), *written))
 
     def pair_gradient(self, saved: Sequence[View], targets: Sequence[View]) -> None:
         """As `query_gradient`, with the bias's gradient as a third target."""
@@ -77,9 +82,9 @@ class Launch:
         size = team * plan.groups * triton.cdiv(self.walked, plan.step) * SLAB_TILE.value
         slabs, (d_q, deltas, d_pair) = program.empty((pieces, size), torch.float32), targets
         written = self._output(d_q), self._target(deltas, 1)
-        self._launch(pair_gradient_on_hopper, team * pieces, (*sources, *written, slabs))
+        self._launch(fusepass_attention_bwd_dq_dbias_sm90, team * pieces, (*sources, *written, slabs))
         arguments = slabs, self._target(d_pair, 1), self._work, *loosened([pieces]), plan
-        program.launch(add_slabs, (size // SLAB_STRIP.value,), *arguments, num_warps=8)
+        program.launch(fusepass_attention_dbias_reduce, (size // SLAB_STRIP.value,), *arguments, num_warps=8)
         program.free(slabs)
 
     def _for_queries(self, saved: Sequence[View]) -> tuple[Descriptor, ...]:

@@ -2,7 +2,8 @@
 
 A warpgroup owns 64 queries in two matrices that share the bias. For each block of keys it adds their dS to a slab of
 its own, which lies partly in shared memory and partly in L2. One thread makes all additions to an element, in a fixed
-order, so every run has the same bits. `add_slabs` then joins the pieces into which the matrices were cut.
+order, so every run has the same bits. `fusepass_attention_dbias_reduce` then joins the pieces into which the matrices
+were cut.
 
 `memory` holds what `new_queries` gives, the tiles of K, V, the pair bias and the key bias, and the slabs' first blocks.
 The `rings` are those of the queries and of the keys.
@@ -197,7 +198,7 @@ def _sum_blocks(outputs, deltas, slabs, memory, rings, work, numbers, G: gl.cons
 
 
 @gluon.jit
-def pair_gradient_on_hopper(
+def fusepass_attention_bwd_dq_dbias_sm90(
     q, d_out, exact, stats, k, v, pair, key_bias, d_q, deltas, slabs, work, numbers, P: gl.constexpr
 ):
     """The first nine are descriptors."""
@@ -220,7 +221,7 @@ def pair_gradient_on_hopper(
 
 
 @gluon.jit
-def add_slabs(slabs, result, work, pieces, P: gl.constexpr):
+def fusepass_attention_dbias_reduce(slabs, result, work, pieces, P: gl.constexpr):
     """One program takes a warp's 16 queries in one block of keys."""
     steps, strip = gl.cdiv(work[2], P.step), gl.program_id(0)
     owner = strip // 4 // steps  # among the warpgroups of the first piece

@@ -102,7 +102,7 @@ def _sum_tiles(outputs, deltas, memory, rings, work, numbers, G: gl.constexpr, P
 
 
 @gluon.jit
-def query_gradient_on_hopper(q, d_out, exact, stats, k, v, d_q, deltas, work, numbers, P: gl.constexpr):
+def fusepass_attention_bwd_dq_sm90(q, d_out, exact, stats, k, v, d_q, deltas, work, numbers, P: gl.constexpr):
     """The first seven are descriptors."""
     keys = new_tiles(q.dtype, P.stages, P.step, P.dim), new_tiles(q.dtype, P.stages, P.step, P.dim)
     memory, rings = new_queries(q.dtype, P.groups, P) + keys, (new_ring(1, P), new_ring(P.stages, P))

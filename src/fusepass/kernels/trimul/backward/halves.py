@@ -8,11 +8,16 @@ import triton
 from fusepass.kernels.runtime.program import Buffer, Program, programmed
 from fusepass.kernels.stagger import plan_stagger
 from fusepass.kernels.trimul.backward import tiles
-from fusepass.kernels.trimul.backward.parameters import Shares, Total, add_up, weigh
+from fusepass.kernels.trimul.backward.parameters import (
+    Shares,
+    Total,
+    fusepass_trimul_wgrad,
+    fusepass_trimul_wgrad_reduce,
+)
 from fusepass.kernels.trimul.backward.uncontract import product_parts, uncontract
-from fusepass.kernels.trimul.backward.ungate import ungate_output, ungate_sides
-from fusepass.kernels.trimul.backward.unnormalize import unnormalize
-from fusepass.kernels.trimul.fallback.backward import project_in_fp32, ungate_sides_again
+from fusepass.kernels.trimul.backward.ungate import fusepass_trimul_in_gate_bwd, fusepass_trimul_out_gate_bwd
+from fusepass.kernels.trimul.backward.unnormalize import fusepass_trimul_layer_norm_bwd
+from fusepass.kernels.trimul.fallback.backward import fusepass_trimul_fallback_in, fusepass_trimul_fallback_in_gate_bwd
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.plan import Width, round_up
 from fusepass.kernels.trimul.spec import SIDES, Half
@@ -66,7 +71,9 @@ class _Half(Stages):
             share = round_up(triton.cdiv(pairs, max(2, self.program.processors // blocks)), tile.depth)
             self.shares = self.program.empty([triton.cdiv(pairs, share), rows, pitch], torch.float32)
             grid = blocks, self.shares.shape[0]
-            self.program.launch(weigh, grid, gradients, normed, self.shares, pairs, share, constant, **tile.options)
+            self.program.launch(
+                fusepass_trimul_wgrad, grid, gradients, normed, self.shares, pairs, share, constant, **tile.options
+            )
 
             side = self.plan.side_rows
             first_rows = dict(zip(SIDES, (0, 8, side, side + 8), strict=True)) | {"gate": gate_row, "out": 0}
@@ -103,7 +110,7 @@ class _Half(Stages):
         constant = tiles.Norm(to_input, ours, parts, width.size, width.padded, *tile[:3])
         args = (gradients, self.given["plain"], self.given["table"], source, moments, *gate, added, result, self.sums)
         sizes = (layout.batch, layout.n, pitch, layout.area)
-        self.program.launch(unnormalize, grid, *args, *sizes, constant, self.plan, **tile.options)
+        self.program.launch(fusepass_trimul_layer_norm_bwd, grid, *args, *sizes, constant, self.plan, **tile.options)
 
     def _add_up(self) -> None:
         if not self.totals:
@@ -111,7 +118,7 @@ class _Half(Stages):
         results, totals = tuple(map(self.result, self.totals)), tuple(self.totals.values())
         grid = max(triton.cdiv(total.rows * total.columns, total.block) for total in totals), len(totals)
         sources = [item for source in (self.shares, self.sums) for item in (source, source.shape[0] if source else 0)]
-        self.program.launch(add_up, grid, results, *sources, totals, num_warps=8)
+        self.program.launch(fusepass_trimul_wgrad_reduce, grid, results, *sources, totals, num_warps=8)
 
 
 class _FirstHalf(_Half):
@@ -139,7 +146,9 @@ class _FirstHalf(_Half):
             self.form.select,
             self.plan.for_fallback(),
         )
-        self.program.launch(project_in_fp32, self.fallback_grid(), *args, *constants, **self.fallback_options())
+        self.program.launch(
+            fusepass_trimul_fallback_in, self.fallback_grid(), *args, *constants, **self.fallback_options()
+        )
         uncontract(self.program, a, b, dt, da, db, layout, table)
 
     def _product_gradient(self) -> Buffer:
@@ -172,7 +181,7 @@ class _FirstHalf(_Half):
         results = (record, None if as_it_is else d_update, d_logits if plan.gate == "last" else None)
         args = (*inputs, self.given["weights"], self.given["table"], *results, layout.n, layout.pitch, layout.area)
         constants = (by_channel, self.form.has_front, tokens, plan)
-        program.launch(ungate_output, self.tiles(tokens), *args, *constants, **one_warpgroup(registers))
+        program.launch(fusepass_trimul_out_gate_bwd, self.tiles(tokens), *args, *constants, **one_warpgroup(registers))
         self.weigh(("out",), (d_update,), record.normed, plan.hidden)
 
         dt = self._product_gradient() if "a" in self.kinds else self.result("t")
@@ -194,10 +203,12 @@ class _SecondHalf(_Half):
         inputs = (given["a"], given["b"], x, self.eps, given["weights"], given["table"])
         sizes, masks = (layout.batch, layout.n, layout.pitch), (len(layout.masks), self.form.select)
         args = (*inputs, record, d_sides, *sizes, plan_stagger(program, grid[0], registers, plan.stagger_ns))
-        program.launch(ungate_sides, grid, *args, *masks, tokens, plan, **one_warpgroup(registers))
+        program.launch(fusepass_trimul_in_gate_bwd, grid, *args, *masks, tokens, plan, **one_warpgroup(registers))
         if plan.scaled:
             again = (*inputs, d_sides, *sizes, *masks, plan.for_fallback())
-            program.launch(ungate_sides_again, self.fallback_grid(), *again, **self.fallback_options())
+            program.launch(
+                fusepass_trimul_fallback_in_gate_bwd, self.fallback_grid(), *again, **self.fallback_options()
+            )
 
         gradients = (d_sides, given["logits"]) if plan.gate_width else (d_sides,)
         self.weigh((*SIDES, "gate"), gradients, record.normed, plan.dim)

@@ -1,4 +1,7 @@
-"""The parameters' gradients: `weigh` sums gradientᵀ · input over a share of the pairs, and `add_up` joins the shares.
+"""The parameters' gradients.
+
+`fusepass_trimul_wgrad` sums gradientᵀ · input over a share of the pairs, and `fusepass_trimul_wgrad_reduce` joins the
+shares.
 
 A share holds one row for each column of the gradients: the weight's gradient, then the bias's.
 """
@@ -15,7 +18,7 @@ from fusepass.kernels.trimul.backward.products import add_product, load_parts
 
 @dataclass(frozen=True)
 class Shares:
-    """A compile-time constant of `weigh`."""
+    """A compile-time constant of `fusepass_trimul_wgrad`."""
 
     height: int  # of the first gradient
     gate_height: int  # of the second, whose rows start at `gate_row`; 0 for none
@@ -43,7 +46,7 @@ class Total:
     columns: int
     row_stride: int
     share_stride: int
-    interleaved: bool = False  # as `pack` orders a side's rows
+    interleaved: bool = False  # as `fusepass_trimul_pack` orders a side's rows
 
     def __repr__(self) -> str:
         return "_".join(str(int(value)) for value in vars(self).values())
@@ -55,7 +58,7 @@ class Total:
 
 
 @triton.jit(do_not_specialize=["pairs", "share"])
-def weigh(gradients, normed, shares, pairs, share, S: tl.constexpr):
+def fusepass_trimul_wgrad(gradients, normed, shares, pairs, share, S: tl.constexpr):
     """Programs that read the same `share` of the pairs are neighbours, and meet in L2."""
     ROWS: tl.constexpr = S.tile_rows
     COLUMNS: tl.constexpr = S.tile_columns
@@ -104,7 +107,7 @@ def _add_up(result, source, count, T: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["share_count", "sum_count"])
-def add_up(results, shares, share_count, sums, sum_count, TOTALS: tl.constexpr):
+def fusepass_trimul_wgrad_reduce(results, shares, share_count, sums, sum_count, TOTALS: tl.constexpr):
     """Each row of the grid gives one of the `results`."""
     for job in tl.static_range(tl.constexpr(len(results))):
         if tl.program_id(1) == job and tl.program_id(0) * TOTALS[job].block < TOTALS[job].rows * TOTALS[job].columns:

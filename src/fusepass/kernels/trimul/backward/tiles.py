@@ -14,7 +14,7 @@ from fusepass.kernels.trimul.plan import Plan, Tile, Width
 
 @dataclass(frozen=True)
 class Norm:
-    """A compile-time constant of `unnormalize`."""
+    """A compile-time constant of `fusepass_trimul_layer_norm_bwd`."""
 
     to_input: bool  # otherwise to t
     ours: bool  # t comes from `contract`

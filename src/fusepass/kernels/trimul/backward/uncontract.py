@@ -1,7 +1,8 @@
 """da = dt b and db = dtᵀ a (outgoing), or da = b dtᵀ and db = a dt (incoming), for each of the B · H planes.
 
-bf16 planes go to cuBLAS, or to `_uncontract_both` if they are short. `_uncontract` takes the forward's scaled fp16
-parts and dt in bf16 parts, and gives fp32. After a forward that fell back, it runs again on a and b in fp32.
+bf16 planes go to cuBLAS, or to `fusepass_trimul_bmm_bwd_bf16` if they are short. `fusepass_trimul_bmm_bwd` takes the
+forward's scaled fp16 parts and dt in bf16 parts, and gives fp32. After a forward that fell back, it runs again on a and
+b in fp32.
 """
 
 import torch
@@ -19,7 +20,7 @@ from fusepass.kernels.trimul.ranges import REDO
 
 
 @triton.jit(do_not_specialize=["count"])
-def _uncontract(
+def fusepass_trimul_bmm_bwd(
     other, dt, result, table, count, pitch, OF_LEFT: tl.constexpr, INCOMING: tl.constexpr, PARTS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STATUS_AT: tl.constexpr,
 ):  # fmt: skip
@@ -54,7 +55,7 @@ def _uncontract(
 
 
 @triton.jit
-def _uncontract_both(
+def fusepass_trimul_bmm_bwd_bf16(
     a, b, dt, da, db, pitch, INCOMING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
 ):
     """A plane's two products run side by side, so that dt comes from memory once."""
@@ -90,8 +91,12 @@ def uncontract(
     tile, count, pitch = tiles.uncontract(parts, program.capability), da.shape[0], layout.pitch
     programs = count * tile.in_plane(pitch)
     if parts == 1:
-        program.launch(_uncontract_both, (2 * programs,), a, b, dt, da, db, pitch, incoming, *tile[:3], **tile.options)
+        program.launch(
+            fusepass_trimul_bmm_bwd_bf16, (2 * programs,), a, b, dt, da, db, pitch, incoming, *tile[:3], **tile.options
+        )
         return
     for other, result in ((b, da), (a, db)):
         constants = (result is da, incoming, parts, *tile[:3], table and layout.plan.status_at)
-        program.launch(_uncontract, (programs,), other, dt, result, table, count, pitch, *constants, **tile.options)
+        program.launch(
+            fusepass_trimul_bmm_bwd, (programs,), other, dt, result, table, count, pitch, *constants, **tile.options
+        )

@@ -15,11 +15,14 @@ from fusepass.kernels.trimul.tokens import load_channels, load_planes, locate, n
 
 
 @triton.jit(do_not_specialize=["n", "pitch"])
-def ungate_output(
+def fusepass_trimul_out_gate_bwd(
     dy, t, eps, x, x_eps, logits, keep, weights, table, record, d_update, d_logits, n, pitch, area,
     KEEP_BY_CHANNEL: tl.constexpr, OURS: tl.constexpr, TOKENS: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """`d_update` is None where it would be a copy of dy. A gate that comes first is left to `unnormalize`."""
+    """`d_update` is None where it would be a copy of dy.
+
+    A gate that comes first is left to `fusepass_trimul_layer_norm_bwd`.
+    """
     DTYPE: tl.constexpr = weights.dtype.element_ty
     C: tl.constexpr = P.dim.size
     tile = locate(tl.program_id(0), n, pitch, None, TOKENS)
@@ -43,7 +46,7 @@ def ungate_output(
 
 
 @triton.jit(do_not_specialize=["batch", "n"])
-def ungate_sides(
+def fusepass_trimul_in_gate_bwd(
     da, db, x, eps, weights, table, record, d_sides, batch, n, pitch, delays,
     MASKS: tl.constexpr, SELECT: tl.constexpr, TOKENS: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
@@ -58,7 +61,7 @@ def ungate_tile(
     da, db, x, eps, weights, table, record, d_sides, tile, batch, pitch, amplify,
     MASKS: tl.constexpr, SELECT: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """One tile of `ungate_sides`."""
+    """One tile of `fusepass_trimul_in_gate_bwd`."""
     BLOCKS: tl.constexpr = P.side_rows // ROWS
     TOKENS: tl.constexpr = tile.i.shape[0]
     area = pitch * pitch

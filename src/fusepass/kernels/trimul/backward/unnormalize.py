@@ -106,7 +106,7 @@ def _finish(scaled, normed, total, along, added, result, part_size, tile, area, 
 
 
 @triton.jit(do_not_specialize=["batch", "n", "pitch"])
-def unnormalize(
+def fusepass_trimul_layer_norm_bwd(
     gradients, plain, table, source, moments, logits, d_logits, added, result, sums, batch, n, pitch, area,
     S: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip

@@ -10,7 +10,7 @@ from fusepass.kernels.trimul.tokens import locate
 
 
 @triton.jit(do_not_specialize=["batch", "n"])
-def project_in_fp32(
+def fusepass_trimul_fallback_in(
     x, eps, weights, table, a, b, batch, n, pitch, MASKS: tl.constexpr, SELECT: tl.constexpr, P: tl.constexpr
 ):
     """a and b as fp32 planes of [B · H, pitch, pitch], for `uncontract` to use in place of the saved ones."""
@@ -25,11 +25,14 @@ def project_in_fp32(
 
 
 @triton.jit(do_not_specialize=["batch", "n"])
-def ungate_sides_again(
+def fusepass_trimul_fallback_in_gate_bwd(
     da, db, x, eps, weights, table, d_sides, batch, n, pitch,
     MASKS: tl.constexpr, SELECT: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """Overwrites `ungate_sides`'s result, from the same values and gates that the fallback made a and b of."""
+    """Overwrites `fusepass_trimul_in_gate_bwd`'s result.
+
+    It reads the same values and gates that the fallback made a and b of.
+    """
     if fell_back(table, P):
         for index in range(tl.program_id(0), batch * (pitch * pitch // TOKENS), tl.num_programs(0)):
             tile = locate(index, n, pitch, None, TOKENS)

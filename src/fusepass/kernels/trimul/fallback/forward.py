@@ -187,7 +187,7 @@ def _finish_tile(
 
 
 @triton.jit(do_not_specialize=["batch", "n", "incoming"])
-def forward_in_fp32(
+def fusepass_trimul_fallback_fwd(
     x, x_eps, t, eps, logits, keep, residual, weights, table, workspace, out, batch, n, pitch, edge, incoming,
     FOLLOWS: tl.constexpr, HAS_BACK: tl.constexpr, KEEP_BY_CHANNEL: tl.constexpr, MASKS: tl.constexpr,
     SELECT: tl.constexpr, P: tl.constexpr,

@@ -32,7 +32,8 @@ def project_side(
 ):  # fmt: skip
     """Stores a tile of a (side 0) or b through its tokens' `target` pointers, as it is or in the planes' units.
 
-    The layers round as they do in `ungate_sides_again`. Some gradients cancel only if both have the same gates.
+    The layers round as they do in `fusepass_trimul_fallback_in_gate_bwd`. Some gradients cancel only if both have the
+    same gates.
     """
     BLOCKS: tl.constexpr = P.side_rows // ROWS
     plane = (1 + side % MASKS) * batch + tile.batch

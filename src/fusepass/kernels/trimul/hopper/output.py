@@ -173,11 +173,11 @@ def _finish_tiles(
 
 
 @gluon.jit(do_not_specialize=["tiles", "n", "pitch"])
-def output_in_groups(
+def fusepass_trimul_out_fwd_sm90(
     t, eps, x, x_eps, logits, keep, residual, weights, table, out, tiles, n, pitch, area,
     GROUPS: gl.constexpr, KEEP_BY_CHANNEL: gl.constexpr, P: gl.constexpr,
 ):  # fmt: skip
-    """As `output`, for a t that comes from `contract`."""
+    """As `fusepass_trimul_out_fwd`, for a t that comes from `contract`."""
     C: gl.constexpr = P.dim.size
     layers = (gl.allocate_shared_memory(t.dtype.element_ty, [C // ROWS, ROWS, P.hidden.size], SWIZZLED),)
     if P.gate_from == "recomputed":

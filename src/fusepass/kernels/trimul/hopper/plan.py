@@ -38,13 +38,16 @@ def _takes(program: Program, layout: Layout, x: Pairs) -> bool:
 
 
 def roles(program: Program, layout: Layout, x: Pairs | None) -> Roles | None:
-    """For `project_in_roles`."""
+    """For `fusepass_trimul_in_fwd_sm90`."""
     fits = x and layout.hidden in (128, 256) and _takes(program, layout, x)
     return _ROLES.get((layout.dim, layout.plan.parts)) if fits else None
 
 
 def groups(program: Program, layout: Layout, x: Pairs | None) -> int:
-    """The warpgroups in a program of `output_in_groups`, or 0. Two programs of one are faster, where they fit."""
+    """The warpgroups in a program of `fusepass_trimul_out_fwd_sm90`, or 0.
+
+    Two programs of one are faster, where they fit.
+    """
     plan, widths = layout.plan, (layout.dim, layout.hidden)
     fits = widths in ((128, 128), (256, 128), (384, 128)) or (widths == (256, 256) and plan.gate != "first")
     if not (x and fits and plan.parts == 1 and _takes(program, layout, x)):

@@ -9,11 +9,11 @@ from fusepass.kernels.trimul.hopper.ring import new_ring
 
 
 @gluon.jit(do_not_specialize=["batch", "n"])
-def project_in_roles(
+def fusepass_trimul_in_fwd_sm90(
     x, eps, weights, table, a, b, logits, batch, n, pitch,
     MASKS: gl.constexpr, SELECT: gl.constexpr, P: gl.constexpr, T: gl.constexpr,
 ):  # fmt: skip
-    """As `project`, for all channels."""
+    """As `fusepass_trimul_in_fwd`, for all channels."""
     ring = new_ring(weights, MASKS, P)
     gl.warp_specialize(
         [
