@@ -78,11 +78,11 @@ def large_tiles(monkeypatch):
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    """Small attention takes the paths that are meant for large: surveys, aligned copies, the quick and unshifted."""
-    for name in ("SURVEY_FROM_KEYS", "PREPARE_FROM_SCORES", "BOUND_PRODUCT_FROM_SCORES", "QUICK_FROM_QUERIES"):
+    """Small attention takes the paths that are meant for large: block masks, aligned copies, split-fp16, unshifted."""
+    for name in ("BLOCK_MASK_FROM_KEYS", "PREPARE_FROM_SCORES", "BOUND_PRODUCT_FROM_SCORES", "SPLIT_FP16_FROM_QUERIES"):
         monkeypatch.setattr(tuning, name, 0)
     monkeypatch.setattr(tuning, "unshifted_pays", lambda *sizes: True)
-    monkeypatch.setattr(tuning, "KEYS_IN_A_PIECE", 1 << 20)
+    monkeypatch.setattr(tuning, "KEYS_PER_SPLIT", 1 << 20)
 
 
 @pytest.fixture

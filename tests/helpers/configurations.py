@@ -29,12 +29,12 @@ def _attention(launch):
     tiled = [step.side for step in plan.steps.items if step.side.along_queries and step.side.along_keys]
     reads_sides = launch.name != "fusepass_attention_split_fp16"
     tile_bytes = sum(launch.tensors[s.index].meta.element_size() for s in tiled) if reads_sides else 0
-    arithmetic = "quick" if plan.quick else "fp32" if plan.parts > 1 else "half"
+    arithmetic = "split_fp16" if plan.split_fp16 else "fp32" if plan.parts > 1 else "half"
     work = tuning.Work(launch.name, arithmetic, plan.parts, width, tile_bytes, queries=0, keys=0, light=False)
     estimate = tuning._shared_bytes(work, tuning.Tiles(plan.block_q, plan.block_k, 0, plan.stages, heads=plan.heads))
     loops = plan.has_clear + plan.has_edges + plan.strands
     demands = (width, estimate, loops), (estimate, width), (plan.unshifted, plan.dropout, width, estimate)
-    return _picked(plan, "parts", "quick", "block_q", "block_k", "stages", "heads"), *demands
+    return _picked(plan, "parts", "split_fp16", "block_q", "block_k", "stages", "heads"), *demands
 
 
 def _normalizing(launch, summed, tokens):
@@ -49,16 +49,16 @@ def _pack(launch):
     return _picked(plan, "parts", "pack_channels"), (plan.dim.block + plan.hidden.block, launch.plain is not None)
 
 
-def _unnormalize(launch):
+def _layer_norm_bwd(launch):
     tiles = _picked(launch.S, "to_input", "tokens", "chunk", "depth")
     return tiles | {"parts": launch.P.plain_parts}, (launch.S.padded, launch.P.gate == "first")
 
 
-def _weigh(launch):
+def _wgrad(launch):
     return _picked(launch.S, "parts", "tile_rows", "tile_columns", "depth"), (len(launch.gradients), launch.S.padded)
 
 
-def _uncontract(launch):
+def _bmm_bwd(launch):
     tiles = _picked(launch, "OF_LEFT", "INCOMING", "PARTS", "ROWS", "COLUMNS", "DEPTH")
     return tiles | {"in_fp32": launch.table is not None}, ()
 
@@ -102,7 +102,7 @@ _DESCRIPTIONS = {
     "fusepass_attention_block_mask": lambda launch: (_picked(launch.P, "block_q", "block_k"), (launch.P.steps.count,)),
     "fusepass_attention_block_list": _by_constants,
     "fusepass_attention_transpose_bias": _by_constants,
-    "fusepass_attention_combine": lambda launch: ({"pieces": launch.LENGTH}, (launch.P.value_dim,)),
+    "fusepass_attention_combine": lambda launch: ({"splits": launch.LENGTH}, (launch.P.value_dim,)),
     "fusepass_trimul_pack": _pack,
     "fusepass_trimul_in_fwd": lambda launch: _normalizing(launch, launch.P.dim, launch.P.project_tokens),
     "fusepass_trimul_out_fwd": lambda launch: _normalizing(launch, launch.P.hidden, launch.P.output_tokens),
@@ -111,10 +111,10 @@ _DESCRIPTIONS = {
     "fusepass_trimul_fallback_fwd": lambda launch: _normalizing(launch, launch.P.dim, None),
     "fusepass_trimul_fallback_in": lambda launch: _normalizing(launch, launch.P.dim, None),
     "fusepass_trimul_fallback_in_gate_bwd": lambda launch: _normalizing(launch, launch.P.dim, None),
-    "fusepass_trimul_layer_norm_bwd": _unnormalize,
-    "fusepass_trimul_wgrad": _weigh,
+    "fusepass_trimul_layer_norm_bwd": _layer_norm_bwd,
+    "fusepass_trimul_wgrad": _wgrad,
     "fusepass_trimul_crop": lambda launch: ({}, (launch.P.scaled,)),
-    "fusepass_trimul_bmm_bwd": _uncontract,
+    "fusepass_trimul_bmm_bwd": _bmm_bwd,
     **dict.fromkeys(
         ("fusepass_trimul_bmm_fwd", "fusepass_trimul_bmm_bwd_bf16", "fusepass_trimul_wgrad_reduce"), _by_constants
     ),

@@ -39,16 +39,16 @@ from helpers.support import (
 from helpers.trimul import operands as trimul_operands
 from helpers.trimul import reference as written_trimul
 
-_SURVEYS = [(tuning, name, 0) for name in ("SURVEY_FROM_KEYS", "PREPARE_FROM_SCORES", "QUICK_FROM_QUERIES")]
+_LARGE = [(tuning, name, 0) for name in ("BLOCK_MASK_FROM_KEYS", "PREPARE_FROM_SCORES", "SPLIT_FP16_FROM_QUERIES")]
 _SPLITS = [(program, "processors", lambda device: 132)]
 # Small calls take the Gluon kernels wherever they can run, with several tiles for each program.
 ON_HOPPER = [
     (hopper_plan, "FEWEST_PAIRS", 0),
     (hopper_tuning, "pays", lambda *work: True),
     (program, "processors", lambda device: 4),
-    (tuning, "KEYS_IN_A_PIECE", 1 << 20),
+    (tuning, "KEYS_PER_SPLIT", 1 << 20),
     (tuning, "PREPARE_FROM_SCORES", 0),
-    (tuning, "QUICK_FROM_QUERIES", 0),
+    (tuning, "SPLIT_FP16_FROM_QUERIES", 0),
 ]
 
 
@@ -206,9 +206,9 @@ def indexed_segments(name, dtype, batch, rows, width):
 
 _EVERYTHING = {"sides": True, "causal": True, "softcap": 3.0, "dropout": 1e-12}  # a rate that drops nothing
 SCENARIOS = [
-    attention("with every step", FP16, 43, 131, 24, rules=(*_SURVEYS, *_SPLITS), **_EVERYTHING),
+    attention("with every step", FP16, 43, 131, 24, rules=(*_LARGE, *_SPLITS), **_EVERYTHING),
     attention("in a window", FP32, 35, 77, 19, value_dim=16, window=(20, 3)),
-    attention("on the quick path", FP32, 33, 70, 40, trains=False, rules=_SURVEYS),
+    attention("in split-fp16", FP32, 33, 70, 40, trains=False, rules=_LARGE),
     attention("unshifted", BF16, 65, 259, 32, trains=False),
     attention("decoding", BF16, 1, 515, 72, trains=False, rules=_SPLITS),
     trimul("in fp32", FP32, 5, 20, 9, gate="first", direction="incoming"),

@@ -17,7 +17,7 @@ from helpers.scenarios import ON_HOPPER
 from helpers.support import BF16, DEVICE, FLOOR, FP16, FP32, check, check_training, forms, rewritten
 
 import fusepass
-from fusepass.kernels.attention.hopper import rota, tuning
+from fusepass.kernels.attention.hopper import tile_scheduler, tuning
 from fusepass.kernels.runtime import hopper, program
 from fusepass.kernels.runtime.machine_code import is_at_risk
 from fusepass.ops import _attention, attention
@@ -86,7 +86,7 @@ def kernels_for(*tensors, train=False, **settings):
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in tuning._TABLE if key[0] not in BUILT_WITH_OTHERS])
 def test_every_entry_of_the_table_builds(kind, dim, causal, tmp_path):
-    dtype = {"quick": FP32, "shifted": FP16}.get(kind, BF16)
+    dtype = {"split_fp16": FP32, "shifted": FP16}.get(kind, BF16)
     backward = {"saving": [QUERY, BACKWARD], "saving_with_pairs": [PAIR, BACKWARD]}.get(kind, [])
     bias = [empty(4, 1, 1, 200), empty(2, 200, 200)] * (dim == 32)
     launches = kernels_for(*[empty(4, 2, 200, dim, dtype=dtype)] * 3, *bias, train=bool(backward), causal=causal)
@@ -239,17 +239,19 @@ def test_the_portable_forward_rounds_two_biases_as_this_backward_does(at_any_siz
 @pytest.mark.parametrize("programs", [1, 2, 7, 114, 132])
 def test_the_causal_rota_has_each_tile_once_and_is_even(monkeypatch, programs):
     """It is integer arithmetic, so it runs as plain Python."""
-    for name, function in list(vars(rota).items()):
+    for name, function in list(vars(tile_scheduler).items()):
         if isinstance(function, triton.JITFunction):
-            monkeypatch.setattr(rota, name, function.fn)
+            monkeypatch.setattr(tile_scheduler, name, function.fn)
     gl = SimpleNamespace(where=lambda keep, a, b: a if keep else b, maximum=max, num_programs=lambda axis: programs)
-    monkeypatch.setattr(rota, "gl", gl)
+    monkeypatch.setattr(tile_scheduler, "gl", gl)
     for matrices, blocks in itertools.product((1, 2, 5, 16, 33, 96), (1, 2, 3, 8, 13, 32, 130)):
         tiles, loads = [], [0] * programs
         for own in range(programs):
             gl.program_id = lambda axis, own=own: own
-            numbers = itertools.takewhile(lambda n, end=matrices * blocks: rota._dealt(n) < end, itertools.count())
-            mine = [rota._by_length(number, matrices, blocks) for number in numbers]
+            numbers = itertools.takewhile(
+                lambda n, end=matrices * blocks: tile_scheduler._scheduled_tile(n) < end, itertools.count()
+            )
+            mine = [tile_scheduler._by_length(number, matrices, blocks) for number in numbers]
             tiles, loads[own] = tiles + mine, sum(blocks - rank for _, rank in mine)
         assert sorted(tiles) == list(itertools.product(range(matrices), range(blocks)))
         assert max(loads) <= sum(loads) / programs + 2 * blocks
@@ -422,7 +424,7 @@ class TestOnHopper:
         agree(q, k, v, mask, pair, train=train)
 
     @pytest.mark.parametrize("large", [None, 0, 1, 2])
-    def test_float32_in_and_beyond_the_quick_range(self, agree, large):
+    def test_float32_in_and_beyond_the_split_fp16_range(self, agree, large):
         tensors = grouped(333, 333, 64, FP32)
         if large is not None:
             tensors[large][1, 2, 332, 63] = 700

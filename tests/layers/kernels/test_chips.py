@@ -71,7 +71,7 @@ def test_the_sweeps_reach_every_kernel_and_every_line_of_the_rules(pattern):
 def test_the_sweeps_reach_every_entry_of_attentions_tables():
     def entry(launch):
         plan, warps, registers = launch.P, launch.options["num_warps"], launch.options["maxnreg"]
-        arithmetic = "quick" if plan.quick else "fp32" if plan.parts > 1 else "half"
+        arithmetic = "split_fp16" if plan.split_fp16 else "fp32" if plan.parts > 1 else "half"
         return (
             launch.name,
             arithmetic,

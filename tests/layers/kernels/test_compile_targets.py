@@ -107,7 +107,7 @@ def test_attention_with_everything_optional(build):
     }
 
 
-def test_decoding_and_the_quick_path(build):
+def test_decoding_and_split_fp16(build):
     attend(1, 2048, 128, BF16)
     attend(1024, 1024, 32, FP32)
     assert set(build()) == {"fusepass_attention_fwd", "fusepass_attention_combine", "fusepass_attention_split_fp16"}

@@ -20,7 +20,7 @@ from fusepass.kernels.runtime import hopper
 from fusepass.kernels.runtime.launcher import (
     Address,
     Descriptor,
-    Loose,
+    Unspecialized,
     aligned_together,
     as_compiled,
     direct_launcher,
@@ -87,9 +87,9 @@ def test_scratch_memory_is_allocated_for_every_launch(any_driver):
 
 
 def test_a_loose_number_keeps_only_its_width():
-    numbers = [Loose(1), (16, Loose(16), Loose(-(2**31))), Loose(2**31)]
+    numbers = [Unspecialized(1), (16, Unspecialized(16), Unspecialized(-(2**31))), Unspecialized(2**31)]
     assert as_compiled(numbers) == [3, (16, 3, 3), 2**32 + 3]
-    assert replaced(numbers, Loose, int) == numbers
+    assert replaced(numbers, Unspecialized, int) == numbers
 
 
 @pytest.mark.parametrize(("strides", "seen"), [((64, 0, 16, 1), (64, 0, 16, 1)), ((64, 0, 8, 1), (3, 3, 3, 1))])

@@ -65,7 +65,7 @@ def test_a_race_is_excused_only_if_all_its_accesses_are_in_tritons_dispatch():
         return f"Error: Race reported between {'and '.join(lines)}SUMMARY: 1 hazard displayed (1 error, 0 warnings)"
 
     first, second, *_ = sorted(dispatch_lines())
-    assert not races(output(first, second)) and races(output(first, second, "rings.py:1")) and races(output())
+    assert not races(output(first, second)) and races(output(first, second, "pipelines.py:1")) and races(output())
 
 
 @pytest.mark.gpu

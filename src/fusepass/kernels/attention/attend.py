@@ -10,6 +10,7 @@ first takes exp(s) as it is. A program whose sums then prove too large or too sm
 import triton
 import triton.language as tl
 
+from fusepass.kernels.attention.key_loop import block_at, expect_clear, loop_bounds
 from fusepass.kernels.attention.scores import (
     COARSE,
     EXPONENT,
@@ -22,7 +23,7 @@ from fusepass.kernels.attention.scores import (
     survives,
 )
 from fusepass.kernels.attention.tiles import (
-    QUICK_SCALE,
+    SPLIT_FP16_SCALE,
     coordinates,
     load_parts,
     load_rows,
@@ -35,15 +36,14 @@ from fusepass.kernels.attention.tiles import (
     transposed,
     zeros,
 )
-from fusepass.kernels.attention.walk import block_at, expect_clear, walk_of
 
 _NONE = tl.constexpr(float("-inf"))
-_LIFT = tl.constexpr(15.0)  # the quick path's weights are 2¹⁵ times too large, to use fp16's range
+_LIFT = tl.constexpr(15.0)  # split-fp16's weights are 2¹⁵ times too large, to use fp16's range
 
 
 @triton.jit
-def finite(peak):
-    return tl.where(peak == _NONE, 0.0, peak)
+def finite(row_max):
+    return tl.where(row_max == _NONE, 0.0, row_max)
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def weights_of(s, shift, numbers, P: tl.constexpr):
 
     Past 2²², where fp32 holds no fraction of a score anyway, a power of two stands in for log₂e and nothing rounds.
     """
-    if P.quick:
+    if P.split_fp16:
         power = tl.fma(s - shift, numbers[EXPONENT], _LIFT)
     elif not P.rounds:
         power = (s - shift) * numbers[EXPONENT]
@@ -77,7 +77,7 @@ def _scores(head, i, j, CLEAR: tl.constexpr, P: tl.constexpr):
 
 @triton.jit
 def _absorb_unshifted(sums, head, i, j, CLEAR: tl.constexpr, P: tl.constexpr):
-    """The mass is the sum of the rounded weights, so that a row with one key gives exactly its value."""
+    """`row_sum` adds up the rounded weights, so that a row with one key gives exactly its value."""
     weights = tl.exp2(_scores(head, i, j, CLEAR, P) * head[1][1][EXPONENT]).to(tl.bfloat16)
     values = load_rows(head[4], j, head[1][4], P.value_dim, not (CLEAR or P.even_k), P)
     return tl.dot(weights, values, sums[0]), tl.dot(weights, tl.full((j.shape[0], 16), 1.0, tl.bfloat16), sums[1])
@@ -85,16 +85,16 @@ def _absorb_unshifted(sums, head, i, j, CLEAR: tl.constexpr, P: tl.constexpr):
 
 @triton.jit
 def _absorb(state, head, i, j, CLEAR: tl.constexpr, P: tl.constexpr):
-    total, peak, mass = state
+    total, row_max, row_sum = state
     _, scene, _, _, v = head
     CHECK_I: tl.constexpr = not P.even_q
     CHECK_J: tl.constexpr = not (CLEAR or P.even_k)
     s, keys, exponent = _scores(head, i, j, CLEAR, P), scene[4], scene[1][EXPONENT]
-    new_peak = tl.maximum(peak, tl.max(s, 1))
-    shift = finite(new_peak)
+    new_row_max = tl.maximum(row_max, tl.max(s, 1))
+    shift = finite(new_row_max)
     weights = weights_of(s, shift[:, None], scene[1], P)
-    fade = tl.exp2((peak - shift) * exponent)
-    mass = tl.fma(mass, fade, tl.sum(weights, 1))
+    fade = tl.exp2((row_max - shift) * exponent)
+    row_sum = tl.fma(row_sum, fade, tl.sum(weights, 1))
     if P.dropout:
         weights = tl.where(survives(scene, i[:, None], j[None, :], CHECK_I, CHECK_J, P), weights, 0.0)
     values = load_parts(v, j, keys, P.value_dim, CHECK_J, P)
@@ -102,22 +102,22 @@ def _absorb(state, head, i, j, CLEAR: tl.constexpr, P: tl.constexpr):
         total = tl.dot(split(weights, P)[0], values[0], total * fade[:, None])
     else:
         total = tl.fma(total, tl.broadcast_to(fade[:, None], total.shape), product(split(weights, P), values, P))
-    return total, new_peak, mass
+    return total, new_row_max, row_sum
 
 
 @triton.jit
 def _share(begin, end, P: tl.constexpr):
     """This program's part of a run, where several share the keys."""
-    if P.pieces:
-        piece, each = tl.program_id(1), tl.cdiv(end - begin, tl.num_programs(1))
-        begin, end = begin + piece * each, tl.minimum(begin + (piece + 1) * each, end)
+    if P.split_kv:
+        split_index, each = tl.program_id(1), tl.cdiv(end - begin, tl.num_programs(1))
+        begin, end = begin + split_index * each, tl.minimum(begin + (split_index + 1) * each, end)
     return begin, end
 
 
 @triton.jit
-def _absorb_run(states, heads, i, walk, begin, end, CLEAR: tl.constexpr, STAGES: tl.constexpr, P: tl.constexpr):
+def _absorb_run(states, heads, i, loop, begin, end, CLEAR: tl.constexpr, STAGES: tl.constexpr, P: tl.constexpr):
     for n in tl.range(begin, end, num_stages=STAGES):
-        j, updated = positions(block_at(walk, n, CLEAR, P), P.block_k, P), ()
+        j, updated = positions(block_at(loop, n, CLEAR, P), P.block_k, P), ()
         for h in tl.static_range(len(heads)):
             if len(states[h]) == 2:
                 updated += (_absorb_unshifted(states[h], heads[h], i, j, CLEAR, P),)
@@ -142,7 +142,7 @@ def _heads(q, k, v, number, i, sizes, tensors, layouts, rest, P: tl.constexpr):
         for n in tl.static_range(tl.constexpr(P.sides)):
             sides += (side(tensors, layouts, first if (P.common_sides >> n) & 1 else at, n),)
         rows = load_rows(matrix(q, at, P.unit), i, rest[2], P.dim, not P.even_q, P)
-        parts = split_scaled(rows, P) if P.quick else split(rows, P)
+        parts = split_scaled(rows, P) if P.split_fp16 else split(rows, P)
         heads += ((at, (sides,) + rest, parts, matrix(k, at, P.unit), matrix(v, at, P.unit)),)
     return heads
 
@@ -150,28 +150,28 @@ def _heads(q, k, v, number, i, sizes, tensors, layouts, rest, P: tl.constexpr):
 @triton.jit
 def _start(scene, i, P: tl.constexpr):
     ROWS: tl.constexpr = P.block_q
-    peak, mass = tl.full((ROWS,), _NONE, tl.float32), tl.zeros((ROWS,), tl.float32)
+    row_max, row_sum = tl.full((ROWS,), _NONE, tl.float32), tl.zeros((ROWS,), tl.float32)
     if P.has_sinks:
         sink = load_side(scene, i[:, None], 0, tl.constexpr(P.sinks), True, False).to(tl.float32)
-        peak = tl.where(tl.program_id(1) == 0, tl.reshape(tl.broadcast_to(sink, (ROWS, 1)), (ROWS,)), peak)
-        mass = tl.exp2(peak - finite(peak) + (_LIFT if P.quick else 0.0))
-    return zeros(ROWS, P.value_dim), peak, mass
+        row_max = tl.where(tl.program_id(1) == 0, tl.reshape(tl.broadcast_to(sink, (ROWS, 1)), (ROWS,)), row_max)
+        row_sum = tl.exp2(row_max - finite(row_max) + (_LIFT if P.split_fp16 else 0.0))
+    return zeros(ROWS, P.value_dim), row_max, row_sum
 
 
 @triton.jit
 def _finish(state, head, i, out, exact, stats, P: tl.constexpr):
-    total, peak, mass = state
-    at, queries, factor = head[0], head[1][3], head[1][1][KEPT_SCALE] / (QUICK_SCALE if P.quick else 1.0)
-    if P.pieces:
+    total, row_max, row_sum = state
+    at, queries, factor = head[0], head[1][3], head[1][1][KEPT_SCALE] / (SPLIT_FP16_SCALE if P.split_fp16 else 1.0)
+    if P.split_kv:
         first = tl.program_id(1) * queries
         store_rows(matrix(exact, at, P.unit), first + i, first + queries, total * factor, P.value_dim, P)
-        _store_stats(stats, at, first + i, i < queries, peak, mass)
+        _store_stats(stats, at, first + i, i < queries, row_max, row_sum)
     else:
-        total *= (factor / mass)[:, None]
+        total *= (factor / row_sum)[:, None]
         store_rows(matrix(out, at, P.unit), i, queries, total, P.value_dim, P)
         if P.saves:
             store_rows(matrix(exact, at, P.unit), i, queries, total, P.value_dim, P)
-            _store_stats(stats, at, i, i < queries, finite(peak), tl.log2(mass))
+            _store_stats(stats, at, i, i < queries, finite(row_max), tl.log2(row_sum))
 
 
 @triton.jit
@@ -180,34 +180,34 @@ def fusepass_attention_fwd(
 ):
     """Writes `out`. For the backward it also writes `exact`, the same in fp32, and each row's `stats`.
 
-    With `P.pieces`, the grid's second axis cuts up the keys, and `exact` and `stats` take the sums for
+    With `P.split_kv`, the grid's second axis cuts up the keys, and `exact` and `stats` take the sums for
     `fusepass_attention_combine`.
     """
     if P.gated:
-        if (tl.load(unusual) == 0) != P.quick:
+        if (tl.load(unusual) == 0) != P.split_fp16:
             return
     blocks = tl.cdiv(queries, P.block_q)
     own = blocks - 1 - tl.program_id(0) % blocks  # under a causal mask the last has most to do
     i = positions(own, P.block_q, P)
     heads = _heads(q, k, v, tl.program_id(0) // blocks, i, sizes, tensors, layouts, (numbers, limits, queries, keys), P)
-    walk, states = walk_of(own, lists, heads[0][0], heads[0][1], True, P), ()
+    loop, states = loop_bounds(own, lists, heads[0][0], heads[0][1], True, P), ()
     for h in tl.static_range(len(heads)):
         states += ((zeros(P.block_q, P.value_dim), zeros(P.block_q, 16)) if P.unshifted else _start(heads[h][1], i, P),)
     if P.has_clear:
-        begin, end = _share(0, walk[0], P)
-        if not P.pieces:
-            expect_clear(walk, P)
-        states = _absorb_run(states, heads, i, walk, begin, end, True, P.stages, P)
+        begin, end = _share(0, loop[0], P)
+        if not P.split_kv:
+            expect_clear(loop, P)
+        states = _absorb_run(states, heads, i, loop, begin, end, True, P.stages, P)
     if P.has_edges:
-        begin, end = _share(walk[0], walk[1], P)
-        states = _absorb_run(states, heads, i, walk, begin, end, False, P.edge_stages, P)
+        begin, end = _share(loop[0], loop[1], P)
+        states = _absorb_run(states, heads, i, loop, begin, end, False, P.edge_stages, P)
     if P.unshifted:
         sums, states, sound = states, (), True
         for h in tl.static_range(len(heads)):
-            mass, largest = tl.max(sums[h][1], 1), tl.sum(tl.abs(sums[h][0]), 1)
-            fine = (mass > 2.0**-64) & (mass < 2.0**120) & (largest > 2.0**-100) & (largest < 2.0**127)
+            row_sum, largest = tl.max(sums[h][1], 1), tl.sum(tl.abs(sums[h][0]), 1)
+            fine = (row_sum > 2.0**-64) & (row_sum < 2.0**120) & (largest > 2.0**-100) & (largest < 2.0**127)
             sound = sound & (tl.min((fine | (i >= queries)).to(tl.int32)) != 0)
-            states += ((sums[h][0], mass, mass),)
+            states += ((sums[h][0], row_sum, row_sum),)
         if sound:
             for h in tl.static_range(len(heads)):
                 _finish(states[h], heads[h], i, out, exact, stats, P)
@@ -215,15 +215,15 @@ def fusepass_attention_fwd(
         states = ()
         for h in tl.static_range(len(heads)):
             states += (_start(heads[h][1], i, P),)
-        tl.assume(walk[2] > 0)
-        states = _absorb_run(states, heads, i, walk, 0, walk[2], False, 2, P)
+        tl.assume(loop[2] > 0)
+        states = _absorb_run(states, heads, i, loop, 0, loop[2], False, 2, P)
     elif P.strands:
-        begin, end = _share(walk[1], walk[2], P)
+        begin, end = _share(loop[1], loop[2], P)
         lowest = states[0][1]
         for h in tl.static_range(1, len(heads)):
             lowest = tl.minimum(lowest, states[h][1])
         stranded = tl.min(tl.where(i < queries, lowest, 0.0)) <= stranded_level(numbers, P)
-        states = _absorb_run(states, heads, i, walk, begin, tl.where(stranded, end, begin), False, 1, P)
+        states = _absorb_run(states, heads, i, loop, begin, tl.where(stranded, end, begin), False, 1, P)
     for h in tl.static_range(len(heads)):
         _finish(states[h], heads[h], i, out, exact, stats, P)
 
@@ -235,17 +235,20 @@ def _store_stats(stats, at, rows, inside, first, second):
     tl.store(base + stride + rows, second, inside)
 
 
-@triton.jit(do_not_specialize=["queries", "pieces"])
+@triton.jit(do_not_specialize=["queries", "splits"])
 def fusepass_attention_combine(
-    totals, stats, out, sizes, exponent, queries, pieces, LENGTH: tl.constexpr, P: tl.constexpr
+    totals, stats, out, sizes, exponent, queries, splits, LENGTH: tl.constexpr, P: tl.constexpr
 ):
-    """One query's result, from the pieces into which its keys were cut."""
+    """One query's result, from the partial results of split-KV."""
     query, at = tl.program_id(0) % queries, coordinates(tl.program_id(0) // queries, sizes, P)
-    piece = tl.arange(0, LENGTH)
-    rows = piece * queries + query
+    split_index = tl.arange(0, LENGTH)
+    rows = split_index * queries + query
     base, stride, _ = matrix(stats, at, 1)
-    peak, mass = tl.load(base + rows, piece < pieces, _NONE), tl.load(base + stride + rows, piece < pieces, 0.0)
-    fade = tl.exp2((peak - finite(tl.max(peak))) * exponent)
-    total = load_rows(matrix(totals, at, P.unit), rows, pieces * queries, P.value_dim, True, P)
-    result = tl.sum(total * fade[:, None], 0, keep_dims=True) / tl.sum(mass * fade)
+    row_max, row_sum = (
+        tl.load(base + rows, split_index < splits, _NONE),
+        tl.load(base + stride + rows, split_index < splits, 0.0),
+    )
+    fade = tl.exp2((row_max - finite(tl.max(row_max))) * exponent)
+    total = load_rows(matrix(totals, at, P.unit), rows, splits * queries, P.value_dim, True, P)
+    result = tl.sum(total * fade[:, None], 0, keep_dims=True) / tl.sum(row_sum * fade)
     store_rows(matrix(out, at, P.unit), positions(query, 1, P), queries, result, P.value_dim, P)

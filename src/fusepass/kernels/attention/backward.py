@@ -107,17 +107,17 @@ def _side_gradient(
     work = (
         math.prod(problem.outer) * triton.cdiv(problem.queries, tiles.queries) * triton.cdiv(problem.keys, tiles.keys)
     )
-    pieces = max(1, min(16 * program.processors // programs, work // programs // tuning.TILES_IN_A_PIECE))
-    if pieces > 1:  # they are added up anyway, so there may as well be enough to fill the GPU
-        pieces = max(pieces, min(2 * program.processors // programs, work // programs))
-    sums = program.empty((pieces, *shape), torch.float32) if pieces > 1 else result
+    splits = max(1, min(16 * program.processors // programs, work // programs // tuning.TILES_PER_SPLIT))
+    if splits > 1:  # they are added up anyway, so there may as well be enough to fill the GPU
+        splits = max(splits, min(2 * program.processors // programs, work // programs))
+    sums = program.empty((splits, *shape), torch.float32) if splits > 1 else result
     target = View.of(sums, shape, result.strides)
     broadcast = [axis for axis, size in enumerate(outer) if size == 1]
     launch = prepare_launch(problem, "fusepass_attention_bwd_dbias", inputs, (*rows, target), inner=broadcast)
     tensors = (*launch.matrices(*inputs), *map(launch.axes.argument, (target, *rows)))
     settings: tuple[Any, ...] = (launch.axes.shared, math.prod(shape), step, height > 1, width > 1, launch.plan)
     program.launch(
-        fusepass_attention_bwd_dbias, (programs, pieces), *tensors, *launch.scene, *settings, **launch.options
+        fusepass_attention_bwd_dbias, (programs, splits), *tensors, *launch.scene, *settings, **launch.options
     )
-    if pieces > 1:
+    if splits > 1:
         program.call(lambda result, sums: result.copy_(sums.sum(0)), result, sums)

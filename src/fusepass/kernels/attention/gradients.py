@@ -7,6 +7,7 @@ atomically and the bits are the same on every run.
 import triton
 import triton.language as tl
 
+from fusepass.kernels.attention.key_loop import block_at, expect_clear, loop_bounds
 from fusepass.kernels.attention.scores import (
     EXPONENT,
     FIRST_STEP,
@@ -34,7 +35,6 @@ from fusepass.kernels.attention.tiles import (
     transposed,
     zeros,
 )
-from fusepass.kernels.attention.walk import block_at, expect_clear, walk_of
 
 _INFINITY = tl.constexpr(float("inf"))
 
@@ -62,9 +62,9 @@ def _row_stats(stats, i, queries, CHECK: tl.constexpr):
 
 
 @triton.jit
-def _is_stranded(peak, log_mass, scene, P: tl.constexpr):
+def _is_stranded(row_max, log_row_sum, scene, P: tl.constexpr):
     """Rows without a key, or with a NaN, count too: eager spreads their NaN over every key's gradient."""
-    return tl.max((~((peak > stranded_level(scene[1], P)) & (log_mass > -1.0))).to(tl.int32)) != 0
+    return tl.max((~((row_max > stranded_level(scene[1], P)) & (log_row_sum > -1.0))).to(tl.int32)) != 0
 
 
 @triton.jit
@@ -73,10 +73,10 @@ def _tile(
     STEPS: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
     """From Q Kᵀ and dO Vᵀ: p, what dropout leaves of it, dS, and what `back_through` needs."""
-    peak, log_mass, delta = rows
+    row_max, log_row_sum, delta = rows
     tiles = operands(scene, i, j, STEPS, CHECK_I, CHECK_J)
     s, saved = adjusted(s, tiles, scene, STEPS, P)
-    weights = tl.exp2(tl.fma(s - peak, scene[1][EXPONENT], tl.broadcast_to(-log_mass, s.shape)))
+    weights = tl.exp2(tl.fma(s - row_max, scene[1][EXPONENT], tl.broadcast_to(-log_row_sum, s.shape)))
     kept = weights
     if P.dropout:
         alive = survives(scene, i, j, CHECK_I, CHECK_J, P)
@@ -109,7 +109,7 @@ def _add_to_queries(sums, own, k, v, block, scene, CLEAR: tl.constexpr, P: tl.co
 
 
 @triton.jit
-def _corrected(sums, delta, peak, log_mass, scene, i, P: tl.constexpr):
+def _corrected(sums, delta, row_max, log_row_sum, scene, i, P: tl.constexpr):
     """A row of dS, with its sink, sums to zero. What is left is δ's error, which all the row's keys would share.
 
     At fp32 accuracy that shows in long rows. The correction is so small that one rough product does for it.
@@ -117,7 +117,7 @@ def _corrected(sums, delta, peak, log_mass, scene, i, P: tl.constexpr):
     total, residue, pull = sums
     if P.has_sinks:
         sink = load_side(scene, i[:, None], 0, tl.constexpr(P.sinks), True, False).to(tl.float32)
-        residue -= delta * tl.sum(tl.exp2((sink - peak[:, None]) * scene[1][EXPONENT] - log_mass[:, None]), 1)
+        residue -= delta * tl.sum(tl.exp2((sink - row_max[:, None]) * scene[1][EXPONENT] - log_row_sum[:, None]), 1)
     correction = residue[:, None] * pull
     total = tl.where(tl.abs(correction) < _INFINITY, total - correction, total)
     return total, tl.where(tl.abs(residue) < _INFINITY, delta + residue, delta)
@@ -135,27 +135,27 @@ def fusepass_attention_bwd_dq(
     scene = sides_at(tensors, layouts, at, P), numbers, limits, queries, keys
     i = positions(block, P.block_q, P)
     CHECK: tl.constexpr = not P.even_q
-    walk = walk_of(block, lists, at, scene, True, P)
+    loop = loop_bounds(block, lists, at, scene, True, P)
     q_parts = load_parts(matrix(q, at, P.unit), i, queries, P.dim, CHECK, P)
     d_rows = load_rows(matrix(d_out, at, P.unit), i, queries, P.value_dim, CHECK, P)
     delta = tl.sum(d_rows.to(tl.float32) * load_rows(matrix(exact, at, P.unit), i, queries, P.value_dim, CHECK, P), 1)
-    peak, log_mass = _row_stats(matrix(stats, at, 1), i, queries, CHECK)
-    own = q_parts, split(d_rows, P), (peak[:, None], log_mass[:, None], delta[:, None]), i
+    row_max, log_row_sum = _row_stats(matrix(stats, at, 1), i, queries, CHECK)
+    own = q_parts, split(d_rows, P), (row_max[:, None], log_row_sum[:, None], delta[:, None]), i
     k_rows, v_rows = matrix(k, at, P.unit), matrix(v, at, P.unit)
     sums = (zeros(P.block_q, P.dim),)
     if P.parts == 3:
         sums = sums[0], tl.zeros_like(delta), sums[0]
     if P.has_clear:
-        expect_clear(walk, P)
-        for n in tl.range(0, walk[0], num_stages=P.stages):
-            sums = _add_to_queries(sums, own, k_rows, v_rows, block_at(walk, n, True, P), scene, True, P)
+        expect_clear(loop, P)
+        for n in tl.range(0, loop[0], num_stages=P.stages):
+            sums = _add_to_queries(sums, own, k_rows, v_rows, block_at(loop, n, True, P), scene, True, P)
     if P.has_edges:
-        end = tl.where(_is_stranded(peak, log_mass, scene, P), walk[2], walk[1]) if P.strands else walk[1]
-        for n in tl.range(walk[0], end, num_stages=P.edge_stages):
-            sums = _add_to_queries(sums, own, k_rows, v_rows, block_at(walk, n, False, P), scene, False, P)
+        end = tl.where(_is_stranded(row_max, log_row_sum, scene, P), loop[2], loop[1]) if P.strands else loop[1]
+        for n in tl.range(loop[0], end, num_stages=P.edge_stages):
+            sums = _add_to_queries(sums, own, k_rows, v_rows, block_at(loop, n, False, P), scene, False, P)
     total = sums[0]
     if P.parts == 3:
-        total, delta = _corrected(sums, delta, peak, log_mass, scene, i, P)
+        total, delta = _corrected(sums, delta, row_max, log_row_sum, scene, i, P)
     tl.store(matrix(deltas, at, 1)[0] + i, delta, i < queries)
     store_rows(matrix(d_q, at, P.unit), i, queries, total * numbers[GRADIENT_SCALE], P.dim, P)
 
@@ -171,8 +171,8 @@ def _add_to_keys(totals, own, others, block, scene, CLEAR: tl.constexpr, P: tl.c
         load_parts(q, i, queries, P.dim, CHECK_I, P),
         load_parts(d_out, i, queries, P.value_dim, CHECK_I, P),
     )
-    peak, log_mass = _row_stats(stats, i, queries, CHECK_I)
-    rows = peak[None, :], log_mass[None, :], _load_vector(deltas, i, queries, CHECK_I)[None, :]
+    row_max, log_row_sum = _row_stats(stats, i, queries, CHECK_I)
+    rows = row_max[None, :], log_row_sum[None, :], _load_vector(deltas, i, queries, CHECK_I)[None, :]
     s, d_weights = product(k, transposed(q_parts), P, True), product(v, transposed(d_parts), P, True)
     STEPS: tl.constexpr = P.clear_steps if CLEAR else P.steps
     _, weights, d_scores, tape = _tile(
@@ -189,8 +189,8 @@ def _add_to_keys(totals, own, others, block, scene, CLEAR: tl.constexpr, P: tl.c
 def _any_stranded(stats, scene, P: tl.constexpr):
     found = False
     for first in range(0, scene[3], 1024):
-        peak, log_mass = _row_stats(stats, first + tl.arange(0, 1024), scene[3], True)
-        found = found | _is_stranded(peak, log_mass, scene, P)
+        row_max, log_row_sum = _row_stats(stats, first + tl.arange(0, 1024), scene[3], True)
+        found = found | _is_stranded(row_max, log_row_sum, scene, P)
     return found
 
 
@@ -210,28 +210,28 @@ def fusepass_attention_bwd_dkdv(
         at = _further(home, first, head, sizes, P)
         scene = sides_at(tensors, layouts, at, P), numbers, limits, queries, keys
         others = matrix(q, at, P.unit), matrix(d_out, at, P.unit), matrix(stats, at, 1), matrix(deltas, at, 1)[0]
-        walk = walk_of(block, lists, at, scene, False, P)
-        end = tl.where(_any_stranded(others[2], scene, P), walk[2], walk[1]) if P.strands else walk[1]
+        loop = loop_bounds(block, lists, at, scene, False, P)
+        end = tl.where(_any_stranded(others[2], scene, P), loop[2], loop[1]) if P.strands else loop[1]
         if P.has_clear:
-            expect_clear(walk, P)
-            for n in tl.range(0, walk[0], num_stages=P.stages):
-                totals = _add_to_keys(totals, own, others, block_at(walk, n, True, P), scene, True, P)
+            expect_clear(loop, P)
+            for n in tl.range(0, loop[0], num_stages=P.stages):
+                totals = _add_to_keys(totals, own, others, block_at(loop, n, True, P), scene, True, P)
         if P.has_edges:
-            for n in tl.range(walk[0], end, num_stages=P.edge_stages):
-                totals = _add_to_keys(totals, own, others, block_at(walk, n, False, P), scene, False, P)
+            for n in tl.range(loop[0], end, num_stages=P.edge_stages):
+                totals = _add_to_keys(totals, own, others, block_at(loop, n, False, P), scene, False, P)
     store_rows(matrix(d_k, home, P.unit), j, keys, totals[0] * numbers[GRADIENT_SCALE], P.dim, P)
     store_rows(matrix(d_v, home, P.unit), j, keys, totals[1] * numbers[KEPT_SCALE], P.value_dim, P)
 
 
-@triton.jit(do_not_specialize=["piece_stride"])
+@triton.jit(do_not_specialize=["split_stride"])
 def fusepass_attention_bwd_dbias(
     q, k, v, d_out, result, stats, deltas, sizes, tensors, layouts, numbers, limits, queries, keys, shared,
-    piece_stride, STEP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, P: tl.constexpr,
+    split_stride, STEP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
     """One tile of the gradient of `STEP`'s tensor: a sum over all the tiles of scores to which it is broadcast.
 
     Those are `shared` heads, and all queries or keys unless it has `ROWS` or `COLUMNS`. The grid's second axis cuts
-    the sum into pieces.
+    the sum into splits.
     """
     row_blocks, column_blocks = tl.cdiv(queries, P.block_q), tl.cdiv(keys, P.block_k)
     own_rows, own_columns = row_blocks if ROWS else 1, column_blocks if COLUMNS else 1
@@ -258,9 +258,9 @@ def fusepass_attention_bwd_dbias(
         s = product(q_parts, transposed(load_parts(matrix(k, at, P.unit), j, keys, P.dim, CHECK_J, P)), P)
         d_parts = load_parts(matrix(d_out, at, P.unit), i, queries, P.value_dim, CHECK_I, P)
         v_parts = load_parts(matrix(v, at, P.unit), j, keys, P.value_dim, CHECK_J, P)
-        peak, log_mass = _row_stats(matrix(stats, at, 1), i, queries, CHECK_I)
+        row_max, log_row_sum = _row_stats(matrix(stats, at, 1), i, queries, CHECK_I)
         delta = _load_vector(matrix(deltas, at, 1)[0], i, queries, CHECK_I)
-        rows = peak[:, None], log_mass[:, None], delta[:, None]
+        rows = row_max[:, None], log_row_sum[:, None], delta[:, None]
         d_weights = product(d_parts, transposed(v_parts), P)
         _, _, gradient, tape = _tile(s, d_weights, rows, i[:, None], j[None, :], scene, STEPS, CHECK_I, CHECK_J, P)
         gradient = back_through(gradient, tape, STEPS, STEP.index + 1)
@@ -275,6 +275,6 @@ def fusepass_attention_bwd_dbias(
         total = tl.sum(total, 1, keep_dims=True)
     own_i, own_j = positions(row, total.shape[0], P)[:, None], positions(column, total.shape[1], P)[None, :]
     base, row_stride, column_stride = matrix(result, home, 1)
-    pointers = base + tl.program_id(1).to(tl.int64) * piece_stride + own_i * row_stride + own_j * column_stride
+    pointers = base + tl.program_id(1).to(tl.int64) * split_stride + own_i * row_stride + own_j * column_stride
     total *= numbers[FIRST_STEP + STEP.index]
     tl.store(pointers, total.to(pointers.dtype.element_ty), (own_i < queries) & (own_j < keys))

@@ -13,7 +13,7 @@ import torch
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.lifting import check_lifts
-from fusepass.kernels.attention.plan import QUICK_SCALE, Plan, PlannedStep, Side, Steps
+from fusepass.kernels.attention.plan import SPLIT_FP16_SCALE, Plan, PlannedStep, Side, Steps
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.skipping import Skipping
 
@@ -36,16 +36,19 @@ def prepare_launch(
     matrices: Sequence[View],
     others: Sequence[View] = (),
     inner: Collection[int] | None = None,
-    quick: bool = False,
+    split_fp16: bool = False,
 ) -> Launch:
-    """Also surveys the masks, if that pays. `matrices` are q, k, v and their like, and `others` any further views."""
-    tiles, over_keys = problem.tiles(kernel, quick), kernel != "fusepass_attention_bwd_dkdv"
+    """Plans a kernel's launch, and builds the block mask if that pays.
+
+    `matrices` are q, k, v and their like, and `others` any further views.
+    """
+    tiles, over_keys = problem.tiles(kernel, split_fp16), kernel != "fusepass_attention_bwd_dkdv"
     skipping = Skipping(
         problem,
         kernel in ("fusepass_attention_fwd", "fusepass_attention_bwd_dq", "fusepass_attention_bwd_dkdv"),
         over_keys,
     )
-    plan = _plan(problem, tiles, skipping, over_keys, quick, matrices, others)
+    plan = _plan(problem, tiles, skipping, over_keys, split_fp16, matrices, others)
     lists = skipping.lists(plan, over_keys) if plan.listed else problem.q
     heads = 1 if plan.listed or problem.scores < tuning.PREPARE_FROM_SCORES else tiles.heads
     near = _sharing_a_side(problem, 0 if heads > 1 else tuning.FITS_L2)
@@ -59,8 +62,8 @@ def prepare_launch(
     options = {"num_warps": tiles.warps, "num_stages": 1, "maxnreg": tiles.registers, "enable_fp_fusion": False}
     if plan.may_lift and problem.masked_stay_low is None:
         problem.masked_stay_low = check_lifts(problem, Skipping(problem).lifts)
-    scene = problem.scene(axes, skipping.band, plan.late_scale, quick)
-    return Launch(plan, axes, scene, axes.loose_argument(lists), options)
+    scene = problem.scene(axes, skipping.band, plan.late_scale, split_fp16)
+    return Launch(plan, axes, scene, axes.unspecialized_argument(lists), options)
 
 
 def _plan(
@@ -68,13 +71,13 @@ def _plan(
     tiles: tuning.Tiles,
     skipping: Skipping,
     over_keys: bool,
-    quick: bool,
+    split_fp16: bool,
     matrices: Sequence[View],
     others: Sequence[View],
 ) -> Plan:
     form, steps, sides = problem.form, problem.steps(), len(problem.sides)
     length, block = (problem.keys, tiles.keys) if over_keys else (problem.queries, tiles.queries)
-    masked, short = bool(skipping.banded or skipping.surveyed), length <= 2 * block
+    masked, short = bool(skipping.banded or skipping.block_masked), length <= 2 * block
     has_edges = masked or length % block != 0
     aligned = all(view.strides[-1] == 1 for view in matrices)
     absorbs = problem.dtype == torch.float16 and form.rounds and Steps(tuple(steps)).adds
@@ -89,19 +92,19 @@ def _plan(
         even_k=problem.keys % tiles.keys == 0,
         stages=tiles.stages,
         edge_stages=tiles.stages if masked or short else 1,
-        part_name="float16" if quick or problem.dtype == torch.float16 else "bfloat16",
-        parts=problem.parts(quick),
-        quick=quick,
+        part_name="float16" if split_fp16 or problem.dtype == torch.float16 else "bfloat16",
+        parts=problem.parts(split_fp16),
+        split_fp16=split_fp16,
         sides=sides,
         steps=paired(problem, steps),
         clear_steps=paired(problem, skipping.in_a_clear_block(steps)),
-        late_scale=may_scale_late(problem, steps, quick) and not absorbs,
+        late_scale=may_scale_late(problem, steps, split_fp16) and not absorbs,
         rounds=form.rounds and problem.dtype != torch.float32,
         sinks=problem.side(sides - 1 - 2 * form.dropout) if form.sinks else Side(),
         row_keys=problem.side(sides - 2) if form.dropout else Side(),
         column_keys=problem.side(sides - 1) if form.dropout else Side(),
         banded=bool(skipping.banded),
-        listed=bool(skipping.surveyed),
+        listed=bool(skipping.block_masked),
         has_clear=not (short and has_edges),
         has_edges=has_edges,
         strands=skipping.strands,
@@ -109,11 +112,11 @@ def _plan(
     )
 
 
-def may_scale_late(problem: Problem, steps: list[PlannedStep], quick: bool) -> bool:
+def may_scale_late(problem: Problem, steps: list[PlannedStep], split_fp16: bool) -> bool:
     """The masks' numbers are then divided by the scale. One may be cut to fp32's range, but two would become equal."""
     if not 2**-40 < problem.scale < 2**40 or problem.form.sinks or not all(step.is_mask for step in steps):
         return False
-    limit = torch.finfo(torch.float32).max / 16 * problem.scale / (QUICK_SCALE**2 if quick else 1)
+    limit = torch.finfo(torch.float32).max / 16 * problem.scale / (SPLIT_FP16_SCALE**2 if split_fp16 else 1)
     return sum(limit < abs(number) < math.inf for number in problem.numbers) <= 1
 
 

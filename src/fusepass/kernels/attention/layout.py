@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusepass.kernels.runtime.launcher import aligned_together, loosened
+from fusepass.kernels.runtime.launcher import aligned_together, unspecialized
 from fusepass.kernels.runtime.program import Buffer
 
 
@@ -71,9 +71,9 @@ class Axes:
         *outer, row, last = self.strides(view)
         outer, row = [stride // unit for stride in outer], row // unit
         if unit == 8:
-            return view.buffer, *loosened(outer), row, last
+            return view.buffer, *unspecialized(outer), row, last
         return view.buffer, *aligned_together((*outer, row, last))
 
-    def loose_argument(self, view: View) -> tuple[Any, ...]:
+    def unspecialized_argument(self, view: View) -> tuple[Any, ...]:
         """For a small table, which is not read in vectors."""
-        return view.buffer, *loosened(self.strides(view))
+        return view.buffer, *unspecialized(self.strides(view))

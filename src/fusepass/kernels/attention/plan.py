@@ -9,7 +9,7 @@ import triton.language as tl
 
 from fusepass.kernels.attention.spec import MASKS
 
-QUICK_SCALE = 128.0  # fp16 parts hold this multiple of a value, so that small ones keep their bits
+SPLIT_FP16_SCALE = 128.0  # fp16 parts hold this multiple of a value, so that small ones keep their bits
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Plan:
     edge_stages: int
     part_name: str
     parts: int
-    quick: bool
+    split_fp16: bool
     sides: int
     steps: Steps
     clear_steps: Steps  # what is left of them in a clear block
@@ -96,17 +96,15 @@ class Plan:
     shared_axis: bool = False  # the heads that share something differ only along the last outer axis
     heads: int = 1  # for each program
     common_sides: int = 0  # a bit for each side that those share
-    gated: bool = (
-        False  # it runs only if `fusepass_attention_split_fp16` found the data fit, or unfit, for the quick path
-    )
-    pieces: bool = False  # several programs share a query's keys
+    gated: bool = False  # it runs only if `fusepass_attention_split_fp16` found the data fit, or unfit, for split-fp16
+    split_kv: bool = False  # several programs share a query's keys
     saves: bool = False
     unshifted: bool = False  # it first tries the softmax without a maximum
 
-    def without_walk(self, **changes: Any) -> Plan:
-        """For a kernel that walks no blocks, so that it is not built again for each class of length."""
-        walk: Any = dict.fromkeys(("even_q", "even_k", "has_clear", "has_edges", "edge_stages", "unshifted"), False)
-        return replace(self, **walk | changes)
+    def without_loop(self, **changes: Any) -> Plan:
+        """For a kernel that loops over no blocks, so that it is not built again for each class of length."""
+        loop: Any = dict.fromkeys(("even_q", "even_k", "has_clear", "has_edges", "edge_stages", "unshifted"), False)
+        return replace(self, **loop | changes)
 
     @property
     def part_type(self) -> Any:

@@ -11,7 +11,7 @@ import triton
 
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.layout import Axes, View
-from fusepass.kernels.attention.plan import QUICK_SCALE, PlannedStep, Side
+from fusepass.kernels.attention.plan import SPLIT_FP16_SCALE, PlannedStep, Side
 from fusepass.kernels.attention.spec import MASKED_OUT, Form
 from fusepass.kernels.attention.transposing import TILE, fusepass_attention_transpose_bias
 from fusepass.kernels.runtime.launcher import aligned_together
@@ -53,8 +53,8 @@ class Problem:
         return tuning.padded(max(self.q.shape[-1], self.v.shape[-1]))
 
     @property
-    def may_be_surveyed(self) -> bool:
-        return self.keys >= tuning.SURVEY_FROM_KEYS and self.scores >= tuning.PREPARE_FROM_SCORES
+    def may_use_block_mask(self) -> bool:
+        return self.keys >= tuning.BLOCK_MASK_FROM_KEYS and self.scores >= tuning.PREPARE_FROM_SCORES
 
     @property
     def groups(self) -> list[int]:
@@ -74,20 +74,20 @@ class Problem:
             steps.append(PlannedStep(step.kind, n, side, step.inverted, *bounded, self.numbers[n] != 1, joins))
         return steps
 
-    def parts(self, quick: bool) -> int:
-        return 1 if self.dtype != torch.float32 else 2 + (self.form.precision == "highest") - quick
+    def parts(self, split_fp16: bool) -> int:
+        return 1 if self.dtype != torch.float32 else 2 + (self.form.precision == "highest") - split_fp16
 
-    def tiles(self, kernel: str, quick: bool = False) -> tuning.Tiles:
+    def tiles(self, kernel: str, split_fp16: bool = False) -> tuning.Tiles:
         work = tuning.Work(
             kernel,
-            arithmetic="quick" if quick else "fp32" if self.dtype == torch.float32 else "half",
-            parts=self.parts(quick),
+            arithmetic="split_fp16" if split_fp16 else "fp32" if self.dtype == torch.float32 else "half",
+            parts=self.parts(split_fp16),
             width=self.width,
             tile_bytes=sum(view.buffer.meta.element_size() for view in self.sides if all(view.strides[-2:])),
             queries=self.queries,
             keys=self.keys,
             light=len(self.form.steps) <= 2 and not self.form.dropout,
-            masks_keys=self.may_be_surveyed and any(view.strides[-1] for view in self.sides[: self._step_sides]),
+            masks_keys=self.may_use_block_mask and any(view.strides[-1] for view in self.sides[: self._step_sides]),
             tall=self.tall,
         )
         return tuning.tiles(work, self.program.capability)
@@ -128,12 +128,12 @@ class Problem:
             fusepass_attention_transpose_bias, (programs,), *map(axes.argument, views), axes.sizes, rows, columns, TILE
         )
 
-    def scene(self, axes: Axes, band: tuple[int, int], late: bool = False, quick: bool = False) -> tuple[Any, ...]:
+    def scene(self, axes: Axes, band: tuple[int, int], late: bool = False, split_fp16: bool = False) -> tuple[Any, ...]:
         """The kernels' arguments from `sizes` to `keys`, with the numbers and limits in the order that `scores` has.
 
         With a `late` scale the scores stay in the units of Q Kᵀ.
         """
-        scale = self.scale / (QUICK_SCALE**2 if quick else 1)
+        scale = self.scale / (SPLIT_FP16_SCALE**2 if split_fp16 else 1)
         unit = scale if late else 1.0
         exponent = math.log2(math.e) * unit
         coarse = min(1.0, 2.0 ** math.floor(math.log2(exponent)))

@@ -8,12 +8,12 @@ from dataclasses import replace
 import torch
 import triton
 
+from fusepass.kernels.attention.key_loop import fusepass_attention_block_list, fusepass_attention_block_mask
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.lifting import Lift
 from fusepass.kernels.attention.plan import Plan, PlannedStep, Side, Steps
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.spec import BELOW_ANY_PRODUCT, MASKED_OUT
-from fusepass.kernels.attention.walk import fusepass_attention_block_list, fusepass_attention_block_mask
 
 
 class Skipping:
@@ -22,7 +22,7 @@ class Skipping:
         self._cut = self._choose_cut()
         self._removers = self._find_removers() if enabled else []
         self.banded = [step for step in self._removers if step.has_lower or step.has_upper]
-        self.surveyed = self._worth_surveying(over_keys)
+        self.block_masked = self._worth_a_block_mask(over_keys)
         bands = [problem.bands[step.index] for step in self.banded] or [(-problem.queries, problem.keys)]
         self.band = max(lower for lower, _ in bands), min(upper for _, upper in bands)
 
@@ -40,7 +40,7 @@ class Skipping:
     @property
     def lifts(self) -> list[Lift]:
         """Those that the GPU must rule out. A fill counts even if it skips nothing, as it replaces an earlier −inf."""
-        used = [*self.banded, *self.surveyed]
+        used = [*self.banded, *self.block_masked]
         lifts = (self._lift(step) for step in self._removers if used and (step in used or step.kind == "fill"))
         return [lift for lift in lifts if lift.needs_a_check]
 
@@ -63,9 +63,9 @@ class Skipping:
         """What all heads share is likely a mask. A bias for each head would leave no block clear."""
         return math.prod(self._shape(step)[-3:-2])
 
-    def _worth_surveying(self, over_keys: bool) -> list[PlannedStep]:
+    def _worth_a_block_mask(self, over_keys: bool) -> list[PlannedStep]:
         problem = self._problem
-        if not problem.may_be_surveyed:
+        if not problem.may_use_block_mask:
             return []
         chosen: list[PlannedStep] = []
         candidates = [step for step in self._removers if step.side.along_keys]
@@ -73,14 +73,14 @@ class Skipping:
             joint = math.prod(map(max, zip(*map(self._shape, (*chosen, step)), strict=True)))
             if step.is_mask or (2 * joint <= problem.scores and not (chosen and self._heads(step) > 1)):
                 chosen.append(step)
-        # A list slows a wide head's walk over the queries by a quarter, and a key mask tells it nothing about those.
+        # A list slows a wide head's loop over the queries by a quarter, and a key mask tells it nothing about those.
         is_flat = not any(step.side.along_queries for step in chosen)
         return [] if is_flat and not over_keys and problem.width > 64 else chosen
 
     @property
     def seldom_read(self) -> list[int]:
         """The sides that are likely needed only in a few blocks."""
-        return [step.side.index for step in self.surveyed if self._heads(step) == 1]
+        return [step.side.index for step in self.block_masked if self._heads(step) == 1]
 
     @property
     def strands(self) -> bool:
@@ -89,21 +89,21 @@ class Skipping:
         every_row_has_a_key = lower <= min(upper, problem.keys - problem.queries) and upper >= 0
         deciding = [step for step in self._removers if step in self.banded or step.kind == "fill"]
         certain = every_row_has_a_key and all(problem.numbers[step.index] == -math.inf for step in deciding)
-        return bool(self.surveyed or (self.banded and not certain))
+        return bool(self.block_masked or (self.banded and not certain))
 
     def in_a_clear_block(self, steps: list[PlannedStep]) -> list[PlannedStep]:
         left = []
         for step in steps:
             rest = replace(step, has_lower=False, has_upper=False) if step in self.banded else step
-            rest = replace(rest, side=Side()) if step in self.surveyed else rest
+            rest = replace(rest, side=Side()) if step in self.block_masked else rest
             if rest.has_side or rest.has_lower or rest.has_upper or rest.kind == "cap":
                 left.append(rest)
         return left
 
     def lists(self, plan: Plan, over_keys: bool) -> View:
-        """Each program's blocks in the order of its walk. Heads that share the masks share the lists."""
+        """Each program's blocks in the order of its loop. Heads that share the masks share the lists."""
         problem, program = self._problem, self._problem.program
-        *outer, mask_rows, _ = map(max, zip(*map(self._shape, self.surveyed), strict=True))
+        *outer, mask_rows, _ = map(max, zip(*map(self._shape, self.block_masked), strict=True))
         flat = mask_rows == 1 and not self.banded
         rows = 1 if flat else triton.cdiv(problem.queries, plan.block_q)
         columns = triton.cdiv(problem.keys, plan.block_k)
@@ -111,19 +111,19 @@ class Skipping:
         owners, total = rows if over_keys else columns, triton.cdiv(length, block)
         table = View.of(program.empty((*outer, rows, columns), torch.int8))
         lists = View.of(program.empty((*outer, owners, 2 + total), torch.int32))
-        axes = Axes(outer, (table, lists, *(problem.sides[step.side.index] for step in self.surveyed)))
-        read = self.surveyed + [replace(step, side=Side()) for step in self.banded if step not in self.surveyed]
-        plan = plan.without_walk(rank=len(axes.sizes), steps=Steps(tuple(read)))
+        axes = Axes(outer, (table, lists, *(problem.sides[step.side.index] for step in self.block_masked)))
+        read = self.block_masked + [replace(step, side=Side()) for step in self.banded if step not in self.block_masked]
+        plan = plan.without_loop(rank=len(axes.sizes), steps=Steps(tuple(read)))
 
-        args = axes.loose_argument(table), *problem.scene(axes, self.band), rows, columns, self._cut, plan
+        args = axes.unspecialized_argument(table), *problem.scene(axes, self.band), rows, columns, self._cut, plan
         program.launch(fusepass_attention_block_mask, (axes.count * rows * columns,), *args, num_warps=1 if flat else 4)
-        kinds = axes.loose_argument(table if over_keys else table.exchanged(-2, -1))
+        kinds = axes.unspecialized_argument(table if over_keys else table.exchanged(-2, -1))
         sizes = axes.sizes, owners, length // block, total
         program.launch(
             fusepass_attention_block_list,
             (axes.count * owners,),
             kinds,
-            axes.loose_argument(lists),
+            axes.unspecialized_argument(lists),
             *sizes,
             plan,
             num_warps=1,

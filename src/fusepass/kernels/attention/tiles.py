@@ -9,7 +9,7 @@ import triton.language as tl
 
 from fusepass.kernels.attention import plan
 
-QUICK_SCALE = tl.constexpr(plan.QUICK_SCALE)
+SPLIT_FP16_SCALE = tl.constexpr(plan.SPLIT_FP16_SCALE)
 
 
 @triton.constexpr_function
@@ -85,7 +85,7 @@ def split(x, P: tl.constexpr):
     if P.parts == 1:
         parts = (x.to(P.part_type),)
     else:
-        high = _leading(x, 11 if P.quick else 8)
+        high = _leading(x, 11 if P.split_fp16 else 8)
         parts, rest = (high.to(P.part_type),), x - high
         if P.parts == 3:
             middle = _leading(rest, 8)
@@ -96,8 +96,8 @@ def split(x, P: tl.constexpr):
 
 @triton.jit
 def split_scaled(x, P: tl.constexpr):
-    """The quick path's parts of q, k or v. Rounding to nearest leaves the second part a bit more."""
-    x *= QUICK_SCALE
+    """The split-fp16 parts of q, k or v. Rounding to nearest leaves the second part a bit more."""
+    x *= SPLIT_FP16_SCALE
     parts = (x.to(tl.float16),)
     if P.parts == 2:
         parts += ((x - parts[0].to(tl.float32)).to(tl.float16),)
@@ -106,8 +106,8 @@ def split_scaled(x, P: tl.constexpr):
 
 @triton.jit
 def load_parts(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, P: tl.constexpr):
-    """On the quick path the parts are made already, and lie side by side in each row."""
-    if P.quick:
+    """With split-fp16 the parts are made already, and lie side by side in each row."""
+    if P.split_fp16:
         PADDED: tl.constexpr = _padded(WIDTH)
         parts = ()
         for n in tl.static_range(tl.constexpr(P.parts)):
@@ -135,7 +135,7 @@ def product(a, b, P: tl.constexpr, MIRRORED: tl.constexpr = False):
     for order in tl.static_range(len(a) - 1, 0, -1):
         for n in tl.static_range(order + 1):
             total = tl.dot(a[n if MIRRORED else order - n], b[order - n if MIRRORED else n], total)
-    if len(a) > 1 and not P.quick:
+    if len(a) > 1 and not P.split_fp16:
         total = tl.where(total == total, total, 0.0)  # the lesser parts of an infinity are NaN
     return tl.dot(a[0], b[0], total)
 

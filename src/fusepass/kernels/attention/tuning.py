@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 # Below these an extra launch costs more than it can save.
-SURVEY_FROM_KEYS = 1024
+BLOCK_MASK_FROM_KEYS = 1024
 PREPARE_FROM_SCORES = 1 << 24
-BOUND_PRODUCT_FROM_SCORES = 1 << 26  # an estimate: half of the walk then outlasts the launches in `lifting.py`
-QUICK_FROM_QUERIES = 256  # that read each block of K and V
-KEYS_IN_A_PIECE = 128
-TILES_IN_A_PIECE = 8
-MERGE_IN_KEYS = 384  # a program walks through so many in the time of `fusepass_attention_combine`'s launch
+BOUND_PRODUCT_FROM_SCORES = 1 << 26  # an estimate: half of the key loop then outlasts the launches in `lifting.py`
+SPLIT_FP16_FROM_QUERIES = 256  # that read each block of K and V
+KEYS_PER_SPLIT = 128
+TILES_PER_SPLIT = 8
+COMBINE_IN_KEYS = 384  # a program loops over so many in the time of `fusepass_attention_combine`'s launch
 ROWS_IN_A_KEY = 6  # and through one more while it joins so many rows
 
 FITS_L2 = 16 << 20  # bytes of a bias that stay in L2 whatever the order of the programs
@@ -29,7 +29,7 @@ class Tiles(NamedTuple):
 
 class Work(NamedTuple):
     kernel: str
-    arithmetic: str  # "half", "quick" or "fp32"
+    arithmetic: str  # "half", "split_fp16" or "fp32"
     parts: int
     width: int  # of the wider kind of head, padded
     tile_bytes: int  # for each score, of the sides that vary along both queries and keys
@@ -46,8 +46,13 @@ _TABLE: dict[tuple[str, str], Sequence[tuple[int, ...]]] = {
     ("fusepass_attention_bwd_dq", "half"): [(64, 64, 4, 3, 128), (64, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 2)],
     ("fusepass_attention_bwd_dkdv", "half"): [(32, 64, 4, 3, 128), (64, 64, 4, 3), (32, 64, 4, 3), (32, 32, 4, 2)],
     ("fusepass_attention_bwd_dbias", "half"): [(64, 64, 4, 3, 168), (64, 64, 4, 3), (64, 64, 4, 2), (32, 32, 4, 2)],
-    ("fusepass_attention_split_fp16", "quick"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
-    ("fusepass_attention_fwd", "quick"): [(128, 64, 8, 3, 128), (128, 64, 8, 2, 128), (128, 64, 8, 2), (64, 32, 4, 2)],
+    ("fusepass_attention_split_fp16", "split_fp16"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
+    ("fusepass_attention_fwd", "split_fp16"): [
+        (128, 64, 8, 3, 128),
+        (128, 64, 8, 2, 128),
+        (128, 64, 8, 2),
+        (64, 32, 4, 2),
+    ],
     ("fusepass_attention_fwd", "fp32"): [(64, 64, 4, 2), (64, 64, 4, 2), (128, 64, 8, 1), (32, 32, 4, 1)],
     ("fusepass_attention_bwd_dq", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1), (16, 32, 4, 1)],
     ("fusepass_attention_bwd_dkdv", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1), (16, 16, 4, 1)],
@@ -81,12 +86,15 @@ def tall_tiles_pay(width: int, heads: int, queries: int, keys: int) -> bool:
     return width == 64 and queries >= 256 and 256 <= keys < 4096 and heads * queries >= 1 << 15
 
 
-def pieces(tiles: Tiles, parts: int, width: int, heads: int, queries: int, keys: int, processors: int) -> int:
-    """Into how many the keys are cut, so that a few queries still fill the GPU. Merging costs more with each row."""
+def kv_splits(tiles: Tiles, parts: int, width: int, heads: int, queries: int, keys: int, processors: int) -> int:
+    """The number of splits for split-KV, so that a few queries still fill the GPU.
+
+    Combining costs more with each row.
+    """
     slowness = parts**2 * (2 if tiles.queries <= 16 else 1) * (2 if width > 128 else 1)  # of one key
-    most = min(keys // max(tiles.keys, KEYS_IN_A_PIECE // slowness), 128)
+    most = min(keys // max(tiles.keys, KEYS_PER_SPLIT // slowness), 128)
     count = max(1, min((4 if queries <= 16 else 2) * processors // (heads * -(-queries // tiles.queries)), most))
-    return count if (keys - keys // count) * slowness > MERGE_IN_KEYS + heads * queries // ROWS_IN_A_KEY else 1
+    return count if (keys - keys // count) * slowness > COMBINE_IN_KEYS + heads * queries // ROWS_IN_A_KEY else 1
 
 
 def tiles(work: Work, capability: int) -> Tiles:
@@ -98,7 +106,7 @@ def tiles(work: Work, capability: int) -> Tiles:
         chosen = Tiles(*_HALF_WITH_A_KEY_MASK.get((work.kernel, work.width), chosen))  # type: ignore[arg-type]
     if work.kernel == "fusepass_attention_fwd" and work.queries <= 16 and work.keys > 32:  # decoding
         chosen = Tiles(16, 32, 2, 3)
-    if not work.light or capability != 90 or (work.arithmetic == "quick" and work.tile_bytes):
+    if not work.light or capability != 90 or (work.arithmetic == "split_fp16" and work.tile_bytes):
         chosen = chosen._replace(registers=None, heads=1)
     queries, keys = min(chosen.queries, padded(work.queries)), min(chosen.keys, padded(work.keys))
     whole = keys == chosen.keys if work.kernel == "fusepass_attention_bwd_dkdv" else queries == chosen.queries

@@ -33,7 +33,7 @@ from fusepass.kernels.conv1d.runs import (
 )
 from fusepass.kernels.conv1d.spec import Form
 from fusepass.kernels.conv1d.stepwise import add_product, any_not_finite, read_step, read_tap, write_step
-from fusepass.kernels.runtime.launcher import loosened
+from fusepass.kernels.runtime.launcher import unspecialized
 from fusepass.kernels.runtime.program import Buffer, Program, programmed
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 
@@ -275,7 +275,7 @@ def backward(
     wanted = Wanted(bool(order), parameters, tap)
     options = {"num_warps": tiles.warps, "maxnreg": tiles.registers}
     program.launch(fusepass_conv1d_bwd, [count * P.blocks], *tensors, parts, *numbers, X, DY, DX, wanted, P, **options)
-    x_again, dy_again, dx_again = ((buffer, *loosened(buffer.strides)) for buffer in (x, dy, dx))
+    x_again, dy_again, dx_again = ((buffer, *unspecialized(buffer.strides)) for buffer in (x, dy, dx))
     again = x_again, learned[0], learned[-1], dy_again, dx_again, parts, *numbers[:2], left, *numbers[3:], wanted, P
     program.launch(fusepass_conv1d_bwd_nonfinite, [count * P.blocks], *again, num_warps=tiles.warps)
     if parameters:

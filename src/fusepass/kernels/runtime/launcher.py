@@ -9,22 +9,22 @@ from dataclasses import dataclass
 from typing import Any
 
 
-class Loose(int):
+class Unspecialized(int):
     """An argument that no kernel is built for. Triton would build anew for one that is 1 or a multiple of 16.
 
     Its own `do_not_specialize` does not reach into tuples, and cannot depend on the other arguments.
     """
 
 
-def loosened(numbers: Sequence[int]) -> tuple[int, ...]:
-    return tuple(map(Loose, numbers))
+def unspecialized(numbers: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(Unspecialized, numbers))
 
 
 def aligned_together(strides: Sequence[int]) -> tuple[int, ...]:
     """Unless all are multiples of 16, it is of no use to the compiler that some are. It must still see a 1."""
     if not any(stride & 15 for stride in strides if stride != 1):
         return tuple(strides)
-    return tuple(stride if stride == 1 else Loose(stride) for stride in strides)
+    return tuple(stride if stride == 1 else Unspecialized(stride) for stride in strides)
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ def replaced(args: Sequence[Any], kind: type, replace: Callable[[Any], Any]) -> 
 
 
 def as_compiled(args: Sequence[Any]) -> list[Any]:
-    """The arguments for which the kernel is built. A loose number keeps only its width."""
-    return replaced(args, Loose, lambda number: 3 if -(2**31) <= number < 2**31 else 2**32 + 3)
+    """The arguments for which the kernel is built. An unspecialized number keeps only its width."""
+    return replaced(args, Unspecialized, lambda number: 3 if -(2**31) <= number < 2**31 else 2**32 + 3)
 
 
 class Address(str):

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fusepass._torch import cuda
 from fusepass.kernels.runtime import hopper
-from fusepass.kernels.runtime.launcher import Address, Descriptor, Loose, as_compiled, direct_launcher, replaced
+from fusepass.kernels.runtime.launcher import Address, Descriptor, Unspecialized, as_compiled, direct_launcher, replaced
 from fusepass.kernels.runtime.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 
 _MOST_KEYS = 1024  # for each op
@@ -206,7 +206,7 @@ def launch_slowly(kernel: Any, grid: tuple[int, ...], device: torch.device, args
     if device.type != "cuda":
         from fusepass.kernels.runtime.interpreter import interpret
 
-        return interpret(kernel, grid, tuple(replaced(args, Loose, int)))
+        return interpret(kernel, grid, tuple(replaced(args, Unspecialized, int)))
     args = replaced(args, Descriptor, Descriptor.for_triton)
     build = functools.partial(kernel.run, *as_compiled(args), grid=grid, warmup=True)
     with compiling(kernel):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import triton
 
-from fusepass.kernels.runtime.launcher import Loose
+from fusepass.kernels.runtime.launcher import Unspecialized
 from fusepass.kernels.runtime.program import Buffer
 
 _LOAD_BYTES = 16
@@ -72,7 +72,7 @@ def _count(axes: Sequence[Axis]) -> int:
 def _flat(axes: Sequence[Axis], tensor: int) -> tuple[int, ...]:
     """The slowest axis needs no size. Numbers count vectors, so the compiler gains only from a 1."""
     numbers = [number for axis in axes for number in (axis[1 + tensor], axis[0])][:-1] or [0]
-    return tuple(number if number == 1 else Loose(number) for number in numbers)
+    return tuple(number if number == 1 else Unspecialized(number) for number in numbers)
 
 
 def _merged(axes: Sequence[Axis]) -> list[Axis]:

@@ -104,11 +104,11 @@ def as_left(tile, P: gl.constexpr):
 
 
 @gluon.jit
-def start_product(left, tiles, slot, total, TRANSPOSED: gl.constexpr, ADDS: gl.constexpr):
+def start_product(left, tiles, stage, total, TRANSPOSED: gl.constexpr, ADDS: gl.constexpr):
     """The terms of the portable `product`, in its order. The right operand's parts lie one after another in `tiles`."""
     right = ()
     for n in gl.static_range(len(left)):
-        tile = tiles.index(slot * len(left) + n)
+        tile = tiles.index(stage * len(left) + n)
         right += (tile.permute((1, 0)) if TRANSPOSED else tile,)
     if len(left) == 2:
         total = warpgroup_mma(left[1], right[0], total, use_acc=ADDS, is_async=True)

@@ -1,9 +1,9 @@
 """dK and dV, as in the portable `fusepass_attention_bwd_dkdv`.
 
-A warpgroup holds 64 keys and values, and walks over the queries.
+A warpgroup holds 64 keys and values, and loops over the queries.
 
-`memory` holds the tiles of K and V, of Q and of dO, the queries' maxima, log masses and δ, the pair bias and the key
-bias. The `rings` are those of the keys, of the queries and of the pair bias.
+`memory` holds the tiles of K and V, of Q and of dO, the queries' maxima, log row sums and δ, the pair bias and the key
+bias. The `pipelines` are those of the keys, of the queries and of the pair bias.
 """
 
 from triton.experimental import gluon
@@ -20,27 +20,27 @@ from fusepass.kernels.attention.hopper.fragments import (
     start_product,
     sums_layout,
 )
-from fusepass.kernels.attention.hopper.rebuilding import rebuilt, start_rebuilding
-from fusepass.kernels.attention.hopper.rings import (
+from fusepass.kernels.attention.hopper.pipelines import (
     await_filled,
-    close_turns,
     fetch,
     first_place,
-    new_pair_ring,
-    new_ring,
+    new_pair_pipeline,
+    new_pipeline,
     new_tiles,
     new_vectors,
     next_place,
-    open_turns,
-    pass_turn,
+    pingpong_arrive,
+    pingpong_finish,
+    pingpong_start,
+    pingpong_wait,
     pinned,
     release,
     release_loaded,
     reserve,
-    take_turn,
 )
-from fusepass.kernels.attention.hopper.rota import own_tiles, run_at, run_length
+from fusepass.kernels.attention.hopper.rebuilding import rebuilt, start_rebuilding
 from fusepass.kernels.attention.hopper.staging import await_stores, new_output, start_stores
+from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles, run_at, run_length
 from fusepass.kernels.attention.scores import GRADIENT_SCALE
 
 
@@ -52,9 +52,9 @@ def _query_blocks(first_key, work, P: gl.constexpr):
 
 
 @gluon.jit
-def _fetch_own(sources, memory, ring, place, at, first, P: gl.constexpr):
+def _fetch_own(sources, memory, pipeline, place, at, first, P: gl.constexpr):
     k, v, key_bias = sources[1], sources[2], sources[7]
-    filled = reserve(ring, place, P.groups * (2 * k.block_type.nbytes + P.key_bias * key_bias.block_type.nbytes))
+    filled = reserve(pipeline, place, P.groups * (2 * k.block_type.nbytes + P.key_bias * key_bias.block_type.nbytes))
     for g in gl.static_range(gl.constexpr(P.groups)):
         fetch(k, at, first + 64 * g, 0, filled, memory[0].index(2 * g))
         fetch(v, at, first + 64 * g, 0, filled, memory[0].index(2 * g + 1))
@@ -63,9 +63,9 @@ def _fetch_own(sources, memory, ring, place, at, first, P: gl.constexpr):
 
 
 @gluon.jit
-def _fetch_queries(sources, memory, ring, place, at, first, P: gl.constexpr):
+def _fetch_queries(sources, memory, pipeline, place, at, first, P: gl.constexpr):
     q, d_out, stats, deltas = sources[0], sources[3], sources[4], sources[5]
-    filled = reserve(ring, place, 2 * q.block_type.nbytes + 3 * stats.block_type.nbytes)
+    filled = reserve(pipeline, place, 2 * q.block_type.nbytes + 3 * stats.block_type.nbytes)
     fetch(q, at, first, 0, filled, memory[1].index(place[0]))
     fetch(d_out, at, first, 0, filled, memory[2].index(place[0]))
     for n in gl.static_range(3):
@@ -73,24 +73,24 @@ def _fetch_queries(sources, memory, ring, place, at, first, P: gl.constexpr):
 
 
 @gluon.jit
-def _supply_queries(sources, memory, rings, work, P: gl.constexpr):
+def _supply_queries(sources, memory, pipelines, work, P: gl.constexpr):
     key_place, place, pair_place = first_place(), first_place(), first_place()
     begin, end = own_tiles(work, P)
     each, pair = run_length(work, P), sources[6]
     for run in range(begin // each, gl.cdiv(end, each)):
         home, first = run_at(run, work, True, P)
         if P.pair_steps:
-            filled = reserve(rings[2], pair_place, P.pair_steps * P.groups * pair.block_type.nbytes)
+            filled = reserve(pipelines[2], pair_place, P.pair_steps * P.groups * pair.block_type.nbytes)
             for n in range(P.pair_steps * P.groups):
                 fetch(pair, home, n // P.groups * P.step, first + n % P.groups * 64, filled, memory[4].index(n))
             pair_place = next_place(pair_place, 1)
         blocks = _query_blocks(first, work, P)
         for tile in range(gl.maximum(begin, run * each), gl.minimum(end, (run + 1) * each)):
             at = home[0], home[1], home[2] + tile - run * each
-            _fetch_own(sources, memory, rings[0], key_place, at, first, P)
+            _fetch_own(sources, memory, pipelines[0], key_place, at, first, P)
             key_place = next_place(key_place, 1)
             for block in range(blocks[0], blocks[1]):
-                _fetch_queries(sources, memory, rings[1], place, at, block * P.step, P)
+                _fetch_queries(sources, memory, pipelines[1], place, at, block * P.step, P)
                 place = next_place(place, P.stages)
 
 
@@ -102,8 +102,8 @@ def _own_rows(memory, G: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def _vector(memory, slot, N: gl.constexpr, P: gl.constexpr):
-    return memory[3].index(3 * slot + N).load(columns_layout(P.step))[None, :]
+def _vector(memory, stage, N: gl.constexpr, P: gl.constexpr):
+    return memory[3].index(3 * stage + N).load(columns_layout(P.step))[None, :]
 
 
 @gluon.jit
@@ -118,10 +118,10 @@ def _bias(own, memory, block, G: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def _transposed(s, d_weights, bias, memory, slot, block, limits, numbers, P: gl.constexpr):
+def _transposed(s, d_weights, bias, memory, stage, block, limits, numbers, P: gl.constexpr):
     """pᵀ and dSᵀ. The `limits` are the last query that does not read the first key, and the last of all."""
     unread, last = limits[0] - block * P.step, limits[1] - block * P.step
-    rows = _vector(memory, slot, 0, P), _vector(memory, slot, 1, P), _vector(memory, slot, 2, P)
+    rows = _vector(memory, stage, 0, P), _vector(memory, stage, 1, P), _vector(memory, stage, 2, P)
     weights, d_scores = rebuilt(s, d_weights, bias, rows, numbers, P)
     if P.causal:
         if unread + 63 >= 0:
@@ -135,68 +135,68 @@ def _transposed(s, d_weights, bias, memory, slot, block, limits, numbers, P: gl.
 
 
 @gluon.jit
-def _start_adding(left, totals, memory, slot):
-    d_v = start_product(left[0], memory[2], slot, totals[1], False, True)
-    return start_product(left[1], memory[1], slot, totals[0], False, True), d_v
+def _start_adding(left, totals, memory, stage):
+    d_v = start_product(left[0], memory[2], stage, totals[1], False, True)
+    return start_product(left[1], memory[1], stage, totals[0], False, True), d_v
 
 
 @gluon.jit
-def _walk_queries(own, memory, rings, place, first, work, numbers, G: gl.constexpr, P: gl.constexpr):
-    """Gives dK without its scale, dV, and the next place in the ring. `first` is the tile's first key.
+def _query_loop(own, memory, pipelines, place, first, work, numbers, G: gl.constexpr, P: gl.constexpr):
+    """Gives dK without its scale, dV, and the next place in the pipeline. `first` is the tile's first key.
 
     One block's weights are rebuilt while the tensor cores add the block before it.
     """
     begin, end = _query_blocks(first, work, P)
-    ring, limits = rings[1], (first + 64 * G - work[3] - 1, work[2] - 1)
-    await_filled(ring, place)
-    take_turn(G, P)
+    pipeline, limits = pipelines[1], (first + 64 * G - work[3] - 1, work[2] - 1)
+    await_filled(pipeline, place)
+    pingpong_wait(G, P)
     started = start_rebuilding(own, memory[1:3], place[0], P)
-    pass_turn(G, P)
+    pingpong_arrive(G, P)
     bias = _bias(own, memory, begin, G, P)
     s, d_weights = warpgroup_mma_wait(0, deps=started)
     weights, d_scores = _transposed(s, d_weights, bias, memory, place[0], begin, limits, numbers, P)
     left, totals = (as_left(weights, P), as_left(d_scores, P)), (no_sums(P.dim), no_sums(P.dim))
-    release_loaded(rings[0], 0)
+    release_loaded(pipelines[0], 0)
     for block in range(begin + 1, end):
         before, place = place[0], next_place(place, P.stages)
-        await_filled(ring, place)
-        take_turn(G, P)
+        await_filled(pipeline, place)
+        pingpong_wait(G, P)
         rebuilding = start_rebuilding(own, memory[1:3], place[0], P)
         adding = _start_adding(left, totals, memory, before)
-        pass_turn(G, P)
+        pingpong_arrive(G, P)
         bias = _bias(own, memory, block, G, P)
         s, d_weights = warpgroup_mma_wait(2, deps=rebuilding)
         weights, d_scores = _transposed(s, d_weights, bias, memory, place[0], block, limits, numbers, P)
-        d_scores = pinned(d_scores, ring, place)
+        d_scores = pinned(d_scores, pipeline, place)
         d_k, d_v = warpgroup_mma_wait(0, deps=adding)
-        release(ring, before)
+        release(pipeline, before)
         left, totals = (as_left(weights, P), as_left(d_scores, P)), (d_k, d_v)
     d_k, d_v = warpgroup_mma_wait(0, deps=_start_adding(left, totals, memory, place[0]))
-    release(ring, place[0])
+    release(pipeline, place[0])
     return d_k, d_v, next_place(place, P.stages)
 
 
 @gluon.jit
-def _sum_tiles(outputs, memory, rings, work, numbers, G: gl.constexpr, P: gl.constexpr):
+def _sum_tiles(outputs, memory, pipelines, work, numbers, G: gl.constexpr, P: gl.constexpr):
     key_place, place, pair_place = first_place(), first_place(), first_place()
     begin, end = own_tiles(work, P)
     each = run_length(work, P)
-    open_turns(G, P)
+    pingpong_start(G, P)
     for run in range(begin // each, gl.cdiv(end, each)):
         home, first = run_at(run, work, True, P)
         if P.pair_steps:
-            await_filled(rings[2], pair_place)
+            await_filled(pipelines[2], pair_place)
         for tile in range(gl.maximum(begin, run * each), gl.minimum(end, (run + 1) * each)):
-            await_filled(rings[0], key_place)
+            await_filled(pipelines[0], key_place)
             own = _own_rows(memory, G, P)
             key_place = next_place(key_place, 1)
-            d_k, d_v, place = _walk_queries(own, memory, rings, place, first, work, numbers, G, P)
+            d_k, d_v, place = _query_loop(own, memory, pipelines, place, first, work, numbers, G, P)
             at = home[0], home[1], home[2] + tile - run * each
             start_stores(outputs, (d_k * numbers[GRADIENT_SCALE], d_v), (at, at), first + 64 * G, G)
         if P.pair_steps:
-            release(rings[2], 0)
+            release(pipelines[2], 0)
             pair_place = next_place(pair_place, 1)
-    close_turns(G, P)
+    pingpong_finish(G, P)
     await_stores()
 
 
@@ -219,13 +219,13 @@ def fusepass_attention_bwd_dkdv_sm90(
     q, k, v, d_out, stats, deltas, pair, key_bias, d_k, d_v, work, numbers, P: gl.constexpr
 ):
     """The first ten are descriptors."""
-    memory, own_ring = _new_memory(k.dtype, P), new_ring(1, P)
-    rings = own_ring, new_ring(P.stages, P), new_pair_ring(own_ring, P)
+    memory, own_pipeline = _new_memory(k.dtype, P), new_pipeline(1, P)
+    pipelines = own_pipeline, new_pipeline(P.stages, P), new_pair_pipeline(own_pipeline, P)
     sources = q, k, v, d_out, stats, deltas, pair if P.pair_steps else k, key_bias if P.key_bias else k
     outputs = new_output(d_k, P), new_output(d_v, P)
     fence_async_shared()
     gl.warp_specialize([
-        (_sum_tiles, (outputs, memory, rings, work, numbers, 0, P)),
-        (_sum_tiles, (outputs, memory, rings, work, numbers, 1, P)),
-        (_supply_queries, (sources, memory, rings, work, P)),
+        (_sum_tiles, (outputs, memory, pipelines, work, numbers, 0, P)),
+        (_sum_tiles, (outputs, memory, pipelines, work, numbers, 1, P)),
+        (_supply_queries, (sources, memory, pipelines, work, P)),
     ], [4, 1], [232, 40])  # fmt: skip

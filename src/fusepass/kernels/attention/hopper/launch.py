@@ -23,7 +23,7 @@ from fusepass.kernels.attention.hopper.query_gradient import fusepass_attention_
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.scores import FIRST_STEP
-from fusepass.kernels.runtime.launcher import Descriptor, loosened
+from fusepass.kernels.runtime.launcher import Descriptor, unspecialized
 from fusepass.kernels.runtime.program import Buffer
 
 _REGISTERS = {2: 168, 3: 128, 4: 96}  # for each thread at the start, by the number of warpgroups that compute
@@ -38,10 +38,10 @@ class Launch:
     steps: Steps
     axes: Axes
     rows: int  # as in `tuning.Work`
-    walked: int
+    loop_length: int
 
     def attend(self, k: View, v: View, targets: Sequence[View], check: tuple[Buffer, float] | None = None) -> None:
-        """The `targets` are the result, the same in fp32, and the statistics. `check` is for the quick path."""
+        """The `targets` are the result, the same in fp32, and the statistics. `check` is for split-fp16."""
         problem, plan, (_, pair, key_bias) = self.problem, self.plan, self.steps
         sources = (
             *(self._blocks(view, rows, plan.dim) for view, rows in ((problem.q, 64), (k, plan.step), (v, plan.step))),
@@ -52,7 +52,7 @@ class Launch:
             written: tuple[Any, ...] = *map(self._output, targets[:2]), self._target(targets[2], 1)
         else:
             written = self._target(targets[0], 8), None, None
-        self._launch(fusepass_attention_fwd_sm90, self._programs, (*sources, *written), check or loosened((0, 0)))
+        self._launch(fusepass_attention_fwd_sm90, self._programs, (*sources, *written), check or unspecialized((0, 0)))
 
     def key_gradients(self, d_out: View, rows: Sequence[View], targets: Sequence[View]) -> None:
         """The `rows` are the statistics and δ, and the `targets` are dK and dV."""
@@ -77,13 +77,13 @@ class Launch:
             self._blocks(pair, 64, plan.step),
             key_bias and self._blocks(key_bias, 1, plan.step),
         )
-        team = math.prod(self._sizes[:2]) * triton.cdiv(self.rows, plan.rows)
-        pieces = max(1, min(program.processors // team, self._sizes[2] // 2))
-        size = team * plan.groups * triton.cdiv(self.walked, plan.step) * SLAB_TILE.value
-        slabs, (d_q, deltas, d_pair) = program.empty((pieces, size), torch.float32), targets
+        programs_per_split = math.prod(self._sizes[:2]) * triton.cdiv(self.rows, plan.rows)
+        splits = max(1, min(program.processors // programs_per_split, self._sizes[2] // 2))
+        size = programs_per_split * plan.groups * triton.cdiv(self.loop_length, plan.step) * SLAB_TILE.value
+        slabs, (d_q, deltas, d_pair) = program.empty((splits, size), torch.float32), targets
         written = self._output(d_q), self._target(deltas, 1)
-        self._launch(fusepass_attention_bwd_dq_dbias_sm90, team * pieces, (*sources, *written, slabs))
-        arguments = slabs, self._target(d_pair, 1), self._work, *loosened([pieces]), plan
+        self._launch(fusepass_attention_bwd_dq_dbias_sm90, programs_per_split * splits, (*sources, *written, slabs))
+        arguments = slabs, self._target(d_pair, 1), self._work, *unspecialized([splits]), plan
         program.launch(fusepass_attention_dbias_reduce, (size // SLAB_STRIP.value,), *arguments, num_warps=8)
         program.free(slabs)
 
@@ -97,21 +97,21 @@ class Launch:
 
     def _launch(self, kernel: Any, programs: int, tensors: Sequence[Any], *rest: Any) -> None:
         problem, plan = self.problem, self.plan
-        numbers = problem.scene(self.axes, (0, 0), not plan.pair_steps, plan.quick)[3][: FIRST_STEP.value]
+        numbers = problem.scene(self.axes, (0, 0), not plan.pair_steps, plan.split_fp16)[3][: FIRST_STEP.value]
         options = {"num_warps": 4, "maxnreg": _REGISTERS[plan.groups], "enable_fp_fusion": False}
         problem.program.launch(kernel, (programs,), *tensors, self._work, numbers, *rest, plan, **options)
 
     @property
     def _work(self) -> tuple[Any, ...]:
-        return loosened(self._sizes), *loosened((self.rows, self.walked, self.steps.upper or 0))
+        return unspecialized(self._sizes), *unspecialized((self.rows, self.loop_length, self.steps.upper or 0))
 
     @property
     def _programs(self) -> int:
-        """Of a kernel that follows the rota."""
+        """Of a kernel that follows the tile scheduler."""
         blocks = triton.cdiv(self.rows, self.plan.rows)
         tiles = math.prod(self._sizes[:2]) * triton.cdiv(self._sizes[2], self.plan.matrices) * blocks
-        team = blocks if self.plan.pair_steps else 1
-        return min(self.problem.program.processors // team * team, tiles)
+        group_size = blocks if self.plan.pair_steps else 1
+        return min(self.problem.program.processors // group_size * group_size, tiles)
 
     @property
     def _sizes(self) -> tuple[int, ...]:
@@ -129,4 +129,4 @@ class Launch:
         return self._blocks(view, 64, self.plan.dim)
 
     def _target(self, view: View, unit: int) -> tuple[Any, ...]:
-        return view.buffer, *loosened([stride // unit for stride in self._strides(view)[:4]])
+        return view.buffer, *unspecialized([stride // unit for stride in self._strides(view)[:4]])

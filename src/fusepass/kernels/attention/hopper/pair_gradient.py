@@ -2,11 +2,11 @@
 
 A warpgroup owns 64 queries in two matrices that share the bias. For each block of keys it adds their dS to a slab of
 its own, which lies partly in shared memory and partly in L2. One thread makes all additions to an element, in a fixed
-order, so every run has the same bits. `fusepass_attention_dbias_reduce` then joins the pieces into which the matrices
+order, so every run has the same bits. `fusepass_attention_dbias_reduce` then joins the splits into which the matrices
 were cut.
 
 `memory` holds what `new_queries` gives, the tiles of K, V, the pair bias and the key bias, and the slabs' first blocks.
-The `rings` are those of the queries and of the keys.
+The `pipelines` are those of the queries and of the keys.
 """
 
 from triton.experimental import gluon
@@ -23,6 +23,23 @@ from fusepass.kernels.attention.hopper.fragments import (
     start_product,
     sums_layout,
 )
+from fusepass.kernels.attention.hopper.pipelines import (
+    UNSWIZZLED,
+    await_filled,
+    fetch,
+    first_place,
+    new_pipeline,
+    new_tiles,
+    new_vectors,
+    next_place,
+    pingpong_arrive,
+    pingpong_finish,
+    pingpong_start,
+    pingpong_wait,
+    release,
+    release_loaded,
+    reserve,
+)
 from fusepass.kernels.attention.hopper.rebuilding import (
     fetch_queries,
     new_queries,
@@ -31,25 +48,8 @@ from fusepass.kernels.attention.hopper.rebuilding import (
     start_rebuilding,
     store_deltas,
 )
-from fusepass.kernels.attention.hopper.rings import (
-    UNSWIZZLED,
-    await_filled,
-    close_turns,
-    fetch,
-    first_place,
-    new_ring,
-    new_tiles,
-    new_vectors,
-    next_place,
-    open_turns,
-    pass_turn,
-    release,
-    release_loaded,
-    reserve,
-    take_turn,
-)
-from fusepass.kernels.attention.hopper.rota import even_share
 from fusepass.kernels.attention.hopper.staging import await_stores, new_output, start_stores
+from fusepass.kernels.attention.hopper.tile_scheduler import even_share
 from fusepass.kernels.attention.scores import GRADIENT_SCALE
 
 _NEAR = gl.constexpr(2)  # a slab's first blocks, which are summed in shared memory
@@ -58,7 +58,7 @@ SLAB_TILE, SLAB_STRIP = gl.constexpr(64 * 64), gl.constexpr(16 * 64)  # a warpgr
 
 @gluon.jit
 def _place_of(program, work, P: gl.constexpr):
-    """Its first two outer coordinates and its first query, and how many programs make a piece."""
+    """Its first two outer coordinates and its first query, and how many programs make a split."""
     sizes, blocks = work[0], gl.cdiv(work[1], P.rows)
     outer = program // blocks % (sizes[0] * sizes[1])
     return (outer // sizes[1], outer % sizes[1]), program % blocks * P.rows, sizes[0] * sizes[1] * blocks
@@ -67,22 +67,27 @@ def _place_of(program, work, P: gl.constexpr):
 @gluon.jit
 def _share(work, P: gl.constexpr):
     """This program's place, its first tile and the end."""
-    home, first, team = _place_of(gl.program_id(0), work, P)
-    begin, end = even_share(gl.cdiv(work[0][2], 2), gl.num_programs(0) // team, gl.program_id(0) // team)
+    home, first, programs_per_split = _place_of(gl.program_id(0), work, P)
+    begin, end = even_share(
+        gl.cdiv(work[0][2], 2), gl.num_programs(0) // programs_per_split, gl.program_id(0) // programs_per_split
+    )
     return home, first, begin, end
 
 
 @gluon.jit
 def _first_key(step, tile, work, P: gl.constexpr):
-    """Tiles walk there and back, so that each starts with the part of the slab that is surely still in L2."""
+    """The first key of a step.
+
+    Tiles alternate in direction, so that each starts with the part of the slab that is surely still in L2.
+    """
     return gl.where(tile % 2 == 0, step, gl.cdiv(work[2], P.step) - 1 - step) * P.step
 
 
 @gluon.jit
-def _fetch_keys(sources, memory, ring, place, home, tile, first, key, P: gl.constexpr):
+def _fetch_keys(sources, memory, pipeline, place, home, tile, first, key, P: gl.constexpr):
     k, v, pair, key_bias = sources[4], sources[5], sources[6], sources[7]
     BYTES: gl.constexpr = 2 * k.block_type.nbytes + P.key_bias * key_bias.block_type.nbytes
-    filled = reserve(ring, place, 2 * BYTES + P.groups * pair.block_type.nbytes)
+    filled = reserve(pipeline, place, 2 * BYTES + P.groups * pair.block_type.nbytes)
     for m in gl.static_range(2):
         at, slot = (home[0], home[1], 2 * tile + m), 2 * place[0] + m
         fetch(k, at, key, 0, filled, memory[4].index(slot))
@@ -94,14 +99,14 @@ def _fetch_keys(sources, memory, ring, place, home, tile, first, key, P: gl.cons
 
 
 @gluon.jit
-def _supply_keys(sources, memory, rings, work, P: gl.constexpr):
+def _supply_keys(sources, memory, pipelines, work, P: gl.constexpr):
     own_place, place = first_place(), first_place()
     home, first, begin, end = _share(work, P)
     for tile in range(begin, end):
-        fetch_queries(sources, memory, rings[0], own_place, (home[0], home[1], 2 * tile), first, 2, P)
+        fetch_queries(sources, memory, pipelines[0], own_place, (home[0], home[1], 2 * tile), first, 2, P)
         own_place = next_place(own_place, 1)
         for step in range(gl.cdiv(work[2], P.step)):
-            _fetch_keys(sources, memory, rings[1], place, home, tile, first, _first_key(step, tile, work, P), P)
+            _fetch_keys(sources, memory, pipelines[1], place, home, tile, first, _first_key(step, tile, work, P), P)
             place = next_place(place, P.stages)
 
 
@@ -132,18 +137,18 @@ def _add_block(totals, own, memory, stage, last, both, numbers, G: gl.constexpr,
 
     It gives those, the second as a product that is still running, and the sum of their dS.
     """
-    take_turn(G, P)
+    pingpong_wait(G, P)
     started = start_rebuilding(own[0], memory[4:6], 2 * stage, P)
-    pass_turn(G, P)
+    pingpong_arrive(G, P)
     pair = memory[6].index(stage * P.groups + G).load(sums_layout(P.step))
     bias, other_bias = _with_key_bias(pair, memory, 2 * stage, P), _with_key_bias(pair, memory, 2 * stage + 1, P)
     s, d_weights = warpgroup_mma_wait(0, deps=started)
     d_scores = _d_scores(s, d_weights, bias, own[0], last, numbers, P)
 
-    take_turn(G, P)
+    pingpong_wait(G, P)
     adding = start_product(as_left(d_scores, P), memory[4], 2 * stage, totals[0], False, True)
     started = start_rebuilding(own[1], memory[4:6], 2 * stage + 1, P)
-    pass_turn(G, P)
+    pingpong_arrive(G, P)
     total, s, d_weights = warpgroup_mma_wait(0, deps=(adding,) + started)
     others = _d_scores(s, d_weights, other_bias, own[1], gl.where(both, last, -1), numbers, P)
 
@@ -162,7 +167,7 @@ def _add_to_slab(tile, slab, near, key, G: gl.constexpr):
 
 
 @gluon.jit
-def _sum_blocks(outputs, deltas, slabs, memory, rings, work, numbers, G: gl.constexpr, P: gl.constexpr):
+def _sum_blocks(outputs, deltas, slabs, memory, pipelines, work, numbers, G: gl.constexpr, P: gl.constexpr):
     home, first, begin, end = _share(work, P)
     slab = slabs + (gl.program_id(0) * P.groups + G).to(gl.int64) * gl.cdiv(work[2], P.step) * SLAB_TILE
     nothing, offsets = _in_slab(no_sums(P.step))
@@ -171,27 +176,27 @@ def _sum_blocks(outputs, deltas, slabs, memory, rings, work, numbers, G: gl.cons
     for key in range(64 * _NEAR, work[2], P.step):
         gl.store(slab + key * 64 + offsets, nothing)
     own_place, place = first_place(), first_place()
-    open_turns(G, P)
+    pingpong_start(G, P)
     for tile in range(begin, end):
-        await_filled(rings[0], own_place)
+        await_filled(pipelines[0], own_place)
         own = own_queries(memory, 2 * G, P), own_queries(memory, 2 * G + 1, P)
-        release_loaded(rings[0], 0)
+        release_loaded(pipelines[0], 0)
         own_place, both = next_place(own_place, 1), 2 * tile + 1 < work[0][2]
         totals = no_sums(P.dim), no_sums(P.dim)
         for step in range(gl.cdiv(work[2], P.step)):
             key = _first_key(step, tile, work, P)
-            await_filled(rings[1], place)
+            await_filled(pipelines[1], place)
             total, adding, summed = _add_block(totals, own, memory, place[0], work[2] - 1 - key, both, numbers, G, P)
             _add_to_slab(summed, slab, memory[8], key, G)
             totals = total, warpgroup_mma_wait(0, deps=[adding])
-            release(rings[1], place[0])
+            release(pipelines[1], place[0])
             place = next_place(place, P.stages)
         matrices = (home[0], home[1], 2 * tile), (home[0], home[1], 2 * tile + 1)
         d_q = totals[0] * numbers[GRADIENT_SCALE], totals[1] * numbers[GRADIENT_SCALE]
         start_stores(outputs, d_q, matrices, first + 64 * G, G)
         store_deltas(deltas, matrices[0], first + 64 * G, work[1], own[0], P)
         store_deltas(deltas, matrices[1], first + 64 * G, gl.where(both, work[1], 0), own[1], P)
-    close_turns(G, P)
+    pingpong_finish(G, P)
     await_stores()
     for block in range(gl.minimum(_NEAR, gl.cdiv(work[2], P.step))):
         gl.store(slab + block * SLAB_TILE + offsets, memory[8].index(_NEAR * G + block).load(offsets.type.layout))
@@ -209,27 +214,27 @@ def fusepass_attention_bwd_dq_dbias_sm90(
         new_vectors(q.dtype, 2 * P.stages, P.step),
         gl.allocate_shared_memory(gl.float32, [_NEAR * P.groups, SLAB_TILE], UNSWIZZLED),
     )
-    rings = new_ring(1, P), new_ring(P.stages, P)
+    pipelines = new_pipeline(1, P), new_pipeline(P.stages, P)
     sources = q, d_out, exact, stats, k, v, pair, key_bias if P.key_bias else k
     outputs = new_output(d_q, P), new_output(d_q, P)
     fence_async_shared()
     gl.warp_specialize([
-        (_sum_blocks, (outputs, deltas, slabs, memory, rings, work, numbers, 0, P)),
-        (_sum_blocks, (outputs, deltas, slabs, memory, rings, work, numbers, 1, P)),
-        (_supply_keys, (sources, memory, rings, work, P)),
+        (_sum_blocks, (outputs, deltas, slabs, memory, pipelines, work, numbers, 0, P)),
+        (_sum_blocks, (outputs, deltas, slabs, memory, pipelines, work, numbers, 1, P)),
+        (_supply_keys, (sources, memory, pipelines, work, P)),
     ], [4, 1], [232, 40])  # fmt: skip
 
 
 @gluon.jit
-def fusepass_attention_dbias_reduce(slabs, result, work, pieces, P: gl.constexpr):
+def fusepass_attention_dbias_reduce(slabs, result, work, splits, P: gl.constexpr):
     """One program takes a warp's 16 queries in one block of keys."""
     steps, strip = gl.cdiv(work[2], P.step), gl.program_id(0)
-    owner = strip // 4 // steps  # among the warpgroups of the first piece
+    owner = strip // 4 // steps  # among the warpgroups of the first split
     home, first, _ = _place_of(owner // P.groups, work, P)
     LAYOUT: gl.constexpr = gl.BlockedLayout([4], [32], [8], [0])
     at, total = gl.arange(0, SLAB_STRIP, LAYOUT), gl.zeros((SLAB_STRIP,), gl.float32, LAYOUT)
-    for piece in range(pieces):
-        total += gl.load(slabs + (piece * gl.num_programs(0) + strip).to(gl.int64) * SLAB_STRIP + at)
+    for split_index in range(splits):
+        total += gl.load(slabs + (split_index * gl.num_programs(0) + strip).to(gl.int64) * SLAB_STRIP + at)
     i = first + owner % P.groups * 64 + strip % 4 * 16 + at // 2 % 2 * 8 + at // 16 % 8
     j = strip // 4 % steps * P.step + at // 128 * 8 + at // 4 % 4 * 2 + at % 2
     base, stride = matrix_at(result, (home[0], home[1], gl.to_tensor(0)), 1)

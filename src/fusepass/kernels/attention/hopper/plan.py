@@ -24,16 +24,16 @@ class Plan:
     part_name: str
     causal: bool
     rounds: bool  # the model holds its scores in half precision
-    step: int  # keys in one step of the walk, or queries for the keys' gradients
+    step: int  # keys in one step of the loop, or queries for the keys' gradients
     stacked: int  # warpgroups that share a matrix
     matrices: int  # in one tile
     stages: int
     own_stages: int  # for the rows that the warpgroups own
     holds: bool  # those rows are kept in registers
-    turns: bool  # the warpgroups take turns at the tensor cores
-    order: str  # of a step's two products in the forward: see `walk_keys`
-    ragged: bool = False  # the steps do not divide the length that is walked
-    quick: bool = False
+    pingpong: bool  # the warpgroups alternate at the tensor cores, by ping-pong barriers
+    order: str  # of a step's two products in the forward: see `key_loop`
+    ragged: bool = False  # the steps do not divide the loop's length
+    split_fp16: bool = False
     pair_steps: int = 0  # for which the pair bias has room
     key_bias: bool = False
     saves: bool = False
@@ -49,7 +49,7 @@ class Plan:
 
     @property
     def parts(self) -> int:
-        return 2 if self.quick else 1
+        return 2 if self.split_fp16 else 1
 
     @property
     def part_type(self) -> Any:

@@ -1,6 +1,7 @@
-"""dQ and δ without a bias. A warpgroup holds 64 queries, and walks over the keys from the last block to the first.
+"""dQ and δ without a bias. A warpgroup holds 64 queries, and loops over the keys from the last block to the first.
 
-`memory` holds what `new_queries` gives, and the tiles of K and V. The `rings` are those of the queries and of the keys.
+`memory` holds what `new_queries` gives, and the tiles of K and V. The `pipelines` are those of the queries and of the
+keys.
 """
 
 from triton.experimental import gluon
@@ -8,6 +9,21 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from fusepass.kernels.attention.hopper.fragments import as_left, no_sums, start_product, without_unread
+from fusepass.kernels.attention.hopper.pipelines import (
+    await_filled,
+    fetch,
+    first_place,
+    new_pipeline,
+    new_tiles,
+    next_place,
+    pingpong_arrive,
+    pingpong_finish,
+    pingpong_start,
+    pingpong_wait,
+    release,
+    release_loaded,
+    reserve,
+)
 from fusepass.kernels.attention.hopper.rebuilding import (
     fetch_queries,
     new_queries,
@@ -16,35 +32,20 @@ from fusepass.kernels.attention.hopper.rebuilding import (
     start_rebuilding,
     store_deltas,
 )
-from fusepass.kernels.attention.hopper.rings import (
-    await_filled,
-    close_turns,
-    fetch,
-    first_place,
-    new_ring,
-    new_tiles,
-    next_place,
-    open_turns,
-    pass_turn,
-    release,
-    release_loaded,
-    reserve,
-    take_turn,
-)
-from fusepass.kernels.attention.hopper.rota import key_steps, own_tiles, run_at
 from fusepass.kernels.attention.hopper.staging import await_stores, new_output, start_stores
+from fusepass.kernels.attention.hopper.tile_scheduler import key_steps, own_tiles, run_at
 from fusepass.kernels.attention.scores import GRADIENT_SCALE
 
 
 @gluon.jit
-def _supply_keys(sources, memory, rings, work, P: gl.constexpr):
+def _supply_keys(sources, memory, pipelines, work, P: gl.constexpr):
     own_place, place = first_place(), first_place()
     for tile in range(own_tiles(work, P)[1]):
         at, first = run_at(tile, work, False, P)
-        fetch_queries(sources, memory, rings[0], own_place, at, first, 1, P)
+        fetch_queries(sources, memory, pipelines[0], own_place, at, first, 1, P)
         own_place = next_place(own_place, 1)
         for block in range(key_steps(first, work, P) - 1, -1, -1):
-            filled = reserve(rings[1], place, 2 * sources[4].block_type.nbytes)
+            filled = reserve(pipelines[1], place, 2 * sources[4].block_type.nbytes)
             for n in gl.static_range(4, 6):
                 fetch(sources[n], at, block * P.step, 0, filled, memory[n].index(place[0]))
             place = next_place(place, P.stages)
@@ -58,46 +59,46 @@ def _d_scores(s, d_weights, own, block, scene, EDGE: gl.constexpr, P: gl.constex
 
 
 @gluon.jit
-def _walk_keys(own, memory, rings, place, count, scene, G: gl.constexpr, P: gl.constexpr):
-    """Gives dQ without its scale, and the next place in the ring."""
-    ring = rings[1]
-    await_filled(ring, place)
-    take_turn(G, P)
+def _key_loop(own, memory, pipelines, place, count, scene, G: gl.constexpr, P: gl.constexpr):
+    """Gives dQ without its scale, and the next place in the pipeline."""
+    pipeline = pipelines[1]
+    await_filled(pipeline, place)
+    pingpong_wait(G, P)
     started = start_rebuilding(own, memory[4:6], place[0], P)
-    pass_turn(G, P)
+    pingpong_arrive(G, P)
     s, d_weights = warpgroup_mma_wait(0, deps=started)
     d_scores, total = _d_scores(s, d_weights, own, count - 1, scene, P.causal or P.ragged, P), no_sums(P.dim)
-    release_loaded(rings[0], 0)  # any sooner, its fence would wait for the last tile's stores
+    release_loaded(pipelines[0], 0)  # any sooner, its fence would wait for the last tile's stores
     for done in range(1, count):
         before, place = place[0], next_place(place, P.stages)
-        await_filled(ring, place)
-        take_turn(G, P)
+        await_filled(pipeline, place)
+        pingpong_wait(G, P)
         adding = start_product(d_scores, memory[4], before, total, False, True)
         scoring = start_product(own[:1], memory[4], place[0], no_sums(P.step), True, False)
         total = warpgroup_mma_wait(1, deps=[adding])  # the third product needs the registers of dS
         weighing = start_product(own[1:2], memory[5], place[0], no_sums(P.step), True, False)
-        pass_turn(G, P)
+        pingpong_arrive(G, P)
         s, d_weights = warpgroup_mma_wait(0, deps=(scoring, weighing))
-        release(ring, before)
+        release(pipeline, before)
         d_scores = _d_scores(s, d_weights, own, count - 1 - done, scene, P.causal, P)
     total = warpgroup_mma_wait(0, deps=[start_product(d_scores, memory[4], place[0], total, False, True)])
-    release(ring, place[0])
+    release(pipeline, place[0])
     return total, next_place(place, P.stages)
 
 
 @gluon.jit
-def _sum_tiles(outputs, deltas, memory, rings, work, numbers, G: gl.constexpr, P: gl.constexpr):
+def _sum_tiles(outputs, deltas, memory, pipelines, work, numbers, G: gl.constexpr, P: gl.constexpr):
     own_place, place = first_place(), first_place()
-    open_turns(G, P)
+    pingpong_start(G, P)
     for tile in range(own_tiles(work, P)[1]):
         at, first = run_at(tile, work, False, P)
-        await_filled(rings[0], own_place)
+        await_filled(pipelines[0], own_place)
         own = own_queries(memory, G, P)
         own_place, scene = next_place(own_place, 1), (first + 64 * G, work, numbers)
-        total, place = _walk_keys(own, memory, rings, place, key_steps(first, work, P), scene, G, P)
+        total, place = _key_loop(own, memory, pipelines, place, key_steps(first, work, P), scene, G, P)
         start_stores(outputs, (total * numbers[GRADIENT_SCALE],), (at,), scene[0], G)
         store_deltas(deltas, at, scene[0], work[1], own, P)
-    close_turns(G, P)
+    pingpong_finish(G, P)
     await_stores()
 
 
@@ -105,11 +106,11 @@ def _sum_tiles(outputs, deltas, memory, rings, work, numbers, G: gl.constexpr, P
 def fusepass_attention_bwd_dq_sm90(q, d_out, exact, stats, k, v, d_q, deltas, work, numbers, P: gl.constexpr):
     """The first seven are descriptors."""
     keys = new_tiles(q.dtype, P.stages, P.step, P.dim), new_tiles(q.dtype, P.stages, P.step, P.dim)
-    memory, rings = new_queries(q.dtype, P.groups, P) + keys, (new_ring(1, P), new_ring(P.stages, P))
+    memory, pipelines = new_queries(q.dtype, P.groups, P) + keys, (new_pipeline(1, P), new_pipeline(P.stages, P))
     sources, outputs = (q, d_out, exact, stats, k, v), (new_output(d_q, P),)
     fence_async_shared()
     gl.warp_specialize([
-        (_sum_tiles, (outputs, deltas, memory, rings, work, numbers, 0, P)),
-        (_sum_tiles, (outputs, deltas, memory, rings, work, numbers, 1, P)),
-        (_supply_keys, (sources, memory, rings, work, P)),
+        (_sum_tiles, (outputs, deltas, memory, pipelines, work, numbers, 0, P)),
+        (_sum_tiles, (outputs, deltas, memory, pipelines, work, numbers, 1, P)),
+        (_supply_keys, (sources, memory, pipelines, work, P)),
     ], [4, 1], [232, 40])  # fmt: skip

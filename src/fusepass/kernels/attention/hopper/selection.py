@@ -25,21 +25,23 @@ _MOST_ROWS = 1 << 30  # in all matrices together, so that tiles can be counted i
 def for_attend(
     problem: Problem, targets: Sequence[View], saves: bool = False, parts: Sequence[View] = ()
 ) -> Launch | None:
-    """The quick path gives the `parts` of K and V."""
-    quick = bool(parts)
-    if not problem.program.hopper or (problem.dtype == torch.float32 and not (quick and problem.parts(quick) == 2)):
+    """Split-fp16 gives the `parts` of K and V."""
+    split_fp16 = bool(parts)
+    if not problem.program.hopper or (
+        problem.dtype == torch.float32 and not (split_fp16 and problem.parts(split_fp16) == 2)
+    ):
         return None
-    steps, views = _read_steps(problem, quick), (problem.q, *(parts or (problem.k, problem.v)), *problem.sides)
+    steps, views = _read_steps(problem, split_fp16), (problem.q, *(parts or (problem.k, problem.v)), *problem.sides)
     if steps is None or not _have_rows_in_line(problem, *views, *targets[:2]):
         return None
     if steps.pair:
         kind = "saving_with_pairs" if saves else "triangle"
     else:
-        kind = "quick" if quick else tuning.kind_of(problem.dtype, saves)
+        kind = "split_fp16" if split_fp16 else tuning.kind_of(problem.dtype, saves)
     if not (launch := _planned(problem, kind, steps, (*views, *targets))):
         return None
     unshifted = problem.dtype == torch.bfloat16 and not saves
-    return replace(launch, plan=replace(launch.plan, quick=quick, saves=saves, unshifted=unshifted))
+    return replace(launch, plan=replace(launch.plan, split_fp16=split_fp16, saves=saves, unshifted=unshifted))
 
 
 def for_key_gradients(problem: Problem, others: Sequence[View]) -> Launch | None:
@@ -50,7 +52,7 @@ def for_key_gradients(problem: Problem, others: Sequence[View]) -> Launch | None
     if steps is None or not _have_rows_in_line(problem, *views):
         return None
     kind = "key_gradients_with_pairs" if steps.pair else "key_gradients"
-    return _planned(problem, kind, steps, views, walks_keys=False)
+    return _planned(problem, kind, steps, views, over_keys=False)
 
 
 def for_query_gradient(problem: Problem, saved: Sequence[View], targets: Sequence[View]) -> Launch | None:
@@ -75,42 +77,40 @@ def for_pair_gradient(problem: Problem, side: int, saved: Sequence[View], target
     return launch if launch and launch.axes.shared == launch.axes.sizes[-1] else None
 
 
-def _planned(
-    problem: Problem, kind: str, steps: Steps, views: Sequence[View], walks_keys: bool = True
-) -> Launch | None:
+def _planned(problem: Problem, kind: str, steps: Steps, views: Sequence[View], over_keys: bool = True) -> Launch | None:
     from fusepass.kernels.attention.hopper.launch import Launch
 
-    rows, walked = (problem.queries, problem.keys) if walks_keys else (problem.keys, problem.queries)
+    rows, loop_length = (problem.queries, problem.keys) if over_keys else (problem.keys, problem.queries)
     (upper, pair, key_bias), dim, processors = steps, problem.q.shape[-1], problem.program.processors
     inner = [axis for axis, stride in enumerate(pair.strides[:-2]) if not stride] if pair else problem.groups
     axes, causal = Axes(problem.outer, views, inner), upper is not None
-    if len(axes.sizes) > 3 or dim != problem.v.shape[-1] or axes.count * max(rows, walked) > _MOST_ROWS:
+    if len(axes.sizes) > 3 or dim != problem.v.shape[-1] or axes.count * max(rows, loop_length) > _MOST_ROWS:
         return None
     tiles = tuning.tiles(kind, dim, causal)
     if not (
-        tiles and tuning.pays(kind, dim, causal, tuning.Work(axes.count, rows, walked, processors, axes.sizes[-1]))
+        tiles and tuning.pays(kind, dim, causal, tuning.Work(axes.count, rows, loop_length, processors, axes.sizes[-1]))
     ):
         return None
     if pair and (
-        axes.strides(pair)[-3] or max(rows, walked) > min(tuning.PAIR_LENGTH, 64 * tiles.stacked * processors)
+        axes.strides(pair)[-3] or max(rows, loop_length) > min(tuning.PAIR_LENGTH, 64 * tiles.stacked * processors)
     ):
         return None
     part_name = "bfloat16" if problem.dtype == torch.bfloat16 else "float16"
     plan = Plan(dim, part_name, causal, problem.form.rounds and problem.dtype != torch.float32, *tiles)
     pair_steps = tuning.PAIR_LENGTH // tiles.step if pair else 0
-    ragged = walked % tiles.step != 0 and not (causal and walks_keys)  # the mask ends at the last key
+    ragged = loop_length % tiles.step != 0 and not (causal and over_keys)  # the mask ends at the last key
     plan = replace(plan, ragged=ragged, pair_steps=pair_steps, key_bias=bool(key_bias))
-    return Launch(problem, plan, steps, axes, rows, walked)
+    return Launch(problem, plan, steps, axes, rows, loop_length)
 
 
-def _read_steps(problem: Problem, quick: bool) -> Steps | None:
+def _read_steps(problem: Problem, split_fp16: bool) -> Steps | None:
     """None, unless there are none, or only a causal mask, or a pair bias and perhaps a key bias in bfloat16."""
     form, steps = problem.form, problem.steps()
     if form.sinks or form.dropout or len(steps) > 2:
         return None
     if problem.sides:
         return _read_biases(problem)
-    if not may_scale_late(problem, steps, quick):
+    if not may_scale_late(problem, steps, split_fp16):
         return None
     if not steps:
         return Steps()
@@ -118,7 +118,7 @@ def _read_steps(problem: Problem, quick: bool) -> Steps | None:
     low = acts_as_minus_infinity(step.kind, problem.numbers[0], problem.dtype if form.rounds else torch.float32)
     is_causal = len(steps) == 1 and step.has_upper and not step.has_lower and upper >= 0 and low
     absorbed = problem.dtype == torch.float16 and step.kind == "penalty" and form.rounds
-    return Steps(upper) if is_causal and not (quick or absorbed) else None
+    return Steps(upper) if is_causal and not (split_fp16 or absorbed) else None
 
 
 def _read_biases(problem: Problem) -> Steps | None:

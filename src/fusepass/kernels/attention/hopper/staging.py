@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from fusepass.kernels.attention.hopper.rings import new_tiles
+from fusepass.kernels.attention.hopper.pipelines import new_tiles
 from fusepass.kernels.runtime.triton_compat import barrier, reinterpret, tma_store
 
 

@@ -17,16 +17,16 @@ class Tiles(NamedTuple):
     stages: int
     own_stages: int
     holds: bool
-    turns: bool
+    pingpong: bool
     order: str = "together"
 
 
 class Work(NamedTuple):
-    """A program owns `rows`, which are queries in the forward, and walks over the other length."""
+    """A program owns `rows`, which are queries in the forward, and loops over the other length."""
 
     matrices: int
     rows: int
-    walked: int
+    loop_length: int
     processors: int
     sharing: int = 1  # matrices that follow one another with the same pair bias
 
@@ -40,11 +40,11 @@ class _Entry(NamedTuple):
     least_sharing: int = 1
 
 
-PAIR_LENGTH = 512  # at which the pair bias of a tile's rows fills the shared memory that the rings leave
+PAIR_LENGTH = 512  # at which the pair bias of a tile's rows fills the shared memory that the pipelines leave
 _NARROW, _WIDE = Tiles(128, 2, 1, 4, 1, True, True), Tiles(128, 2, 1, 3, 1, True, True)
 _OF_THREE = Tiles(128, 3, 1, 4, 2, False, True)
 _FOR_KEYS = Tiles(64, 2, 1, 6, 1, True, True)
-_TRIANGLE = _Entry(_FOR_KEYS._replace(turns=False), 256, least_fill=0.9, least_sharing=64)
+_TRIANGLE = _Entry(_FOR_KEYS._replace(pingpong=False), 256, least_fill=0.9, least_sharing=64)
 # By kind, head size and whether there is a causal mask.
 _TABLE = {
     ("triangle", 32, False): _TRIANGLE._replace(
@@ -53,7 +53,7 @@ _TABLE = {
     ("saving_with_pairs", 32, False): _TRIANGLE._replace(tiles=Tiles(64, 1, 3, 4, 1, True, False)),
     ("pair_gradient", 32, False): _TRIANGLE._replace(tiles=Tiles(64, 2, 1, 2, 1, True, True), least_fill=0.8),
     ("key_gradients_with_pairs", 32, False): _TRIANGLE,
-    ("quick", 64, False): _Entry(_WIDE, 512, least_scores=1 << 24),
+    ("split_fp16", 64, False): _Entry(_WIDE, 512, least_scores=1 << 24),
     ("unshifted", 64, False): _Entry(Tiles(64, 4, 1, 8, 2, False, False), 1024, 1024, 1 << 27, least_fill=0.9),
     ("unshifted", 64, True): _Entry(_NARROW._replace(order="overlapped"), 1024, 1536),
     ("unshifted", 128, False): _Entry(_WIDE, 1024, 4096),
@@ -83,13 +83,13 @@ def tiles(kind: str, dim: int, causal: bool) -> Tiles | None:
 
 def pays(kind: str, dim: int, causal: bool, work: Work) -> bool:
     entry = _TABLE[kind, dim, causal]
-    large = min(work.rows, work.walked) >= entry.pays_from and math.prod(work[:3]) >= entry.least_scores
+    large = min(work.rows, work.loop_length) >= entry.pays_from and math.prod(work[:3]) >= entry.least_scores
     return large and work.sharing >= entry.least_sharing and _fill(entry.tiles, causal, work) >= entry.least_fill
 
 
 def beats_cudnn(kind: str, dim: int, causal: bool, work: Work) -> bool:
     entry = _TABLE.get((kind, dim, causal))
-    return bool(entry and min(work.rows, work.walked) >= entry.beats_cudnn_from and pays(kind, dim, causal, work))
+    return bool(entry and min(work.rows, work.loop_length) >= entry.beats_cudnn_from and pays(kind, dim, causal, work))
 
 
 def _fill(tiles: Tiles, causal: bool, work: Work) -> float:
@@ -100,4 +100,4 @@ def _fill(tiles: Tiles, causal: bool, work: Work) -> float:
 
     count = math.ceil(work.matrices / tiles.matrices) * math.ceil(work.rows / (64 * tiles.stacked))
     busy = min(1.0, count / (2 * work.processors)) if causal else share(count, work.processors)
-    return share(work.rows, 64 * tiles.stacked) * share(work.walked, tiles.step) * busy
+    return share(work.rows, 64 * tiles.stacked) * share(work.loop_length, tiles.step) * busy

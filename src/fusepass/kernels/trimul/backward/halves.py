@@ -8,15 +8,15 @@ import triton
 from fusepass.kernels.runtime.program import Buffer, Program, programmed
 from fusepass.kernels.stagger import plan_stagger
 from fusepass.kernels.trimul.backward import tiles
-from fusepass.kernels.trimul.backward.parameters import (
+from fusepass.kernels.trimul.backward.bmm import bmm_bwd, product_parts
+from fusepass.kernels.trimul.backward.gate import fusepass_trimul_in_gate_bwd, fusepass_trimul_out_gate_bwd
+from fusepass.kernels.trimul.backward.layer_norm import fusepass_trimul_layer_norm_bwd
+from fusepass.kernels.trimul.backward.wgrad import (
     Shares,
     Total,
     fusepass_trimul_wgrad,
     fusepass_trimul_wgrad_reduce,
 )
-from fusepass.kernels.trimul.backward.uncontract import product_parts, uncontract
-from fusepass.kernels.trimul.backward.ungate import fusepass_trimul_in_gate_bwd, fusepass_trimul_out_gate_bwd
-from fusepass.kernels.trimul.backward.unnormalize import fusepass_trimul_layer_norm_bwd
 from fusepass.kernels.trimul.fallback.backward import fusepass_trimul_fallback_in, fusepass_trimul_fallback_in_gate_bwd
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.plan import Width, round_up
@@ -57,11 +57,11 @@ class _Half(Stages):
         normed = self.program.empty(self.layout.pairs(self.plan.plain_parts * width.padded), self.layout.plain_dtype)
         return Record(normed, self.program.empty(self.layout.pairs(2), torch.float32))
 
-    def weigh(self, layers: tuple[str, ...], gradients: tuple[Buffer, ...], normed: Buffer, width: Width) -> None:
+    def wgrad(self, layers: tuple[str, ...], gradients: tuple[Buffer, ...], normed: Buffer, width: Width) -> None:
         """Frees `normed`."""
         layout, names = self.layout, [f"{layer}_{kind}" for layer in layers for kind in ("weight", "bias")]
         if wanted := [name for name in names if name in self.kinds]:
-            tile = tiles.weigh(width, self.plan, self.program.capability)
+            tile = tiles.wgrad(width, self.plan, self.program.capability)
             height, gate_height = [*(gradient.shape[-1] for gradient in gradients), 0][:2]
             gate_row, pitch = round_up(height, tile.rows), width.padded + 16
             rows, biases = gate_row + round_up(gate_height, tile.rows), any(name.endswith("bias") for name in wanted)
@@ -84,7 +84,7 @@ class _Half(Stages):
                 self.totals[name] = Total(False, start, count, columns, pitch, rows * pitch, layer in SIDES)
         self.program.free(normed)
 
-    def unnormalize(
+    def layer_norm_bwd(
         self,
         norm: str,
         gradients: tuple[Buffer, ...],
@@ -100,7 +100,7 @@ class _Half(Stages):
         if not (wanted or result or gate[1]):
             return
         width, pitch = (self.plan.dim, layout.n) if to_input else (self.plan.hidden, layout.pitch)
-        tile = tiles.unnormalize(width, self.plan, self.program.capability)
+        tile = tiles.layer_norm_bwd(width, self.plan, self.program.capability)
         grid = self.tiles(tile.rows, pitch**2)
         if wanted:
             self.sums = self.program.empty([grid[0], 2, width.padded], torch.float32)
@@ -129,7 +129,7 @@ class _FirstHalf(_Half):
         if dt and self.form.has_front:
             da, db = self.result("a"), self.result("b")
             assert da and db
-            uncontract(self.program, self.given["a"], self.given["b"], dt, da, db, self.layout, None)
+            bmm_bwd(self.program, self.given["a"], self.given["b"], dt, da, db, self.layout, None)
             if self.plan.scaled:
                 self._fall_back(dt, da, db)
 
@@ -149,7 +149,7 @@ class _FirstHalf(_Half):
         self.program.launch(
             fusepass_trimul_fallback_in, self.fallback_grid(), *args, *constants, **self.fallback_options()
         )
-        uncontract(self.program, a, b, dt, da, db, layout, table)
+        bmm_bwd(self.program, a, b, dt, da, db, layout, table)
 
     def _product_gradient(self) -> Buffer:
         return self.program.empty(self.layout.planes(product_parts(self.layout) * self.layout.hidden), torch.bfloat16)
@@ -176,17 +176,17 @@ class _FirstHalf(_Half):
         d_update = dy if as_it_is else program.empty(layout.pairs(layout.dim), layout.working)
         d_logits, record = self.result("logits"), self.record(plan.hidden)
 
-        tokens, registers = tiles.ungate_output(plan, program.capability)
+        tokens, registers = tiles.out_gate_bwd(plan, program.capability)
         inputs = (self.pairs("dy", layout.dim), t, self.out_eps, self.pairs("x", layout.dim), self.eps, logits, keep)
         results = (record, None if as_it_is else d_update, d_logits if plan.gate == "last" else None)
         args = (*inputs, self.given["weights"], self.given["table"], *results, layout.n, layout.pitch, layout.area)
         constants = (by_channel, self.form.has_front, tokens, plan)
         program.launch(fusepass_trimul_out_gate_bwd, self.tiles(tokens), *args, *constants, **one_warpgroup(registers))
-        self.weigh(("out",), (d_update,), record.normed, plan.hidden)
+        self.wgrad(("out",), (d_update,), record.normed, plan.hidden)
 
         dt = self._product_gradient() if "a" in self.kinds else self.result("t")
         gate = (logits, d_logits) if plan.gate == "first" else (None, None)
-        self.unnormalize("out_norm", (d_update,), t, record.moments, dt, gate)
+        self.layer_norm_bwd("out_norm", (d_update,), t, record.moments, dt, gate)
         program.free(d_update)
         return dt
 
@@ -198,7 +198,7 @@ class _SecondHalf(_Half):
         program, layout, plan, given = self.program, self.layout, self.plan, self.given
         x, record = self.pairs("x", layout.dim), self.record(plan.dim)
         d_sides = program.empty(layout.pairs(2 * plan.side_rows), layout.working)
-        tokens, registers = tiles.ungate_sides(plan, program.capability)
+        tokens, registers = tiles.in_gate_bwd(plan, program.capability)
         grid = self.tiles(tokens)
         inputs = (given["a"], given["b"], x, self.eps, given["weights"], given["table"])
         sizes, masks = (layout.batch, layout.n, layout.pitch), (len(layout.masks), self.form.select)
@@ -211,5 +211,5 @@ class _SecondHalf(_Half):
             )
 
         gradients = (d_sides, given["logits"]) if plan.gate_width else (d_sides,)
-        self.weigh((*SIDES, "gate"), gradients, record.normed, plan.dim)
-        self.unnormalize("norm", gradients, x, record.moments, self.result("x"), added=self.pairs("dy", layout.dim))
+        self.wgrad((*SIDES, "gate"), gradients, record.normed, plan.dim)
+        self.layer_norm_bwd("norm", gradients, x, record.moments, self.result("x"), added=self.pairs("dy", layout.dim))

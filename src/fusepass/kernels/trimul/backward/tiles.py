@@ -34,18 +34,18 @@ _SMALL = Tile(64, 64, 32, 4, 2)
 _THREE_PARTS = Tile(128, 128, 64 if triton.__version__.startswith("3.6.") else 32, 8, 3)
 
 
-def ungate_output(plan: Plan, capability: int) -> tuple[int, int | None]:
+def out_gate_bwd(plan: Plan, capability: int) -> tuple[int, int | None]:
     """Tokens and registers. 168 lets three programs share a multiprocessor."""
     light = plan.parts == 1 and plan.hidden.chunks == 1
     return plan.output_tokens, 168 if capability == 90 and light else None
 
 
-def ungate_sides(plan: Plan, capability: int) -> tuple[int, int | None]:
+def in_gate_bwd(plan: Plan, capability: int) -> tuple[int, int | None]:
     light = plan.parts == 1 and plan.dim.padded <= 256
     return min(plan.project_tokens, 64), 168 if capability == 90 and light else None
 
 
-def unnormalize(width: Width, plan: Plan, capability: int) -> Tile:
+def layer_norm_bwd(width: Width, plan: Plan, capability: int) -> Tile:
     """Its rows are tokens. A token that fits one tile is written once."""
     if capability != 90:
         tile = _SMALL
@@ -56,7 +56,7 @@ def unnormalize(width: Width, plan: Plan, capability: int) -> Tile:
     return tile._replace(columns=min(tile.columns, width.block))
 
 
-def weigh(width: Width, plan: Plan, capability: int) -> Tile:
+def wgrad(width: Width, plan: Plan, capability: int) -> Tile:
     if capability != 90:
         tile = _SMALL
     else:
@@ -64,7 +64,7 @@ def weigh(width: Width, plan: Plan, capability: int) -> Tile:
     return tile._replace(columns=min(tile.columns, width.block))
 
 
-def uncontract(parts: int, capability: int) -> Tile:
+def bmm_bwd(parts: int, capability: int) -> Tile:
     if capability != 90:
         return _SMALL
     return [Tile(128, 128, 64, 4, 3), Tile(128, 128, 32, 8, 3, 128), _THREE_PARTS][parts - 1]

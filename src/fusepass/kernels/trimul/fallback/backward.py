@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusepass.kernels.trimul.backward.ungate import ungate_tile
+from fusepass.kernels.trimul.backward.gate import in_gate_bwd_tile
 from fusepass.kernels.trimul.fallback.layers import TOKENS, project_side, tile_of
 from fusepass.kernels.trimul.ranges import fell_back
 from fusepass.kernels.trimul.tokens import locate
@@ -13,7 +13,7 @@ from fusepass.kernels.trimul.tokens import locate
 def fusepass_trimul_fallback_in(
     x, eps, weights, table, a, b, batch, n, pitch, MASKS: tl.constexpr, SELECT: tl.constexpr, P: tl.constexpr
 ):
-    """a and b as fp32 planes of [B · H, pitch, pitch], for `uncontract` to use in place of the saved ones."""
+    """a and b as fp32 planes of [B · H, pitch, pitch], for `bmm_bwd` to use in place of the saved ones."""
     if fell_back(table, P):
         area = pitch * pitch
         tiles = area // TOKENS
@@ -36,4 +36,4 @@ def fusepass_trimul_fallback_in_gate_bwd(
     if fell_back(table, P):
         for index in range(tl.program_id(0), batch * (pitch * pitch // TOKENS), tl.num_programs(0)):
             tile = locate(index, n, pitch, None, TOKENS)
-            ungate_tile(da, db, x, eps, weights, table, None, d_sides, tile, batch, pitch, True, MASKS, SELECT, P)
+            in_gate_bwd_tile(da, db, x, eps, weights, table, None, d_sides, tile, batch, pitch, True, MASKS, SELECT, P)

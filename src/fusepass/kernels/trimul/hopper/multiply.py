@@ -1,4 +1,4 @@
-"""A warpgroup that makes a or b, and half of the output gate's logits, from the tiles in the ring.
+"""A warpgroup that makes a or b, and half of the output gate's logits, from the tiles in the pipeline.
 
 As in the portable kernel, each block of weights goes from L2 straight into registers.
 """
@@ -23,7 +23,7 @@ from fusepass.kernels.trimul.hopper.layouts import (
     load_words,
     transposed_in_order,
 )
-from fusepass.kernels.trimul.hopper.ring import STAGES, TOKENS
+from fusepass.kernels.trimul.hopper.pipeline import STAGES, TOKENS
 from fusepass.kernels.trimul.logits import encode_exponents
 from fusepass.kernels.trimul.operands import ROWS, scale_and_bias, split_side
 
@@ -73,16 +73,16 @@ def _gated(both, mask, SELECT: gl.constexpr):
 
 @gluon.jit
 def multiply(
-    weights, table, planes, logits, ring, batch, pitch,
+    weights, table, planes, logits, pipeline, batch, pitch,
     SIDE: gl.constexpr, MASKS: gl.constexpr, SELECT: gl.constexpr, P: gl.constexpr,
 ):  # fmt: skip
     BLOCKS: gl.constexpr = P.side_rows // ROWS
     GATES: gl.constexpr = 0 if logits is None else P.gate_width // ROWS // 2
     FIRST: gl.constexpr = SIDE * BLOCKS
     FIRST_GATE: gl.constexpr = 2 * BLOCKS + SIDE * GATES
-    HOLD_MASK: gl.constexpr = len(ring.z) <= 4  # more weights leave no registers for it
+    HOLD_MASK: gl.constexpr = len(pipeline.z) <= 4  # more weights leave no registers for it
     # The stage is worked out from `done` for each block. Otherwise all operands' addresses are kept, and spill.
-    area, turn, done = pitch * pitch, 0, 0
+    area, iteration, done = pitch * pitch, 0, 0
     in_plane, part_size = area // TOKENS, batch.to(gl.int64) * P.hidden.size * area
     gdc_wait()
     words = _fetch(weights, FIRST, P)
@@ -95,13 +95,13 @@ def multiply(
     barrier()
 
     for index in range(gl.program_id(0), batch * in_plane, gl.num_programs(0)):
-        stage, plane, start = turn % STAGES, (index // in_plane).to(gl.int64), index % in_plane * TOKENS
-        mbarrier.wait(ring.full.index(stage), turn // STAGES % 2)
-        mask = ring.masks.index(stage * MASKS + SIDE % MASKS)
+        stage, plane, start = iteration % STAGES, (index // in_plane).to(gl.int64), index % in_plane * TOKENS
+        mbarrier.wait(pipeline.full.index(stage), iteration // STAGES % 2)
+        mask = pipeline.masks.index(stage * MASKS + SIDE % MASKS)
         if HOLD_MASK:
             mask = mask.load(_MASK)
         for step in range(BLOCKS):
-            pending = _start_product(words, ring.z, done // (BLOCKS + GATES) % STAGES, P)
+            pending = _start_product(words, pipeline.z, done // (BLOCKS + GATES) % STAGES, P)
             scale, bias = column(scales, step, _PRODUCT), column(biases, step, _PRODUCT)
             raw = warpgroup_mma_wait(0, (pending,))
             words = _fetch(weights, gl.where(step + 1 < BLOCKS, FIRST + step + 1, FIRST_GATE if GATES else FIRST), P)
@@ -113,7 +113,7 @@ def multiply(
             done += 1
         if GATES > 0:
             for step in range(GATES):
-                pending = _start_product(words, ring.z, done // (BLOCKS + GATES) % STAGES, P)
+                pending = _start_product(words, pipeline.z, done // (BLOCKS + GATES) % STAGES, P)
                 scale, bias = column(gate_scales, step, _PRODUCT), column(gate_biases, step, _PRODUCT)
                 raw = warpgroup_mma_wait(0, (pending,))
                 words = _fetch(weights, gl.where(step + 1 < GATES, FIRST_GATE + step + 1, FIRST), P)
@@ -122,5 +122,5 @@ def multiply(
                 _store(target, area, transposed_in_order(stored, 8).permute(1, 0))
                 done += 1
         barrier()
-        mbarrier.arrive(ring.empty.index(stage))
-        turn += 1
+        mbarrier.arrive(pipeline.empty.index(stage))
+        iteration += 1

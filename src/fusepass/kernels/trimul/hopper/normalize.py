@@ -1,4 +1,4 @@
-"""The warpgroup that fills the ring. It normalises a group of tokens while the next ones are on their way."""
+"""The warpgroup that fills the pipeline. It normalises a group of tokens while the next ones are on their way."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_wait
 from fusepass.kernels.runtime.triton_compat import async_load, barrier, reinterpret
 from fusepass.kernels.trimul.hopper.layouts import CHUNK, FLAT, SWIZZLED, indices, run_of, spread
 from fusepass.kernels.trimul.hopper.norm import normalized, normalized_about
-from fusepass.kernels.trimul.hopper.ring import STAGES, TOKENS
+from fusepass.kernels.trimul.hopper.pipeline import STAGES, TOKENS
 from fusepass.kernels.trimul.operands import split
 from fusepass.kernels.trimul.pack import PEAKS
 from fusepass.kernels.trimul.project import publish_unscale
@@ -68,20 +68,20 @@ def _store_group(z, chunks, place, P: gl.constexpr, T: gl.constexpr):
     for step in gl.static_range(len(chunks)):
         parts = split(chunks[step], z[0].dtype, P.parts)
         for part in gl.static_range(len(parts)):
-            ring = z[step * P.parts + part]
-            groups = reinterpret(ring, ring.dtype, [STAGES * TOKENS // T.group, T.group, CHUNK], SWIZZLED)
+            pipeline = z[step * P.parts + part]
+            groups = reinterpret(pipeline, pipeline.dtype, [STAGES * TOKENS // T.group, T.group, CHUNK], SWIZZLED)
             groups.index(place).store(parts[part].permute(1, 0))
 
 
 @gluon.jit
-def normalize(x, eps, table, ring, batch, n, pitch, MASKS: gl.constexpr, P: gl.constexpr, T: gl.constexpr):
+def normalize(x, eps, table, pipeline, batch, n, pitch, MASKS: gl.constexpr, P: gl.constexpr, T: gl.constexpr):
     X: gl.constexpr = x.data.dtype.element_ty
     W: gl.constexpr = P.dim
     CHUNKS: gl.constexpr = W.size // CHUNK
     GROUPS: gl.constexpr = TOKENS // T.group
     LAYOUT: gl.constexpr = _group_layout(run_of(x.data.dtype), T.group)
     channels, rows = indices(CHUNK, T.group, LAYOUT)
-    tiles, turn, staged = batch * (pitch * pitch // TOKENS), 0, ()
+    tiles, iteration, staged = batch * (pitch * pitch // TOKENS), 0, ()
     if T.ahead:
         STAGED: gl.constexpr = gl.NVMMASharedLayout(128, X.primitive_bitwidth)
         for _ in gl.static_range(CHUNKS):
@@ -98,14 +98,14 @@ def normalize(x, eps, table, ring, batch, n, pitch, MASKS: gl.constexpr, P: gl.c
             publish_unscale(table, hidden, outputs, peaks[0], peaks[1], n, P)
 
     for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        stage, masks = turn % STAGES, ()
+        stage, masks = iteration % STAGES, ()
         for side in gl.static_range(MASKS):
             first = table + P.planes_at + ((P.scaled + side) * tiles + index).to(gl.int64) * TOKENS
             masks += (gl.load(first + gl.arange(0, TOKENS, FLAT)),)
         for group in range(GROUPS):
             tile, chunks = locate_some(index, n, pitch, None, spread(group * T.group + rows, 8), TOKENS), ()
             if T.ahead:
-                slot = (turn * GROUPS + group) % T.ahead
+                slot = (iteration * GROUPS + group) % T.ahead
                 async_copy.wait_group(T.ahead - 1)
                 for step in gl.static_range(CHUNKS):
                     chunks += (staged[step].index(slot).permute((1, 0)).load(LAYOUT).to(gl.float32),)
@@ -121,13 +121,13 @@ def normalize(x, eps, table, ring, batch, n, pitch, MASKS: gl.constexpr, P: gl.c
                 chunks, mean, squares = normalized_about(centre, chunks, eps, tile.valid, True, W, P)
             if P.scaled:
                 check_norm(table, mean, squares, eps, W, P)
-            mbarrier.wait(ring.empty.index(stage), turn // STAGES % 2 ^ 1, group == 0)
-            _store_group(ring.z, chunks, stage * GROUPS + group, P, T)
+            mbarrier.wait(pipeline.empty.index(stage), iteration // STAGES % 2 ^ 1, group == 0)
+            _store_group(pipeline.z, chunks, stage * GROUPS + group, P, T)
         for side in gl.static_range(MASKS):
-            ring.masks.index(stage * MASKS + side).store(masks[side] * (1.0 / peaks[side]))
+            pipeline.masks.index(stage * MASKS + side).store(masks[side] * (1.0 / peaks[side]))
         fence_async_shared()
         barrier()
-        mbarrier.arrive(ring.full.index(stage))
-        turn += 1
+        mbarrier.arrive(pipeline.full.index(stage))
+        iteration += 1
     if T.ahead:
         async_copy.wait_group(0)

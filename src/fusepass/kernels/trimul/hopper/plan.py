@@ -22,7 +22,7 @@ class Roles:
         return f"r{self.group}_{self.ahead}_{self.registers}"
 
 
-# By C and the operands' parts. The ring has room for 384 half-precision channels.
+# By C and the operands' parts. The pipeline has room for 384 half-precision channels.
 _ROLES = {
     (128, 1): Roles(64, 2, 184),
     (128, 2): Roles(32, 2, 208),

@@ -53,11 +53,11 @@ def fusepass_trimul_in_gate_bwd(
     """`d_sides` has a column for each packed row of the four layers. da lacks the scale of b's planes, and db a's."""
     stagger(delays)
     tile = locate(tl.program_id(0), n, pitch, None, TOKENS)
-    ungate_tile(da, db, x, eps, weights, table, record, d_sides, tile, batch, pitch, None, MASKS, SELECT, P)
+    in_gate_bwd_tile(da, db, x, eps, weights, table, record, d_sides, tile, batch, pitch, None, MASKS, SELECT, P)
 
 
 @triton.jit
-def ungate_tile(
+def in_gate_bwd_tile(
     da, db, x, eps, weights, table, record, d_sides, tile, batch, pitch, amplify,
     MASKS: tl.constexpr, SELECT: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip

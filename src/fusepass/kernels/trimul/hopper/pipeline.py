@@ -12,7 +12,7 @@ from fusepass.kernels.trimul.hopper.layouts import CHUNK, PLAIN, SWIZZLED
 TOKENS, STAGES = gl.constexpr(plan.PROJECT_TOKENS), gl.constexpr(2)
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     z: tuple  # [STAGES, TOKENS, CHUNK] for each part of each chunk. In one allocation, Triton would fence each store
     masks: gl.shared_memory_descriptor  # [STAGES * masks, TOKENS]
     full: gl.shared_memory_descriptor
@@ -28,8 +28,10 @@ def _barriers(ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def new_ring(weights, MASKS: gl.constexpr, P: gl.constexpr):
+def new_pipeline(weights, MASKS: gl.constexpr, P: gl.constexpr):
     z = ()
     for _ in gl.static_range(gl.constexpr(P.parts * P.dim.size // CHUNK)):
         z += (gl.allocate_shared_memory(weights.dtype.element_ty, [STAGES, TOKENS, CHUNK], SWIZZLED),)
-    return Ring(z, gl.allocate_shared_memory(gl.float32, [STAGES * MASKS, TOKENS], PLAIN), _barriers(1), _barriers(2))
+    return Pipeline(
+        z, gl.allocate_shared_memory(gl.float32, [STAGES * MASKS, TOKENS], PLAIN), _barriers(1), _barriers(2)
+    )

@@ -1,7 +1,7 @@
-"""Readies fp32 operands for the quick path, on which each is two fp16 parts and a product takes three terms.
+"""Readies fp32 operands for split-fp16, in which each is two fp16 parts and a product takes three terms.
 
 Three bf16 parts hold any fp32 number, but take six terms. fp16 parts have a narrow range, so this pass also looks
-for values outside it. If it finds one, the quick launch does nothing and the other does the work.
+for values outside it. If it finds one, the split-fp16 launch does nothing and the other does the work.
 """
 
 import triton
@@ -16,7 +16,7 @@ from fusepass.kernels.attention.tiles import (
     store_rows,
 )
 
-LARGEST = 500.0  # times QUICK_SCALE, it fits fp16
+LARGEST = 500.0  # times SPLIT_FP16_SCALE, it fits fp16
 _LARGEST = tl.constexpr(LARGEST)
 _FAINT = tl.constexpr(2.0**-11)  # parts are exact to 2⁻³², which leaves a value of this size 21 bits
 

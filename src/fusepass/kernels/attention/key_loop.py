@@ -1,11 +1,11 @@
-"""Which blocks a program visits, and in what order.
+"""The key loop: which blocks a program visits, and in what order.
 
-A program owns a block of queries and walks over the keys, or the other way round. Its blocks are in three runs:
+A program owns a block of queries and loops over the keys, or the other way round. Its blocks are in three runs:
 clear ones, which no mask touches; edges; and removed ones. A mask removes a key only in rows that keep another, so
 the last run is visited only for stranded rows: those whose highest score is itself as low as a masked one.
 All rows count as stranded if a masked score may be lifted higher than that, which `lifting.py` works out.
 
-Bands give the runs by arithmetic. Masks that are data are surveyed first, and then the runs are lists.
+Bands give the runs by arithmetic. Masks that are data are reduced to a block mask first, and then the runs are lists.
 """
 
 import triton
@@ -24,7 +24,7 @@ def _within(position, count):
 
 
 @triton.jit
-def walk_of(own, lists, at, scene, OVER_KEYS: tl.constexpr, P: tl.constexpr):
+def loop_bounds(own, lists, at, scene, OVER_KEYS: tl.constexpr, P: tl.constexpr):
     """Where the clear run, the edges and the removed run end, and what `block_at` needs."""
     OWN: tl.constexpr = P.block_q if OVER_KEYS else P.block_k
     OTHER: tl.constexpr = P.block_k if OVER_KEYS else P.block_q
@@ -33,7 +33,7 @@ def walk_of(own, lists, at, scene, OVER_KEYS: tl.constexpr, P: tl.constexpr):
     if P.listed:
         base, stride, _ = matrix(lists, at, 1)
         entries = base + own.to(tl.int64) * stride
-        walk = tl.load(entries), tl.load(entries + 1), total, entries + 2
+        loop = tl.load(entries), tl.load(entries + 1), total, entries + 2
     elif P.banded:
         lower = scene[2][LOWER] if OVER_KEYS else -scene[2][UPPER]
         upper = scene[2][UPPER] if OVER_KEYS else -scene[2][LOWER]
@@ -43,33 +43,33 @@ def walk_of(own, lists, at, scene, OVER_KEYS: tl.constexpr, P: tl.constexpr):
         end = tl.maximum(tl.cdiv(_within(last + upper + 1, count), OTHER), begin)
         clear_begin = tl.cdiv(_within(last + lower, count), OTHER)
         clear = tl.maximum(_within(first + upper + 1, count) // OTHER - clear_begin, 0)
-        walk = clear, end - begin, total, begin, clear_begin
+        loop = clear, end - begin, total, begin, clear_begin
     else:
-        walk = count // OTHER, total, total
+        loop = count // OTHER, total, total
     if not P.has_clear:
-        walk = (0,) + walk[1:]
-    return walk
+        loop = (0,) + loop[1:]
+    return loop
 
 
 @triton.jit
-def expect_clear(walk, P: tl.constexpr):
+def expect_clear(loop, P: tl.constexpr):
     """If a kernel's only loop might not run at all, ptxas makes each of its tensor-core instructions wait."""
     if not (P.banded or P.listed):
-        tl.assume(walk[0] > 0)
+        tl.assume(loop[0] > 0)
 
 
 @triton.jit
-def block_at(walk, n, CLEAR: tl.constexpr, P: tl.constexpr):
+def block_at(loop, n, CLEAR: tl.constexpr, P: tl.constexpr):
     block = n
     if P.listed:
-        block = tl.load(walk[3] + n)
+        block = tl.load(loop[3] + n)
     elif P.banded:
         if CLEAR:
-            block = walk[4] + n
+            block = loop[4] + n
         else:  # over the clear run, and round the end to the blocks before the band
-            block = walk[3] + n - walk[0]
-            block = tl.where(block >= walk[4], block + walk[0], block)
-            block = tl.where(block >= walk[2], block - walk[2], block)
+            block = loop[3] + n - loop[0]
+            block = tl.where(block >= loop[4], block + loop[0], block)
+            block = tl.where(block >= loop[2], block - loop[2], block)
     return block
 
 

@@ -1,9 +1,9 @@
-"""Which tiles each program takes.
+"""The tile scheduler: which tiles each program takes.
 
 A tile is a block of rows in one matrix, or in `P.matrices` neighbours on the last of the three outer axes. A program's
 tiles have consecutive numbers, and those that share a block of the pair bias make a run.
 
-`work` is (outer sizes, rows, the length that is walked, the highest diagonal that is kept).
+`work` is (outer sizes, rows, the loop's length, the highest diagonal that is kept).
 """
 
 from triton.experimental import gluon
@@ -22,8 +22,8 @@ def key_steps(first, work, P: gl.constexpr):
 
 
 @gluon.jit
-def _dealt(number):
-    """Tiles are dealt out there and back, which evens out a rise or a fall in their lengths."""
+def _scheduled_tile(number):
+    """This program's tile in round `number`. The snake order evens out a rise or a fall in the tiles' lengths."""
     programs, own = gl.num_programs(0), gl.program_id(0)
     return number * programs + gl.where(number % 2 == 0, own, programs - 1 - own)
 
@@ -39,17 +39,17 @@ def even_share(total, shares, share):
 def own_tiles(work, P: gl.constexpr):
     """The first number and the end.
 
-    With a pair bias a program keeps to one block of queries. The others in its team take the other blocks of the same
+    With a pair bias a program keeps to one block of queries. The others in its group take the other blocks of the same
     matrices at the same time, so that K and V come from memory once.
     """
     sizes, blocks = work[0], gl.cdiv(work[1], P.rows)
     if P.pair_steps:
-        teams, team = gl.num_programs(0) // blocks, gl.program_id(0) // blocks
-        first, end = even_share(sizes[0] * sizes[1] * run_length(work, P), teams, team)
+        program_groups, program_group = gl.num_programs(0) // blocks, gl.program_id(0) // blocks
+        first, end = even_share(sizes[0] * sizes[1] * run_length(work, P), program_groups, program_group)
     else:
         total = sizes[0] * sizes[1] * sizes[2] * blocks
         rounds = total // gl.num_programs(0)
-        first, end = gl.to_tensor(0), rounds + (_dealt(rounds) < total).to(gl.int32)
+        first, end = gl.to_tensor(0), rounds + (_scheduled_tile(rounds) < total).to(gl.int32)
     return first, end
 
 
@@ -67,7 +67,7 @@ def _by_length(number, matrices, blocks):
     """
     programs = gl.num_programs(0)
     paired = gl.maximum(matrices * blocks - 3 * programs, 0) // (2 * programs) * (2 * programs)
-    tile, early = _dealt(number), paired // blocks
+    tile, early = _scheduled_tile(number), paired // blocks
     if tile < paired:
         tile = (number // 2 * programs + gl.program_id(0)) * 2 + number % 2
     if tile < early * blocks:
@@ -90,6 +90,6 @@ def run_at(run, work, OWNS_KEYS: gl.constexpr, P: gl.constexpr):
             matrix, rank = _by_length(run, sizes[0] * sizes[1] * sizes[2], blocks)
             block = rank if OWNS_KEYS else blocks - 1 - rank
         else:
-            matrix, block = _dealt(run) // blocks, _dealt(run) % blocks
+            matrix, block = _scheduled_tile(run) // blocks, _scheduled_tile(run) % blocks
         outer, last = matrix // sizes[2], matrix % sizes[2]
     return (outer // sizes[1], outer % sizes[1], last), block * P.rows

@@ -75,7 +75,7 @@ def product_parts(layout: Layout) -> int:
     return layout.plan.parts + layout.plan.scaled
 
 
-def uncontract(
+def bmm_bwd(
     program: Program, a: Buffer, b: Buffer, dt: Buffer, da: Buffer, db: Buffer, layout: Layout, table: Buffer | None
 ) -> None:
     """The fallback passes the `table`, and a and b in fp32. Its b may lie in db, which is written last."""
@@ -88,7 +88,7 @@ def uncontract(
     if parts == 1 and layout.n > plan.SHORT:
         program.call(multiply, a, b, dt, da, db)
         return
-    tile, count, pitch = tiles.uncontract(parts, program.capability), da.shape[0], layout.pitch
+    tile, count, pitch = tiles.bmm_bwd(parts, program.capability), da.shape[0], layout.pitch
     programs = count * tile.in_plane(pitch)
     if parts == 1:
         program.launch(

@@ -1,7 +1,7 @@
-"""How tiles pass from the warp that copies them to the warpgroups that read them.
+"""The pipelines that pass tiles from the warp that copies them to the warpgroups that read them.
 
-A ring has two barriers for each slot: one says that it is filled, and one that it is free. A place in a ring is a slot
-and the phase of its barriers.
+A pipeline has two barriers for each stage: one says that it is filled, and one that it is free. A place in a pipeline
+is a stage and the phase of its barriers.
 """
 
 from triton.experimental import gluon
@@ -12,7 +12,7 @@ from fusepass.kernels.runtime.triton_compat import barrier, reinterpret, tma_loa
 
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 # Among the hardware's named barriers. Triton takes the first two, and one for each further partition.
-_FIRST_TURN, _MEETING = gl.constexpr(8), gl.constexpr(15)
+_FIRST_PINGPONG, _MEETING = gl.constexpr(8), gl.constexpr(15)
 
 
 @gluon.constexpr_function
@@ -34,25 +34,26 @@ def new_vectors(dtype: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr):
 
 
 @gluon.jit
-def new_ring(SLOTS: gl.constexpr, P: gl.constexpr):
-    filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(filled.index(slot), 1)
-        mbarrier.init(free.index(slot), P.groups)
+def new_pipeline(STAGES: gl.constexpr, P: gl.constexpr):
+    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(filled.index(stage), 1)
+        mbarrier.init(free.index(stage), P.groups)
     return filled, free
 
 
 @gluon.jit
-def new_pair_ring(stand_in, P: gl.constexpr):
-    """The pair bias's ring, if there is one.
+def new_pair_pipeline(stand_in, P: gl.constexpr):
+    """The pair bias's pipeline, if there is one.
 
-    Triton would give an unused ring's memory to a tile, and the GPU writes barriers back there when it switches tasks.
+    Triton would give an unused pipeline's memory to a tile, and the GPU writes barriers back there when it switches
+    tasks.
     """
-    ring = stand_in
+    pipeline = stand_in
     if P.pair_steps:
-        ring = new_ring(1, P)
-    return ring
+        pipeline = new_pipeline(1, P)
+    return pipeline
 
 
 @gluon.jit
@@ -61,17 +62,17 @@ def first_place():
 
 
 @gluon.jit
-def next_place(place, SLOTS: gl.constexpr):
-    slot, phase = place
-    return gl.where(slot == SLOTS - 1, 0, slot + 1), gl.where(slot == SLOTS - 1, phase ^ 1, phase)
+def next_place(place, STAGES: gl.constexpr):
+    stage, phase = place
+    return gl.where(stage == STAGES - 1, 0, stage + 1), gl.where(stage == STAGES - 1, phase ^ 1, phase)
 
 
 @gluon.jit
-def reserve(ring, place, BYTES: gl.constexpr):
-    """Gives the barrier that the copies into this slot are to signal."""
-    mbarrier.wait(ring[1].index(place[0]), place[1] ^ 1)
-    mbarrier.expect(ring[0].index(place[0]), BYTES)
-    return ring[0].index(place[0])
+def reserve(pipeline, place, BYTES: gl.constexpr):
+    """Gives the barrier that the copies into this stage are to signal."""
+    mbarrier.wait(pipeline[1].index(place[0]), place[1] ^ 1)
+    mbarrier.expect(pipeline[0].index(place[0]), BYTES)
+    return pipeline[0].index(place[0])
 
 
 @gluon.jit
@@ -85,30 +86,30 @@ def fetch(source, at, row, column, filled, target):
 
 
 @gluon.jit
-def await_filled(ring, place):
-    mbarrier.wait(ring[0].index(place[0]), place[1])
+def await_filled(pipeline, place):
+    mbarrier.wait(pipeline[0].index(place[0]), place[1])
 
 
 @gluon.jit
-def pinned(tile, ring, place):
-    """Keeps the compilers from moving the work on this tile past the wait that follows. The slot is filled already."""
+def pinned(tile, pipeline, place):
+    """Keeps the compilers from moving the work on this tile past the wait that follows. The stage is filled already."""
     tile = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [tile], gl.float32, False, 1)
-    await_filled(ring, place)
+    await_filled(pipeline, place)
     return tile
 
 
 @gluon.jit
-def release(ring, slot):
+def release(pipeline, stage):
     """One thread arrives for the whole warpgroup."""
     barrier()
-    mbarrier.arrive(ring[1].index(slot))
+    mbarrier.arrive(pipeline[1].index(stage))
 
 
 @gluon.jit
-def release_loaded(ring, slot):
+def release_loaded(pipeline, stage):
     """After loads that are not used yet. A barrier does not wait for those, so the next copy could overtake them."""
     fence_async_shared()
-    release(ring, slot)
+    release(pipeline, stage)
 
 
 @gluon.jit
@@ -119,25 +120,25 @@ def meet(P: gl.constexpr):
 
 
 @gluon.jit
-def take_turn(G: gl.constexpr, P: gl.constexpr):
-    if P.turns:
-        gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [_FIRST_TURN + G], gl.int32, False, 1)
+def pingpong_wait(G: gl.constexpr, P: gl.constexpr):
+    if P.pingpong:
+        gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [_FIRST_PINGPONG + G], gl.int32, False, 1)
 
 
 @gluon.jit
-def pass_turn(G: gl.constexpr, P: gl.constexpr):
-    if P.turns:
-        NEXT: gl.constexpr = _FIRST_TURN + (G + 1) % P.groups
+def pingpong_arrive(G: gl.constexpr, P: gl.constexpr):
+    if P.pingpong:
+        NEXT: gl.constexpr = _FIRST_PINGPONG + (G + 1) % P.groups
         gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [NEXT], gl.int32, False, 1)
 
 
 @gluon.jit
-def open_turns(G: gl.constexpr, P: gl.constexpr):
+def pingpong_start(G: gl.constexpr, P: gl.constexpr):
     if P.groups == G + 1:
-        pass_turn(G, P)
+        pingpong_arrive(G, P)
 
 
 @gluon.jit
-def close_turns(G: gl.constexpr, P: gl.constexpr):
+def pingpong_finish(G: gl.constexpr, P: gl.constexpr):
     if G == 0:
-        take_turn(G, P)
+        pingpong_wait(G, P)
