@@ -120,7 +120,7 @@ def speed_up(results: dict[str, Any], pattern: str) -> str:
     return ", ".join(f"{mean:.1f}×" for mean in means)
 
 
-def _sizes() -> dict[str, str]:
+def _sweep_and_host() -> dict[str, str]:
     sweep, host = (json.loads(path.read_text()) for path in (SWEEP, HOST))
     tables = {
         "sweep": [_setup(sweep), "", *sweep_table.render(sweep["cases"])],
@@ -138,10 +138,12 @@ def pages() -> dict[Path, str]:
     """What each page should hold."""
     results, lengths, models = (json.loads(path.read_text()) for path in (RESULTS, LENGTHS, MODELS))
     tables = {"results": render(results), "lengths": render_lengths(lengths), "models": render_models(models)}
+    tables |= _sweep_and_host()
     blocks = {
         ROOT / "docs" / "performance.md": tables,
         ROOT / "docs" / "fusions.md": {pattern: speed_up(results, pattern) for pattern in _PATTERNS},
-        ROOT / "docs" / "sizes.md": _sizes(),
+        ROOT / "docs" / "dev" / "sizes.md": tables,
+        ROOT / "docs" / "dev" / "benchmarks.md": tables,
         ROOT / "README.md": {"results": headline(results)},
     }
     return {

@@ -16,7 +16,15 @@ import fusepass
 from fusepass.patterns import PATTERNS
 from fusepass.tools import cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def anchor_of(title):
+    return re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
 
 
 def blocks(page, language="python"):
@@ -30,15 +38,25 @@ def run(page, names):
 
 
 def test_no_page_has_examples_that_are_forgotten_here():
-    names = {page.stem for page in PAGES if blocks(page)}
-    assert names == {"README", "usage", "tools", "patterns", "distributed", "models"}  # the last needs those models
+    manual = ("start", "models", "tools", "api", "patterns", "distributed", "proteins")  # the last needs those models
+    assert {name_of(page) for page in PAGES if blocks(page)} == {"README.md", *(f"docs/{name}.md" for name in manual)}
 
 
 @pytest.mark.slow
-def test_the_manual_and_the_readme(monkeypatch):
+def test_the_readme_runs_as_typed(tmp_path):
+    code = "".join(blocks("README.md")) + "torch.testing.assert_close(result, attention(q, k, v, bias))"
+    (script := tmp_path / "script.py").write_text(code)
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("FUSEPASS_")}
+    output = subprocess.check_output([sys.executable, script], env=variables, text=True)
+    assert "attention" in output and "1 passed" in output, output
+
+
+@pytest.mark.slow
+def test_the_manual(monkeypatch):
     monkeypatch.setenv("FUSEPASS_INTERPRET", "1")
     with fusepass.record() as report:
-        names = run("README.md", run("docs/usage.md", {}))
+        names = run("docs/api.md", run("docs/start.md", {}))
+        run("docs/models.md", {})
     assert names["report"].fused and {site.pattern for site in report.fused} == {"trimul", "attention"}
     torch.testing.assert_close(names["direct"], names["result"], rtol=1e-4, atol=1e-4)
 
@@ -72,6 +90,8 @@ def test_many_gpus(tmp_path):
 def test_the_pages_and_the_chart_hold_the_results_files():
     for path, text in table.pages().items():
         assert "<!-- end of" in text and path.read_text(encoding="utf-8") == text, "run python bench/table.py"
+    shown = {name for page in PAGES for name in re.findall(r"<!-- end of (\w+) -->", page.read_text(encoding="utf-8"))}
+    assert shown >= {"results", "lengths", "models", "sweep", "slower", "host"}
     assert chart.fingerprint(json.loads(table.MODELS.read_text())) in table.CHART.read_text(encoding="utf-8")
 
 
@@ -83,10 +103,10 @@ def test_the_chart_is_drawn_from_the_results():
     assert "8.00×, 123.8 ms" in chart.draw(results, table.MODES).decode()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
-    links = re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text(encoding="utf-8"))
+    links = re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8"))
     for name, anchor in links:
         text = (page.parent / (name or page.name)).read_text(encoding="utf-8")
-        headings = {title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)}
+        headings = {anchor_of(title) for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)}
         assert not anchor or anchor in headings, f"{name}#{anchor}"
