@@ -77,7 +77,10 @@ def _scores(head, i, j, CLEAR: tl.constexpr, P: tl.constexpr):
 
 @triton.jit
 def _absorb_unshifted(sums, head, i, j, CLEAR: tl.constexpr, P: tl.constexpr):
-    """`row_sum` adds up the rounded weights, so that a row with one key gives exactly its value."""
+    """Adds one block of keys to the sums, without a running maximum.
+
+    `row_sum` adds up the rounded weights, so that a row with one key gives exactly its value.
+    """
     weights = tl.exp2(_scores(head, i, j, CLEAR, P) * head[1][1][EXPONENT]).to(tl.bfloat16)
     values = load_rows(head[4], j, head[1][4], P.value_dim, not (CLEAR or P.even_k), P)
     return tl.dot(weights, values, sums[0]), tl.dot(weights, tl.full((j.shape[0], 16), 1.0, tl.bfloat16), sums[1])
@@ -178,7 +181,9 @@ def _finish(state, head, i, out, exact, stats, P: tl.constexpr):
 def fusepass_attention_fwd(
     q, k, v, out, exact, stats, lists, sizes, tensors, layouts, numbers, limits, queries, keys, unusual, P: tl.constexpr
 ):
-    """Writes `out`. For the backward it also writes `exact`, the same in fp32, and each row's `stats`.
+    """The attention forward for one block of queries, into `out`.
+
+    For the backward it also writes `exact`, the same in fp32, and each row's `stats`.
 
     With `P.split_kv`, the grid's second axis cuts up the keys, and `exact` and `stats` take the sums for
     `fusepass_attention_combine`.

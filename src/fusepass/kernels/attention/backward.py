@@ -78,7 +78,7 @@ def backward(
 def _query_gradient(
     problem: Problem, inputs: Sequence[View], others: Sequence[View], d_q: View, d_sides: dict[int, Buffer]
 ) -> int | None:
-    """dQ and δ. If a side's gradient comes with them, it says which."""
+    """Launches the kernel for dQ and δ. If a side's gradient comes with them, it says which."""
     exact, stats, deltas = others
     saved = inputs[3], exact, stats
     if on_hopper := for_query_gradient(problem, saved, (d_q, deltas)):

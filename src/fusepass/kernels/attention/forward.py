@@ -109,7 +109,10 @@ def _split_kv(problem: Problem, out: View, splits: int) -> None:
 
 
 def _may_split_fp16(problem: Problem) -> bool:
-    """A tensor scale could magnify the error of faint values."""
+    """Whether this call is fp32, and large enough for split-fp16.
+
+    A tensor scale could magnify the error of faint values.
+    """
     readers = problem.queries * math.prod(problem.outer[axis] for axis in problem.groups)
     large = readers >= tuning.SPLIT_FP16_FROM_QUERIES and problem.scores >= tuning.PREPARE_FROM_SCORES
     gain = abs(problem.scale) > 2**-40 and all(step.kind != "times" for step in problem.form.steps)

@@ -63,7 +63,10 @@ def _row_stats(stats, i, queries, CHECK: tl.constexpr):
 
 @triton.jit
 def _is_stranded(row_max, log_row_sum, scene, P: tl.constexpr):
-    """Rows without a key, or with a NaN, count too: eager spreads their NaN over every key's gradient."""
+    """Whether any of these rows needs the blocks that the masks remove.
+
+    Rows without a key, or with a NaN, count too: eager spreads their NaN over every key's gradient.
+    """
     return tl.max((~((row_max > stranded_level(scene[1], P)) & (log_row_sum > -1.0))).to(tl.int32)) != 0
 
 
@@ -110,7 +113,9 @@ def _add_to_queries(sums, own, k, v, block, scene, CLEAR: tl.constexpr, P: tl.co
 
 @triton.jit
 def _corrected(sums, delta, row_max, log_row_sum, scene, i, P: tl.constexpr):
-    """A row of dS, with its sink, sums to zero. What is left is δ's error, which all the row's keys would share.
+    """The sum for dQ, corrected for the error in δ.
+
+    A row of dS, with its sink, sums to zero. What is left is δ's error, which all the row's keys would share.
 
     At fp32 accuracy that shows in long rows. The correction is so small that one rough product does for it.
     """
@@ -162,7 +167,10 @@ def fusepass_attention_bwd_dq(
 
 @triton.jit
 def _add_to_keys(totals, own, others, block, scene, CLEAR: tl.constexpr, P: tl.constexpr):
-    """The tile is transposed, so that p and dS are left operands, which can stay in registers."""
+    """Adds one block of queries to dK and dV.
+
+    The tile is transposed, so that p and dS are left operands, which can stay in registers.
+    """
     k, v, j = own
     q, d_out, stats, deltas = others
     CHECK_I: tl.constexpr = not (CLEAR or P.even_q)

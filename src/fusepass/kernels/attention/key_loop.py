@@ -53,7 +53,10 @@ def loop_bounds(own, lists, at, scene, OVER_KEYS: tl.constexpr, P: tl.constexpr)
 
 @triton.jit
 def expect_clear(loop, P: tl.constexpr):
-    """If a kernel's only loop might not run at all, ptxas makes each of its tensor-core instructions wait."""
+    """Tells the compiler that the clear run is not empty, where no mask can empty it.
+
+    If a kernel's only loop might not run at all, ptxas makes each of its tensor-core instructions wait.
+    """
     if not (P.banded or P.listed):
         tl.assume(loop[0] > 0)
 
@@ -82,7 +85,10 @@ def _all(flags):
 def fusepass_attention_block_mask(
     table, sizes, tensors, layouts, numbers, limits, queries, keys, rows, columns, cut, P: tl.constexpr
 ):
-    """Whether the masks leave one tile clear, or remove all of it. A bias removes a key with `cut` or less."""
+    """Writes one entry of the block mask: whether the masks leave a tile clear, cut it, or remove all of it.
+
+    A bias removes a key with `cut` or less.
+    """
     tile = tl.program_id(0)
     row, column = tile // columns % rows, tile % columns
     at = coordinates(tile // columns // rows, sizes, P)
@@ -115,7 +121,10 @@ def _flags(kinds, stride, block, whole, total):
 
 @triton.jit(do_not_specialize=["owners", "whole", "total"])
 def fusepass_attention_block_list(table, lists, sizes, owners, whole, total, P: tl.constexpr):
-    """One program's list from its row of the table: where two runs end, then the blocks. `whole` are not ragged."""
+    """Writes one program's list from its row of the block mask: where two runs end, then the blocks.
+
+    `whole` are not ragged.
+    """
     own, at = (tl.program_id(0) % owners).to(tl.int64), coordinates(tl.program_id(0) // owners, sizes, P)
     kinds, own_stride, other_stride = matrix(table, at, 1)
     base, stride, _ = matrix(lists, at, 1)

@@ -113,7 +113,10 @@ def _plan(
 
 
 def may_scale_late(problem: Problem, steps: list[PlannedStep], split_fp16: bool) -> bool:
-    """The masks' numbers are then divided by the scale. One may be cut to fp32's range, but two would become equal."""
+    """Whether the scale can wait until the softmax's exponent.
+
+    The masks' numbers are then divided by the scale. One may be cut to fp32's range, but two would become equal.
+    """
     if not 2**-40 < problem.scale < 2**40 or problem.form.sinks or not all(step.is_mask for step in steps):
         return False
     limit = torch.finfo(torch.float32).max / 16 * problem.scale / (SPLIT_FP16_SCALE**2 if split_fp16 else 1)

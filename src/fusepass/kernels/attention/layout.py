@@ -67,7 +67,10 @@ class Axes:
         return (*([view.strides[axis] for axis in self._axes] or [0]), *view.strides[-2:])
 
     def argument(self, view: View, unit: int = 1) -> tuple[Any, ...]:
-        """The outer strides change with the length, and in units of 8 the compiler knows enough of them."""
+        """A view as a kernel argument: its buffer and its strides.
+
+        The outer strides change with the length, and in units of 8 the compiler knows enough of them.
+        """
         *outer, row, last = self.strides(view)
         outer, row = [stride // unit for stride in outer], row // unit
         if unit == 8:
@@ -75,5 +78,5 @@ class Axes:
         return view.buffer, *aligned_together((*outer, row, last))
 
     def unspecialized_argument(self, view: View) -> tuple[Any, ...]:
-        """For a small table, which is not read in vectors."""
+        """As `argument`, with no stride specialized. It is for a small table, which is not read in vectors."""
         return view.buffer, *unspecialized(self.strides(view))

@@ -42,7 +42,7 @@ class PlannedStep:
 
 @dataclass(frozen=True)
 class Steps:
-    """A tuple in a form that Triton leaves alone."""
+    """The planned steps: a tuple in a form that Triton leaves alone."""
 
     items: tuple[PlannedStep, ...]
 
@@ -52,7 +52,7 @@ class Steps:
 
     @property
     def first(self) -> int:
-        """The first that touches the scores."""
+        """The index of the first step that touches the scores."""
         return next(n for n, step in enumerate(self.items) if step.kind != "hold")
 
     @property
@@ -102,7 +102,7 @@ class Plan:
     unshifted: bool = False  # it first tries the softmax without a maximum
 
     def without_loop(self, **changes: Any) -> Plan:
-        """For a kernel that loops over no blocks, so that it is not built again for each class of length."""
+        """The plan for a kernel that loops over no blocks, so that it is not built again for each class of length."""
         loop: Any = dict.fromkeys(("even_q", "even_k", "has_clear", "has_edges", "edge_stages", "unshifted"), False)
         return replace(self, **loop | changes)
 

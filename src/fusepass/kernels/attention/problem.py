@@ -49,7 +49,7 @@ class Problem:
 
     @property
     def width(self) -> int:
-        """Of the wider kind of head, padded."""
+        """The size of the wider kind of head, padded."""
         return tuning.padded(max(self.q.shape[-1], self.v.shape[-1]))
 
     @property

@@ -18,7 +18,7 @@ _MASKED_OUT = tl.constexpr(MASKED_OUT)
 
 @triton.jit
 def stranded_level(numbers, P: tl.constexpr):
-    """A row whose highest score is no higher needs the removed blocks too."""
+    """The score that marks a row as stranded. A row whose highest score is no higher needs the removed blocks too."""
     level = numbers[STRANDED]
     if P.may_lift:
         level = tl.where(tl.load(numbers[len(numbers) - 1]), level, float("inf"))
@@ -27,7 +27,7 @@ def stranded_level(numbers, P: tl.constexpr):
 
 @triton.jit
 def side(tensors, layouts, at, N: tl.constexpr):
-    """Its base, its query and key strides, and how many of each may be read."""
+    """Side `N`'s base, its query and key strides, and how many of each may be read."""
     first: tl.constexpr = N * (len(at) + 4)
     base = tensors[N]
     for axis in tl.static_range(len(at)):
@@ -46,7 +46,7 @@ def sides_at(tensors, layouts, at, P: tl.constexpr):
 
 @triton.jit
 def load_side(scene, i, j, SIDE: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr):
-    """No larger than it must be: a column, a row or one number if that is all there is.
+    """Loads a side's tile. It is no larger than it must be: a column, a row or one number if that is all there is.
 
     Offsets into a vector have 64 bits, which lets the compiler fold them into the loads.
     """
@@ -70,7 +70,10 @@ def load_side(scene, i, j, SIDE: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: t
 
 @triton.jit
 def widened(x):
-    """To fp32. For bf16 this takes one instruction a number, where the compiler's conversion takes one and a half."""
+    """Converts to fp32.
+
+    For bf16 this takes one instruction a number, where the compiler's conversion takes one and a half.
+    """
     if x.dtype == tl.bfloat16:
         ASM: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
         x = tl.inline_asm_elementwise(ASM, "=&r,=r,r", [x], tl.float32, is_pure=True, pack=2)

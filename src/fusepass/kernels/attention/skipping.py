@@ -39,7 +39,10 @@ class Skipping:
 
     @property
     def lifts(self) -> list[Lift]:
-        """Those that the GPU must rule out. A fill counts even if it skips nothing, as it replaces an earlier −inf."""
+        """The lifts that the GPU must rule out.
+
+        A fill counts even if it skips nothing, as it replaces an earlier −inf.
+        """
         used = [*self.banded, *self.block_masked]
         lifts = (self._lift(step) for step in self._removers if used and (step in used or step.kind == "fill"))
         return [lift for lift in lifts if lift.needs_a_check]
@@ -60,7 +63,10 @@ class Skipping:
         return self._problem.sides[step.side.index].distinct
 
     def _heads(self, step: PlannedStep) -> int:
-        """What all heads share is likely a mask. A bias for each head would leave no block clear."""
+        """The number of heads over which a step's tensor varies.
+
+        What all heads share is likely a mask. A bias for each head would leave no block clear.
+        """
         return math.prod(self._shape(step)[-3:-2])
 
     def _worth_a_block_mask(self, over_keys: bool) -> list[PlannedStep]:

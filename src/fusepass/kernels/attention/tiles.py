@@ -28,7 +28,10 @@ def coordinates(outer, sizes, P: tl.constexpr):
 
 @triton.jit
 def matrix(tensor, at, UNIT: tl.constexpr):
-    """Triton only learns whether an argument divides by 16, so strides come in units that it can see."""
+    """The base, the row stride and the column stride of the matrix at the outer coordinates `at`.
+
+    Triton only learns whether an argument divides by 16, so strides come in units that it can see.
+    """
     base = tensor[0]
     for axis in tl.static_range(len(at)):
         base += at[axis] * tensor[1 + axis] * UNIT
@@ -54,7 +57,7 @@ def _addresses(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, P:
 
 @triton.jit
 def load_rows(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, P: tl.constexpr):
-    """Padded with zeros to a power of two, and past `count` rows if `CHECK`."""
+    """Loads these rows, padded with zeros to a power of two, and past `count` rows if `CHECK`."""
     pointers, inside = _addresses(source, rows, count, WIDTH, CHECK, P)
     if CHECK or pointers.shape[1] != WIDTH:
         tile = tl.load(pointers, inside, 0.0)
@@ -76,7 +79,7 @@ def zeros(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def _leading(x, BITS: tl.constexpr):
-    """Cutting bits off, unlike rounding, cannot overflow."""
+    """The leading `BITS` significant bits of an fp32 number. Cutting bits off, unlike rounding, cannot overflow."""
     return (x.to(tl.int32, bitcast=True) & -(1 << (24 - BITS))).to(tl.float32, bitcast=True)
 
 
@@ -106,7 +109,10 @@ def split_scaled(x, P: tl.constexpr):
 
 @triton.jit
 def load_parts(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, P: tl.constexpr):
-    """With split-fp16 the parts are made already, and lie side by side in each row."""
+    """Loads these rows as the parts that `product` takes.
+
+    With split-fp16 the parts are made already, and lie side by side in each row.
+    """
     if P.split_fp16:
         PADDED: tl.constexpr = _padded(WIDTH)
         parts = ()
@@ -127,7 +133,9 @@ def transposed(parts):
 
 @triton.jit
 def product(a, b, P: tl.constexpr, MIRRORED: tl.constexpr = False):
-    """The smallest terms come first, since tensor cores cut their sums off instead of rounding them.
+    """The matrix product of two operands that come in parts.
+
+    The smallest terms come first, since tensor cores cut their sums off instead of rounding them.
 
     With `MIRRORED`, K Qᵀ adds the terms of Q Kᵀ in the same order, and so has the same bits.
     """
@@ -142,7 +150,7 @@ def product(a, b, P: tl.constexpr, MIRRORED: tl.constexpr = False):
 
 @triton.jit
 def add_product(total, a, b, P: tl.constexpr):
-    """A long fp32 sum is kept out of the tensor cores, where it would drift towards zero."""
+    """total + a · b. A long fp32 sum is kept out of the tensor cores, where it would drift towards zero."""
     if len(a) == 1:
         total = tl.dot(a[0], b[0], total)
     else:

@@ -8,7 +8,7 @@ TILE = 64
 
 @triton.jit
 def fusepass_attention_transpose_bias(source, target, sizes, rows, columns, TILE: tl.constexpr):
-    """Each is (pointer, *outer strides, row stride, column stride)."""
+    """Copies one tile of a bias between two layouts. Each is (pointer, *outer strides, row stride, column stride)."""
     down, across = tl.cdiv(rows, TILE), tl.cdiv(columns, TILE)
     program = tl.program_id(0)
     i = (program % down * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]

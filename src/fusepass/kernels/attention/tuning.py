@@ -77,12 +77,18 @@ def padded(width: int) -> int:
 
 
 def unshifted_pays(width: int, queries: int, keys: int) -> bool:
-    """Checking the sums costs each program about as much as a few blocks save. Wider heads gain nothing."""
+    """Whether to try the softmax without a maximum first.
+
+    Checking the sums costs each program about as much as a few blocks save. Wider heads gain nothing.
+    """
     return queries >= 64 and width <= 64 and keys >= (256 if width <= 32 else 1024)
 
 
 def tall_tiles_pay(width: int, heads: int, queries: int, keys: int) -> bool:
-    """For bfloat16 inference without steps. With the unshifted softmax they keep up with cuDNN at middling lengths."""
+    """Whether to take tiles of 128 queries, in bfloat16 inference without steps.
+
+    With the unshifted softmax they keep up with cuDNN at middling lengths.
+    """
     return width == 64 and queries >= 256 and 256 <= keys < 4096 and heads * queries >= 1 << 15
 
 
@@ -117,7 +123,10 @@ def tiles(work: Work, capability: int) -> Tiles:
 
 
 def _shared_bytes(work: Work, tiles: Tiles) -> int:
-    """An upper bound: the operands that stay, those that pass by, the sides, and a tile that changes its layout."""
+    """A bound on a program's shared memory.
+
+    It counts the operands that stay, those that pass by, the sides, and a tile that changes its layout.
+    """
     stay = {
         "fusepass_attention_fwd": tiles.queries,
         "fusepass_attention_bwd_dq": 2 * tiles.queries,

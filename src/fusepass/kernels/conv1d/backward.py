@@ -123,7 +123,10 @@ def fusepass_conv1d_bwd(
     x, weight, bias, dy, dx, parts, length, outputs, shift, origin, stretches, items, share,
     X: tl.constexpr, DY: tl.constexpr, DX: tl.constexpr, W: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """An item is one stretch of one sequence, and a program takes `share` of them. Runs start at `origin`."""
+    """dx, and each program's partial sums of dweight and dbias.
+
+    An item is one stretch of one sequence, and a program takes `share` of them. Runs start at `origin`.
+    """
     BACK: tl.constexpr = P.taps - 1
     part, block = tl.program_id(0) // P.blocks, tl.program_id(0) % P.blocks
     lane, place = lanes(block, P)
@@ -231,6 +234,7 @@ def fusepass_conv1d_bwd_nonfinite(
 def fusepass_conv1d_wgrad_reduce(
     parts, dweight, dbias, count, ROWS: tl.constexpr, COLUMNS: tl.constexpr, P: tl.constexpr
 ):
+    """Adds up the programs' partial sums into dweight and dbias."""
     k, lane = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     totals = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, count, ROWS):

@@ -66,7 +66,10 @@ def fusepass_conv1d_fwd(
     x, weight, bias, y, before, after, length, outputs, shift, stretches,
     X: tl.constexpr, Y: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """The padding on the left is `shift + X.phase`. A gate whose access is None is absent."""
+    """The convolution, with its bias, activation and gates.
+
+    The padding on the left is `shift + X.phase`. A gate whose access is None is absent.
+    """
     program = tl.program_id(0)
     if P.along_time:
         stretch, block = program % stretches, program // stretches % P.blocks
@@ -115,7 +118,7 @@ def forward(program: Program, buffers: list[Buffer], form: Form, left: int, outp
 
 @programmed
 def forward_into(program: Program, buffers: list[Buffer], form: Form, left: int) -> Buffer:
-    """The last buffer takes the result."""
+    """Launches the forward into the last buffer."""
     _launch(program, buffers[:-1], buffers[-1], form, left)
     return buffers[-1]
 

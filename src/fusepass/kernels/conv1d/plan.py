@@ -52,7 +52,10 @@ class Plan:
         return triton.next_power_of_2(self.outputs)
 
     def stretches(self, length: int) -> int:
-        """A stretch is the time that a program's lanes cover with one run each."""
+        """The number of stretches in this length.
+
+        A stretch is the time that a program's lanes cover with one run each.
+        """
         runs = length // (self.dilation * self.steps) * self.dilation
         return triton.cdiv(runs + min(length - runs * self.steps, self.dilation), self.time_lanes)
 
@@ -73,7 +76,10 @@ def time_last(buffer: Buffer, form: Form) -> Buffer:
 
 
 def argument(buffer: Buffer) -> tuple[Any, ...]:
-    """An axis of size 1 may have any stride, and each new one might compile the kernel again."""
+    """A tensor as a kernel argument, with the stride 0 along axes of size 1.
+
+    An axis of size 1 may have any stride, and each new one might compile the kernel again.
+    """
     return buffer, *(stride * (size > 1) for size, stride in zip(buffer.shape, buffer.strides, strict=True))
 
 
@@ -129,7 +135,7 @@ def access(buffer: Buffer, tiles: Tiles, plan: Plan, padding: int = 0) -> Access
 
 
 def gate_access(buffer: Buffer, tiles: Tiles, plan: Plan) -> Access:
-    """Never in vectors along time, which would need a phase of their own."""
+    """How the lanes reach a gate: never in vectors along time, which would need a phase of their own."""
     return Access(_ANY_TILE) if _runs_along_time(buffer) else access(buffer, tiles, plan)
 
 
@@ -139,7 +145,7 @@ def _runs_along_time(buffer: Buffer) -> bool:
 
 
 def _unit(buffer: Buffer, dilation: int) -> int:
-    """Vectors of two steps are not worth a kernel of their own."""
+    """The steps in one vector along time, or 1. Vectors of two steps are not worth a kernel of their own."""
     _, batch, channel, time = argument(buffer)
     unit = math.gcd(_VECTOR // buffer.meta.element_size(), batch, channel, buffer.shape[2])
     return unit if unit > 2 and time == dilation == 1 else 1

@@ -83,7 +83,7 @@ def _log2(number):
 
 @triton.jit
 def _columns(tile):
-    """Splitting moves nothing once each lane's row is in one thread."""
+    """A tile's columns, as a tuple of fp32 vectors. Splitting moves nothing once each lane's row is in one thread."""
     parts = (tile,)
     for level in tl.static_range(_log2(tile.shape[1])):
         evens, odds = (), ()

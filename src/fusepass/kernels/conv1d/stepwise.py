@@ -38,7 +38,7 @@ def write_step(tensor, batch, channel, live, time, length, value, P: tl.constexp
 
 @triton.jit
 def read_tap(weight, channel, member, live, k, P: tl.constexpr):
-    """One number, if all the lanes have one channel."""
+    """Tap `k` of each lane's filter, in fp32. It is one number if all the lanes have one channel."""
     offset = channel.to(tl.int64) * P.weight_strides[0] + tl.cast(member, tl.int64) * P.weight_strides[1]
     offset += tl.cast(P.taps - 1 - k if P.flipped else k, tl.int64) * P.weight_strides[2]
     return tl.load(weight + offset, live, 0.0).to(tl.float32)
@@ -46,6 +46,6 @@ def read_tap(weight, channel, member, live, k, P: tl.constexpr):
 
 @triton.jit
 def add_product(total, a, b, time, length, P: tl.constexpr):
-    """Unless x's step at this time is padding that the convolution leaves out."""
+    """total + a · b, unless x's step at this time is padding that the convolution leaves out."""
     more = tl.fma(spread(a, P), b, total)
     return tl.where(within(time, length), more, total) if P.skips_padding else more

@@ -24,5 +24,5 @@ def untested_release_note() -> str:
 
 
 def runs_on(device_type: str, capability: int) -> bool:
-    """Triton's interpreter has no Gluon."""
+    """Whether the Gluon kernels can run on such a device. Triton's interpreter has no Gluon."""
     return device_type == "cuda" and capability == 90 and is_tested_release()

@@ -56,7 +56,7 @@ def _round_to_bfloat16(data: np.ndarray) -> TensorHandle:
 
 
 def _fma(a: TensorHandle, b: TensorHandle, c: TensorHandle) -> TensorHandle:
-    """Rounds once. The fp64 sum is first made odd where it is inexact, so that no false tie arises."""
+    """a · b + c, rounded once. The fp64 sum is first made odd where it is inexact, so that no false tie arises."""
     product, addend = a.data.astype(np.float64) * b.data, c.data.astype(np.float64)
     total = product + addend
     lost = (product - (total - (total - product))) + (addend - (total - product))
@@ -66,7 +66,10 @@ def _fma(a: TensorHandle, b: TensorHandle, c: TensorHandle) -> TensorHandle:
 
 
 def _dot(a: TensorHandle, b: TensorHandle, total: TensorHandle) -> TensorHandle:
-    """Rounds once. In fp32, numpy would round equal rows differently by their place, as no tensor core does."""
+    """total + a @ b, rounded once.
+
+    In fp32, numpy would round equal rows differently by their place, as no tensor core does.
+    """
     product = np.matmul(_widen(a).data.astype(np.float64), _widen(b).data.astype(np.float64))
     return TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
 

@@ -74,7 +74,7 @@ class Address(str):
 
 @dataclass(frozen=True)
 class _Call:
-    """One that is made on each replay."""
+    """A call that is made on each replay."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]

@@ -55,7 +55,10 @@ class Buffer:
 
 @functools.cache
 def capability(device: torch.device) -> int:
-    """90 for sm_90. The interpreter runs with an H100's tiles, so that tests on a CPU cover those."""
+    """The device's compute capability: 90 for sm_90.
+
+    The interpreter runs with an H100's tiles, so that tests on a CPU cover those.
+    """
     if device.type != "cuda":
         return 90
     major, minor = torch.cuda.get_device_capability(device)
@@ -112,7 +115,10 @@ class Program:
         self._steps.append(lambda tensors, addresses, stream: function(*[buffer.tensor(tensors) for buffer in buffers]))
 
     def launch(self, kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None:
-        """Buffers among `args`, also in tuples, become pointers. A `Descriptor` has one as its base."""
+        """Adds a kernel's launch to the program.
+
+        Buffers among `args`, also in tuples, become pointers. A `Descriptor` has one as its base.
+        """
         if any(map(operator.gt, grid, _LARGEST_GRID)):
             raise ValueError(f"the tensors are too large for one launch of {kernel.__name__}: split their batch")
         if Descriptor in map(type, args):  # encoding one needs the thread to have a context, which this gives it
@@ -135,7 +141,7 @@ class Program:
             return self.batched(self.contiguous(buffer), shape, trailing)
 
     def is_aligned(self, buffer: Buffer) -> bool:
-        """To 16 bytes, on every call of this program."""
+        """Whether the buffer is aligned to 16 bytes, on every call of this program."""
         return buffer.slot not in self._misaligned
 
     def _new_buffer(self, meta: Tensor) -> Buffer:

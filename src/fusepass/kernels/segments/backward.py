@@ -41,6 +41,7 @@ def fusepass_segments_bwd(
     dx, parts, written, dy, x, scale, weight, bias, chooser, length, stretch, stretches, count,
     F: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
+    """dx for one stretch of rows, and the stretch's partial sums for each table row that it uses."""
     block, part = tl.program_id(0) % P.blocks, tl.program_id(0) // P.blocks
     batch, start = part // stretches, (part % stretches).to(tl.int64 if P.long else tl.int32) * stretch
     place = tl.arange(0, LONGEST_STRETCH)

@@ -27,6 +27,7 @@ from fusepass.kernels.segments.spec import Form, Operands, Segment, table_rows
 def fusepass_segments_fwd(
     y, x, addend, scale, shift, weight, bias, chooser, length, tiles, count, F: tl.constexpr, P: tl.constexpr
 ):
+    """Normalises, scales and shifts one tile of rows, each by its own table row."""
     block, tile = tl.program_id(0) % P.blocks, tl.program_id(0) // P.blocks
     batch, first = tile // tiles, (tile % tiles).to(tl.int64 if P.long else tl.int32) * P.rows
     row = first + tl.arange(0, P.rows)
@@ -75,7 +76,7 @@ def forward(program: Program, buffers: list[Buffer], form: Form, segments: tuple
 
 @programmed
 def forward_into(program: Program, buffers: list[Buffer], form: Form, segments: tuple[Segment, ...]) -> Buffer:
-    """The last buffer takes the result. It may be x or the addend as well."""
+    """Launches the forward into the last buffer. It may be x or the addend as well."""
     _launch(program, form.operands(buffers[:-1]), buffers[-1], form, segments)
     return buffers[-1]
 

@@ -29,7 +29,7 @@ class Tiles:
 
     @property
     def blocks(self) -> int:
-        """Programs side by side."""
+        """The number of programs side by side in a row."""
         return -(-self.width // (self.columns * self.chunks))
 
 
@@ -59,7 +59,10 @@ def _blocks(x: Buffer, elements: int, stages: int = 1) -> Tiles:
 
 
 def _whole_rows(x: Buffer, most: int, stages: int = 1) -> Tiles:
-    """A thread holds `most` elements, or fewer. Few warps waste little of the last chunk, and seldom wait."""
+    """Tiles that hold whole rows.
+
+    A thread holds `most` elements, or fewer. Few warps waste little of the last chunk, and seldom wait.
+    """
     width, vector, warps = x.shape[-1], _LOAD_BYTES // x.meta.element_size(), 1
     while warps < 32 and width > 32 * warps * most:
         warps *= 2
@@ -71,7 +74,7 @@ def _whole_rows(x: Buffer, most: int, stages: int = 1) -> Tiles:
 
 
 def _strides(buffer: Buffer, rank: int) -> tuple[int, ...]:
-    """Zero along an axis that is missing or has size 1."""
+    """The buffer's strides at this rank: zero along an axis that is missing or has size 1."""
     strides = (0 if size == 1 else stride for size, stride in zip(buffer.shape, buffer.strides, strict=True))
     return (0,) * (rank - len(buffer.shape)) + tuple(strides)
 

@@ -33,7 +33,7 @@ def places(tensor, batch, row, columns):
 
 @triton.jit
 def read_rows(tensor, batch, row, live, block, P: tl.constexpr):
-    """Zeros outside the tensor. The tables are what should stay in L1."""
+    """Loads a tile of rows, with zeros outside the tensor. The tables are what should stay in L1."""
     chunks = ()
     for chunk in tl.static_range(tl.constexpr(P.chunks)):
         columns = chunk_columns(block, chunk, P)
@@ -49,7 +49,10 @@ def read_vector(vector, columns, P: tl.constexpr):
 
 @triton.jit
 def read_table(tables, batch, chosen, columns, STEPS: tl.constexpr, P: tl.constexpr):
-    """`chosen` is one valid table row, or a column of them. The hint keeps it cached until a later segment's turn."""
+    """Loads a table's entries for a tile.
+
+    `chosen` is one valid table row, or a column of them. The hint keeps it cached until a later segment's turn.
+    """
     start = tables[2] + (batch.to(tl.int64) * tables[3] + chosen.to(tl.int64) * tables[0])
     for at in tl.static_range(4, len(tables), 2):
         start = tl.where(chosen == at // 2 - 1, tables[at] + batch.to(tl.int64) * tables[at + 1], start)

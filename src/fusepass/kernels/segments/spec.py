@@ -22,7 +22,10 @@ Segment = tuple[int, int, int]  # start, stop, table row
 
 
 class Operands(NamedTuple):
-    """The ops take these as one flat list. A batch axis may be missing, or, but for x and the addend, of size 1."""
+    """The tensors of one call.
+
+    The ops take these as one flat list. A batch axis may be missing, or, but for x and the addend, of size 1.
+    """
 
     x: Any  # [B, S, H]
     addend: Any  # [B, S, H] or None
@@ -89,7 +92,7 @@ class Form:
 
 
 def table_rows(operands: Operands) -> Any:
-    """T."""
+    """T, the number of rows in the tables."""
     count = _rows_of(operands.scales)
     return _rows_of(operands.shifts) if operands.shifts and count == 1 else count
 

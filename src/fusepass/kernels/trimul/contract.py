@@ -48,6 +48,7 @@ def fusepass_trimul_bmm_fwd(
     a, b, t, count, pitch, first_channel, channels, hidden, alpha,
     INCOMING: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
+    """One tile of one plane of t, the product of a's plane and b's."""
     tiles = tl.cdiv(pitch, ROWS) * tl.cdiv(pitch, COLUMNS)
     area = (pitch * pitch).to(tl.int64)
     plane, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles

@@ -22,7 +22,10 @@ def _is_live(table, channels, P: tl.constexpr):
 
 @triton.jit(do_not_specialize=["n"])
 def fusepass_trimul_crop(t, table, out, n, pitch, area, P: tl.constexpr):
-    """The model may go on to magnify any channel, so each one is checked for underflow, and not only each token."""
+    """Copies t to the result, without its padding and its scale.
+
+    The model may go on to magnify any channel, so each one is checked for underflow, and not only each token.
+    """
     H: tl.constexpr = P.hidden.size
     tile = locate(tl.program_id(0), n, pitch, None, TOKENS)
     total, squares = tl.zeros((_CHUNK, TOKENS), tl.float32), tl.zeros((_CHUNK, TOKENS), tl.float32)

@@ -25,7 +25,10 @@ from fusepass.kernels.trimul.tokens import Band, Pairs
 def forward(
     program: Program, buffers: list[Buffer], form: Form, eps: float, out_eps: float, cublas: bool, training: bool
 ) -> Buffer | list[Buffer]:
-    """`cublas` says whether it may take the contraction. In `training`, `Layout.saved`'s tensors follow the result."""
+    """Launches the forward's stages.
+
+    `cublas` says whether it may take the contraction. In `training`, `Layout.saved`'s tensors follow the result.
+    """
     given = dict(zip(form.names, buffers, strict=True))
     layout = Layout.of_forward(form, given, input_bytes(given), program.capability)
     stages = _Forward(program, given, layout, eps, out_eps)
@@ -127,7 +130,7 @@ class _Forward(Stages):
         return t
 
     def _product_in_pieces(self, cublas: bool) -> Buffer:
-        """Half of the channels at a time, so that a and b together are no larger than t."""
+        """Computes t for half of the channels at a time, so that a and b together are no larger than t."""
         t, hidden, block = self._new_product(), self.layout.hidden, plan.ROWS // 2
         step = max(1, hidden // (2 * block)) * block
         for first in range(0, hidden, step):

@@ -15,7 +15,10 @@ Kind = tuple[tuple[Any, ...], torch.dtype]
 
 
 class Layout:
-    """N and the leading sizes may be symbolic. No shape depends on `input_bytes` or on the chip."""
+    """The sizes of one call, and the shapes of what it allocates.
+
+    N and the leading sizes may be symbolic. No shape depends on `input_bytes` or on the chip.
+    """
 
     def __init__(
         self, form: Form, leading: Sequence[Any], n: Any, dim: int, hidden: int, input_bytes: int, capability: int

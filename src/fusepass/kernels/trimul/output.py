@@ -149,7 +149,10 @@ def fusepass_trimul_out_fwd(
     t, eps, x, x_eps, logits, keep, residual, weights, table, out, n, pitch, area, band,
     KEEP_BY_CHANNEL: tl.constexpr, OURS: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """`OURS` says that t comes from `contract`: padded, and scaled as the table says."""
+    """From one tile of t to the result: the norm, the output layer, the gate and the residual.
+
+    `OURS` says that t comes from `contract`: padded, and scaled as the table says.
+    """
     DTYPE: tl.constexpr = weights.dtype.element_ty
     C: tl.constexpr = P.dim.size
     tile = locate(tl.program_id(0), n, pitch, band, P.output_tokens)

@@ -56,7 +56,7 @@ def _vector(data, stride, size, index, DEFAULT: tl.constexpr):
 
 @triton.jit
 def _power_of_two_above(bound):
-    """The next one, up to 2¹²⁷. Scaling by it rounds nothing."""
+    """The next power of two, up to 2¹²⁷. Scaling by it rounds nothing."""
     bits = tl.minimum(bound, 2.0**127).to(tl.int32, bitcast=True)
     return ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
 
@@ -195,7 +195,9 @@ def fusepass_trimul_pack(
     left, left_gate, right, right_gate, gate, out, norm, out_norm, mask, right_mask, weights, plain, table, batch, n,
     pitch, LEADS: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """Each row of the grid does one job. Absent layers are None, and so is `right_mask` where `mask` serves both.
+    """Packs the weights, the norms and the masks for the kernels that follow.
+
+    Each row of the grid does one job. Absent layers are None, and so is `right_mask` where `mask` serves both.
 
     For training, `plain` gets the weights in the same rows, but row-major, unscaled and with no norm folded in.
     If it `LEADS`, the next kernel may start at once.
@@ -226,6 +228,9 @@ def fusepass_trimul_pack(
 
 
 def grid(places: int, widths: plan.Plan) -> tuple[int, int]:
-    """For masks of `places` elements. At the widest, 1024 channels, the layers too need PEAKS programs."""
+    """The packing kernel's grid, for masks of `places` elements.
+
+    At the widest, 1024 channels, the layers too need PEAKS programs.
+    """
     layers = plan.round_up(max(widths.dim.size, widths.hidden.size), plan.ROWS) // widths.pack_channels
     return max(layers, min(plan.PEAKS, places // MASK_BLOCK.value)), 6

@@ -20,7 +20,7 @@ SHORT = 512  # up to this N, training calls no cuBLAS: the host would take longe
 
 
 class Tile(NamedTuple):
-    """Of a matrix product."""
+    """The tile of a matrix product."""
 
     rows: int
     columns: int
@@ -100,7 +100,10 @@ class Plan:
     planes_at: int  # padded planes: where scaled, one of the tokens' scales; then the masks
 
     def for_fallback(self) -> Plan:
-        """With short chunks of C. The tensor cores' truncation grows with a chunk, and a closed gate magnifies it."""
+        """This plan with short chunks of C.
+
+        The tensor cores' truncation grows with a chunk, and a closed gate magnifies it.
+        """
         return replace(self, dim=replace(self.dim, chunk=32, chunks=self.dim.padded // 32, ahead=1), hold_input=False)
 
     def __repr__(self) -> str:
@@ -115,13 +118,19 @@ def _width(size: int, parts: int) -> Width:
 
 
 def _tokens(most: int, width: Width, parts: int, capability: int) -> int:
-    """The normalised tile stays on chip: in shared memory from sm_90 on, in registers before."""
+    """The number of tokens in a tile.
+
+    The normalised tile stays on chip: in shared memory from sm_90 on, in registers before.
+    """
     budget = (96 if capability == 90 else 16) * 1024
     return next((n for n in (128, 64, 32) if n <= most and 2 * n * width.padded * parts <= budget), 16)
 
 
 def _project_registers(c: Width, parts: int, tokens: int) -> int | None:
-    """128 lets four programs share a multiprocessor and 168 three. Wider tiles would spill."""
+    """The input kernel's register limit.
+
+    128 lets four programs share a multiprocessor and 168 three. Wider tiles would spill.
+    """
     if c.padded * parts > 256:
         return None
     return 128 if c.padded * parts * tokens <= 128 * 64 else 168
@@ -130,7 +139,10 @@ def _project_registers(c: Width, parts: int, tokens: int) -> int | None:
 def make_plan(
     dim: int, hidden: int, input_bytes: int, arithmetic: str, gate: str, gate_given: bool, capability: int
 ) -> Plan:
-    """`input_bytes` is the size of an element of x. `arithmetic` is "bf16", "fp16", "tf32" or "fp32"."""
+    """Chooses the plan for these widths and this chip.
+
+    `input_bytes` is the size of an element of x. `arithmetic` is "bf16", "fp16", "tf32" or "fp32".
+    """
     parts = 2 if arithmetic == "fp32" else 1
     c, h = _width(dim, parts), _width(hidden, parts)
     if gate == "none" or gate_given:

@@ -69,7 +69,9 @@ def fusepass_trimul_in_fwd(
     x, eps, weights, table, a, b, logits, batch, n, pitch, band, delays,
     FIRST: tl.constexpr, COUNT: tl.constexpr, MASKS: tl.constexpr, SELECT: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """a and b get `COUNT` channels from `FIRST` on. With a `band`, `logits` has room for that alone.
+    """From one tile of x to a and b: the norm, the four layers, the gates and the masks.
+
+    a and b get `COUNT` channels from `FIRST` on. With a `band`, `logits` has room for that alone.
 
     `MASKS` is 1 where a and b share theirs. With `SELECT`, a zero in a mask gives zero even against NaN.
     """

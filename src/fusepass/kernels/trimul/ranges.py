@@ -58,7 +58,7 @@ def check_norm(table, mean, squares, eps, W: tl.constexpr, P: tl.constexpr):
 
 @triton.jit
 def least_deviation(P: tl.constexpr):
-    """Of t, in its planes' units.
+    """The least safe deviation of t, in its planes' units.
 
     Underflow costs t about 2⁻²⁴ of them with one part and 2⁻³⁵ with two if a or b is at its bound, and else less.
     """
@@ -79,7 +79,7 @@ def find_limits(table, least_squares, outputs, hidden, P: tl.constexpr):
 
 @triton.jit
 def store_limits(table, limits, P: tl.constexpr):
-    """One program finds them for all, since loading them is quicker."""
+    """Stores the `Limits` in the table. One program finds them for all, since loading them is quicker."""
     for field in tl.static_range(len(limits)):
         tl.store(table + P.status_at + _LIMITS + field, limits[field])
 

@@ -26,7 +26,7 @@ class Stages:
         return self.program.batched(self.given[name], [*self.layout.leading, *trailing], len(trailing))
 
     def keep(self) -> tuple[Pairs | None, bool]:
-        """Also whether it varies by channel."""
+        """The `keep` tensor as a kernel argument, and whether it varies by channel."""
         keep = self.pairs("keep", self.layout.dim)
         return keep, keep is not None and keep.channel_stride != 0
 
@@ -34,11 +34,17 @@ class Stages:
         return (self.layout.batch * -(-(area or self.layout.area) // tokens),)
 
     def fallback_grid(self) -> tuple[int]:
-        """Its programs loop over their tasks, so that few have to start where there are none."""
+        """The grid of a fallback kernel.
+
+        Its programs loop over their tasks, so that few have to start where there are none.
+        """
         return (max(1, 3 * self.program.processors),)
 
     def fallback_options(self) -> dict[str, Any]:
-        """With the older matrix instruction. Hopper's would be `is_at_risk`, and sm_100's short of tensor memory."""
+        """The fallback's launch options, which ask for the older matrix instruction.
+
+        Hopper's would be `is_at_risk`, and sm_100's would run out of tensor memory.
+        """
         return one_warpgroup(168) | WITHOUT_DESCRIPTORS
 
 
@@ -47,5 +53,8 @@ def input_bytes(given: dict[str, Buffer]) -> int:
 
 
 def one_warpgroup(registers: int | None) -> dict[str, int | None]:
-    """As the weights are packed for. The kernels fetch ahead themselves, so Triton need not."""
+    """Launch options for four warps, which the weights are packed for.
+
+    The kernels fetch ahead themselves, so Triton need not.
+    """
     return {"num_warps": 4, "num_stages": 1, "maxnreg": registers}

@@ -53,7 +53,10 @@ class Tile(NamedTuple):
 
 @triton.jit
 def locate(index, n, pitch, band, TOKENS: tl.constexpr):
-    """Tiles run through each [pitch, pitch] plane in memory order, so a ragged N wastes only its padding."""
+    """The tokens of the tile with this index.
+
+    Tiles run through each [pitch, pitch] plane in memory order, so a ragged N wastes only its padding.
+    """
     return locate_some(index, n, pitch, band, tl.arange(0, TOKENS), TOKENS)
 
 
@@ -82,14 +85,14 @@ def token_pointers(pairs, tile):
 
 @triton.jit
 def load_channels(pairs, tile, channels, WIDTH: tl.constexpr):
-    """[channels, tokens], and zero past the edges."""
+    """Loads [channels, tokens], with zeros past the edges."""
     pointers = token_pointers(pairs, tile)[None, :] + channels.to(tl.int64)[:, None] * pairs.channel_stride
     return tl.load(pointers, tile.valid[None, :] & (channels < WIDTH)[:, None], 0.0)
 
 
 @triton.jit
 def store_channels(data, tile, channels, values, WIDTH: tl.constexpr):
-    """[channels, tokens], into a contiguous [B, N, N, WIDTH]."""
+    """Stores [channels, tokens] into a contiguous [B, N, N, WIDTH]."""
     inside = tile.valid[None, :]
     if WIDTH % channels.shape[0] != 0:
         inside &= (channels < WIDTH)[:, None]
@@ -105,7 +108,7 @@ def as_pairs(planes, WIDTH: tl.constexpr, pitch):
 
 @triton.jit
 def store_pairs(pairs, tile, inside, channels, values, WIDTH: tl.constexpr):
-    """[channels, tokens], for the tokens `inside`."""
+    """Stores [channels, tokens] for the tokens `inside`."""
     pointers = token_pointers(pairs, tile)[None, :] + channels.to(tl.int64)[:, None] * pairs.channel_stride
     tl.store(pointers, values.to(pairs.data.dtype.element_ty), inside[None, :] & (channels < WIDTH)[:, None])
 

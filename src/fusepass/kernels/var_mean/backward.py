@@ -19,6 +19,7 @@ def fusepass_var_mean_bwd(
     dx, x, saved, dspread, dmean, x_kept, x_reduced, dx_kept, dx_reduced, places, kept_count, reduced_count, span,
     size, slope_factor, level_factor, ROOT: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
+    """One tile of dx, from the gradients of the spread and of the mean."""
     _, kept, reduced, end = tile_of(kept_count, reduced_count, span, P)
     live = kept < kept_count
     place, inside = offset(result_of(kept, P), places), live & (reduced < end)
@@ -35,7 +36,10 @@ def fusepass_var_mean_bwd(
 
 @programmed
 def backward(program: Program, buffers: list[Buffer], form: Form) -> Buffer:
-    """The buffers are x, what the forward saved, the spread's gradient and perhaps the mean's."""
+    """Launches the backward.
+
+    The buffers are x, what the forward saved, the spread's gradient and perhaps the mean's.
+    """
     x, *others = buffers
     dx = program.empty(x.shape, x.meta.dtype, dense_strides(x.shape, order_of(x.strides)))
     if x.meta.numel():

@@ -22,7 +22,10 @@ def fusepass_var_mean_fwd(
     results, parts, x, kept_axes, reduced_axes, places, kept_count, reduced_count, span, correction,
     ROOT: tl.constexpr, EARLY: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """`correction` turns the mean squared distance into the variance. `parts` takes each split's two, in fp64."""
+    """The mean and the variance of one tile of results, or of one split of their elements.
+
+    `correction` turns the mean squared distance into the variance. `parts` takes each split's two, in fp64.
+    """
     if EARLY:
         gdc_launch_dependents()
     split, kept, first, end = tile_of(kept_count, reduced_count, span, P)
@@ -98,7 +101,10 @@ def _read(x, start, live, first, end, axes, ALONG: tl.constexpr, TILES: tl.const
 
 @triton.jit
 def _merged(centres, means, squares, shares, AXIS: tl.constexpr):
-    """The second look at the mean removes the first one's rounding, so that equal elements have no variance."""
+    """Combines partial means and squared distances along `AXIS`.
+
+    The second look at the mean removes the first one's rounding, so that equal elements have no variance.
+    """
     mean = tl.sum(shares * (means if centres is None else centres + means), AXIS, keep_dims=True)
     error = tl.sum(shares * _distances(centres, means, mean), AXIS, keep_dims=True)
     mean = tl.where(tl.abs(mean) < LARGEST / 2, mean + error, mean)
@@ -113,7 +119,7 @@ def _distances(centres, means, mean):
 
 @triton.jit
 def _store(results, index, live, places, size, mean, spread):
-    """`results` are the spread, the mean and perhaps both in fp32."""
+    """Stores one tile of results. `results` are the spread, the mean and perhaps both in fp32."""
     place = offset(index, places)
     tl.store(results[0] + place, spread, live)
     tl.store(results[1] + place, mean, live)
@@ -127,6 +133,7 @@ def fusepass_var_mean_combine(
     results, parts, places, size, count, span, correction,
     ROOT: tl.constexpr, EARLY: tl.constexpr, SPLITS: tl.constexpr, KEPT: tl.constexpr,
 ):  # fmt: skip
+    """Combines the splits' means and variances into the results, in fp64."""
     index = (tl.program_id(0).to(size.dtype) * KEPT + tl.arange(0, KEPT))[None, :]
     split = tl.arange(0, SPLITS).to(tl.int64)[:, None]
     shares = tl.minimum(tl.maximum(count - split * span, 0), span).to(tl.float64) / count

@@ -30,7 +30,10 @@ class Tiles:
 
 @dataclass(frozen=True)
 class Plan:
-    """A tile is [kept, reduced] along rows, and otherwise [reduced, kept]. Both count elements."""
+    """The kernels' compile-time constant.
+
+    A tile is [kept, reduced] along rows, and otherwise [reduced, kept]. Both count elements.
+    """
 
     rows: bool  # x's fastest axis is reduced
     vector: int
@@ -70,7 +73,10 @@ def _count(axes: Sequence[Axis]) -> int:
 
 
 def _flat(axes: Sequence[Axis], tensor: int) -> tuple[int, ...]:
-    """The slowest axis needs no size. Numbers count vectors, so the compiler gains only from a 1."""
+    """The strides and sizes that turn a flat index into an offset.
+
+    The slowest axis needs no size. Numbers count vectors, so the compiler gains only from a 1.
+    """
     numbers = [number for axis in axes for number in (axis[1 + tensor], axis[0])][:-1] or [0]
     return tuple(number if number == 1 else Unspecialized(number) for number in numbers)
 
@@ -86,7 +92,7 @@ def _merged(axes: Sequence[Axis]) -> list[Axis]:
 
 
 def walk(tensors: Sequence[Buffer], dims: Sequence[int], processors: int, writes: bool = False) -> Walk:
-    """Over tensors of one shape, in the first one's memory order."""
+    """Plans a pass over tensors of one shape, in the first one's memory order."""
     x = tensors[0]
     order = sorted((dim for dim, size in enumerate(x.shape) if size > 1), key=lambda dim: x.strides[dim] or math.inf)
     axes = {dim: (x.shape[dim], *(tensor.strides[dim] for tensor in tensors)) for dim in order}
@@ -123,7 +129,10 @@ def _shaped(kept: int, reduced: int, vectors: int, widest: int, rows: bool) -> t
 
 
 def forward_tiles(kept: int, reduced: int, vector: int, rows: bool, processors: int) -> Tiles:
-    """Merging across warps is slow, so a result is left to one warp, or to one lane, where there are enough."""
+    """Chooses the forward's tiles.
+
+    Merging across warps is slow, so a result is left to one warp, or to one lane, where there are enough.
+    """
     lanes = 32 * max(1, 4 // vector)  # the vectors that a warp takes at once
     if rows and reduced <= 16 * lanes:
         one_warp = lanes // 2 < reduced <= 8 * lanes
@@ -144,7 +153,7 @@ def forward_tiles(kept: int, reduced: int, vector: int, rows: bool, processors: 
 
 
 def _splits(kept: int, reduced: int, across: int, along: int, programs: int) -> int:
-    """Enough for about so many programs, if each still has some steps to take."""
+    """The number of splits: enough for about so many programs, if each still has some steps to take."""
     steps = triton.cdiv(reduced, along)
     wanted = min(programs // triton.cdiv(kept, across), steps // 16)
     return min(max(wanted, triton.cdiv(steps, _MOST_STEPS)), _MOST_SPLITS)

@@ -19,7 +19,7 @@ class Form:
     dtype: torch.dtype  # of the results. x is rounded to it first
 
     def shape(self, sizes: Sequence[Any]) -> list[Any]:
-        """Of a result."""
+        """The shape of a result."""
         return [
             1 if dim in self.dims else size for dim, size in enumerate(sizes) if self.keepdim or dim not in self.dims
         ]

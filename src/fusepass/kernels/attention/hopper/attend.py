@@ -111,7 +111,10 @@ def _supply(sources, memory, pipelines, failures, work, P: gl.constexpr):
 
 @gluon.jit
 def _queries(memory, pipeline, place, check, G: gl.constexpr, P: gl.constexpr):
-    """Split-fp16 checks their range here. The launch that follows then does all the work again."""
+    """Waits for this warpgroup's queries, and gives them as an operand.
+
+    Split-fp16 checks their range here. If they are beyond it, the launch that follows does all the work again.
+    """
     await_filled(pipeline, place)
     q = (memory[0].index(place[0] * P.groups + G),)
     if P.holds:
@@ -140,7 +143,7 @@ def _finish_shifted(state, targets, at, first, end, G: gl.constexpr, P: gl.const
 
 @gluon.jit
 def _finish_unshifted(state, out, at, first, end, P: gl.constexpr):
-    """Says whether the sums were in the safe range."""
+    """Normalises and stores a tile of the result, and says whether the sums were in the safe range."""
     total, row_sum = in_eights(state[0]), state[2]
     factor = gl.convert_layout(1.0 / row_sum, gl.SliceLayout(1, total.type.layout), assert_trivial=True)
     result = gl.reshape(total * factor[:, None, :], (64, P.dim))
@@ -191,7 +194,7 @@ def _attend_tiles(targets, memory, pipelines, failures, work, numbers, check, G:
 
 @gluon.jit
 def _new_failures():
-    """A tile for each warpgroup."""
+    """Shared memory in which each warpgroup notes a tile that is to be done again."""
     nothing = gl.full((4,), _NO_TILE, gl.int32, gl.BlockedLayout([1], [32], [4], [0]))
     return reinterpret(gl.allocate_shared_memory(gl.int32, [4], UNSWIZZLED, nothing), gl.int32, [4, 1], UNSWIZZLED)
 
@@ -214,7 +217,9 @@ def _new_memory(q_type: gl.constexpr, dtype: gl.constexpr, P: gl.constexpr):
 
 @gluon.jit
 def fusepass_attention_fwd_sm90(q, k, v, pair, key_bias, out, exact, stats, work, numbers, check, P: gl.constexpr):
-    """The first five are descriptors. With `P.saves` so are `out` and `exact`, which are as in the portable kernel.
+    """The attention forward on Hopper.
+
+    The first five are descriptors. With `P.saves` so are `out` and `exact`, which are as in the portable kernel.
 
     With split-fp16, `check` is the flag, which `fusepass_attention_split_fp16` sets to 1 and this kernel to 2, and the
     bound for Q.

@@ -42,7 +42,7 @@ def columns_layout(columns):
 
 @gluon.constexpr_function
 def left_layout(columns):
-    """Of the left operand of a product that has so many."""
+    """The register layout of the left operand of a product that has so many columns."""
     return gl.DotOperandLayout(0, sums_layout(columns), 2)
 
 
@@ -66,7 +66,7 @@ def beside(vector, tile):
 
 @gluon.jit
 def in_eights(tile):
-    """A sum over the middle axis stays within each thread."""
+    """The tile as [64, columns / 8, 8]. A sum over the middle axis stays within each thread."""
     return gl.reshape(tile, (64, tile.shape[1] // 8, 8))
 
 
@@ -77,7 +77,10 @@ def eight_sums(tile):
 
 @gluon.jit
 def columns_up_to(last, COLUMNS: gl.constexpr):
-    """One for each row. Only the bits 1 and 2 of a column differ between threads, so the rest is a constant."""
+    """The mask of the columns up to `last`, which has one number for each row.
+
+    Only the bits 1 and 2 of a column differ between threads, so the rest is a constant.
+    """
     j = gl.arange(0, COLUMNS, columns_layout(COLUMNS))
     return (j & -7)[None, :] <= last[:, None] - (j & 6)[None, :]
 
@@ -96,7 +99,7 @@ def without_unread(tile, filling, first, block, work, P: gl.constexpr):
 
 @gluon.jit
 def as_left(tile, P: gl.constexpr):
-    """Its parts, ready for a product with `P.dim` columns."""
+    """A tile's parts, as the left operand of a product with `P.dim` columns."""
     parts, left = split(tile, P), ()
     for n in gl.static_range(len(parts)):
         left += (gl.convert_layout(parts[n], left_layout(P.dim), assert_trivial=True),)
@@ -105,7 +108,10 @@ def as_left(tile, P: gl.constexpr):
 
 @gluon.jit
 def start_product(left, tiles, stage, total, TRANSPOSED: gl.constexpr, ADDS: gl.constexpr):
-    """The terms of the portable `product`, in its order. The right operand's parts lie one after another in `tiles`."""
+    """Starts an asynchronous matrix product.
+
+    The terms of the portable `product`, in its order. The right operand's parts lie one after another in `tiles`.
+    """
     right = ()
     for n in gl.static_range(len(left)):
         tile = tiles.index(stage * len(left) + n)
@@ -134,7 +140,7 @@ def _gathered(tile):
 
 @gluon.jit
 def store_tile(tensor, at, first, end, tile):
-    """From the row `first` on, and short of `end`."""
+    """Stores a tile from the row `first` on, and short of `end`."""
     base, stride = matrix_at(tensor, at, 8)
     tile = tile.to(base.dtype.element_ty)
     if tile.dtype != gl.float32:

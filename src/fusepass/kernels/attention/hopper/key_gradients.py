@@ -46,7 +46,10 @@ from fusepass.kernels.attention.scores import GRADIENT_SCALE
 
 @gluon.jit
 def _query_blocks(first_key, work, P: gl.constexpr):
-    """The first and the end. Keys that no query reads still take one block, in which they are masked."""
+    """The range [first, end) of the query blocks that read a tile of keys.
+
+    Keys that no query reads still take one block, in which they are masked.
+    """
     begin = gl.minimum(gl.maximum(first_key - work[3], 0), work[2] - 1) // P.step if P.causal else 0
     return begin, gl.cdiv(work[2], P.step)
 
@@ -108,7 +111,7 @@ def _vector(memory, stage, N: gl.constexpr, P: gl.constexpr):
 
 @gluon.jit
 def _bias(own, memory, block, G: gl.constexpr, P: gl.constexpr):
-    """The two are added in half precision, as in the forward."""
+    """One block's pair bias plus the key bias. The two are added in half precision, as in the forward."""
     bias = 0.0
     if P.pair_steps:
         bias = memory[4].index(block * P.groups + G).permute((1, 0)).load(sums_layout(P.step))
@@ -218,7 +221,7 @@ def _new_memory(dtype: gl.constexpr, P: gl.constexpr):
 def fusepass_attention_bwd_dkdv_sm90(
     q, k, v, d_out, stats, deltas, pair, key_bias, d_k, d_v, work, numbers, P: gl.constexpr
 ):
-    """The first ten are descriptors."""
+    """dK and dV on Hopper. The first ten arguments are descriptors."""
     memory, own_pipeline = _new_memory(k.dtype, P), new_pipeline(1, P)
     pipelines = own_pipeline, new_pipeline(P.stages, P), new_pair_pipeline(own_pipeline, P)
     sources = q, k, v, d_out, stats, deltas, pair if P.pair_steps else k, key_bias if P.key_bias else k

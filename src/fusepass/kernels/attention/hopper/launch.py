@@ -31,7 +31,7 @@ _REGISTERS = {2: 168, 3: 128, 4: 96}  # for each thread at the start, by the num
 
 @dataclass(frozen=True)
 class Launch:
-    """One that can run, and that is worth it."""
+    """A Gluon kernel's launch that can run, and that is worth it."""
 
     problem: Problem
     plan: Plan
@@ -41,7 +41,10 @@ class Launch:
     loop_length: int
 
     def attend(self, k: View, v: View, targets: Sequence[View], check: tuple[Buffer, float] | None = None) -> None:
-        """The `targets` are the result, the same in fp32, and the statistics. `check` is for split-fp16."""
+        """Launches the forward.
+
+        The `targets` are the result, the same in fp32, and the statistics. `check` is for split-fp16.
+        """
         problem, plan, (_, pair, key_bias) = self.problem, self.plan, self.steps
         sources = (
             *(self._blocks(view, rows, plan.dim) for view, rows in ((problem.q, 64), (k, plan.step), (v, plan.step))),
@@ -55,7 +58,7 @@ class Launch:
         self._launch(fusepass_attention_fwd_sm90, self._programs, (*sources, *written), check or unspecialized((0, 0)))
 
     def key_gradients(self, d_out: View, rows: Sequence[View], targets: Sequence[View]) -> None:
-        """The `rows` are the statistics and δ, and the `targets` are dK and dV."""
+        """Launches the kernel for dK and dV. The `rows` are the statistics and δ, and the `targets` are dK and dV."""
         problem, plan, (_, pair, key_bias) = self.problem, self.plan, self.steps
         heights = (problem.q, plan.step), (problem.k, 64), (problem.v, 64), (d_out, plan.step)
         sources = [self._blocks(view, height, plan.dim) for view, height in heights]
@@ -64,7 +67,10 @@ class Launch:
         self._launch(fusepass_attention_bwd_dkdv_sm90, self._programs, (*sources, *biases, *map(self._output, targets)))
 
     def query_gradient(self, saved: Sequence[View], targets: Sequence[View]) -> None:
-        """`saved` is dO, the fp32 result and the statistics, and the `targets` are dQ and δ."""
+        """Launches the kernel for dQ.
+
+        `saved` is dO, the fp32 result and the statistics, and the `targets` are dQ and δ.
+        """
         written = self._output(targets[0]), self._target(targets[1], 1)
         self._launch(fusepass_attention_bwd_dq_sm90, self._programs, (*self._for_queries(saved), *written))
 
@@ -107,7 +113,7 @@ class Launch:
 
     @property
     def _programs(self) -> int:
-        """Of a kernel that follows the tile scheduler."""
+        """The grid size of a kernel that follows the tile scheduler."""
         blocks = triton.cdiv(self.rows, self.plan.rows)
         tiles = math.prod(self._sizes[:2]) * triton.cdiv(self._sizes[2], self.plan.matrices) * blocks
         group_size = blocks if self.plan.pair_steps else 1

@@ -58,7 +58,7 @@ SLAB_TILE, SLAB_STRIP = gl.constexpr(64 * 64), gl.constexpr(16 * 64)  # a warpgr
 
 @gluon.jit
 def _place_of(program, work, P: gl.constexpr):
-    """Its first two outer coordinates and its first query, and how many programs make a split."""
+    """A program's first two outer coordinates and its first query, and how many programs make a split."""
     sizes, blocks = work[0], gl.cdiv(work[1], P.rows)
     outer = program // blocks % (sizes[0] * sizes[1])
     return (outer // sizes[1], outer % sizes[1]), program % blocks * P.rows, sizes[0] * sizes[1] * blocks
@@ -117,7 +117,7 @@ def _with_key_bias(pair, memory, slot, P: gl.constexpr):
 
 @gluon.jit
 def _d_scores(s, d_weights, bias, own, last, numbers, P: gl.constexpr):
-    """`last` is the block's last key that exists."""
+    """dS for one block of keys. `last` is the block's last key that exists."""
     d_scores = rebuilt(s, d_weights, bias, own[2], numbers, P)[1]
     if last + 1 < P.step:
         d_scores = gl.where(columns_up_to(last + gl.zeros((64,), gl.int32, rows_layout(P.step)), P.step), d_scores, 0.0)
@@ -126,14 +126,19 @@ def _d_scores(s, d_weights, bias, own, last, numbers, P: gl.constexpr):
 
 @gluon.jit
 def _in_slab(tile):
-    """In the order of the registers, so that a warp adds to 512 adjacent bytes at once."""
+    """A tile flattened for the slab, and its offsets there.
+
+    They are in the order of the registers, so that a warp adds to 512 adjacent bytes at once.
+    """
     flat = gl.reshape(gl.permute(gl.reshape(tile, (4, 2, 8, 8, 4, 2)), (0, 3, 2, 4, 1, 5)), (SLAB_TILE,))
     return flat, gl.arange(0, SLAB_TILE, flat.type.layout)
 
 
 @gluon.jit
 def _add_block(totals, own, memory, stage, last, both, numbers, G: gl.constexpr, P: gl.constexpr):
-    """One block of keys. The `totals` are the matrices' dQ, and the second one counts only if `both` exist.
+    """Adds one block of keys to the gradients.
+
+    The `totals` are the matrices' dQ, and the second one counts only if `both` exist.
 
     It gives those, the second as a product that is still running, and the sum of their dS.
     """
@@ -206,7 +211,7 @@ def _sum_blocks(outputs, deltas, slabs, memory, pipelines, work, numbers, G: gl.
 def fusepass_attention_bwd_dq_dbias_sm90(
     q, d_out, exact, stats, k, v, pair, key_bias, d_q, deltas, slabs, work, numbers, P: gl.constexpr
 ):
-    """The first nine are descriptors."""
+    """dQ, δ and the partial sums of the pair bias's gradient, on Hopper. The first nine arguments are descriptors."""
     memory = new_queries(q.dtype, 2 * P.groups, P) + (
         new_tiles(q.dtype, 2 * P.stages, P.step, P.dim),
         new_tiles(q.dtype, 2 * P.stages, P.step, P.dim),
@@ -227,7 +232,10 @@ def fusepass_attention_bwd_dq_dbias_sm90(
 
 @gluon.jit
 def fusepass_attention_dbias_reduce(slabs, result, work, splits, P: gl.constexpr):
-    """One program takes a warp's 16 queries in one block of keys."""
+    """Adds up the splits' slabs into the pair bias's gradient.
+
+    One program takes a warp's 16 queries in one block of keys.
+    """
     steps, strip = gl.cdiv(work[2], P.step), gl.program_id(0)
     owner = strip // 4 // steps  # among the warpgroups of the first split
     home, first, _ = _place_of(owner // P.groups, work, P)

@@ -27,7 +27,10 @@ def new_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLU
 
 @gluon.jit
 def new_vectors(dtype: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr):
-    """A copy's target must start at a multiple of 128 bytes, which Triton sees to only in the tensor cores' layouts."""
+    """Allocates `COUNT` vectors in shared memory.
+
+    A copy's target must start at a multiple of 128 bytes, which Triton sees to only in the tensor cores' layouts.
+    """
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(0, dtype.primitive_bitwidth)
     rows = gl.allocate_shared_memory(dtype, [COUNT, 1, LENGTH], LAYOUT)
     return reinterpret(rows, dtype, [COUNT, LENGTH], UNSWIZZLED)
@@ -69,7 +72,7 @@ def next_place(place, STAGES: gl.constexpr):
 
 @gluon.jit
 def reserve(pipeline, place, BYTES: gl.constexpr):
-    """Gives the barrier that the copies into this stage are to signal."""
+    """Waits until the stage is free. Gives the barrier that the copies into this stage are to signal."""
     mbarrier.wait(pipeline[1].index(place[0]), place[1] ^ 1)
     mbarrier.expect(pipeline[0].index(place[0]), BYTES)
     return pipeline[0].index(place[0])
@@ -77,7 +80,7 @@ def reserve(pipeline, place, BYTES: gl.constexpr):
 
 @gluon.jit
 def fetch(source, at, row, column, filled, target):
-    """An axis along which the source repeats has the size 1."""
+    """Starts the TMA copy of one tile into `target`. An axis along which the source repeats has the size 1."""
     place = ()
     for axis in gl.static_range(3):
         place += (gl.minimum(at[axis], source.shape[axis] - 1),)
@@ -100,33 +103,41 @@ def pinned(tile, pipeline, place):
 
 @gluon.jit
 def release(pipeline, stage):
-    """One thread arrives for the whole warpgroup."""
+    """Marks a stage as free. One thread arrives for the whole warpgroup."""
     barrier()
     mbarrier.arrive(pipeline[1].index(stage))
 
 
 @gluon.jit
 def release_loaded(pipeline, stage):
-    """After loads that are not used yet. A barrier does not wait for those, so the next copy could overtake them."""
+    """Marks a stage as free, after loads that are not used yet.
+
+    A barrier does not wait for those, so the next copy could overtake them.
+    """
     fence_async_shared()
     release(pipeline, stage)
 
 
 @gluon.jit
 def meet(P: gl.constexpr):
-    """All the warpgroups, and the warp that copies. One barrier would do, but racecheck then reports a race."""
+    """Synchronises all the warpgroups, and the warp that copies.
+
+    One barrier would do, but racecheck then reports a race.
+    """
     for _ in gl.static_range(2):
         gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,n,n", [_MEETING, 128 * P.groups + 32], gl.int32, False, 1)
 
 
 @gluon.jit
 def pingpong_wait(G: gl.constexpr, P: gl.constexpr):
+    """Waits at warpgroup `G`'s ping-pong barrier until it may use the tensor cores."""
     if P.pingpong:
         gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [_FIRST_PINGPONG + G], gl.int32, False, 1)
 
 
 @gluon.jit
 def pingpong_arrive(G: gl.constexpr, P: gl.constexpr):
+    """Lets the next warpgroup use the tensor cores."""
     if P.pingpong:
         NEXT: gl.constexpr = _FIRST_PINGPONG + (G + 1) % P.groups
         gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [NEXT], gl.int32, False, 1)
@@ -134,11 +145,13 @@ def pingpong_arrive(G: gl.constexpr, P: gl.constexpr):
 
 @gluon.jit
 def pingpong_start(G: gl.constexpr, P: gl.constexpr):
+    """The last warpgroup lets the first one begin."""
     if P.groups == G + 1:
         pingpong_arrive(G, P)
 
 
 @gluon.jit
 def pingpong_finish(G: gl.constexpr, P: gl.constexpr):
+    """The first warpgroup takes the last arrival, so that none is left pending."""
     if G == 0:
         pingpong_wait(G, P)

@@ -60,7 +60,7 @@ def _d_scores(s, d_weights, own, block, scene, EDGE: gl.constexpr, P: gl.constex
 
 @gluon.jit
 def _key_loop(own, memory, pipelines, place, count, scene, G: gl.constexpr, P: gl.constexpr):
-    """Gives dQ without its scale, and the next place in the pipeline."""
+    """Loops over a tile's keys. Gives dQ without its scale, and the next place in the pipeline."""
     pipeline = pipelines[1]
     await_filled(pipeline, place)
     pingpong_wait(G, P)
@@ -104,7 +104,7 @@ def _sum_tiles(outputs, deltas, memory, pipelines, work, numbers, G: gl.constexp
 
 @gluon.jit
 def fusepass_attention_bwd_dq_sm90(q, d_out, exact, stats, k, v, d_q, deltas, work, numbers, P: gl.constexpr):
-    """The first seven are descriptors."""
+    """dQ and δ on Hopper. The first seven arguments are descriptors."""
     keys = new_tiles(q.dtype, P.stages, P.step, P.dim), new_tiles(q.dtype, P.stages, P.step, P.dim)
     memory, pipelines = new_queries(q.dtype, P.groups, P) + keys, (new_pipeline(1, P), new_pipeline(P.stages, P))
     sources, outputs = (q, d_out, exact, stats, k, v), (new_output(d_q, P),)

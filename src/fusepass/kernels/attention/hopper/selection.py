@@ -25,7 +25,7 @@ _MOST_ROWS = 1 << 30  # in all matrices together, so that tiles can be counted i
 def for_attend(
     problem: Problem, targets: Sequence[View], saves: bool = False, parts: Sequence[View] = ()
 ) -> Launch | None:
-    """Split-fp16 gives the `parts` of K and V."""
+    """The forward's launch, or None where the portable kernel is to run. Split-fp16 gives the `parts` of K and V."""
     split_fp16 = bool(parts)
     if not problem.program.hopper or (
         problem.dtype == torch.float32 and not (split_fp16 and problem.parts(split_fp16) == 2)
@@ -45,7 +45,7 @@ def for_attend(
 
 
 def for_key_gradients(problem: Problem, others: Sequence[View]) -> Launch | None:
-    """The `others` are dO, the statistics, δ, dK and dV."""
+    """The launch for dK and dV, or None. The `others` are dO, the statistics, δ, dK and dV."""
     if not problem.program.hopper or problem.dtype == torch.float32 or problem.groups:
         return None
     steps, views = _read_steps(problem, False), (problem.q, problem.k, problem.v, *problem.sides, *others)
@@ -56,7 +56,7 @@ def for_key_gradients(problem: Problem, others: Sequence[View]) -> Launch | None
 
 
 def for_query_gradient(problem: Problem, saved: Sequence[View], targets: Sequence[View]) -> Launch | None:
-    """The others are the arguments of `Launch.query_gradient`."""
+    """The launch for dQ, or None. The others are the arguments of `Launch.query_gradient`."""
     if not problem.program.hopper or problem.dtype == torch.float32 or problem.sides:
         return None
     steps, views = _read_steps(problem, False), (problem.q, problem.k, problem.v, *saved, targets[0])
@@ -66,7 +66,10 @@ def for_query_gradient(problem: Problem, saved: Sequence[View], targets: Sequenc
 
 
 def for_pair_gradient(problem: Problem, side: int, saved: Sequence[View], targets: Sequence[View]) -> Launch | None:
-    """Only if that side is a pair bias. The others are the arguments of `Launch.pair_gradient`."""
+    """The launch for dQ and a side's gradient, or None.
+
+    That side must be a pair bias. The others are the arguments of `Launch.pair_gradient`.
+    """
     steps = _read_steps(problem, False) if problem.program.hopper else None
     if not steps or steps.pair is not problem.sides[side] or targets[2].shape != steps.pair.distinct:
         return None
@@ -104,7 +107,10 @@ def _planned(problem: Problem, kind: str, steps: Steps, views: Sequence[View], o
 
 
 def _read_steps(problem: Problem, split_fp16: bool) -> Steps | None:
-    """None, unless there are none, or only a causal mask, or a pair bias and perhaps a key bias in bfloat16."""
+    """The call's steps as the Gluon kernels take them.
+
+    None, unless there are none, or only a causal mask, or a pair bias and perhaps a key bias in bfloat16.
+    """
     form, steps = problem.form, problem.steps()
     if form.sinks or form.dropout or len(steps) > 2:
         return None

@@ -41,7 +41,7 @@ def _start_scores(q, memory, stage, G: gl.constexpr, P: gl.constexpr):
 
 @gluon.jit
 def _bias(memory, stage, block, G: gl.constexpr, P: gl.constexpr):
-    """The two are added in half precision, as in the portable kernels."""
+    """One block's pair bias plus the key bias. The two are added in half precision, as in the portable kernels."""
     bias = 0.0
     if P.pair_steps:
         bias = memory[3].index(block * P.stacked + G % P.stacked).load(sums_layout(P.step))
@@ -79,7 +79,10 @@ def _faded(state, weighed, numbers, SHIFTS: gl.constexpr, P: gl.constexpr):
 
 @gluon.jit
 def _start_values(weights, state, memory, stage, SHIFTS: gl.constexpr, G: gl.constexpr, P: gl.constexpr):
-    """A long fp32 sum is kept out of the tensor cores, where it would drift towards zero."""
+    """Starts the product of a block's weights and V.
+
+    A long fp32 sum is kept out of the tensor cores, where it would drift towards zero.
+    """
     stage, total = stage * P.matrices + G // P.stacked, no_sums(P.dim) if P.split_fp16 else state[0]
     started = (start_product(weights, memory[2], stage, total, False, not P.split_fp16),)
     if not SHIFTS:
@@ -102,7 +105,7 @@ def _absorbed(started, state, P: gl.constexpr):
 
 @gluon.jit
 def key_loop(q, memory, pipeline, place, count, scene, SHIFTS: gl.constexpr, G: gl.constexpr, P: gl.constexpr):
-    """Gives the state, and the next place in the pipeline.
+    """Runs the online softmax over a tile's keys. Gives the state, and the next place in the pipeline.
 
     A step starts the product with a block's values, and the next block's scores. `P.order` says how: "together";
     "apart", which needs the fewest registers; or "overlapped", where the softmax runs while the values are multiplied.

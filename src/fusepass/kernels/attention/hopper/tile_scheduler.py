@@ -17,7 +17,7 @@ def run_length(work, P: gl.constexpr):
 
 @gluon.jit
 def key_steps(first, work, P: gl.constexpr):
-    """For the tile that begins with this query."""
+    """The number of key blocks for the tile that begins with the query `first`."""
     return gl.cdiv(gl.minimum(work[2], first + P.rows + work[3]) if P.causal else work[2], P.step)
 
 
@@ -30,14 +30,14 @@ def _scheduled_tile(number):
 
 @gluon.jit
 def even_share(total, shares, share):
-    """Its first number and its end."""
+    """The range [first, end) of tiles for one of `shares` equal parts."""
     first = total // shares * share + gl.minimum(share, total % shares)
     return first, first + total // shares + (share < total % shares).to(gl.int32)
 
 
 @gluon.jit
 def own_tiles(work, P: gl.constexpr):
-    """The first number and the end.
+    """The range [first, end) of this program's tile numbers.
 
     With a pair bias a program keeps to one block of queries. The others in its group take the other blocks of the same
     matrices at the same time, so that K and V come from memory once.
@@ -81,7 +81,7 @@ def _by_length(number, matrices, blocks):
 
 @gluon.jit
 def run_at(run, work, OWNS_KEYS: gl.constexpr, P: gl.constexpr):
-    """The outer coordinates of its first tile, and its first row."""
+    """The outer coordinates of a run's first tile, and its first row."""
     sizes, blocks = work[0], gl.cdiv(work[1], P.rows)
     if P.pair_steps:
         outer, last, block = run, gl.to_tensor(0), gl.program_id(0) % blocks

@@ -9,7 +9,7 @@ import torch
 
 
 class Tiles(NamedTuple):
-    """`Plan` explains them."""
+    """A Gluon kernel's tile sizes and pipeline depths. `Plan` explains the fields."""
 
     step: int
     stacked: int
@@ -22,7 +22,10 @@ class Tiles(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A program owns `rows`, which are queries in the forward, and loops over the other length."""
+    """The sizes of one launch.
+
+    A program owns `rows`, which are queries in the forward, and loops over the other length.
+    """
 
     matrices: int
     rows: int
@@ -72,7 +75,7 @@ _TABLE = {
 
 
 def kind_of(dtype: torch.dtype, saves: bool) -> str:
-    """Of a forward in half precision without a pair bias."""
+    """The table's key for a forward in half precision without a pair bias."""
     return "saving" if saves else "unshifted" if dtype == torch.bfloat16 else "shifted"
 
 

@@ -58,7 +58,10 @@ def fusepass_trimul_bmm_bwd(
 def fusepass_trimul_bmm_bwd_bf16(
     a, b, dt, da, db, pitch, INCOMING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
 ):
-    """A plane's two products run side by side, so that dt comes from memory once."""
+    """da and db from dt, for bf16 planes.
+
+    A plane's two products run side by side, so that dt comes from memory once.
+    """
     count = tl.cdiv(pitch, ROWS) * tl.cdiv(pitch, COLUMNS)
     at, tile = (tl.program_id(0) // (2 * count)).to(tl.int64) * (pitch * pitch), tl.program_id(0) % (2 * count)
     if tile < count:
@@ -71,14 +74,20 @@ def fusepass_trimul_bmm_bwd_bf16(
 
 
 def product_parts(layout: Layout) -> int:
-    """Of dt. A model in fp16 may contract in fp32, so dt needs that range even there."""
+    """The number of parts into which dt is split.
+
+    A model in fp16 may contract in fp32, so dt needs that range even there.
+    """
     return layout.plan.parts + layout.plan.scaled
 
 
 def bmm_bwd(
     program: Program, a: Buffer, b: Buffer, dt: Buffer, da: Buffer, db: Buffer, layout: Layout, table: Buffer | None
 ) -> None:
-    """The fallback passes the `table`, and a and b in fp32. Its b may lie in db, which is written last."""
+    """Launches the products that give da and db from dt.
+
+    The fallback passes the `table`, and a and b in fp32. Its b may lie in db, which is written last.
+    """
     incoming, parts = layout.form.incoming, product_parts(layout)
 
     def multiply(a: torch.Tensor, b: torch.Tensor, dt: torch.Tensor, da: torch.Tensor, db: torch.Tensor) -> None:

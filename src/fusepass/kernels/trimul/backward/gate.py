@@ -19,7 +19,9 @@ def fusepass_trimul_out_gate_bwd(
     dy, t, eps, x, x_eps, logits, keep, weights, table, record, d_update, d_logits, n, pitch, area,
     KEEP_BY_CHANNEL: tl.constexpr, OURS: tl.constexpr, TOKENS: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """`d_update` is None where it would be a copy of dy.
+    """From dy to the gradients of the output layer's result and of the output gate's logits.
+
+    `d_update` is None where it would be a copy of dy.
 
     A gate that comes first is left to `fusepass_trimul_layer_norm_bwd`.
     """
@@ -50,7 +52,10 @@ def fusepass_trimul_in_gate_bwd(
     da, db, x, eps, weights, table, record, d_sides, batch, n, pitch, delays,
     MASKS: tl.constexpr, SELECT: tl.constexpr, TOKENS: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """`d_sides` has a column for each packed row of the four layers. da lacks the scale of b's planes, and db a's."""
+    """From da and db to the gradients of the four input layers' results.
+
+    `d_sides` has a column for each packed row of the four layers. da lacks the scale of b's planes, and db a's.
+    """
     stagger(delays)
     tile = locate(tl.program_id(0), n, pitch, None, TOKENS)
     in_gate_bwd_tile(da, db, x, eps, weights, table, record, d_sides, tile, batch, pitch, None, MASKS, SELECT, P)

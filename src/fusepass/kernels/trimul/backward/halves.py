@@ -48,7 +48,7 @@ class _Half(Stages):
         return [self.results[name] for name in self.kinds]
 
     def result(self, name: str) -> Buffer | None:
-        """Allocates it, if it is wanted."""
+        """Allocates the gradient of this name, if it is wanted."""
         if name in self.kinds:
             self.results[name] = self.program.empty(*self.kinds[name])
         return self.results.get(name)
@@ -58,7 +58,7 @@ class _Half(Stages):
         return Record(normed, self.program.empty(self.layout.pairs(2), torch.float32))
 
     def wgrad(self, layers: tuple[str, ...], gradients: tuple[Buffer, ...], normed: Buffer, width: Width) -> None:
-        """Frees `normed`."""
+        """Launches the partial sums of these layers' wanted weight and bias gradients, and frees `normed`."""
         layout, names = self.layout, [f"{layer}_{kind}" for layer in layers for kind in ("weight", "bias")]
         if wanted := [name for name in names if name in self.kinds]:
             tile = tiles.wgrad(width, self.plan, self.program.capability)
@@ -94,7 +94,10 @@ class _Half(Stages):
         gate: tuple[Buffer | Pairs | None, Buffer | None] = (None, None),
         added: Pairs | None = None,
     ) -> None:
-        """`gate` is the logits of a gate that comes first, and their gradient."""
+        """Launches the backward of a norm and of the layers that read it.
+
+        `gate` is the logits of a gate that comes first, and their gradient.
+        """
         layout, to_input, ours = self.layout, norm == "norm", self.form.has_front
         wanted = [name for name in (f"{norm}_weight", f"{norm}_bias") if name in self.kinds]
         if not (wanted or result or gate[1]):

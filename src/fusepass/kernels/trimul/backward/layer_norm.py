@@ -110,7 +110,10 @@ def fusepass_trimul_layer_norm_bwd(
     gradients, plain, table, source, moments, logits, d_logits, added, result, sums, batch, n, pitch, area,
     S: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """`logits` are those of a gate that comes first. `added` is the result's gradient by another path."""
+    """One tile's gradient of a norm's input, and its share of dγ and dβ.
+
+    `logits` are those of a gate that comes first. `added` is the result's gradient by another path.
+    """
     tile = locate(tl.program_id(0), n, pitch, None, S.tokens)
     part_size = batch.to(tl.int64) * S.size * area
     mean = tl.load(moments + 2 * tile.pair, tile.valid, 0.0)[:, None]

@@ -13,7 +13,10 @@ _LARGEST_PART = tl.constexpr(2.0**124)
 
 @triton.jit
 def _split(value, DTYPE: tl.constexpr, PARTS: tl.constexpr):
-    """An inf goes to the last part, which multiplies only the other operand's first. Elsewhere it would give NaN."""
+    """A value as `PARTS` parts of this dtype.
+
+    An inf goes to the last part, which multiplies only the other operand's first. Elsewhere it would give NaN.
+    """
     parts = ()
     for part in tl.static_range(tl.constexpr(PARTS - 1)):
         parts += (tl.clamp(value.to(tl.float32), -_LARGEST_PART, _LARGEST_PART).to(DTYPE),)
@@ -31,7 +34,7 @@ def load_parts(pointers, part_stride, inside, PARTS: tl.constexpr):
 
 @triton.jit
 def add_product(total, left, right, PARTS: tl.constexpr):
-    """`right` is a tuple of at most `PARTS` parts."""
+    """total + left · right. `right` is a tuple of at most `PARTS` parts."""
     parts = _split(left, right[0].dtype, PARTS)
     partial = tl.zeros_like(total) if PARTS == 3 else total  # tensor cores truncate what they add to a large sum
     for order in tl.static_range(tl.constexpr(PARTS - 1), -1, -1):

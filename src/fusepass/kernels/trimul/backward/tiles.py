@@ -35,7 +35,7 @@ _THREE_PARTS = Tile(128, 128, 64 if triton.__version__.startswith("3.6.") else 3
 
 
 def out_gate_bwd(plan: Plan, capability: int) -> tuple[int, int | None]:
-    """Tokens and registers. 168 lets three programs share a multiprocessor."""
+    """That kernel's tokens per tile and its register limit. 168 lets three programs share a multiprocessor."""
     light = plan.parts == 1 and plan.hidden.chunks == 1
     return plan.output_tokens, 168 if capability == 90 and light else None
 
@@ -46,7 +46,7 @@ def in_gate_bwd(plan: Plan, capability: int) -> tuple[int, int | None]:
 
 
 def layer_norm_bwd(width: Width, plan: Plan, capability: int) -> Tile:
-    """Its rows are tokens. A token that fits one tile is written once."""
+    """That kernel's tile, whose rows are tokens. A token that fits one tile is written once."""
     if capability != 90:
         tile = _SMALL
     elif plan.plain_parts > 1:

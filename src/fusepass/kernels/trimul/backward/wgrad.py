@@ -59,7 +59,10 @@ class Total:
 
 @triton.jit(do_not_specialize=["pairs", "share"])
 def fusepass_trimul_wgrad(gradients, normed, shares, pairs, share, S: tl.constexpr):
-    """Programs that read the same `share` of the pairs are neighbours, and meet in L2."""
+    """One tile of gradientᵀ · input, summed over a share of the pairs.
+
+    Programs that read the same `share` of the pairs are neighbours, and meet in L2.
+    """
     ROWS: tl.constexpr = S.tile_rows
     COLUMNS: tl.constexpr = S.tile_columns
     ACROSS: tl.constexpr = (S.padded + COLUMNS - 1) // COLUMNS
@@ -108,7 +111,7 @@ def _add_up(result, source, count, T: tl.constexpr):
 
 @triton.jit(do_not_specialize=["share_count", "sum_count"])
 def fusepass_trimul_wgrad_reduce(results, shares, share_count, sums, sum_count, TOTALS: tl.constexpr):
-    """Each row of the grid gives one of the `results`."""
+    """Adds up the shares into the parameters' gradients. Each row of the grid gives one of the `results`."""
     for job in tl.static_range(tl.constexpr(len(results))):
         if tl.program_id(1) == job and tl.program_id(0) * TOTALS[job].block < TOTALS[job].rows * TOTALS[job].columns:
             if TOTALS[job].of_norm:

@@ -33,12 +33,18 @@ _SQUARE = tl.constexpr(64)  # pairs along each side of a tile of the masks' or t
 
 
 def block_edge(pitch: int) -> int:
-    """With five blocks each way, the workspace is about as large as a t in fp16, which it follows."""
+    """The edge of the square blocks of pairs in which the fallback works.
+
+    With five blocks each way, the workspace is about as large as a t in fp16, which it follows.
+    """
     return plan.round_up(-(-pitch // 5), plan.PITCH_STEP)
 
 
 def workspace_size(pitch: int, hidden: int) -> int:
-    """In fp32: a block's t and what Wo multiplies, as [H, edge, edge], and then its a and b, as [H, edge, pitch]."""
+    """The workspace's size in fp32 elements.
+
+    It holds a block's t and what Wo multiplies, as [H, edge, edge], and then its a and b, as [H, edge, pitch].
+    """
     edge = block_edge(pitch)
     return 2 * hidden * edge * (edge + pitch)
 
@@ -192,7 +198,9 @@ def fusepass_trimul_fallback_fwd(
     FOLLOWS: tl.constexpr, HAS_BACK: tl.constexpr, KEEP_BY_CHANNEL: tl.constexpr, MASKS: tl.constexpr,
     SELECT: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """Without x, t is given. With x, it is None or the planes that the backward reads. Any grid will do.
+    """Computes the forward again in fp32, if a range check asks for it.
+
+    Without x, t is given. With x, it is None or the planes that the backward reads. Any grid will do.
 
     If it `FOLLOWS`, it may start before the last kernel has ended.
     """

@@ -14,7 +14,10 @@ DEPTH = tl.constexpr(32)
 
 @triton.jit
 def add_product(total, left, right):
-    """At fp32's accuracy and range. Tensor cores truncate what they add, and Triton would move a `+` into them."""
+    """total + left · right, at fp32's accuracy and range.
+
+    Tensor cores truncate what they add, and Triton would move a `+` into them.
+    """
     return tl.fma(tl.dot(left, right, input_precision="tf32x3"), tl.full(total.shape, 1.0, tl.float32), total)
 
 

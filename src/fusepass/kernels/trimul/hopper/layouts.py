@@ -31,7 +31,10 @@ def left_operand(columns: int) -> Any:
 
 @gluon.constexpr_function
 def in_runs(columns: int, run: int) -> Any:
-    """Of a transposed accumulator, [columns, 64]. Four threads share each of the 64, taking turns at `run` columns."""
+    """The layout of a transposed accumulator, [columns, 64].
+
+    Four threads share each of the 64, taking turns at `run` columns.
+    """
     steps = [[1 << bit, 0] for bit in range(columns.bit_length() - 1)]
     at = run.bit_length() - 1
     registers, lanes = [*steps[:at], [0, 8], *steps[at + 2 :]], [*steps[at : at + 2], [0, 1], [0, 2], [0, 4]]

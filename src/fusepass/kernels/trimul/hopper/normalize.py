@@ -20,7 +20,10 @@ from fusepass.kernels.trimul.tokens import locate_some, token_pointers
 
 @gluon.constexpr_function
 def _group_layout(run: int, tokens: int) -> Any:
-    """Few threads share a token. Those that store together are four rows apart, and so in different banks."""
+    """The register layout of a group of tokens.
+
+    Few threads share a token. Those that store together are four rows apart, and so in different banks.
+    """
     width = 64 if tokens < 32 and run == 8 else 32  # the channels that they take at once
     steps, rows = [1 << bit for bit in range(6)], [[0, step] for step in (4, 1, 2, 8, 16, 32) if step < tokens]
     threads = [[step, 0] for step in steps if run <= step < width] + rows
@@ -52,7 +55,7 @@ def _copy_group(staged, slot, x, channels, located):
 
 @gluon.jit
 def _prefetch_group(x, index, group, tiles, n, pitch, P: gl.constexpr, T: gl.constexpr):
-    """Into L2. Each thread asks for the lines of a share of one token."""
+    """Prefetches a group of tokens into L2. Each thread asks for the lines of a share of one token."""
     SHARES: gl.constexpr = 128 // T.group
     ASM: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
     thread = gl.arange(0, 128, FLAT)
@@ -64,7 +67,7 @@ def _prefetch_group(x, index, group, tiles, n, pitch, P: gl.constexpr, T: gl.con
 
 @gluon.jit
 def _store_group(z, chunks, place, P: gl.constexpr, T: gl.constexpr):
-    """`place` counts the groups of all stages."""
+    """Writes a normalised group of tokens into the pipeline. `place` counts the groups of all stages."""
     for step in gl.static_range(len(chunks)):
         parts = split(chunks[step], z[0].dtype, P.parts)
         for part in gl.static_range(len(parts)):

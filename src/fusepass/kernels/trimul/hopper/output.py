@@ -71,7 +71,7 @@ def _start_product(operand, layer, block):
 
 @gluon.jit
 def _take_logits(staged, logits, index, block, step, tiles, area, RUN: gl.constexpr, P: gl.constexpr):
-    """One block of a last gate's. The copy of the next begins."""
+    """Takes one block of a last gate's logits from shared memory. The copy of the next begins."""
     async_copy.wait_group(0)
     barrier()
     raw = transposed_in_order(staged.permute((1, 0)).load(accumulator(ROWS)), RUN)

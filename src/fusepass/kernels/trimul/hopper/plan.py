@@ -32,13 +32,16 @@ _ROLES = {
 
 
 def _takes(program: Program, layout: Layout, x: Pairs) -> bool:
-    """x is read 16 bytes at a time. Triton knows a stride to be even only if it is a multiple of 16."""
+    """Whether the Gluon kernels take this x.
+
+    x is read 16 bytes at a time. Triton knows a stride to be even only if it is a multiple of 16.
+    """
     aligned = program.is_aligned(x.data) and x.channel_stride == 1 and not any(stride % 16 for stride in x[1:4])
     return program.hopper and aligned and layout.batch * layout.area >= FEWEST_PAIRS
 
 
 def roles(program: Program, layout: Layout, x: Pairs | None) -> Roles | None:
-    """For `fusepass_trimul_in_fwd_sm90`."""
+    """The warpgroups' settings for `fusepass_trimul_in_fwd_sm90`, or None where it does not apply."""
     fits = x and layout.hidden in (128, 256) and _takes(program, layout, x)
     return _ROLES.get((layout.dim, layout.plan.parts)) if fits else None
 
