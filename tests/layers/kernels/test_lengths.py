@@ -68,7 +68,7 @@ FORMS = {
 
 def documented(form):
     """For 100 lengths and for any, in inference and then in training."""
-    page = (ROOT / "docs" / "sizes.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "dev" / "sizes.md").read_text(encoding="utf-8")
     return list(map(int, re.search(rf"^\| {form} \|([\d |]*)\|$", page, re.MULTILINE)[1].split("|")))
 
 
