@@ -24,7 +24,7 @@ Inspector = Callable[[GraphModule, Options], list[Site]]
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What would fuse on a GPU if `model` were compiled and called with these arguments. It needs no GPU.
 
-    The model runs once, eagerly, in the caller's grad and autocast modes. The model, its arguments and the random
+    The model runs eagerly, in the caller's grad and autocast modes. The model, its arguments and the random
     state are put back afterwards. A model that is compiled already lends its options, and if only parts of it are,
     the report is of those.
     """

@@ -210,7 +210,7 @@ def test_precision(handed_over, torch_says, option, exact):
     block, args = Block(plain), pair(leading=())
     expected = block(*args)
     with matmul_precision(torch_says), fusepass.record() as report:
-        result = torch.compile(block, backend="fusepass", options={**OPTIONS, "fusepass._torch.precision": option})(
+        result = torch.compile(block, backend="fusepass", options={**OPTIONS, "fusepass.precision": option})(
             *args
         )
     error = relative_error(result, expected)

@@ -23,7 +23,7 @@ __all__ = ["Check", "Verification", "verify"]
 def verify(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verification:
     """Checks each site that fuses in this call against eager and float64, and on a GPU times it beside inductor.
 
-    The model runs once, eagerly, in the caller's grad and autocast modes, and each site gets the tensors that it has
+    The model runs eagerly, in the caller's grad and autocast modes, and each site gets the tensors that it has
     there. The model, its arguments and the random state are put back afterwards. A model that is compiled already
     lends its options, and if only parts of it are, those are checked. CPU tensors go through Triton's interpreter,
     which is slow: keep them small.
