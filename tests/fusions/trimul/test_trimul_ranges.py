@@ -331,3 +331,11 @@ def test_at_full_size(dim, precision, gate, fell_back):
             assert fell_back.pop() != (name in ORDINARY), name
     for change in (ORDINARY["padded"], EXTREMES["gates closed"], EXTREMES["tiny x before large weights"]):
         check_gradients(change(make()), precision, gate=gate)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dim", "hidden"), [(160, 16), (330, 8), (8, 330)])
+def test_widths_whose_padding_fills_a_chunk_of_the_fallbacks(dim, hidden, fell_back):
+    given = scaled(x=1e-8)(unbiased(2, dim, hidden, leading=(1,)))
+    check_gradients(given, "highest")
+    assert fell_back == [True]

@@ -249,7 +249,7 @@ def normalized_input(x, tile, eps, table, record, amplify, DTYPE: tl.constexpr, 
             mean, squares = merge_moments(mean, squares, held[step], step * W.chunk, REFINE, W)
             largest = merge_largest(largest, held[step], amplify)
     else:
-        for first in range(0, W.padded, W.chunk):
+        for first in range(0, W.size, W.chunk):  # the fallback's last chunks may be all padding
             chunk = _input_channels(x, starts, tile.valid, first, W.chunk, W).T
             mean, squares = merge_moments(mean, squares, chunk, first, REFINE, W)
             largest = merge_largest(largest, chunk, amplify)
