@@ -210,9 +210,7 @@ def test_precision(handed_over, torch_says, option, exact):
     block, args = Block(plain), pair(leading=())
     expected = block(*args)
     with matmul_precision(torch_says), fusepass.record() as report:
-        result = torch.compile(block, backend="fusepass", options={**OPTIONS, "fusepass.precision": option})(
-            *args
-        )
+        result = torch.compile(block, backend="fusepass", options={**OPTIONS, "fusepass.precision": option})(*args)
     error = relative_error(result, expected)
     assert report.fused and (error < 5e-6 if exact else 2e-5 < error < 1e-3)
 
