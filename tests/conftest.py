@@ -7,15 +7,10 @@ import torch
 from filelock import FileLock, Timeout
 from helpers.memory import poisoning
 
-from fusepass.kernels.attention import backward as attention_backward
-from fusepass.kernels.attention import forward as attention_forward
 from fusepass.kernels.attention import tuning
-from fusepass.kernels.runtime import hopper
-from fusepass.kernels.runtime.program import Program, programmed
+from fusepass.kernels.runtime import hopper, launch_plan
+from fusepass.kernels.runtime.launch_plan import LaunchPlan
 from fusepass.kernels.trimul import plan
-from fusepass.ops import _attention, _conv1d, _segments_bounds, _trimul, _var_mean
-
-BUILDERS = {module: module._programs() for module in (_conv1d, _segments_bounds, _trimul, _var_mean)}
 
 
 def pytest_collection_modifyitems(items):
@@ -25,20 +20,16 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
-def forget_programs(monkeypatch):
-    """So that no call runs a program built under other patches."""
-    programs = programmed(attention_forward.forward.__wrapped__), programmed(attention_backward.backward.__wrapped__)
-    monkeypatch.setattr(_attention, "_programs", lambda: programs)
-    for module, builders in BUILDERS.items():
-        fresh = type(builders)(*(programmed(builder.__wrapped__) for builder in builders))
-        monkeypatch.setattr(module, "_programs", lambda fresh=fresh: fresh)
+def forget_plans(monkeypatch):
+    """So that no call replays a launch plan that was made under other patches."""
+    monkeypatch.setattr(launch_plan, "_plans", {})
 
 
 @pytest.fixture(autouse=True)
 def fresh_state(monkeypatch):
     for name in ("DISABLE", "PRECISION", "FORCE", "INTERPRET"):
         monkeypatch.delenv(f"FUSEPASS_{name}", raising=False)
-    forget_programs(monkeypatch)
+    forget_plans(monkeypatch)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # eager's convolutions are the yardstick
     torch.compiler.reset()
     torch.manual_seed(0)
@@ -92,7 +83,7 @@ def portably():
     def run(call):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(hopper, "runs_on", lambda *device: False)
-            forget_programs(patch)
+            forget_plans(patch)
             return call()
 
     return run
@@ -101,11 +92,11 @@ def portably():
 @pytest.fixture
 def launches(monkeypatch):
     """The names of our kernels, as they are launched."""
-    names, launch = [], Program.launch
+    names, launch = [], LaunchPlan.launch
 
     def noting(program, kernel, *args, **options):
         program.call(lambda: names.append(kernel.__name__))
         launch(program, kernel, *args, **options)
 
-    monkeypatch.setattr(Program, "launch", noting)
+    monkeypatch.setattr(LaunchPlan, "launch", noting)
     return names

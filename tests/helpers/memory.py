@@ -12,9 +12,9 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from fusepass._torch.strides import reach
 from fusepass.kernels.runtime import interpreter
-from fusepass.kernels.runtime.program import Program, programmed
+from fusepass.kernels.runtime.launch_plan import LaunchPlan, planned
 
-_empty = Program.empty
+_empty = LaunchPlan.empty
 _filling = [True]
 
 
@@ -30,7 +30,7 @@ def poisoning():
         program.call(_poison, buffer := _empty(program, *args))
         return buffer
 
-    return mock.patch.object(Program, "empty", empty)
+    return mock.patch.object(LaunchPlan, "empty", empty)
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def _apart(program, *kinds):
 
 def separate_workspaces():
     """Each gets an allocation of its own, so that no overrun can hide in its neighbour."""
-    return mock.patch.object(Program, "vectors", _apart)
+    return mock.patch.object(LaunchPlan, "vectors", _apart)
 
 
 @contextmanager
@@ -94,7 +94,7 @@ def _copy(x, y, reads, writes):
     tl.store(y + at, tl.load(x + at, at < reads), at < writes)
 
 
-@programmed
+@planned
 def faulty_copy(program, buffers, reads, writes, programs=1):
     """Copies so many elements of a vector into one of five, right or wrong."""
     y = program.empty([5], torch.float32)

@@ -19,7 +19,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import MockTensor, create_function_from_signature
 
 from fusepass._torch import cuda
-from fusepass.kernels.runtime import hopper, program
+from fusepass.kernels.runtime import hopper, launch_plan
 from fusepass.kernels.runtime.launcher import Descriptor, as_compiled, replaced
 from fusepass.kernels.runtime.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 
@@ -58,14 +58,14 @@ def recording(chip, gluon=False):
     launches = []
 
     def launch(self, kernel, grid, *args, **options):
-        launches.append(Launch(kernel, args, program.DEFAULT_OPTIONS | options))
+        launches.append(Launch(kernel, args, launch_plan.DEFAULT_OPTIONS | options))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(program, "capability", lambda device: chip)
-        patch.setattr(program, "processors", lambda device: PROCESSORS)
+        patch.setattr(launch_plan, "capability", lambda device: chip)
+        patch.setattr(launch_plan, "processors", lambda device: PROCESSORS)
         patch.setattr(hopper, "runs_on", lambda *device: gluon)
-        patch.setattr(program.Program, "launch", launch)
-        patch.setattr(program.Program, "call", lambda *args: None)
+        patch.setattr(launch_plan.LaunchPlan, "launch", launch)
+        patch.setattr(launch_plan.LaunchPlan, "call", lambda *args: None)
         patch.setattr(cuda, "layout_check", lambda tensors: lambda *others: False)  # no program is used twice
         yield launches
 
@@ -81,7 +81,7 @@ def _binder(kernel, chip):
 
 
 def _bound(launch, chip):
-    arguments = replaced(as_compiled(launch.args), program.Buffer, lambda buffer: MockTensor(buffer.meta.dtype))
+    arguments = replaced(as_compiled(launch.args), launch_plan.Buffer, lambda buffer: MockTensor(buffer.meta.dtype))
     arguments = replaced(arguments, Descriptor, Descriptor.for_triton)
     return _binder(launch.kernel, chip)(*arguments, **launch.options)
 
@@ -101,12 +101,12 @@ def _specialised(launch, chip):
 def compiled(launch, chip):
     """All the way to a cubin."""
     source, options = _specialised(launch, chip)
-    with program.compiling(launch.kernel):
+    with launch_plan.compiling(launch.kernel):
         return triton.compile(source, _backend(chip).target, vars(options))
 
 
 def as_launched(launch, chip):
-    """Compiled a second time where `program.launch_slowly` would do so."""
+    """Compiled a second time where `launch_plan.launch_slowly` would do so."""
     kernel = compiled(launch, chip)
     return (
         compiled(launch._replace(options=launch.options | WITHOUT_DESCRIPTORS), chip) if is_at_risk(kernel) else kernel

@@ -12,13 +12,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fusepass
 from fusepass.backend.driver import fuse
-from fusepass.kernels.runtime import hopper, program
+from fusepass.kernels.runtime import hopper, launch_plan
 from fusepass.options import Options
 from fusepass.report import publish
 from helpers.memory import unpoisoned
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-GLUON = hopper.runs_on(DEVICE, program.capability(torch.device(DEVICE)))
+GLUON = hopper.runs_on(DEVICE, launch_plan.capability(torch.device(DEVICE)))
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 FLOOR = {FP32: 5e-6, FP16: 3e-4, BF16: 2e-3}
 TF32_ERROR = 1e-3  # stands in for twice eager's error at "high", since a CPU, or a small product, never uses TF32

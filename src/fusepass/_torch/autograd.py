@@ -106,3 +106,8 @@ def release_saved_tensors(ctx: Any) -> None:
     """Lets a backward free each of them once it is done with it, unless the graph is retained."""
     if not torch.compiler.is_dynamo_compiling():  # compiled autograd cannot trace the call, and would warn
         ctx.maybe_clear_saved_tensors()
+
+
+def no_gradient(like: torch.Tensor) -> torch.Tensor | None:
+    """What a backward gives for an input whose gradient it has put elsewhere. Compiled autograd cannot add None."""
+    return like.new_zeros(()).expand_as(like) if torch.compiler.is_dynamo_compiling() else None

@@ -43,13 +43,6 @@ def add_to_cache_key(compiler: Any, entry: str, key: str) -> None:
     compiler.config[_KEYED] = {**compiler.config.get(_KEYED, getattr(config, _KEYED)), entry: key}
 
 
-def has_default_settings(compiler: Any) -> bool:
-    """Whether the user has asked inductor for no mode, no option and no CUDA graphs."""
-    from torch._inductor import config
-
-    return compiler.config.keys() <= {_KEYED} and not config.triton.cudagraphs
-
-
 def fallback_random(options: dict[str, Any]) -> bool:
     from torch._inductor import config
 

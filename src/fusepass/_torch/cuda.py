@@ -1,4 +1,8 @@
-"""The quick ways to a device, a stream, new memory and a check of layouts, as inductor's own code takes them."""
+"""The current GPU, its stream, and a check of layouts, as inductor's own code gets them.
+
+On a host-bound step (ESMFold's block, Llama, T5), `torch.cuda`'s functions for the first two would add 4 to 7%, and a
+check of layouts in Python 2 to 3%.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-
-
-def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
-    """Inductor's `empty_strided`, which skips the dispatcher. On a GPU it allocates on the current one."""
-    guards = torch._C._dynamo.guards
-    return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def current_gpu() -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -58,27 +57,9 @@ def below_autograd() -> AbstractContextManager[Any]:
     return torch._C._AutoDispatchBelowAutograd()
 
 
-_PLAIN_CUDA = functools.reduce(
-    torch._C.DispatchKeySet.add,
-    ("ADInplaceOrView", "AutogradCUDA", "AutocastCUDA"),
-    torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA),
-)
-
-
-def go_straight_to_cuda(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether no mode, subclass, transform or lazy negation stands between an op on them and its CUDA kernel."""
-    keys = map(torch._C._dispatch_keys, tensors)
-    return not torch._C._len_torch_dispatch_stack() and all(map(_PLAIN_CUDA.__eq__, keys))
-
-
 def is_observed() -> bool:
     """Whether a dispatch mode or the profiler expects to see each op."""
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._autograd._profiler_enabled()
-
-
-def skips_autograd() -> bool:
-    """Whether the dispatcher now passes over autograd kernels, as in inference mode and inside another op."""
-    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
 
 
 def has_lazy_values(tensors: Sequence[torch.Tensor]) -> bool:

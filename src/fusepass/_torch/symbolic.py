@@ -24,6 +24,15 @@ def hint(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
 
 
+def guarded(number: Any) -> Any:
+    """A plain number. In code that Dynamo traces with dynamic shapes it may be symbolic, and then gets a guard."""
+    if not torch.compiler.is_dynamo_compiling():
+        return number
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(number)
+
+
 def is_settled(condition: Any) -> bool:
     """Whether a bool or a SymBool is the same for all the sizes that the graph may get."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true

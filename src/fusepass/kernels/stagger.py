@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusepass.kernels.runtime.program import Program
+from fusepass.kernels.runtime.launch_plan import LaunchPlan
 
 
 class Stagger(NamedTuple):
@@ -19,7 +19,7 @@ class Stagger(NamedTuple):
     spread_ns: int
 
 
-def plan_stagger(program: Program, grid: int, registers: int | None, spread_ns: int) -> Stagger:
+def plan_stagger(program: LaunchPlan, grid: int, registers: int | None, spread_ns: int) -> Stagger:
     """For programs of four warps. A grid of under two waves would only start late."""
     wave = program.processors * (512 // (registers or 256))
     pays = spread_ns > 0 and grid >= 2 * wave

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fusepass._torch.precision import check_precision
-from fusepass.ops._attention import LONGEST, UNLIMITED, WIDEST, Change, call
+from fusepass.kernels.attention.spec import LONGEST, UNLIMITED, WIDEST, Step
+from fusepass.ops._attention import call
 from fusepass.ops._checks import broadcasts, check_can_run, check_dense, check_float
 from fusepass.ops._snapshot import snapshot
 
@@ -83,11 +84,11 @@ def attention(
         return tensor.unsqueeze(-3) if tensor.shape[-3] == 1 else tensor.unflatten(-3, (-1, heads_share))
 
     scale = 1 / math.sqrt(dim) if scale is None else float(scale)
-    changes = [] if softcap is None else [Change("cap", float(softcap))]
-    changes += [Change("add", 1.0, lined_up(tensor)) for tensor in biases]
+    steps = [] if softcap is None else [Step("cap", float(softcap))]
+    steps += [Step("add", 1.0, lined_up(tensor)) for tensor in biases]
     band = _band(causal, window, keys - queries)
     if mask is not None or band is not None:
-        changes.append(Change("fill", -math.inf, None if mask is None else lined_up(mask), False, band))
+        steps.append(Step("fill", -math.inf, None if mask is None else lined_up(mask), False, band))
     q, k, v = (
         lined_up(_expanded(query, outer)),
         lined_up(_expanded(key, shared), 1),
@@ -97,14 +98,14 @@ def attention(
         q,
         k,
         v,
-        changes,
+        steps,
         scale=scale if softcap is None else scale / softcap,
         sinks=None if sinks is None else lined_up(sinks[..., None, None]),
         dropout=float(dropout),
         rounds=True,
         precision=precision,
         order=range(q.ndim),
-        differentiable=differentiable,
+        trains=differentiable,
     )
     return result if result.ndim == len(scores) else result.view(*outer, queries, value.shape[-1])
 

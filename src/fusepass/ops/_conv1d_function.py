@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass.kernels.conv1d.spec import MOST_TAPS, WIDEST_GROUP
+from fusepass.kernels.conv1d.spec import MOST_DILATION, MOST_TAPS, WIDEST_GROUP, Spec
 from fusepass.ops import _conv1d
 from fusepass.ops._checks import check_can_run, check_dense, check_float, is_integer
 from fusepass.ops._snapshot import snapshot
@@ -43,8 +43,8 @@ def conv1d(
     """
     _check_tensors(x, weight, bias)
     weight = weight.unsqueeze(1) if weight.ndim == 2 else weight
-    if not is_integer(dilation) or not 1 <= dilation <= _conv1d.MOST_DILATION:
-        raise ValueError(f"dilation must be an integer from 1 to {_conv1d.MOST_DILATION}, not {dilation!r}")
+    if not is_integer(dilation) or not 1 <= dilation <= MOST_DILATION:
+        raise ValueError(f"dilation must be an integer from 1 to {MOST_DILATION}, not {dilation!r}")
     if activation not in (None, "silu"):
         raise ValueError(f"activation must be None or 'silu', not {activation!r}")
     if channels_last is not None and not isinstance(channels_last, bool):
@@ -61,11 +61,11 @@ def conv1d(
     operands = [x, weight] if bias is None else [x, weight, bias]
     order = (0, 2, 1) if channels_last else (0, 1, 2)
     silu = activation == "silu"
-    form = _conv1d.form(dilation=dilation, flipped=False, silu=silu, skips_padding=True, dtype=x.dtype, order=order)
+    spec = Spec(dilation, flipped=False, silu=silu, skips_padding=True, dtype=x.dtype, order=order)
     differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
     if differentiable and silu and bias is not None:  # only SiLU's backward reads it, and eager's does not
         operands[2] = snapshot(bias)
-    return _conv1d.call(operands, form, left, outputs, differentiable=differentiable)
+    return _conv1d.call(operands, spec, left, outputs)
 
 
 def _sides(padding: Any, reach: int) -> tuple[int, int]:

@@ -1,53 +1,113 @@
-"""Registers opaque ops in the `fusepass::` namespace."""
+"""`define_op`, which makes every opaque op in the `fusepass::` namespace.
+
+A fusion's differentiable op has the fusion's name. `NAME_forward` also gives what the backward needs, where the
+operands do not suffice, `NAME_backward` gives the gradients, and `NAME_into` writes into a target. The ops trust their
+arguments, and import their kernels on first use, so that fusepass loads without Triton.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from fusepass._torch import autograd, compiler, cuda, dispatcher
-from fusepass.ops._first_order import anchored
+from fusepass.ops._first_order import anchored, first_order
 
 _LIBRARY = torch.library.Library("fusepass", "DEF")
-_DIRECT: list[Any] = []  # the ops without autograd
-_DIRECT_TO_AUTOGRAD: list[Any] = []
+_OPS: list[Any] = []
 
 
-class Programs(NamedTuple):
-    """Of a pattern whose op can also write into a target."""
+def define_op(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    forward: Callable[..., Any] | None = None,
+    backward: Callable[..., Sequence[Tensor | None]] | None = None,
+    takes_padding: bool = False,
+) -> Any:
+    """Registers an op whose first argument is its list of tensors, and gives it.
 
-    forward: Callable[..., Any]
-    forward_into: Callable[..., Any]
-    backward: Callable[..., Any]
+    `torch.library.custom_op` would do, but takes three times as long to dispatch.
 
-
-def needs_no_dispatch(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether the dispatcher would only call the op's `run`. A direct call costs the host less.
-
-    Compiled autograd has Dynamo trace a backward, and must find the op there.
+    Args:
+        schema: an op that returns nothing writes its second argument.
+        run: launches the kernels. It is called with the tensors' GPU as the current one.
+        fake: gives empty results of the right shapes, strides and dtypes.
+        forward: `forward(ctx, *arguments)` takes the op's place where a gradient is needed. It saves tensors on `ctx`
+            and calls ops. `ctx.needs` says which operands need a gradient, and `ctx.settings` has the other arguments.
+        backward: `backward(ctx, *gradients)` gives a gradient, or None, for each operand.
+        takes_padding: whether inductor may pad the rows of the operands. Otherwise they have eager's strides.
     """
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    return dispatcher.go_straight_to_cuda(tensors) and tensors[0].get_device() == cuda.current_gpu()
+    writes = schema.endswith("-> ()")
+
+    def run_on_their_gpu(tensors: list[Tensor], *args: Any) -> Any:
+        device = tensors[0].get_device()
+        if device < 0 or device == cuda.current_gpu():
+            return run(tensors, *args)
+        with torch.cuda.device(device):
+            return run(tensors, *args)
+
+    def run_on_a_negated_target(tensors: list[Tensor], target: Tensor, *args: Any) -> None:
+        """The dispatcher's own handling of the negative bit expects an op to return what it writes."""
+        plain = target.resolve_neg()
+        op([tensor.resolve_neg() for tensor in tensors], plain, *args)
+        if plain is not target:
+            target.copy_(plain)
+
+    def with_autograd(tensors: list[Tensor], *args: Any) -> Any:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return anchored(function.apply(args, *tensors), tensors)
+        with dispatcher.below_autograd():
+            return op(tensors, *args)
+
+    def directly(tensors: list[Tensor], *args: Any) -> Any:
+        """What inductor's code calls. The dispatcher would add 4 to 7% to a host-bound step (ESMFold, Llama, T5)."""
+        if dispatcher.is_observed() or dispatcher.has_lazy_values([*tensors, args[0]] if writes else tensors):
+            return op(tensors, *args)
+        return run_on_their_gpu(tensors, *args)
+
+    tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.needs_fixed_stride_order] * takes_padding]
+    name = _LIBRARY.define(schema, tags=tags)
+    for device_type in ("CUDA", "CPU"):
+        _LIBRARY.impl(name, run_on_their_gpu, device_type)
+    if writes:
+        _LIBRARY.impl(name, run_on_a_negated_target, "Negative")
+    if forward and backward:
+        function = _autograd_function(f"fusepass_{name}", forward, backward)
+        _LIBRARY.impl(name, with_autograd, "Autograd")
+    torch.library.register_fake(f"fusepass::{name}", fake, lib=_LIBRARY)
+    op = getattr(torch.ops.fusepass, name).default
+    op.directly = directly
+    _OPS.append(op)
+    return op
 
 
-def applied(function: Any, run: Callable[..., Any], op: Any, settings: tuple[Any, ...], operands: Sequence[Any]) -> Any:
-    """`function.apply(run or op, settings, *operands)`. Plain tensors skip the dispatcher and torch.func's checks.
-
-    An operand may be None.
-    """
-    if needs_no_dispatch([tensor for tensor in operands if tensor is not None]):
-        results = super(torch.autograd.Function, function).apply(run, settings, *operands)  # type: ignore[attr-defined]
-    else:
-        results = function.apply(op, settings, *operands)
-    return anchored(results, operands)
+def define_composite(schema: str, function: Callable[..., Any]) -> Any:
+    """Registers an op that only calls other ops. Unlike Dynamo, AOTAutograd traces through it."""
+    name = _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.fusepass, name).default
 
 
-def viewed_inputs(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """For a backward op to take, unread, beside these saved tensors.
+def _autograd_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
+    def run_forward(ctx: Any, settings: tuple[Any, ...], *operands: Tensor) -> Any:
+        ctx.settings, ctx.needs = settings, ctx.needs_input_grad[1:]
+        return forward(ctx, list(operands), *settings)
+
+    def run_backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
+        gradients = zip(backward(ctx, *incoming), ctx.needs, strict=True)
+        return None, *(gradient if needed else None for gradient, needed in gradients)
+
+    methods = {"forward": staticmethod(run_forward), "backward": staticmethod(first_order(run_backward))}
+    return type(name, (torch.autograd.Function,), methods)
+
+
+def viewed_inputs(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The graph inputs of which these saved tensors are views. A backward op takes them as its `unread` argument.
 
     A compiled graph checks the version of a saved input, but not of a saved view of one. If the caller overwrote
     that before the backward, the gradients would be silently wrong.
@@ -56,79 +116,8 @@ def viewed_inputs(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [base for base in bases if base is not None and autograd.may_be_an_input(base)]
 
 
-def register(
-    schema: str,
-    run: Callable[..., Any],
-    fake: Callable[..., Any] | None = None,
-    with_autograd: Any = None,
-    takes_padding: bool = False,
-) -> Any:
-    """The op's first argument is a list of tensors, and `run` is called with their GPU as the current one.
-
-    An op that returns nothing writes its second argument.
-
-    `Library.impl` dispatches in a third of `custom_op`'s time. Inductor pads the rows of its buffers, and copies one
-    back to eager's strides for an op, unless that `takes_padding`.
-    """
-
-    def run_on_their_gpu(tensors: list[torch.Tensor], *args: Any) -> Any:
-        if tensors[0].get_device() == cuda.current_gpu():
-            return run(tensors, *args)
-        with torch.cuda.device(tensors[0].get_device()):
-            return run(tensors, *args)
-
-    def run_on_a_negated_target(tensors: list[torch.Tensor], target: torch.Tensor, *args: Any) -> None:
-        """The dispatcher's own handling of the negative bit expects an op to return what it writes."""
-        plain = target.resolve_neg()
-        op([tensor.resolve_neg() for tensor in tensors], plain, *args)
-        if plain is not target:
-            target.copy_(plain)
-
-    def directly(tensors: list[torch.Tensor], *args: Any) -> Any:
-        """For compiled graphs, whose tensors are plain. Amid other work, dispatch takes as long as a launch."""
-        given = [*tensors, args[0]] if writes else tensors
-        if dispatcher.is_observed() or dispatcher.has_lazy_values(given):
-            return op(tensors, *args)
-        device = tensors[0].get_device()
-        return run(tensors, *args) if device < 0 or device == cuda.current_gpu() else op(tensors, *args)
-
-    writes = schema.endswith("-> ()")
-    tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.needs_fixed_stride_order] * takes_padding]
-    name = _LIBRARY.define(schema, tags=tags)
-    _LIBRARY.impl(name, run_on_their_gpu, "CUDA")
-    _LIBRARY.impl(name, run, "CPU")
-    if writes:
-        _LIBRARY.impl(name, run_on_a_negated_target, "Negative")
-    if with_autograd:
-        _LIBRARY.impl(name, with_autograd, "Autograd")
-    if fake:
-        torch.library.register_fake(f"fusepass::{name}", fake, lib=_LIBRARY)
-    op = getattr(torch.ops.fusepass, name).default
-    if not with_autograd:
-        op.directly = directly
-        _DIRECT.append(op)
-    return op
-
-
-def allow_direct_calls(op: Any, with_autograd: Callable[..., Any]) -> None:
-    """Lets `skip_dispatch_in` call the op's autograd kernel in its place, which shortens a step's host time."""
-
-    def directly(*args: Any) -> Any:
-        return op(*args) if dispatcher.is_observed() or dispatcher.skips_autograd() else with_autograd(*args)
-
-    op.directly = directly
-    _DIRECT_TO_AUTOGRAD.append(op)
-
-
 @functools.cache
 def skip_dispatch_in_inductor() -> None:
-    for op in _DIRECT:
+    """From now on, the code that inductor generates calls each op's `directly`."""
+    for op in _OPS:
         compiler.call_directly_from_inductor(op, "directly")
-
-
-def skip_dispatch_in(module: torch.fx.GraphModule) -> None:
-    """For a graph that is run as it is."""
-    for node in module.graph.nodes:
-        if node.target in _DIRECT or node.target in _DIRECT_TO_AUTOGRAD:
-            node.target = node.target.directly
-    module.recompile()

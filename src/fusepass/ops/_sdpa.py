@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fusepass._torch import compiler, fake_tensor
+from fusepass.ops._library import define_composite
 
 
 def _may_be_misaligned(gradient: Tensor) -> bool:
@@ -40,8 +41,4 @@ def _watch(result: Tensor) -> Tensor:
     return result
 
 
-_LIBRARY = torch.library.Library("fusepass", "FRAGMENT")
-_LIBRARY.define("sdpa_result(Tensor(a) result) -> Tensor(a)", tags=[torch.Tag.pt2_compliant_tag])
-_LIBRARY.impl("sdpa_result", _watch, "CompositeImplicitAutograd")
-
-watched = torch.ops.fusepass.sdpa_result.default
+watched = define_composite("sdpa_result(Tensor(a) result) -> Tensor(a)", _watch)

@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fusepass._torch import autograd, fake_tensor
-from fusepass.kernels.segments.spec import ROUNDINGS, Operands, Segment
+from fusepass.kernels.segments.spec import ROUNDINGS, Operands, Segment, Spec
 from fusepass.ops import _segments
 from fusepass.ops._checks import check_can_run, check_dense, check_float, is_integer
-from fusepass.ops._forms import spelled
 from fusepass.ops._snapshot import snapshot
 
 _MOST_INDICES = 64
@@ -159,10 +158,10 @@ def _update(target: Tensor, name: str, operands: Operands, steps: dict[str, Any]
         scales, shifts = ([snapshot(table) for table in tables] for tables in (operands.scales, operands.shifts))
         operands = operands._replace(scales=scales, shifts=shifts, index=snapshot(operands.index))
     if differentiable or torch.compiler.is_compiling():  # graph/rewrite/overwriting.py says why
-        form = spelled(target.dtype, **settings, gaps=name, overwritten=operands.x is target)
-        return target.copy_(_segments.call(operands, form, [], differentiable=differentiable))
-    form = spelled(target.dtype, **settings, gaps="target", updated=(name,))
-    _segments.call_into(operands._replace(**{name: None}), target, form, [])  # type: ignore[arg-type]
+        spec = Spec(target.dtype, **settings, gaps=name, overwritten=operands.x is target)
+        return target.copy_(_segments.call(operands, spec, []))
+    spec = Spec(target.dtype, **settings, gaps="target", updated=(name,))
+    _segments.call_into(operands._replace(**{name: None}), target, spec, [])  # type: ignore[arg-type]
     return target
 
 

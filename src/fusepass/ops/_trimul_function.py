@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from fusepass._torch import autograd
 from fusepass._torch.precision import check_precision
+from fusepass.kernels.trimul.spec import LONGEST, WIDEST
 from fusepass.ops import _trimul
 from fusepass.ops._checks import broadcasts, check_dense, check_float, lasting_obstacle
 
@@ -111,7 +112,6 @@ def trimul(
         incoming=direction == "incoming",
         select=mask is not None and mask.dtype == torch.bool,
         gate=gate,
-        differentiable=torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands.values()),
     )
 
 
@@ -130,12 +130,12 @@ def _check_sizes(x: Any, left_weight: Any) -> tuple[int, int]:
     if left_weight.ndim != 2:
         raise ValueError(f"left_weight must have shape [H, C], not {list(left_weight.shape)}")
     (n, c), h = x.shape[-2:], left_weight.shape[0]
-    if not torch.compiler.is_compiling() and n > _trimul.LONGEST:  # a graph's op checks it, with no guard
-        raise ValueError(f"x has N = {n}, and trimul takes N up to {_trimul.LONGEST}")
-    if not 0 < c <= _trimul.WIDEST:
-        raise ValueError(f"x has {c} channels, and trimul takes from 1 to {_trimul.WIDEST}")
-    if not 0 < h <= _trimul.WIDEST:
-        raise ValueError(f"left_weight has {h} rows, and trimul takes from 1 to {_trimul.WIDEST}")
+    if not torch.compiler.is_compiling() and n > LONGEST:  # a graph's op checks it, with no guard
+        raise ValueError(f"x has N = {n}, and trimul takes N up to {LONGEST}")
+    if not 0 < c <= WIDEST:
+        raise ValueError(f"x has {c} channels, and trimul takes from 1 to {WIDEST}")
+    if not 0 < h <= WIDEST:
+        raise ValueError(f"left_weight has {h} rows, and trimul takes from 1 to {WIDEST}")
     return c, h
 
 

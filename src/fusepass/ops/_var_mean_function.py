@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from fusepass._torch import symbolic
+from fusepass.kernels.var_mean.spec import Spec
 from fusepass.ops import _var_mean
 from fusepass.ops._checks import check_can_run, check_dense, check_float, is_integer
 
@@ -35,16 +36,15 @@ def var_mean(
             raise TypeError(f"dim must be an integer, a sequence of them or None, not {dim!r}")
         if not -rank <= axis < rank:  # type: ignore[operator]
             raise ValueError(f"dim must be from {-rank} to {rank - 1} for x of shape {list(x.shape)}, not {axis}")
-    dims = [axis for axis in range(rank) if not given or axis in given or axis - rank in given]
+    named = [symbolic.guarded(axis) % rank for axis in given]
+    dims = [axis for axis in range(rank) if not given or axis in named]
     if given and len(dims) < len(given):
         raise ValueError(f"dim names an axis twice: {dim!r}")
     if isinstance(correction, bool) or not isinstance(correction, int | float):
         raise TypeError(f"correction must be a number, not {correction!r}")
-    if not math.isfinite(correction):
+    if not math.isfinite(symbolic.guarded(correction)):
         raise ValueError(f"correction must be finite, not {correction}")
     if not isinstance(keepdim, bool):
         raise TypeError(f"keepdim must be True or False, not {keepdim!r}")
     check_can_run("var_mean", "x", x)
-    differentiable = torch.is_grad_enabled() and x.requires_grad
-    settings = {"keepdim": keepdim, "root": False, "differentiable": differentiable}
-    return _var_mean.call(x, dims[: x.ndim], correction=correction, dtype=x.dtype, **settings)
+    return _var_mean.call(x, Spec(tuple(dims[: x.ndim]), keepdim, correction, root=False, dtype=x.dtype))

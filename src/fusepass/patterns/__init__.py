@@ -1,6 +1,12 @@
 """The patterns. Each gives a match or a refusal with its reason; none imports Triton or another pattern."""
 
-from fusepass.patterns import attention, conv1d, segments, trimul, var_mean
+from __future__ import annotations
 
-BUILT_IN = (trimul.PATTERN, conv1d.PATTERN, attention.PATTERN, var_mean.PATTERN, segments.PATTERN)
-PATTERNS = {pattern.name: pattern for pattern in BUILT_IN}  # `register_pattern` adds to it
+import importlib
+
+from fusepass.graph.match.fusion import Pattern
+
+FUSIONS = ("trimul", "conv1d", "attention", "var_mean", "segments")  # the registry: each is a package here
+
+# By name. `register_pattern` adds the user's.
+PATTERNS: dict[str, Pattern] = {name: importlib.import_module(f"{__name__}.{name}").PATTERN for name in FUSIONS}

@@ -18,7 +18,7 @@ from fusepass.graph.match.queries import downstream, linear
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import FallbackWarning, Refusal, require
 from fusepass.graph.trace.ir import Op, Value
-from fusepass.patterns import BUILT_IN, PATTERNS
+from fusepass.patterns import FUSIONS, PATTERNS
 from fusepass.report import logger
 
 
@@ -119,7 +119,7 @@ def register_pattern(name: str, anchors: str | Iterable[str], match: Match) -> N
     """
     if not isinstance(name, str) or not name.isidentifier():
         raise ValueError(f"a pattern's name must be an identifier, not {name!r}")
-    if any(name == pattern.name for pattern in BUILT_IN):
+    if name in FUSIONS:
         raise ValueError(f"{name!r} is the name of a built-in pattern")
     if not callable(match):
         raise TypeError(f"match must be a function of an Expression, not {type(match).__name__}")

@@ -19,6 +19,7 @@ from fusepass.graph.match.profitability import Rule, at_least, fields
 from fusepass.graph.match.terms import MOVES, RESHAPES, Term
 from fusepass.graph.refusal import found, require
 from fusepass.graph.trace.ir import Op, Value
+from fusepass.kernels.var_mean.spec import Spec
 from fusepass.ops import _var_mean as ops
 
 _SPREADS = frozenset({"var_mean", "std_mean", "var", "std"})
@@ -102,13 +103,12 @@ def _match(anchor: Op, mean: Value, context: Context) -> Fusion:
     threshold = _threshold(inputs[0].value, dims, [spread, mean], context) if free_to_decline else {}
     named = sorted((at for at in range(2) if results[at].value.handles), key=lambda at: results[at].op.index)
     keepdim, root = anchor.args["keepdim"], anchor.name.startswith("std")
-    settings = {"keepdim": keepdim, "correction": correction, "root": root, "dtype": spread.dtype}
-    differentiable = any(result.value.requires_grad for result in results)
+    spec = Spec(tuple(reduced), keepdim, correction, root, spread.dtype)
     return Fusion(
         root=results[found(next(iter(named), None), "its results exist only inside another call")],
         beside=[results[at] for at in named[1:]],
         axes=_kept(axes, reduced, keepdim),
-        function=partial(_call, dims=reduced, named=named, differentiable=differentiable, **settings),
+        function=partial(_call, named=named, spec=spec),
         operands=Operand(x, axes),
         dtype=spread.dtype,
         replaces=[anchor, mean.op],
@@ -174,8 +174,8 @@ def _contiguous_run(x: Value, dims: list[int]) -> Any:
     return run
 
 
-def _call(x: Any, named: list[int], **settings: Any) -> Any:
-    results = ops.call(x if example(x).dtype in FLOATS else x.to(torch.float32), **settings)
+def _call(x: Any, named: list[int], spec: Spec) -> Any:
+    results = ops.call(x if example(x).dtype in FLOATS else x.to(torch.float32), spec)
     return tuple(results[at] for at in named) if len(named) > 1 else results[named[0]]
 
 

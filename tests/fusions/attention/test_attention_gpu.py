@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers.attention import compare, qkv, randn, written_out
+from helpers.cases import Scenario
 from helpers.layouts import LAYOUTS, laid_out
-from helpers.scenarios import Scenario
 from helpers.support import BF16, FP16, FP32, check, check_training, forms, through_inductor
 
 import fusepass
@@ -190,12 +190,11 @@ def test_sdpa_is_never_handed_a_misaligned_input():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
-@pytest.mark.parametrize("options", [None, {"epilogue_fusion": False}], ids=["bare", "through inductor"])
-def test_sdpa_takes_a_gradient_in_any_layout(layout, options):
+def test_sdpa_takes_a_gradient_in_any_layout(layout):
     scenario = Scenario("attention", causal, None, partial(qkv, 1024, 1024, 64, 8, BF16))
     tensors = [x.view(2, 4, 1024, 64) for x in scenario.tensors()]
     with fusepass.record() as report:
-        fast = torch.compile(causal, backend="fusepass", options=options)
+        fast = torch.compile(causal, backend="fusepass")
         for place in ("plain", layout):
             scenario.check(fast, tensors, lambda gradient, place=place: laid_out(gradient, place))
     assert len(report.fused) == 1

@@ -10,15 +10,15 @@ import pytest
 import torch
 import triton
 from helpers.attention import compare, randn
+from helpers.cases.attention import ON_HOPPER
 from helpers.layouts import laid_out
 from helpers.offline import barriers_under_other_memory, compiled, float_tile_starts, needs_of, recording
 from helpers.sass import overwritten_operands
-from helpers.scenarios import ON_HOPPER
 from helpers.support import BF16, DEVICE, FLOOR, FP16, FP32, check, check_training, forms, rewritten
 
 import fusepass
 from fusepass.kernels.attention.hopper import tile_scheduler, tuning
-from fusepass.kernels.runtime import hopper, program
+from fusepass.kernels.runtime import hopper, launch_plan
 from fusepass.kernels.runtime.machine_code import is_at_risk
 from fusepass.ops import _attention, attention
 from fusepass.patterns.attention import sdpa_call
@@ -259,7 +259,7 @@ def test_the_causal_rota_has_each_tile_once_and_is_even(monkeypatch, programs):
 
 @pytest.fixture
 def needs_hopper():
-    if not hopper.runs_on(DEVICE, program.capability(torch.device(DEVICE))):
+    if not hopper.runs_on(DEVICE, launch_plan.capability(torch.device(DEVICE))):
         pytest.skip("needs sm_90 and a release of Triton whose Gluon is tested")
 
 
@@ -325,7 +325,7 @@ class TestOnHopper:
 
     @pytest.mark.parametrize("processors", [1, 2, 3, 5, 7, 132])
     def test_every_causal_tile_is_dealt_out(self, agree, monkeypatch, processors):
-        monkeypatch.setattr(program, "processors", lambda device: processors)
+        monkeypatch.setattr(launch_plan, "processors", lambda device: processors)
         for heads, length in ((3, 648), (5, 512), (23, 120), (1, 1672), (40, 904)):
             agree(*(heads_last(2, heads, length, 64) for _ in "qkv"), train=True, causal=True)
 
@@ -387,7 +387,7 @@ class TestOnHopper:
 
     @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (40, 9)])
     def test_triangle_in_training(self, agree, monkeypatch, length, rows):
-        monkeypatch.setattr(program, "processors", lambda device: max(4, length // 64))  # one for each block
+        monkeypatch.setattr(launch_plan, "processors", lambda device: max(4, length // 64))  # one for each block
         agree(*triangle(rows, length), train=True)
 
     @pytest.mark.parametrize("summed_first", [False, True])
@@ -401,11 +401,11 @@ class TestOnHopper:
 
     @pytest.mark.parametrize("processors", [8, 24, 132])
     def test_the_pair_biases_gradient_in_pieces(self, agree, monkeypatch, processors):
-        monkeypatch.setattr(program, "processors", lambda device: processors)
+        monkeypatch.setattr(launch_plan, "processors", lambda device: processors)
         agree(*triangle(29, 136), train=True)
 
     def test_a_long_triangle_step_has_the_same_bits_each_time(self, launches, monkeypatch):
-        monkeypatch.setattr(program, "processors", lambda device: 132)
+        monkeypatch.setattr(launch_plan, "processors", lambda device: 132)
         call = partial(results, triangle(300, 72), True)
         first = call()
         differing = sum((a != b).sum() for _ in range(100) for a, b in zip(first, call(), strict=True))

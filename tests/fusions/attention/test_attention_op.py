@@ -10,20 +10,20 @@ from helpers.attention import compare, qkv, randn, written_out
 from helpers.support import BF16, DEVICE, FP16, FP32, TF32_ERROR, check_training
 
 from fusepass.kernels.attention import tuning
-from fusepass.kernels.runtime import program
+from fusepass.kernels.runtime import launch_plan
 from fusepass.ops import _attention, attention
 
 
 @pytest.fixture
 def launched(monkeypatch):
     """Each launch's kernel name, plan and arguments."""
-    calls, launch = [], program.launch_slowly
+    calls, launch = [], launch_plan.launch_slowly
 
     def spy(kernel, grid, device, args, options):
         calls.append((kernel.__name__, args[-1], args))
         return launch(kernel, grid, device, args, options)
 
-    monkeypatch.setattr(program, "launch_slowly", spy)
+    monkeypatch.setattr(launch_plan, "launch_slowly", spy)
     return calls
 
 
@@ -157,7 +157,7 @@ def test_a_single_key_gives_exactly_its_value(as_if_large):
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 def test_one_query_with_its_keys_in_pieces(monkeypatch, launched, dtype):
-    monkeypatch.setattr(program, "processors", lambda device: 2)
+    monkeypatch.setattr(launch_plan, "processors", lambda device: 2)
     q, k, v = randn(1, 4, 1, 16, dtype=dtype), *(randn(1, 2, 530, 16, dtype=dtype) for _ in "kv")
     mask = torch.arange(530, device=DEVICE) > 200
     compare(q, k, v, randn(4, 1, 530, dtype=dtype), randn(4, dtype=dtype), mask=mask, train=False)
@@ -165,7 +165,7 @@ def test_one_query_with_its_keys_in_pieces(monkeypatch, launched, dtype):
 
 
 def test_sums_of_a_bias_gradient_in_pieces(monkeypatch):
-    monkeypatch.setattr(program, "processors", lambda device: 2)
+    monkeypatch.setattr(launch_plan, "processors", lambda device: 2)
     monkeypatch.setattr(tuning, "TILES_PER_SPLIT", 2)
     compare(*(randn(7, 1, 9, 16) for _ in range(3)), randn(9, 9))
 
@@ -282,11 +282,11 @@ def test_it_compiles_without_a_graph_break():
     check_training(partial(model, written_out), *args, compiler=lambda _: ours)
 
 
-@pytest.mark.parametrize("name", ["_INFERENCE", "_FORWARD"])
-def test_opcheck(name):
-    op = getattr(_attention, name)
-    args = [x.requires_grad_(name == "_FORWARD") for x in (*qkv(5, 7, heads=1), randn(5, 7))]
-    with mock.patch.object(_attention, name, side_effect=op) as spy, torch.enable_grad():
+@pytest.mark.parametrize("trains", [False, True])
+def test_opcheck(trains):
+    op = torch.ops.fusepass.attention.default
+    args = [x.requires_grad_(trains) for x in (*qkv(5, 7, heads=1), randn(5, 7))]
+    with mock.patch.object(_attention, "_ATTENTION", side_effect=op) as spy, torch.enable_grad():
         attention(*args[:3], bias=args[3], causal=True)
         operands, *rest = spy.call_args.args
         leaves = [x.detach().requires_grad_(x.requires_grad) for x in operands]

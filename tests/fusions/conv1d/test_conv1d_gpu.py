@@ -7,11 +7,9 @@ import torch
 from helpers.conv1d import compare, operands, randn, written_out
 from helpers.conv1d_spellings import causal, mamba
 from helpers.support import BF16, FP16, FP32, check, check_training, kernels, through_inductor
-from torch.utils.flop_counter import FlopCounterMode
 
 import fusepass
 from fusepass.ops import conv1d
-from fusepass.ops._library import needs_no_dispatch
 from fusepass.tools.demo.conv1d import IntoOutput
 from fusepass.tools.measure import relative_error
 
@@ -67,10 +65,9 @@ def test_offsets_past_2_to_the_31(shape, channels_last):
             assert relative_error(ours, theirs) < 4e-3
 
 
-@pytest.mark.parametrize("options", [None, {"epilogue_fusion": False}], ids=["bare", "through inductor"])
-def test_no_other_kernel_runs(options):
+def test_no_other_kernel_runs():
     x, w, b = randn(2, 300, 256), randn(256, 1, 4), randn(256)
-    compiled = partial(torch.compile, backend="fusepass", options=options)
+    compiled = partial(torch.compile, backend="fusepass")
     assert kernels(partial(compiled(IntoOutput()), x, w[:, 0], b, torch.empty_like(x))) == ["fusepass_conv1d_fwd"]
     fast, seed, leaves = compiled(mamba), torch.randn_like(x), [t.requires_grad_() for t in (x, w, b)]
     with torch.enable_grad():
@@ -107,14 +104,6 @@ def test_cuda_graphs_replay_new_values():
             torch.compiler.cudagraph_mark_step_begin()
             tensors = randn(2, 100, 64), randn(64, 1, 4), randn(64)
             run(mamba, *(t.requires_grad_(run is check_training) for t in tensors), compiler=lambda _: fast)
-
-
-def test_only_plain_tensors_skip_the_dispatcher():
-    x = randn(2, 3)
-    assert needs_no_dispatch([x, torch.nn.Parameter(x)])
-    assert not needs_no_dispatch([x, torch.complex(x, x).conj().imag])
-    with FlopCounterMode(display=False):
-        assert not needs_no_dispatch([x])
 
 
 def test_a_side_stream():

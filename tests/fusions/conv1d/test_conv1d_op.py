@@ -10,6 +10,7 @@ from helpers.conv1d import compare, operands, randn, written_out
 from helpers.support import BF16, FP16, FP32, check_training, rewritten
 
 import fusepass
+from fusepass.kernels.conv1d.spec import MOST_DILATION
 from fusepass.ops import _conv1d, conv1d
 
 
@@ -187,7 +188,7 @@ def test_the_same_shapes_with_and_without_a_bias():
 def test_the_largest_dilation(channels_last):
     """Only the last tap meets x."""
     x, weight, _ = operands(1, 2, 5, 32, channels_last=channels_last)
-    result = conv1d(x, weight, padding="causal", dilation=_conv1d.MOST_DILATION)
+    result = conv1d(x, weight, padding="causal", dilation=MOST_DILATION)
     assert torch.equal(result, x * weight[:, :, -1])
 
 

@@ -22,10 +22,10 @@ from helpers.support import (
 )
 
 import fusepass
-from fusepass.kernels.runtime import program
-from fusepass.kernels.segments.spec import MOST_SEGMENTS
+from fusepass.kernels.codec import encode
+from fusepass.kernels.runtime import launch_plan
+from fusepass.kernels.segments.spec import MOST_SEGMENTS, Spec
 from fusepass.ops import fused_gate_add_, fused_modulate_, segment_index
-from fusepass.ops._forms import spelled
 
 pytestmark = pytest.mark.gpu
 LONG = [(0, 7, 1), (7, 1300, 4), (1300, 1301, 0), (1301, 5003, 1)]
@@ -51,7 +51,7 @@ def test_large_and_ragged(model, width, dtype):
 def test_the_most_segments():
     spans = [(3 * at, 3 * at + 2, at % 5) for at in range(MOST_SEGMENTS)]
     x, u, shift, gate = args(rows=3 * MOST_SEGMENTS)
-    form = spelled(BF16, order=(0, 1), choice="bounds", addend=True, fused=True, scale_steps="b", gaps="addend")
+    form = encode(Spec(BF16, order=(0, 1), choice="bounds", addend=True, fused=True, scale_steps="b", gaps="addend"))
     result = torch.ops.fusepass.segments([u, x, gate], form, [number for span in spans for number in span])
     assert_same_bits(result, gate_(x, u, shift, gate, spans))
 
@@ -79,10 +79,9 @@ def test_offsets_past_2_to_the_31():
     torch.testing.assert_close((ours[0][-9:], ours[1]), (theirs[0][-9:], theirs[1]))
 
 
-@pytest.mark.parametrize("options", [None, {"epilogue_fusion": False}], ids=["bare", "through inductor"])
 @pytest.mark.parametrize("loop", [modulate_, gate_])
-def test_in_place_takes_one_kernel_and_no_memory(loop, options):
-    fast = torch.compile(loop, backend="fusepass", options=options)
+def test_in_place_takes_one_kernel_and_no_memory(loop):
+    fast = torch.compile(loop, backend="fusepass")
     for rows, spans in list(calls())[:3]:
         step = partial(fast, *args(rows=rows, width=1024), spans)
         assert kernels(step) == ["fusepass_segments_fwd"]
@@ -92,13 +91,13 @@ def test_in_place_takes_one_kernel_and_no_memory(loop, options):
 
 
 def test_new_bounds_compile_no_kernel(monkeypatch):
-    built, launch = set(), program.launch_slowly
+    built, launch = set(), launch_plan.launch_slowly
 
     def noting(*args, **options):
         built.add((kernel := launch(*args, **options)).hash)
         return kernel
 
-    monkeypatch.setattr(program, "launch_slowly", noting)
+    monkeypatch.setattr(launch_plan, "launch_slowly", noting)
     fast = through_inductor(modulate_, dynamic=True)
     for rows, spans in list(calls())[:7]:
         check_bits(modulate_, *args(rows=rows), spans, compiler=lambda _: fast)

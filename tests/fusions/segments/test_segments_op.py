@@ -7,8 +7,9 @@ import torch
 from helpers.segments import REFERENCE, randn, with_special_values
 from helpers.support import BF16, DEVICE, FP16, FP32, assert_same_bits, check_bits, check_training, through_inductor
 
+from fusepass.kernels.codec import encode
+from fusepass.kernels.segments.spec import Spec
 from fusepass.ops import fused_gate_add_, fused_modulate_, segment_index
-from fusepass.ops._forms import spelled
 
 
 def rows_of(table, index, x):
@@ -105,11 +106,11 @@ def test_autograd_sees_the_write():
 def test_the_ops_are_registered_correctly():
     settings = {"order": (0, 1), "choice": "bounds", "shifts": 1}
     x, table, bounds, ops = randn(6, 8), randn(3, 8), [0, 2, 1, 2, 6, 0], torch.ops.fusepass
-    into = spelled(FP32, **settings, gaps="target", updated=("x",))
+    into = encode(Spec(FP32, **settings, gaps="target", updated=("x",)))
     torch.library.opcheck(ops.segments_into.default, ([table, table + 1], x, into, bounds))
     with torch.enable_grad():
         tensors = [t.requires_grad_() for t in (x, table, table + 1)]
-        torch.library.opcheck(ops.segments_forward.default, (tensors, spelled(FP32, **settings), bounds))
+        torch.library.opcheck(ops.segments.default, (tensors, encode(Spec(FP32, **settings)), bounds))
 
 
 def test_segment_index():

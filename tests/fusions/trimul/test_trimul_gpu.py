@@ -137,10 +137,9 @@ def test_gradients_past_32_bits():
     assert forms(report) == ["outgoing, gate last"]
 
 
-@pytest.mark.parametrize("options", [None, {"epilogue_fusion": False}], ids=["bare", "through inductor"])
-def test_a_captured_training_step_sees_new_inputs_and_weights(options):
+def test_a_captured_training_step_sees_new_inputs_and_weights():
     workload, graph, stream = trained(lengths.alphafold(100)), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    step = workload.step(torch.compile(workload.model, backend="fusepass", options=options))
+    step = workload.step(torch.compile(workload.model, backend="fusepass"))
     torch.cuda.synchronize()
     with fusepass.record() as report, torch.cuda.stream(stream):
         step()

@@ -14,7 +14,7 @@ from helpers.trimul import (
 )
 
 from fusepass import ops
-from fusepass.kernels.runtime import program
+from fusepass.kernels.runtime import launch_plan
 from fusepass.kernels.trimul import plan
 from fusepass.ops import _trimul
 from fusepass.tools.measure import matmul_precision, relative_error
@@ -137,7 +137,7 @@ def test_a_layout_is_planned_once_even_if_a_tensor_is_given_twice(monkeypatch):
     given = operands(2, dtype=BF16, leading=())
     given |= {"residual": given["x"], "right_weight": given["left_weight"]}
     first = ops.trimul(**given)
-    monkeypatch.setattr(program, "Program", None)
+    monkeypatch.setattr(launch_plan, "LaunchPlan", None)
     assert torch.equal(ops.trimul(**given), first)
 
 
@@ -197,9 +197,9 @@ def test_opcheck(part, training, monkeypatch):
         given = {"t": t, "logits": given["x"]} | {
             name: tensor for name, tensor in given.items() if name.startswith("out")
         }
-    name, gate = "_FORWARD" if training else "_INFERENCE", "none" if part == "front" else "last"
-    op, settings = getattr(_trimul, name), {"eps": 1e-5, "out_eps": 1e-5, "gate": gate, "differentiable": training}
-    monkeypatch.setattr(_trimul, name, lambda *args: args)
+    gate = "none" if part == "front" else "last"
+    op, settings = _trimul._TRIMUL, {"eps": 1e-5, "out_eps": 1e-5, "gate": gate}
+    monkeypatch.setattr(_trimul, "_TRIMUL", lambda *args: args)
     args = _trimul.call(given, working=BF16, precision=None, dtype=BF16, **settings)
     with torch.set_grad_enabled(training):
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}

@@ -12,7 +12,7 @@ from helpers.trimul import operands, reference, scaled
 from helpers.trimul_training import FORMS, InTF32, check_gradients, trained
 
 from fusepass import ops
-from fusepass.kernels.runtime.program import Program
+from fusepass.kernels.runtime.launch_plan import LaunchPlan
 from fusepass.kernels.trimul import plan
 from fusepass.kernels.trimul.fallback.forward import fusepass_trimul_fallback_fwd
 from fusepass.kernels.trimul.ranges import REDO
@@ -21,7 +21,7 @@ from fusepass.kernels.trimul.ranges import REDO
 @pytest.fixture
 def fell_back(monkeypatch):
     """For each forward, whether it did."""
-    flags, launch = [], Program.launch
+    flags, launch = [], LaunchPlan.launch
 
     def noting(program, kernel, grid, *args, **options):
         launch(program, kernel, grid, *args, **options)
@@ -29,7 +29,7 @@ def fell_back(monkeypatch):
             table, at = args[kernel.arg_names.index("table")], args[-1].status_at + REDO.value
             program.call(lambda table: flags.append(bool(table[at])), table)
 
-    monkeypatch.setattr(Program, "launch", noting)
+    monkeypatch.setattr(LaunchPlan, "launch", noting)
     return flags
 
 

@@ -70,12 +70,11 @@ def test_offsets_past_2_to_the_31(dim):
     torch.testing.assert_close(found, expected, rtol=8e-3, atol=0)
 
 
-@pytest.mark.parametrize("options", [{}, {"epilogue_fusion": False}], ids=["bare", "through inductor"])
-def test_no_copy_is_made(options):
+def test_no_copy_is_made():
     def model(x):
         return torch.var_mean(x[:, 1:].transpose(0, 1).reshape(39, -1).float(), 1)
 
-    fast = torch.compile(model, backend=fusepass.make_backend(force=True), options=options or None)
+    fast = torch.compile(model, backend=fusepass.make_backend(force=True))
     assert kernels(partial(fast, randn(8, 40, 64, dtype=BF16))) == ["fusepass_var_mean_fwd"]
 
 

@@ -9,7 +9,7 @@ from helpers.support import BF16, DEVICE, FP16, FP32, check_training, rewritten,
 from helpers.var_mean import compare, randn
 
 import fusepass
-from fusepass.kernels.runtime import program
+from fusepass.kernels.runtime import launch_plan
 from fusepass.kernels.var_mean import plan
 from fusepass.ops import var_mean
 
@@ -59,7 +59,7 @@ def test_any_strides(view, dim):
 )
 def test_every_kind_of_tile(shape, dim, dtype, splits, monkeypatch):
     walks, walk = [], plan.walk
-    monkeypatch.setattr(program, "processors", lambda device: 1)
+    monkeypatch.setattr(launch_plan, "processors", lambda device: 1)
     monkeypatch.setattr(plan, "walk", lambda *args: walks.append(walk(*args)) or walks[-1])
     compare(randn(shape, dtype=dtype) + 3, dim)
     assert (walks[0].splits > 1) == splits
@@ -155,7 +155,7 @@ def test_bad_arguments(change, error, message):
 )
 def test_squares_beyond_the_range_of_float32(function, size, shape, dim, dtype, monkeypatch):
     """Ordinary results stand beside the extreme ones, in the same tile."""
-    monkeypatch.setattr(program, "processors", lambda device: 1)
+    monkeypatch.setattr(launch_plan, "processors", lambda device: 1)
     x = randn(shape).movedim(dim, -1)
     x[::2] *= size
     x = x.movedim(-1, dim).to(dtype)

@@ -162,25 +162,13 @@ def test_modes_and_other_options_reach_inductor(handed_over):
     assert handed_over == [torch._inductor.list_mode_options("max-autotune"), {"epilogue_fusion": False}]
 
 
-def never_bare(model, **keywords):
-    """Without an option for inductor, a GPU graph of nothing but our ops would skip it."""
-    chosen = fusepass.make_backend(force=True, interpret=True, **keywords)
-    return torch.compile(model, backend=chosen, options={"epilogue_fusion": False})
-
-
-@pytest.mark.parametrize(
-    ("body", "asserts"),
-    [(plain, False), (lambda m, x, mask: plain(m, x, mask).relu(), True)],
-    ids=["all ours", "more to compile"],
-)
-def test_inductors_asserts_are_dropped_only_where_it_generates_nothing(handed_over, body, asserts):
-    assert forms(check(Block(body), *pair(2, leading=(1,)), compiler=never_bare)) == [WHOLE]
-    assert handed_over[0].get("size_asserts", True) == asserts
+def forced(model, **keywords):
+    return torch.compile(model, backend=fusepass.make_backend(force=True, interpret=True, **keywords))
 
 
 def test_the_cache_key_holds_the_source_and_the_options(handed_over, monkeypatch):
     def key(**options):
-        never_bare(Block(plain, dtype=BF16), **options)(*pair(2, leading=(), dtype=BF16))
+        forced(Block(plain, dtype=BF16), **options)(*pair(2, leading=(), dtype=BF16))
         return handed_over[-1]["unsafe_marked_cacheable_functions"]["fusepass"]
 
     keys = [key(), key(), key(precision="high")]
@@ -197,7 +185,7 @@ def test_a_second_compile_hits_the_cache_unless_the_source_changed(monkeypatch, 
         monkeypatch.setattr(handover, "source_hash", lambda source=source: source)
         torch.compiler.reset()
         counters.clear()
-        assert forms(check(block, *args, compiler=never_bare)) == [WHOLE]
+        assert forms(check(block, *args, compiler=forced)) == [WHOLE]
         hits.append(counters["aot_autograd"]["autograd_cache_hit"])
     assert hits == [0, 1, 0]
 
@@ -274,6 +262,6 @@ def test_the_backend_needs_no_import_and_loads_no_triton_kernel():
     code = """
 import sys, torch
 assert torch.compile(lambda x: x, backend="fusepass")(1) == 1
-print("fusepass.backend" in sys.modules, "fusepass.kernels.runtime.program" in sys.modules)
+print("fusepass.backend" in sys.modules, "fusepass.kernels.runtime.launch_plan" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["True", "False"]

@@ -140,7 +140,7 @@ def snapshots(model, *args):
 
     with torch.enable_grad():
         torch.compile(model, backend=backend)(*args)
-    return sum(node.target is torch.ops.fusepass.snapshot_forward.default for graph in graphs for node in graph.nodes)
+    return sum(node.target is torch.ops.fusepass.snapshot.default for graph in graphs for node in graph.nodes)
 
 
 @pytest.mark.parametrize(
@@ -172,9 +172,9 @@ def test_layers_that_each_slice_the_mask_share_its_snapshot():
         return masked(masked(q, mask[:, :6]), mask[:, :6])
 
     with torch.enable_grad():
-        fast = torch.compile(model, backend="fusepass", options=OPTIONS | {"epilogue_fusion": False})
+        fast = torch.compile(model, backend="fusepass", options=OPTIONS)
         _, (code, *_) = run_and_get_code(fast, randn(2, 6, 8, requires_grad=True), randn(6, 9))
-    assert code.count("fusepass.snapshot.default.directly(") == 1
+    assert code.count("fusepass.copy.default.directly(") == 1
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ import pytest
 import triton
 from helpers import configurations
 from helpers.offline import SHARED_BYTES, alike, as_launched, compiled, launched_kernels, lowered, needs_of
-from helpers.sweeps import SWEEPS
+from helpers.scenarios import SWEEPS
 
 from fusepass.kernels.attention import tuning
 

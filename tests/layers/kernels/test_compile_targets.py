@@ -37,7 +37,7 @@ def build(tmp_path):
 def run(given, dtype, precision=None, train=False, **form):
     given = {name: t.cpu().requires_grad_(train and not name.endswith(("mask", "keep"))) for name, t in given.items()}
     with torch.enable_grad():
-        result = _trimul.call(given, working=dtype, precision=precision, dtype=dtype, differentiable=train, **form)
+        result = _trimul.call(given, working=dtype, precision=precision, dtype=dtype, **form)
         if train:
             result.backward(torch.empty_like(result))
 

@@ -8,14 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton
-from helpers.support import DEVICE, OPTIONS, check, check_training, through_inductor
-from torch.testing._internal.two_tensor import TwoTensor
+from helpers.support import DEVICE, check, through_inductor
 from torch.utils._pytree import tree_leaves
 from triton.backends.nvidia.driver import CudaLauncher
 
-import fusepass
-from fusepass import ops
-from fusepass.backend import handover
+from fusepass.kernels.codec import encode
 from fusepass.kernels.runtime import hopper
 from fusepass.kernels.runtime.launcher import (
     Address,
@@ -26,7 +23,7 @@ from fusepass.kernels.runtime.launcher import (
     direct_launcher,
     replaced,
 )
-from fusepass.ops._forms import spelled
+from fusepass.kernels.var_mean.spec import Spec
 
 
 def kernel_that_notes(calls, **fields):
@@ -70,7 +67,7 @@ def test_descriptors_are_encoded_for_each_address_as_triton_does_it():
     described = partial(Descriptor, shape=[20, 32], strides=[48, 1], block=[8, 32])
     with mock.patch.object(type(triton.runtime.driver), "active", encoding):
         launch = direct_launcher(kernel, (3, 1, 1), (5, described(Address("addresses[0]"))))
-        for x in [torch.empty(20, 48, dtype=torch.bfloat16) for _ in range(2)] * 2:  # encoded, then recalled
+        for x in [torch.empty(20, 48, dtype=torch.bfloat16) for _ in range(2)]:
             launch([], [x.data_ptr()], 9)
             kernel.run(3, 1, 1, 9, 77, (4, 1, 0), None, None, None, 5, described(x).for_triton())
             ours, theirs = (tree_leaves(call) for call in calls[-2:])  # a release may nest them in a list or a tuple
@@ -119,55 +116,6 @@ def test_inductors_code_skips_the_dispatcher_unless_it_is_watched():
 @pytest.mark.parametrize("lazy", [torch._neg_view, lambda x: torch._efficientzerotensor(x.shape, device=x.device)])
 def test_values_that_memory_does_not_show_still_take_the_dispatcher(lazy):
     x = lazy(torch.randn(4, 9, device=DEVICE))
-    form = spelled(x.dtype, dims=(1,), keepdim=False, correction=1, root=False)
-    results = torch.ops.fusepass.var_mean.default.directly([x], form, False)
+    spec = Spec(dims=(1,), keepdim=False, correction=1, root=False, dtype=x.dtype)
+    results = torch.ops.fusepass.var_mean.default.directly([x], encode(spec))
     torch.testing.assert_close(results, torch.var_mean(x.clone(), 1))
-
-
-def test_a_graph_without_inductor_dispatches_for_a_subclass(monkeypatch):
-    def model(x, pair):
-        return *torch.var_mean(x, 1), *ops.var_mean(pair, 1)
-
-    monkeypatch.setattr(handover, "_is_bare", lambda others, inputs: True)
-    x, y = (torch.randn(4, 9, device=DEVICE) for _ in "xy")
-    with fusepass.record() as report:
-        *ours, _, mean = torch.compile(model, backend="fusepass", options=OPTIONS)(x, TwoTensor(x, y))
-    assert report.fused
-    torch.testing.assert_close((*ours, mean.a, mean.b), (*torch.var_mean(x, 1), x.mean(1), y.mean(1)))
-
-
-def test_a_graph_without_inductor_trains_attention_past_the_dispatcher(monkeypatch):
-    def model(q):
-        return (q @ q.mT).softmax(-1) @ q
-
-    monkeypatch.setattr(handover, "_is_bare", lambda others, inputs: True)
-    q, op = torch.randn(2, 5, 8, device=DEVICE, requires_grad=True), torch.ops.fusepass.attention_forward.default
-    fast = torch.compile(model, backend="fusepass", options=OPTIONS)
-    with torch.enable_grad():
-        assert check_training(model, q, compiler=lambda _: fast).fused
-        with mock.patch.object(op, "_op", wraps=op._op) as dispatch:
-            assert fast(q).requires_grad
-        assert dispatch.call_count == (DEVICE != "cuda"), "the interpreter is reached through it, below autograd"
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            assert fast(q).requires_grad
-        assert "fusepass::attention_forward" in {event.name for event in profile.events()}
-        with torch.inference_mode(), torch.enable_grad():
-            assert not op.directly([q] * 3, "0 0 0 highest 0,1,2", [1.0, 0.0], [0])[0].requires_grad
-
-
-def test_a_guard_on_sizes_does_not_bring_inductor_back(monkeypatch):
-    monkeypatch.setattr(handover, "_is_bare", lambda others, inputs: True)
-    monkeypatch.setattr(handover, "skip_dispatch_in_inductor", lambda: pytest.fail("inductor was called"))
-    fast = partial(through_inductor, dynamic=True)
-    assert check(lambda q: (q @ q.mT).softmax(-1) @ q, torch.randn(2, 5, 8, device=DEVICE), compiler=fast).fused
-
-
-def test_a_fused_norm_leaves_nothing_for_inductor(monkeypatch):
-    def model(x, table, index):
-        return F.rms_norm(x, [8]) * (1 + table[index]) + table[index]
-
-    left = []
-    monkeypatch.setattr(handover, "_is_bare", lambda others, inputs: not left.extend(others))
-    args = torch.randn(6, 8, device=DEVICE), torch.randn(2, 8, device=DEVICE), torch.arange(6, device=DEVICE) // 3
-    assert check(model, *args, compiler=lambda model: torch.compile(model, backend="fusepass", options=OPTIONS)).fused
-    assert not left

@@ -14,7 +14,7 @@ from sweep_cases import Shape
 
 import fusepass
 from fusepass import ops
-from fusepass.kernels.runtime import hopper, program
+from fusepass.kernels.runtime import hopper, launch_plan
 
 HUNDRED = random.Random(0).sample(range(2, 4097), 100)
 # Every short one, and then every alignment on either side of each power of two and between two of them.
@@ -112,13 +112,13 @@ def test_the_gluon_kernels_add_at_most_four(form):
     ],
 )
 def test_a_hundred_lengths_through_torch_compile(name, form, monkeypatch):
-    built, launch, fast = set(), program.launch_slowly, None
+    built, launch, fast = set(), launch_plan.launch_slowly, None
 
     def noting(*args, **options):
         built.add(kernel := launch(*args, **options))
         return kernel
 
-    monkeypatch.setattr(program, "launch_slowly", noting)
+    monkeypatch.setattr(launch_plan, "launch_slowly", noting)
     monkeypatch.setattr(triton.testing, "do_bench", lambda *args, **options: pytest.fail("something was tuned"))
     with fusepass.record() as report:
         for length in range(301, 601, 3) if form == "trimul" else HUNDRED:

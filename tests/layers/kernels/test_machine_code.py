@@ -7,13 +7,13 @@ from unittest import mock
 
 import pytest
 import torch
+from helpers.cases.trimul import multiply
 from helpers.offline import as_launched, compiled, needs_of, recording
 from helpers.sass import overwritten_operands
 from helpers.support import BF16, FP32
-from helpers.sweeps import multiply
 
+from fusepass.kernels.runtime.launch_plan import launch_slowly
 from fusepass.kernels.runtime.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
-from fusepass.kernels.runtime.program import launch_slowly
 from fusepass.ops import attention
 
 

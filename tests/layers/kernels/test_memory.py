@@ -5,14 +5,16 @@ import torch
 from helpers.layouts import LAYOUTS, far_apart, laid_out
 from helpers.memory import faulty_copy, within_bounds
 from helpers.offline import launched_kernels
-from helpers.scenarios import PATTERNS, SCENARIOS, every_scenario
+from helpers.scenarios import SCENARIOS, every_scenario
 from helpers.support import DEVICE, GLUON
 from triton.runtime.errors import InterpreterError
+
+from fusepass.patterns import FUSIONS
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("pattern", FUSIONS)
 def test_the_scenarios_launch_every_kernel_within_bounds(pattern, launches):
     for scenario in (scenario for scenario in SCENARIOS if scenario.name.startswith(pattern)):
         with within_bounds(), scenario.running() as function:

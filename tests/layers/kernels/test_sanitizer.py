@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 from helpers.offline import launched_kernels
 from helpers.paths import with_helpers
-from helpers.scenarios import PATTERNS
 from helpers.support import GLUON
 
 from fusepass import kernels
+from fusepass.patterns import FUSIONS
 
 SANITIZER = shutil.which("compute-sanitizer")
 needs_it = pytest.mark.skipif(not SANITIZER, reason="needs compute-sanitizer")
@@ -51,7 +51,7 @@ def races(output):
 
 @pytest.mark.gpu
 @needs_it
-@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("pattern", FUSIONS)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_every_kernel_is_clean(tool, pattern):
     output = sanitized(tool, "-m", "helpers.scenarios", pattern)

@@ -3,10 +3,14 @@
 import pytest
 import torch
 from helpers.attention import compare, qkv, randn, written_out
-from helpers.scenarios import Scenario, conv1d, indexed_segments, trimul, var_mean
+from helpers.cases import Scenario
+from helpers.cases.conv1d import conv1d
+from helpers.cases.segments import indexed_segments
+from helpers.cases.trimul import trimul
+from helpers.cases.var_mean import var_mean
 from helpers.support import BF16, FP32, assert_same_bits, rewritten
 
-from fusepass.kernels.runtime import program
+from fusepass.kernels.runtime import launch_plan
 from fusepass.ops import attention
 from fusepass.tools.measure import relative_error
 
@@ -28,13 +32,13 @@ MANY = 70001
     ids=lambda scenario: scenario.name,
 )
 def test_grids_past_65535(scenario, monkeypatch):
-    launch, grids = program.launch_slowly, []
+    launch, grids = launch_plan.launch_slowly, []
 
     def noting(kernel, grid, *args, **options):
         grids.append(grid)
         return launch(kernel, grid, *args, **options)
 
-    monkeypatch.setattr(program, "launch_slowly", noting)
+    monkeypatch.setattr(launch_plan, "launch_slowly", noting)
     with scenario.running() as function:
         scenario.check(function, scenario.tensors())
     assert max(grids)[0] > 65535

@@ -13,7 +13,7 @@ from helpers.support import BF16, DEVICE, GLUON, check, forms
 
 from fusepass import hardware, ops
 from fusepass.backend import driver
-from fusepass.kernels.runtime import hopper, program
+from fusepass.kernels.runtime import hopper, launch_plan
 from fusepass.kernels.runtime.machine_code import without_operand_copies
 
 needs_gluon = pytest.mark.skipif(
@@ -67,7 +67,7 @@ print([module.__name__ for module in ours if {"gl", "gluon"} & vars(module).keys
 
 def test_every_launch_says_whether_products_and_sums_may_fuse(monkeypatch):
     seen = []
-    monkeypatch.setattr(program, "launch_slowly", lambda *args, options: seen.append(options["enable_fp_fusion"]))
+    monkeypatch.setattr(launch_plan, "launch_slowly", lambda *args, options: seen.append(options["enable_fp_fusion"]))
     x = torch.empty(2, 4, 9, 16, device=DEVICE)
     ops.var_mean(x, -1), ops.attention(x, x, x)
     assert seen == [True, False]

@@ -3,7 +3,8 @@
 import itertools
 
 import pytest
-from helpers.scenarios import attention, trimul
+from helpers.cases.attention import attention
+from helpers.cases.trimul import trimul
 from helpers.support import BF16, FP16, FP32
 
 pytestmark = pytest.mark.gpu

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 import fusepass
 from fusepass import ops
 from fusepass._torch import dispatcher
-from fusepass.kernels.runtime.program import Program
+from fusepass.kernels.runtime.launch_plan import LaunchPlan
 
 pytestmark = pytest.mark.usefixtures("large_tiles")
 randn = partial(torch.randn, device=DEVICE)
@@ -53,7 +53,7 @@ CASES = {
         [(6, 8), (3, 8)],
     ),
 }
-HELPERS = "sdpa_result", "snapshot", "snapshot_forward"
+HELPERS = "sdpa_result", "snapshot", "copy"
 COMPILERS = {"direct": None, "rewritten": rewritten, "inductor": through_inductor}
 
 
@@ -180,13 +180,13 @@ def detached(tensor, learns):
 @pytest.fixture
 def zeroed_buffers():
     """opcheck also compares the padding in what trimul saves, which nothing writes."""
-    empty = Program.empty
+    empty = LaunchPlan.empty
 
     def zeros(program, *args):
         program.call(torch.Tensor.zero_, buffer := empty(program, *args))
         return buffer
 
-    with mock.patch.object(Program, "empty", zeros):
+    with mock.patch.object(LaunchPlan, "empty", zeros):
         yield
 
 
@@ -196,7 +196,7 @@ def test_every_op_belongs_to_a_case():
 
 @pytest.mark.parametrize("op", HELPERS)
 def test_opcheck_passes_for_the_helpers(op):
-    x = randn(2, 3, requires_grad=op != "snapshot")
+    x = randn(2, 3, requires_grad=True)
     with torch.enable_grad():
         outcome = torch.library.opcheck(getattr(torch.ops.fusepass, op).default, (x if "sdpa" in op else [x],))
     assert set(outcome.values()) == {"SUCCESS"}
@@ -214,12 +214,24 @@ def test_opcheck_passes_for_every_op(name, zeroed_buffers):
     if name == "conv1d":  # only the pattern writes into a target
         operands, form, left, outputs, _ = made[name]
         made["conv1d_into"] = operands, randn(1, 2, outputs), form, left
-    # Autograd runs these ahead of a dispatch mode. They take what the op inside them takes.
-    made.setdefault(f"{name}_forward", made[name][:2] if name == "var_mean" else made[name])
     assert set(made) == ops_of(name)
     for op, given in made.items():
-        learns = op.endswith("_forward")
+        learns = op == name
         given = tree_map_only(torch.Tensor, partial(detached, learns=learns), given)
         with torch.set_grad_enabled(learns):
             outcome = torch.library.opcheck(getattr(torch.ops.fusepass, op).default, given)
         assert set(outcome.values()) == {"SUCCESS"}, op
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_dynamo_traces_each_function_whole(name):
+    case, args = CASES[name], leaves(CASES[name])
+    traced = torch.compile(case.direct, backend="eager", fullgraph=True, dynamic=True)
+    assert torch.equal(traced(*args), case.direct(*args))
+
+
+@pytest.mark.parametrize("corrections", [(2, 3), (0.5, 1.5)])
+def test_a_symbolic_number_of_a_spec_is_guarded(corrections):
+    traced, x = torch.compile(ops.var_mean, backend="eager", fullgraph=True, dynamic=True), randn(3, 8)
+    for correction in corrections:
+        torch.testing.assert_close(traced(x, 1, correction=correction), torch.var_mean(x, 1, correction=correction))

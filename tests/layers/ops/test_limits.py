@@ -18,7 +18,7 @@ import fusepass
 from fusepass import ops
 from fusepass.backend.driver import decide
 from fusepass.graph.rewrite.edit import rewrite
-from fusepass.kernels.runtime.program import Program
+from fusepass.kernels.runtime.launch_plan import LaunchPlan
 from fusepass.options import Options
 from fusepass.patterns.segments import cuts
 from fusepass.report import publish
@@ -90,7 +90,7 @@ PATTERNS = {
 
 @pytest.fixture(autouse=True)
 def no_kernels(monkeypatch):
-    monkeypatch.setattr(Program, "__init__", lambda *args: pytest.fail("a program was built"))
+    monkeypatch.setattr(LaunchPlan, "__init__", lambda *args: pytest.fail("a program was built"))
 
 
 @pytest.mark.parametrize("name", PATTERNS)
@@ -158,7 +158,7 @@ def test_a_declared_range_may_pass_the_limit_and_the_op_then_raises(name, axes):
     first, *others = (huge(*tensor.shape) for tensor in make(11))
     torch._dynamo.mark_dynamic(first, axes, min=2, max=2 * limit)
     compiled = rewritten(model)
-    with mock.patch.object(Program, "__init__", side_effect=InterruptedError), pytest.raises(InterruptedError):
+    with mock.patch.object(LaunchPlan, "__init__", side_effect=InterruptedError), pytest.raises(InterruptedError):
         compiled(first, *others)  # it has fused, and gets as far as the kernels
     with pytest.raises(ValueError, match=f"up to {limit}"):
         compiled(huge(*make(limit + 1)[0].shape), *others)

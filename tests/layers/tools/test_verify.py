@@ -1,6 +1,7 @@
 """`verify`: it passes what is right, catches what is not, and changes nothing."""
 
 import copy
+import importlib
 import random
 
 import numpy
@@ -13,7 +14,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
-from fusepass.ops import _conv1d
 from fusepass.tools.verification.probe import Probe
 
 pytestmark = pytest.mark.usefixtures("large_tiles")
@@ -71,9 +71,9 @@ def test_every_pattern_passes(pattern, dtype, training):
 
 
 def spoil(monkeypatch, stage, change):
-    programs = _conv1d._programs()
-    run = getattr(programs, stage)
-    monkeypatch.setattr(_conv1d, "_programs", lambda: programs._replace(**{stage: lambda *args: change(run(*args))}))
+    module = importlib.import_module(f"fusepass.kernels.conv1d.{stage}")
+    run = getattr(module, stage)
+    monkeypatch.setattr(module, stage, lambda *args: change(run(*args)))
 
 
 @pytest.mark.parametrize(

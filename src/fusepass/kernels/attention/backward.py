@@ -22,15 +22,15 @@ from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.plan import PlannedStep
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.skipping import Skipping
-from fusepass.kernels.attention.spec import Form
-from fusepass.kernels.runtime.program import Buffer, Program, programmed
+from fusepass.kernels.attention.spec import Spec
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 
 
-@programmed
+@planned
 def backward(
-    program: Program,
+    program: LaunchPlan,
     buffers: list[Buffer],
-    form: Form,
+    spec: Spec,
     numbers: Sequence[float],
     limits: Sequence[int],
     wanted: Sequence[int],
@@ -42,7 +42,7 @@ def backward(
     three gradients' memory orders, one after another.
     """
     *operands, saved, statistics, incoming = buffers
-    problem = Problem(program, operands, form, numbers, limits)
+    problem = Problem(program, operands, spec, numbers, limits)
     if incoming.strides[-1] != 1:
         incoming = program.contiguous(incoming)
     results = [program.empty((*problem.outer, 1, problem.queries), torch.float32)]

@@ -17,26 +17,26 @@ from fusepass.kernels.attention.launch import prepare_launch
 from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.scores import EXPONENT
-from fusepass.kernels.attention.spec import Form
+from fusepass.kernels.attention.spec import Spec
 from fusepass.kernels.attention.split_fp16 import LARGEST, fusepass_attention_split_fp16
-from fusepass.kernels.runtime.program import Buffer, Program, programmed
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 
 
-@programmed
+@planned
 def forward(
-    program: Program, buffers: list[Buffer], form: Form, numbers: Sequence[float], limits: Sequence[int], saves: bool
+    program: LaunchPlan, buffers: list[Buffer], spec: Spec, numbers: Sequence[float], limits: Sequence[int], saves: bool
 ) -> list[Buffer]:
     """The result. If it `saves` for a backward, also the result in fp32, and [..., 2, Lq] statistics."""
-    problem = Problem(program, buffers, form, numbers, limits)
+    problem = Problem(program, buffers, spec, numbers, limits)
     shape = (*problem.outer, problem.queries, problem.v.shape[-1])
-    results = [program.empty(shape, problem.dtype, dense_strides(shape, form.order))]
+    results = [program.empty(shape, problem.dtype, dense_strides(shape, spec.order))]
     problem.align_sides()
     if saves:
         results += [program.empty(s, torch.float32) for s in (shape, (*problem.outer, 2, problem.queries))]
         _whole(problem, [View.of(result) for result in results], saves=True)
         return results
     out = _with_heads_as_queries(problem, View.of(results[0]))
-    if problem.dtype == torch.bfloat16 and not (form.steps or problem.sides):
+    if problem.dtype == torch.bfloat16 and not (spec.steps or problem.sides):
         problem.tall = tuning.tall_tiles_pay(problem.width, math.prod(problem.outer), problem.queries, problem.keys)
     if _may_split_fp16(problem):
         _try_split_fp16(problem, out)
@@ -82,7 +82,7 @@ def _attend(
 
 def _with_heads_as_queries(problem: Problem, out: View) -> View:
     """Lone queries that share their keys fill one tile together."""
-    if problem.queries > 1 or not problem.groups or problem.form.dropout or any(s.band for s in problem.form.steps):
+    if problem.queries > 1 or not problem.groups or problem.spec.dropout or any(s.band for s in problem.spec.steps):
         return out
     axis = max(problem.groups, key=problem.outer.__getitem__)
     problem.q, out, *problem.sides = (view.exchanged(axis, -2) for view in (problem.q, out, *problem.sides))
@@ -115,7 +115,7 @@ def _may_split_fp16(problem: Problem) -> bool:
     """
     readers = problem.queries * math.prod(problem.outer[axis] for axis in problem.groups)
     large = readers >= tuning.SPLIT_FP16_FROM_QUERIES and problem.scores >= tuning.PREPARE_FROM_SCORES
-    gain = abs(problem.scale) > 2**-40 and all(step.kind != "times" for step in problem.form.steps)
+    gain = abs(problem.scale) > 2**-40 and all(step.kind != "times" for step in problem.spec.steps)
     return problem.dtype == torch.float32 and large and gain
 
 
@@ -129,7 +129,7 @@ def _try_split_fp16(problem: Problem, out: View) -> None:
     program.call(torch.Tensor.zero_, unusual)
     matrices = (problem.q, problem.k, problem.v, k_parts, v_parts)
     launch = prepare_launch(problem, "fusepass_attention_split_fp16", matrices, split_fp16=True)
-    axes, caps = launch.axes, zip(problem.form.steps, problem.numbers, strict=True)
+    axes, caps = launch.axes, zip(problem.spec.steps, problem.numbers, strict=True)
     gain = abs(problem.scale) * math.prod(abs(number) for step, number in caps if step.kind == "cap")
     bound, on_hopper = LARGEST / max(1.0, gain), for_attend(problem, [out] * 3, parts=(k_parts, v_parts))
     sizes = (axes.sizes, 0 if on_hopper else problem.queries, problem.keys, axes.shared, bound)  # it checks Q itself

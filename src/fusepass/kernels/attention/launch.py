@@ -75,12 +75,12 @@ def _plan(
     matrices: Sequence[View],
     others: Sequence[View],
 ) -> Plan:
-    form, steps, sides = problem.form, problem.steps(), len(problem.sides)
+    spec, steps, sides = problem.spec, problem.steps(), len(problem.sides)
     length, block = (problem.keys, tiles.keys) if over_keys else (problem.queries, tiles.queries)
     masked, short = bool(skipping.banded or skipping.block_masked), length <= 2 * block
     has_edges = masked or length % block != 0
     aligned = all(view.strides[-1] == 1 for view in matrices)
-    absorbs = problem.dtype == torch.float16 and form.rounds and Steps(tuple(steps)).adds
+    absorbs = problem.dtype == torch.float16 and spec.rounds and Steps(tuple(steps)).adds
     return Plan(
         unit=math.gcd(8, *(stride for view in matrices for stride in view.strides[:-1])) if aligned else 1,
         wide=any(view.span >= 2**31 for view in (*matrices, *others, *problem.sides)),
@@ -99,10 +99,10 @@ def _plan(
         steps=paired(problem, steps),
         clear_steps=paired(problem, skipping.in_a_clear_block(steps)),
         late_scale=may_scale_late(problem, steps, split_fp16) and not absorbs,
-        rounds=form.rounds and problem.dtype != torch.float32,
-        sinks=problem.side(sides - 1 - 2 * form.dropout) if form.sinks else Side(),
-        row_keys=problem.side(sides - 2) if form.dropout else Side(),
-        column_keys=problem.side(sides - 1) if form.dropout else Side(),
+        rounds=spec.rounds and problem.dtype != torch.float32,
+        sinks=problem.side(sides - 1 - 2 * spec.dropout) if spec.sinks else Side(),
+        row_keys=problem.side(sides - 2) if spec.dropout else Side(),
+        column_keys=problem.side(sides - 1) if spec.dropout else Side(),
         banded=bool(skipping.banded),
         listed=bool(skipping.block_masked),
         has_clear=not (short and has_edges),
@@ -117,7 +117,7 @@ def may_scale_late(problem: Problem, steps: list[PlannedStep], split_fp16: bool)
 
     The masks' numbers are then divided by the scale. One may be cut to fp32's range, but two would become equal.
     """
-    if not 2**-40 < problem.scale < 2**40 or problem.form.sinks or not all(step.is_mask for step in steps):
+    if not 2**-40 < problem.scale < 2**40 or problem.spec.sinks or not all(step.is_mask for step in steps):
         return False
     limit = torch.finfo(torch.float32).max / 16 * problem.scale / (SPLIT_FP16_SCALE**2 if split_fp16 else 1)
     return sum(limit < abs(number) < math.inf for number in problem.numbers) <= 1
@@ -135,7 +135,7 @@ def paired(problem: Problem, steps: list[PlannedStep]) -> Steps:
         return adds and problem.sides[step.side.index].buffer.meta.dtype == problem.dtype == torch.bfloat16
 
     result, last_paired = {step.index: step for step in steps}, None
-    for first, second in pairwise(problem.steps() if problem.form.rounds else ()):
+    for first, second in pairwise(problem.steps() if problem.spec.rounds else ()):
         if is_plain(first) and is_plain(second) and second.kind == "add" and not (first.joins or first == last_paired):
             last_paired = second
             if first.index in result and second.index in result:

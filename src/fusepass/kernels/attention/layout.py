@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fusepass.kernels.runtime.launch_plan import Buffer
 from fusepass.kernels.runtime.launcher import aligned_together, unspecialized
-from fusepass.kernels.runtime.program import Buffer
 
 
 @dataclass(frozen=True, eq=False)

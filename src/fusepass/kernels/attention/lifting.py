@@ -17,7 +17,7 @@ from fusepass.kernels.attention.layout import View
 from fusepass.kernels.attention.plan import PlannedStep
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.spec import BELOW_ANY_PRODUCT
-from fusepass.kernels.runtime.program import Buffer
+from fusepass.kernels.runtime.launch_plan import Buffer
 
 # The share of a mask's size that the other terms may add. A masked score then stays under −40,000, and a row skips
 # only if its maximum is over −30,000.

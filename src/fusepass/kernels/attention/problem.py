@@ -12,19 +12,24 @@ import triton
 from fusepass.kernels.attention import tuning
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.plan import SPLIT_FP16_SCALE, PlannedStep, Side
-from fusepass.kernels.attention.spec import MASKED_OUT, Form
+from fusepass.kernels.attention.spec import MASKED_OUT, Spec
 from fusepass.kernels.attention.transposing import TILE, fusepass_attention_transpose_bias
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan
 from fusepass.kernels.runtime.launcher import aligned_together
-from fusepass.kernels.runtime.program import Buffer, Program
 
 _LARGEST = torch.finfo(torch.float32).max
 
 
 class Problem:
     def __init__(
-        self, program: Program, buffers: Sequence[Buffer], form: Form, numbers: Sequence[float], limits: Sequence[int]
+        self,
+        program: LaunchPlan,
+        buffers: Sequence[Buffer],
+        spec: Spec,
+        numbers: Sequence[float],
+        limits: Sequence[int],
     ) -> None:
-        self.program, self.form = program, form
+        self.program, self.spec = program, spec
         self.scale, self.rate, *self.numbers = numbers
         self.q, self.k, self.v, *self.sides = map(View.of, buffers)
         self.dtype, self.keys = buffers[0].meta.dtype, self.k.shape[-2]
@@ -33,7 +38,7 @@ class Problem:
         self.readable = [(self.queries, self.keys)] * len(self.sides)
         self.tall = False  # the forward sets it
         self.masked_stay_low: Buffer | None = None  # from `check_lifts`, once a launch needs it
-        self._step_sides = sum(step.tensor for step in form.steps)
+        self._step_sides = sum(step.tensor for step in spec.steps)
 
     @property
     def outer(self) -> tuple[int, ...]:
@@ -66,16 +71,16 @@ class Problem:
 
     def steps(self) -> list[PlannedStep]:
         steps, sides = [], 0
-        for n, (step, (lower, upper)) in enumerate(zip(self.form.steps, self.bands, strict=True)):
+        for n, (step, (lower, upper)) in enumerate(zip(self.spec.steps, self.bands, strict=True)):
             side = self.side(sides) if step.tensor else Side()
             sides += step.tensor
             bounded = step.band and lower > -self.queries, step.band and upper < self.keys
-            joins = n > 0 and self.form.steps[n - 1].kind == "hold"
+            joins = n > 0 and self.spec.steps[n - 1].kind == "hold"
             steps.append(PlannedStep(step.kind, n, side, step.inverted, *bounded, self.numbers[n] != 1, joins))
         return steps
 
     def parts(self, split_fp16: bool) -> int:
-        return 1 if self.dtype != torch.float32 else 2 + (self.form.precision == "highest") - split_fp16
+        return 1 if self.dtype != torch.float32 else 2 + (self.spec.precision == "highest") - split_fp16
 
     def tiles(self, kernel: str, split_fp16: bool = False) -> tuning.Tiles:
         work = tuning.Work(
@@ -86,7 +91,7 @@ class Problem:
             tile_bytes=sum(view.buffer.meta.element_size() for view in self.sides if all(view.strides[-2:])),
             queries=self.queries,
             keys=self.keys,
-            light=len(self.form.steps) <= 2 and not self.form.dropout,
+            light=len(self.spec.steps) <= 2 and not self.spec.dropout,
             masks_keys=self.may_use_block_mask and any(view.strides[-1] for view in self.sides[: self._step_sides]),
             tall=self.tall,
         )

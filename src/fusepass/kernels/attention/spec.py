@@ -8,9 +8,13 @@ are a lower and an upper one for each step.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
+WIDEST = 256  # channels in a head
+UNLIMITED = 2**30  # as a limit of a band
+LONGEST = UNLIMITED - 1  # queries or keys: a position plus a band's limit is a 32-bit number
 MASKS = ("fill", "penalty")
 MASKED_OUT = -6e4  # a score that gets this or less is masked out; fp16's lowest number is just beyond it
 BELOW_ANY_PRODUCT = -3e38  # as are the lowest numbers of bf16 and fp32: only an overflowing Q Kᵀ makes up for it
@@ -21,8 +25,7 @@ def acts_as_minus_infinity(kind: str, number: float, score_dtype: torch.dtype) -
     return number <= BELOW_ANY_PRODUCT or (kind == "fill" and number <= torch.finfo(score_dtype).min)
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """One change to the scores s, with a number n and perhaps a tensor t.
 
         add       s + n · t, where any terms held just before are added to n · t first
@@ -34,19 +37,27 @@ class Step:
 
     A mask keeps the keys at which t is true, or false if `inverted`. With a `band` it keeps only those among them
     for which lower ≤ key − query ≤ upper.
+
+    The matcher puts the graph's terms in these fields, and the op's caller tensors and sizes. A spec keeps only
+    their `outline`, since the op takes the values as arguments.
     """
 
     kind: str
-    tensor: bool = False
+    number: Any = 1.0
+    tensor: Any = None
     inverted: bool = False
-    band: bool = False
+    band: Any = None  # (lower, upper)
+
+    def outline(self) -> Step:
+        """The step without its number, and with True or False for its tensor and its band."""
+        return Step(self.kind, None, self.tensor is not None, self.inverted, self.band is not None)
 
 
-@dataclass(frozen=True, eq=False)  # there is one for each form string, and hashing it is on every call's path
-class Form:
+@dataclass(frozen=True, eq=False)  # `decode` makes each once, and hashing it is on every call's path
+class Spec:
     steps: tuple[Step, ...]
     sinks: bool
     dropout: bool
     rounds: bool  # the model rounds its scores to the dtype of q after each step, so we may too
-    precision: str  # for fp32
+    precision: str | None  # for fp32; None follows torch's setting
     order: tuple[int, ...]  # the axes of the result, from the slowest in memory

@@ -31,10 +31,10 @@ from fusepass.kernels.conv1d.runs import (
     within,
     write,
 )
-from fusepass.kernels.conv1d.spec import Form
+from fusepass.kernels.conv1d.spec import Spec
 from fusepass.kernels.conv1d.stepwise import add_product, any_not_finite, read_step, read_tap, write_step
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 from fusepass.kernels.runtime.launcher import unspecialized
-from fusepass.kernels.runtime.program import Buffer, Program, programmed
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 
 _ORIGIN_UNIT = tl.constexpr(8)  # no access has a larger one
@@ -250,18 +250,18 @@ def fusepass_conv1d_wgrad_reduce(
         tl.store(dbias + target, total.to(dbias.dtype.element_ty), live & (i == 0))
 
 
-@programmed
+@planned
 def backward(
-    program: Program, buffers: list[Buffer], form: Form, left: int, order: tuple[int, ...], parameters: bool
+    program: LaunchPlan, buffers: list[Buffer], spec: Spec, left: int, order: tuple[int, ...], parameters: bool
 ) -> list[Buffer]:
     """The last buffer is dy. Gives dx in this `order`, unless it is empty, and then perhaps dweight and dbias."""
     x, *learned, dy = buffers
     gradients = [program.empty(x.shape, x.meta.dtype, dense_strides(x.shape, order))] if order else []
-    x, dy, dx = (plan.time_last(buffer, form) for buffer in (x, dy, gradients[0] if order else x))
+    x, dy, dx = (plan.time_last(buffer, spec) for buffer in (x, dy, gradients[0] if order else x))
     operands = [x, *learned]
-    task = plan.task(operands, dy, form)
+    task = plan.task(operands, dy, spec)
     tiles = tuning.backward(task)
-    P = plan.plan(operands, form, task, tiles, x.shape[1] // task.inputs * task.pairs, left)
+    P = plan.plan(operands, spec, task, tiles, x.shape[1] // task.inputs * task.pairs, left)
 
     # The runs must reach all of x, and all of dy as the bias's tap sees it.
     tap = min(max(left // P.dilation, 0), P.taps - 1)

@@ -17,9 +17,9 @@ from fusepass.kernels.conv1d.runs import (
     repeated,
     write,
 )
-from fusepass.kernels.conv1d.spec import Form
+from fusepass.kernels.conv1d.spec import Spec
 from fusepass.kernels.conv1d.stepwise import add_product, any_not_finite, read_step, read_tap, write_step
-from fusepass.kernels.runtime.program import Buffer, Program, programmed
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 
 
@@ -108,31 +108,31 @@ def fusepass_conv1d_fwd(
                 )
 
 
-@programmed
-def forward(program: Program, buffers: list[Buffer], form: Form, left: int, outputs: int, gap: int) -> Buffer:
-    shape, strides = form.result(buffers[0].shape[0], buffers[1].shape[0], outputs, gap)
-    y = program.empty(shape, form.dtype, strides)
-    _launch(program, buffers, y, form, left)
+@planned
+def forward(program: LaunchPlan, buffers: list[Buffer], spec: Spec, left: int, outputs: int, gap: int) -> Buffer:
+    shape, strides = spec.result(buffers[0].shape[0], buffers[1].shape[0], outputs, gap)
+    y = program.empty(shape, spec.dtype, strides)
+    _launch(program, buffers, y, spec, left)
     return y
 
 
-@programmed
-def forward_into(program: Program, buffers: list[Buffer], form: Form, left: int) -> Buffer:
+@planned
+def forward_into(program: LaunchPlan, buffers: list[Buffer], spec: Spec, left: int) -> Buffer:
     """Launches the forward into the last buffer."""
-    _launch(program, buffers[:-1], buffers[-1], form, left)
+    _launch(program, buffers[:-1], buffers[-1], spec, left)
     return buffers[-1]
 
 
-def _launch(program: Program, operands: list[Buffer], y: Buffer, form: Form, left: int) -> None:
-    x, y = plan.time_last(operands[0], form), plan.time_last(y, form)
-    first_gate = len(operands) - len(form.gates)
-    gates = {side: plan.time_last(gate, form) for side, gate in zip(form.gates, operands[first_gate:], strict=True)}
+def _launch(program: LaunchPlan, operands: list[Buffer], y: Buffer, spec: Spec, left: int) -> None:
+    x, y = plan.time_last(operands[0], spec), plan.time_last(y, spec)
+    first_gate = len(operands) - len(spec.gates)
+    gates = {side: plan.time_last(gate, spec) for side, gate in zip(spec.gates, operands[first_gate:], strict=True)}
     operands = [x, *operands[1:first_gate]]
     if not y.meta.numel():
         return
-    task = plan.task(operands, y, form)
+    task = plan.task(operands, y, spec)
     tiles = tuning.forward(task)
-    P = plan.plan(operands, form, task, tiles, y.shape[1], left)
+    P = plan.plan(operands, spec, task, tiles, y.shape[1], left)
     X, Y = plan.access(x, tiles, P, left), plan.access(y, tiles, P)
     before, after = gates.get("before"), gates.get("after")
     accesses = X, Y, *(gate and plan.gate_access(gate, tiles, P) for gate in (before, after))

@@ -8,9 +8,9 @@ from typing import Any
 
 import triton
 
-from fusepass.kernels.conv1d.spec import Form
+from fusepass.kernels.conv1d.spec import Spec
 from fusepass.kernels.conv1d.tuning import Task, Tiles
-from fusepass.kernels.runtime.program import Buffer
+from fusepass.kernels.runtime.launch_plan import Buffer
 
 _VECTOR = 16  # bytes in the widest load
 _ANY_TILE = 128  # Triton's compile time grows with the number of loads, so strided steps come in as few as possible
@@ -71,8 +71,8 @@ class Access:
     time_stride: int = 0  # if it is the same for every length and batch size
 
 
-def time_last(buffer: Buffer, form: Form) -> Buffer:
-    return Buffer(buffer.slot, buffer.meta.mT) if form.transposed else buffer
+def time_last(buffer: Buffer, spec: Spec) -> Buffer:
+    return Buffer(buffer.slot, buffer.meta.mT) if spec.transposed else buffer
 
 
 def argument(buffer: Buffer) -> tuple[Any, ...]:
@@ -83,37 +83,37 @@ def argument(buffer: Buffer) -> tuple[Any, ...]:
     return buffer, *(stride * (size > 1) for size, stride in zip(buffer.shape, buffer.strides, strict=True))
 
 
-def task(operands: list[Buffer], y: Buffer, form: Form) -> Task:
+def task(operands: list[Buffer], y: Buffer, spec: Spec) -> Task:
     x, (channels, inputs, taps) = operands[0], operands[1].shape
     return Task(
         inputs=inputs,
         outputs=channels // (x.shape[1] // inputs),
         taps=taps,
-        dilation=form.dilation,
+        dilation=spec.dilation,
         half=x.meta.element_size() == y.meta.element_size() == 2,
         length=y.shape[2],
         x_along_time=_runs_along_time(x),
         y_along_time=_runs_along_time(y),
-        unit=min(_unit(x, form.dilation), _unit(y, form.dilation)),
-        gated=bool(form.gates),
+        unit=min(_unit(x, spec.dilation), _unit(y, spec.dilation)),
+        gated=bool(spec.gates),
     )
 
 
-def plan(operands: list[Buffer], form: Form, task: Task, tiles: Tiles, channels: int, left: int) -> Plan:
+def plan(operands: list[Buffer], spec: Spec, task: Task, tiles: Tiles, channels: int, left: int) -> Plan:
     channel_lanes = min(tiles.lanes // tiles.time_lanes, triton.next_power_of_2(channels))
-    overhang = 2 * form.dilation * (task.taps + tiles.steps)
+    overhang = 2 * spec.dilation * (task.taps + tiles.steps)
     return Plan(
         channels=channels,
         inputs=task.inputs,
         outputs=task.outputs,
         taps=task.taps,
-        dilation=form.dilation,
+        dilation=spec.dilation,
         weight_strides=argument(operands[1])[1:],
         bias_stride=argument(operands[-1])[1],
-        flipped=form.flipped,
+        flipped=spec.flipped,
         biased=len(operands) == 3,
-        silu=form.silu,
-        skips_padding=form.skips_padding,
+        silu=spec.silu,
+        skips_padding=spec.skips_padding,
         long=operands[0].shape[2] + task.length + abs(left) + overhang >= 2**30,
         channel_lanes=channel_lanes,
         time_lanes=tiles.lanes // channel_lanes,

@@ -13,18 +13,19 @@ import torch
 from fusepass._torch.strides import dense_strides
 
 MOST_TAPS = 32
+MOST_DILATION = 2**24  # a lane reaches under 128 dilations from its start, and counts that in 32 bits
 WIDEST_GROUP = 8  # channels, of the input and of the result
 
 
-@dataclass(frozen=True, eq=False)  # there is one for each form string, and hashing it is on every call's path
-class Form:
+@dataclass(frozen=True, eq=False)  # `decode` makes each once, and hashing it is on every call's path
+class Spec:
     dilation: int
     flipped: bool  # the weight's taps are read from the last
     silu: bool
     skips_padding: bool  # as a convolution does its own. Otherwise an infinite tap makes NaN of it, as after `F.pad`
     dtype: torch.dtype  # of the result
     order: tuple[int, ...]  # the result's batch (0), channels (1) and time (2), from the slowest in memory
-    transposed: bool  # x and the result are [B, L, C]. Views around the op would cost host time, forward and backward
+    transposed: bool = False  # x and the result are [B, L, C], so that the op needs no views around it
     gates: tuple[str, ...] = ()  # "before" multiplies x, and "after" the result. Only in inference
 
     def result(self, batch: Any, channels: Any, steps: Any, gap: Any) -> tuple[list[Any], list[Any]]:

@@ -80,21 +80,11 @@ class _Call:
     args: tuple[Any, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class _TensorMap:
-    """A descriptor's encoding, but for its address."""
-
-    encode: Callable[..., Any]
-    layout: tuple[Any, ...]
-
-    @functools.lru_cache(maxsize=8192)  # noqa: B019  (one bound for all programs)
-    def at(self, address: int) -> Any:
-        """Encodes it, or recalls that: torch's allocator gives each step of a loop the same addresses."""
-        return self.encode(address, *self.layout)
-
-
 def direct_launcher(compiled: Any, grid: Sequence[int], args: Sequence[Any]) -> Callable[..., None]:
-    """A function of `(tensors, addresses, stream)`: the call that Triton's own launch ends in, as one expression."""
+    """A function of `(tensors, addresses, stream)`: the call that Triton's own launch ends in, as one expression.
+
+    The compiled kernel's own launcher would add 15% to a host-bound step (ESMFold's block, Llama, T5).
+    """
     no_hooks = None, None, None
     has_descriptors = Descriptor in map(type, args)
     function, args = _innermost(
@@ -151,8 +141,8 @@ def _encoded(args: Sequence[Any], formats: Iterator[Any]) -> tuple[Any, ...]:
         if type(arg) is Descriptor:
             encode, element = tensor_map_encoder(next(formats))
             zero_padding = 0
-            tensor_map = _TensorMap(encode, (*element, list(arg.shape), list(arg.strides), zero_padding))
-            flat += _Call(tensor_map.at, (arg.base,)), *arg.shape, *arg.strides
+            tensor_map = _Call(encode, (arg.base, *element, list(arg.shape), list(arg.strides), zero_padding))
+            flat += tensor_map, *arg.shape, *arg.strides
         else:  # from Triton 3.7 on, the kernel's own arguments are one tuple
             flat.append(_encoded(arg, formats) if type(arg) is tuple else arg)
     return tuple(flat)

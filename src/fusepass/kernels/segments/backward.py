@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from fusepass._torch.strides import dense_strides
-from fusepass.kernels.runtime.program import Buffer, Program, programmed
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 from fusepass.kernels.segments import plan
 from fusepass.kernels.segments.rows import (
     choose,
@@ -30,7 +30,7 @@ from fusepass.kernels.segments.rows import (
     read_table,
     read_vector,
 )
-from fusepass.kernels.segments.spec import Form, Segment, table_rows
+from fusepass.kernels.segments.spec import Segment, Spec, table_rows
 
 LONGEST_STRETCH = tl.constexpr(1024)
 PARTS_AT_ONCE, COLUMNS_AT_ONCE = tl.constexpr(64), tl.constexpr(64)
@@ -173,23 +173,23 @@ def fusepass_segments_wgrad_reduce(sums, parts, written, stretches, slots, WIDTH
     tl.store(sums + target * WIDTH + columns, tl.sum(total, 0), columns < WIDTH)
 
 
-@programmed
+@planned
 def backward(
-    program: Program, buffers: list[Buffer], form: Form, segments: tuple[Segment, ...], dx_dtype: torch.dtype | None,
+    program: LaunchPlan, buffers: list[Buffer], spec: Spec, segments: tuple[Segment, ...], dx_dtype: torch.dtype | None,
     summing: bool,
 ) -> list[Buffer]:  # fmt: skip
     """The last buffer is dy, which is not empty. Gives x's gradient if it has a dtype, then sums [B, T + 1, Q, H]."""
-    operands, dy = form.operands(buffers[:-1]), buffers[-1]
+    operands, dy = spec.operands(buffers[:-1]), buffers[-1]
     batch, (length, width), count = math.prod(dy.shape[:-2]), dy.shape[-2:], table_rows(operands)
-    P = plan.backward_tiles(operands.x, form)
-    wanted = max(1, plan.backward_programs(program.processors, form, P) // (batch * P.blocks))
+    P = plan.backward_tiles(operands.x, spec)
+    wanted = max(1, plan.backward_programs(program.processors, spec, P) // (batch * P.blocks))
     shortest = max(P.rows, 4 * (count + 1))  # so that the parts take little more memory than x
     stretch = min(max(triton.cdiv(length, wanted), shortest), LONGEST_STRETCH.value)
     stretches = triton.cdiv(length, stretch)
-    dx = program.empty(dy.shape, dx_dtype, dense_strides(dy.shape, form.order)) if dx_dtype else None
+    dx = program.empty(dy.shape, dx_dtype, dense_strides(dy.shape, spec.order)) if dx_dtype else None
     cells = batch * stretches * (count + 1)
     parts, written = (
-        program.vectors((cells * form.sums * width, torch.float32), (cells, torch.int8)) if summing else (None, None)
+        program.vectors((cells * spec.sums * width, torch.float32), (cells, torch.int8)) if summing else (None, None)
     )
     program.launch(
         fusepass_segments_bwd,
@@ -197,14 +197,14 @@ def backward(
         *(plan.strided(dx), parts, written, plan.strided(dy), plan.strided(operands.x)),
         plan.tables(program, operands.scales, width),
         *(plan.strided(vector, 1) for vector in (operands.weight, operands.bias)),
-        *(plan.chooser(operands, segments), length, stretch, stretches, count, form, P),
+        *(plan.chooser(operands, segments), length, stretch, stretches, count, spec, P),
         num_warps=P.warps,
     )
     results = [dx] if dx else []
     if summing:
-        results.append(program.empty((batch, count + 1, form.sums, width), torch.float32))
-        grid = batch * (count + 1) * triton.cdiv(form.sums * width, COLUMNS_AT_ONCE.value)
+        results.append(program.empty((batch, count + 1, spec.sums, width), torch.float32))
+        grid = batch * (count + 1) * triton.cdiv(spec.sums * width, COLUMNS_AT_ONCE.value)
         program.launch(
-            fusepass_segments_wgrad_reduce, [grid], results[-1], parts, written, stretches, count + 1, form.sums * width
+            fusepass_segments_wgrad_reduce, [grid], results[-1], parts, written, stretches, count + 1, spec.sums * width
         )
     return results

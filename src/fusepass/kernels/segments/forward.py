@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fusepass._torch.strides import dense_strides
-from fusepass.kernels.runtime.program import Buffer, Program, programmed
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 from fusepass.kernels.segments import plan
 from fusepass.kernels.segments.rows import (
     choose,
@@ -20,7 +20,7 @@ from fusepass.kernels.segments.rows import (
     read_vector,
     stepped,
 )
-from fusepass.kernels.segments.spec import Form, Operands, Segment, table_rows
+from fusepass.kernels.segments.spec import Operands, Segment, Spec, table_rows
 
 
 @triton.jit(do_not_specialize=["length", "tiles", "count"])
@@ -66,25 +66,25 @@ def fusepass_segments_fwd(
         tl.store(places(y, batch, row, columns), result, live[:, None] & (columns < P.width))
 
 
-@programmed
-def forward(program: Program, buffers: list[Buffer], form: Form, segments: tuple[Segment, ...]) -> Buffer:
+@planned
+def forward(program: LaunchPlan, buffers: list[Buffer], spec: Spec, segments: tuple[Segment, ...]) -> Buffer:
     shape = buffers[0].shape
-    y = program.empty(shape, form.dtype, dense_strides(shape, form.order))
-    _launch(program, form.operands(buffers), y, form, segments)
+    y = program.empty(shape, spec.dtype, dense_strides(shape, spec.order))
+    _launch(program, spec.operands(buffers), y, spec, segments)
     return y
 
 
-@programmed
-def forward_into(program: Program, buffers: list[Buffer], form: Form, segments: tuple[Segment, ...]) -> Buffer:
+@planned
+def forward_into(program: LaunchPlan, buffers: list[Buffer], spec: Spec, segments: tuple[Segment, ...]) -> Buffer:
     """Launches the forward into the last buffer. It may be x or the addend as well."""
-    _launch(program, form.operands(buffers[:-1]), buffers[-1], form, segments)
+    _launch(program, spec.operands(buffers[:-1]), buffers[-1], spec, segments)
     return buffers[-1]
 
 
-def _launch(program: Program, operands: Operands, y: Buffer, form: Form, segments: tuple[Segment, ...]) -> None:
+def _launch(program: LaunchPlan, operands: Operands, y: Buffer, spec: Spec, segments: tuple[Segment, ...]) -> None:
     if not y.meta.numel():
         return
-    P, length = plan.forward_tiles(operands.x, form), y.shape[-2]
+    P, length = plan.forward_tiles(operands.x, spec), y.shape[-2]
     tiles = triton.cdiv(length, P.rows)
     program.launch(
         fusepass_segments_fwd,
@@ -92,9 +92,9 @@ def _launch(program: Program, operands: Operands, y: Buffer, form: Form, segment
         *(plan.strided(tensor) for tensor in (y, operands.x, operands.addend)),
         *(plan.tables(program, tables, P.width) for tables in (operands.scales, operands.shifts)),
         *(plan.strided(vector, 1) for vector in (operands.weight, operands.bias)),
-        *(plan.chooser(operands, segments), length, tiles, table_rows(operands), form, P),
+        *(plan.chooser(operands, segments), length, tiles, table_rows(operands), spec, P),
         num_warps=P.warps,
         enable_fp_fusion=False,
-        debug=form.choice != "bounds",  # keeps the assert on the index
+        debug=spec.choice != "bounds",  # keeps the assert on the index
         sanitize_overflow=False,
     )

@@ -9,8 +9,8 @@ from typing import Any
 
 import triton
 
-from fusepass.kernels.runtime.program import Buffer, Program
-from fusepass.kernels.segments.spec import Form, Operands, Segment
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan
+from fusepass.kernels.segments.spec import Operands, Segment, Spec
 
 _LOAD_BYTES = 16
 _LONG = 2**29  # rows. `chooser` doubles their numbers
@@ -33,18 +33,18 @@ class Tiles:
         return -(-self.width // (self.columns * self.chunks))
 
 
-def forward_tiles(x: Buffer, form: Form) -> Tiles:
-    tiles = _whole_rows(x, most=48) if form.norm else _blocks(x, elements=2048)
+def forward_tiles(x: Buffer, spec: Spec) -> Tiles:
+    tiles = _whole_rows(x, most=48) if spec.norm else _blocks(x, elements=2048)
     return replace(tiles, long=x.shape[-2] > _LONG)
 
 
-def backward_tiles(x: Buffer, form: Form) -> Tiles:
-    tiles = _whole_rows(x, most=24, stages=3) if form.norm else _blocks(x, elements=2048, stages=3)
+def backward_tiles(x: Buffer, spec: Spec) -> Tiles:
+    tiles = _whole_rows(x, most=24, stages=3) if spec.norm else _blocks(x, elements=2048, stages=3)
     return replace(tiles, long=x.shape[-2] > _LONG)
 
 
-def backward_programs(processors: int, form: Form, tiles: Tiles) -> int:
-    return max(processors, 2) * (8 // tiles.warps or 1) * (1 if form.norm else 2)
+def backward_programs(processors: int, spec: Spec, tiles: Tiles) -> int:
+    return max(processors, 2) * (8 // tiles.warps or 1) * (1 if spec.norm else 2)
 
 
 def _blocks(x: Buffer, elements: int, stages: int = 1) -> Tiles:
@@ -83,7 +83,7 @@ def strided(buffer: Buffer | None, rank: int = 3) -> tuple[Any, ...] | None:
     return (buffer, *_strides(buffer, rank)) if buffer else None
 
 
-def tables(program: Program, buffers: Sequence[Buffer], width: int) -> tuple[Any, ...] | None:
+def tables(program: LaunchPlan, buffers: Sequence[Buffer], width: int) -> tuple[Any, ...] | None:
     """The strides of rows and columns, which several vectors must share, then each tensor and its batch stride."""
     if len(buffers) > 1:
         whole = (Buffer(buffer.slot, buffer.meta.expand(*buffer.shape[:-1], width)) for buffer in buffers)

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusepass._torch.strides import dense_strides
+
 ROUNDINGS = {torch.bfloat16: "b", torch.float16: "h", torch.float32: ""}
 MOST_SEGMENTS = 512  # their bounds are kernel arguments
 WIDEST_NORM = 16384  # a row stays in registers
@@ -40,8 +42,8 @@ class Operands(NamedTuple):
         return [tensor for tensor in tensors if tensor is not None]
 
 
-@dataclass(frozen=True, eq=False)  # there is one for each form string, and hashing it is on every call's path
-class Form:
+@dataclass(frozen=True, eq=False)  # `decode` makes each once, and hashing it is on every call's path
+class Spec:
     dtype: torch.dtype  # of the result
     order: tuple[int, ...]  # the result's axes, from the slowest in memory
     choice: str  # of the table row: by "bounds", by an "index", or by a "wrapping" one that may be negative
@@ -79,6 +81,11 @@ class Form:
             tensors[vectors + self.weight] if self.bias else None,
             tensors[vectors + self.weight + self.bias] if self.choice != "bounds" else None,
         )
+
+    def new_rows(self, x: torch.Tensor, length: Any, dtype: torch.dtype) -> torch.Tensor:
+        """An empty tensor like x with so many rows, in the result's memory order."""
+        shape = (*x.shape[:-2], length, x.shape[-1])
+        return x.new_empty_strided(shape, dense_strides(shape, self.order), dtype=dtype)
 
     @property
     def sums(self) -> int:

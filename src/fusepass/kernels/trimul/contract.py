@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fusepass.kernels.runtime.program import Buffer, Program
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.operands import LOW_SCALE, TOP
 from fusepass.kernels.trimul.plan import PRODUCT_TOP, contraction_tile
@@ -57,9 +57,11 @@ def fusepass_trimul_bmm_fwd(
     multiply_tile(a, b, t, tile, pitch, count * area, alpha, INCOMING, not INCOMING, PARTS, ROWS, COLUMNS, DEPTH)
 
 
-def contract(program: Program, a: Buffer, b: Buffer, t: Buffer, channels: range, layout: Layout, cublas: bool) -> None:
+def contract(
+    program: LaunchPlan, a: Buffer, b: Buffer, t: Buffer, channels: range, layout: Layout, cublas: bool
+) -> None:
     """Writes these `channels` of t, from a and b that hold them alone."""
-    parts, incoming, hidden, pitch = layout.plan.parts, layout.form.incoming, layout.hidden, layout.pitch
+    parts, incoming, hidden, pitch = layout.plan.parts, layout.spec.incoming, layout.hidden, layout.pitch
     alpha = PRODUCT_TOP / (layout.n * TOP.value**2) if layout.plan.scaled else 1.0
 
     def multiply(a: torch.Tensor, b: torch.Tensor, t: torch.Tensor) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import torch
 
-from fusepass.kernels.runtime.program import Buffer, Program, programmed
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 from fusepass.kernels.stagger import plan_stagger
 from fusepass.kernels.trimul import crop, pack, plan
 from fusepass.kernels.trimul.contract import contract
@@ -16,21 +16,21 @@ from fusepass.kernels.trimul.hopper import plan as hopper
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.output import fusepass_trimul_out_fwd
 from fusepass.kernels.trimul.project import fusepass_trimul_in_fwd
-from fusepass.kernels.trimul.spec import SIDES, Form
+from fusepass.kernels.trimul.spec import SIDES, Spec
 from fusepass.kernels.trimul.stages import Stages, input_bytes, one_warpgroup
 from fusepass.kernels.trimul.tokens import Band, Pairs
 
 
-@programmed
+@planned
 def forward(
-    program: Program, buffers: list[Buffer], form: Form, eps: float, out_eps: float, cublas: bool, training: bool
+    program: LaunchPlan, buffers: list[Buffer], spec: Spec, eps: float, out_eps: float, cublas: bool, training: bool
 ) -> Buffer | list[Buffer]:
     """Launches the forward's stages.
 
     `cublas` says whether it may take the contraction. In `training`, `Layout.saved`'s tensors follow the result.
     """
-    given = dict(zip(form.names, buffers, strict=True))
-    layout = Layout.of_forward(form, given, input_bytes(given), program.capability)
+    given = dict(zip(spec.names, buffers, strict=True))
+    layout = Layout.of_forward(spec, given, input_bytes(given), program.capability)
     stages = _Forward(program, given, layout, eps, out_eps)
     result = stages.run(cublas, training)
     return [result, *map(stages.held.__getitem__, layout.saved())] if training else result
@@ -48,14 +48,14 @@ class _Forward(Stages):
         self._allocate(training, in_pieces)
         self._pack()
         cublas = cublas and not (training and layout.n <= plan.SHORT)
-        if not self.form.has_front:
+        if not self.spec.has_front:
             t, logits = program.contiguous(self.given["t"]), self.pairs("logits", self.plan.gate_width)
             self._output(t, logits, out := program.empty(*layout.result()))
             self._fall_back(t, logits, out)
             return out
         t = self._product_in_pieces(cublas) if in_pieces else self._product(cublas, training)
         out = program.empty(*layout.result())
-        if not self.form.has_back:
+        if not self.spec.has_back:
             args = (t, self.held["table"], out, layout.n, layout.pitch, layout.area, self.plan)
             program.launch(crop.fusepass_trimul_crop, self.tiles(crop.TOKENS.value), *args)
         elif in_pieces and self.plan.gate_from == "planes":
@@ -77,7 +77,7 @@ class _Forward(Stages):
         self.held = dict(zip(names, self.program.vectors(*vectors), strict=True))
 
     def _pack(self) -> None:
-        layout, from_x = self.layout, self.form.has_front
+        layout, from_x = self.layout, self.spec.has_front
         layers = map(self._linear, (*SIDES, "gate", "out"))
         masks = [self._mask(name) for name in layout.masks if from_x] + [None, None]
         targets = map(self.held.get, ("weights", "plain", "table"))
@@ -99,7 +99,7 @@ class _Forward(Stages):
     ) -> None:
         layout, registers = self.layout, self.plan.project_registers
         args = (self.x, self.eps, self.held["weights"], self.held["table"], a, b, logits)
-        sizes, constants = (layout.batch, layout.n, layout.pitch), (len(layout.masks), self.form.select, self.plan)
+        sizes, constants = (layout.batch, layout.n, layout.pitch), (len(layout.masks), self.spec.select, self.plan)
         if self.roles:
             from fusepass.kernels.trimul.hopper.project import fusepass_trimul_in_fwd_sm90
 
@@ -166,7 +166,7 @@ class _Forward(Stages):
                 fusepass_trimul_out_fwd_sm90, grid, *args, tiles, *sizes, groups, by_channel, self.plan, **options
             )
             return
-        constants = (band, by_channel, self.form.has_front, self.plan)
+        constants = (band, by_channel, self.spec.has_front, self.plan)
         grid = self.tiles(self.plan.output_tokens, band.places if band else None)
         self.program.launch(
             fusepass_trimul_out_fwd, grid, *args, *sizes, *constants, **one_warpgroup(self.plan.output_registers)
@@ -176,18 +176,18 @@ class _Forward(Stages):
         """Overwrites `out` if a range check asks for it. `t` and `logits` are the given or the saved ones."""
         if not self.plan.scaled:
             return
-        layout, form, (keep, by_channel) = self.layout, self.form, self.keep()
+        layout, spec, (keep, by_channel) = self.layout, self.spec, self.keep()
         pitch = plan.round_up(layout.n, plan.PITCH_STEP)
         workspace = self.program.empty([workspace_size(pitch, layout.hidden)], torch.float32)
         inputs = (self.x, self.eps, t, self.out_eps, logits, keep, self.pairs("residual", layout.dim))
         args = (*inputs, self.held["weights"], self.held["table"], workspace, out)
-        sizes = (layout.batch, layout.n, pitch, block_edge(pitch), int(form.incoming))
+        sizes = (layout.batch, layout.n, pitch, block_edge(pitch), int(spec.incoming))
         constants = (
             self.program.hopper,
-            form.has_back,
+            spec.has_back,
             by_channel,
             len(layout.masks),
-            form.select,
+            spec.select,
             self.plan.for_fallback(),
         )
         options = self.fallback_options() | {"launch_pdl": self.program.hopper}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fusepass.kernels.trimul.plan import PITCH_STEP, make_plan
-from fusepass.kernels.trimul.spec import SIDES, Form, Half, is_of_the_front
+from fusepass.kernels.trimul.spec import SIDES, BackwardSpec, Spec, is_of_the_front
 
 Kind = tuple[tuple[Any, ...], torch.dtype]
 
@@ -21,29 +21,29 @@ class Layout:
     """
 
     def __init__(
-        self, form: Form, leading: Sequence[Any], n: Any, dim: int, hidden: int, input_bytes: int, capability: int
+        self, spec: Spec, leading: Sequence[Any], n: Any, dim: int, hidden: int, input_bytes: int, capability: int
     ) -> None:
-        self.form, self.leading, self.n, self.dim, self.hidden = form, tuple(leading), n, dim, hidden
+        self.spec, self.leading, self.n, self.dim, self.hidden = spec, tuple(leading), n, dim, hidden
         self.batch = math.prod(leading)
-        self.pitch = (n + PITCH_STEP - 1) // PITCH_STEP * PITCH_STEP if form.has_front else n
+        self.pitch = (n + PITCH_STEP - 1) // PITCH_STEP * PITCH_STEP if spec.has_front else n
         self.area = self.pitch * self.pitch
-        self.masks = ["left_mask", "right_mask"] if {"left_mask", "right_mask"} & set(form.names) else ["mask"]
-        self.plan = make_plan(dim, hidden, input_bytes, form.arithmetic, form.gate, "logits" in form.names, capability)
-        self.working: torch.dtype = _dtype(form.working)
+        self.masks = ["left_mask", "right_mask"] if {"left_mask", "right_mask"} & set(spec.names) else ["mask"]
+        self.plan = make_plan(dim, hidden, input_bytes, spec.arithmetic, spec.gate, "logits" in spec.names, capability)
+        self.working = spec.working
         self.operand_dtype = torch.float16 if self.plan.scaled else torch.bfloat16
         self.product_dtype = torch.float32 if self.plan.parts == 2 else self.operand_dtype
         self.plain_dtype = torch.float16 if self.working == torch.float16 else torch.bfloat16
 
     @staticmethod
-    def of_forward(form: Form, operands: Mapping[str, Any], input_bytes: int = 0, capability: int = 90) -> Layout:
-        if form.has_front:
+    def of_forward(spec: Spec, operands: Mapping[str, Any], input_bytes: int = 0, capability: int = 90) -> Layout:
+        if spec.has_front:
             (*leading, _, n, dim), hidden = operands["x"].shape, operands["left_weight"].shape[0]
         else:
             (*leading, hidden, _, n), dim = operands["t"].shape, operands["out_weight"].shape[0]
-        return Layout(form, leading, n, int(dim), int(hidden), input_bytes, capability)
+        return Layout(spec, leading, n, int(dim), int(hidden), input_bytes, capability)
 
     @staticmethod
-    def of_backward(half: Half, first: Any, input_bytes: int = 0, capability: int = 90) -> Layout:
+    def of_backward(half: BackwardSpec, first: Any, input_bytes: int = 0, capability: int = 90) -> Layout:
         return Layout(half, first.shape[:-3], first.shape[-2], half.dim, half.hidden, input_bytes, capability)
 
     def pairs(self, width: int) -> tuple[Any, ...]:
@@ -53,11 +53,11 @@ class Layout:
         return (self.batch * count, self.pitch, self.pitch)
 
     def result(self) -> Kind:
-        shape = self.pairs(self.dim) if self.form.has_back else (*self.leading, self.hidden, self.n, self.n)
-        return shape, self.form.dtype
+        shape = self.pairs(self.dim) if self.spec.has_back else (*self.leading, self.hidden, self.n, self.n)
+        return shape, self.spec.dtype
 
     def packed(self) -> dict[str, Kind]:
-        planes = self.form.has_front * (self.plan.scaled + len(self.masks)) * self.batch * self.area
+        planes = self.spec.has_front * (self.plan.scaled + len(self.masks)) * self.batch * self.area
         return {
             "weights": ((self.plan.parts * self.plan.part_size,), self.operand_dtype),
             "table": ((self.plan.planes_at + planes,), torch.float32),
@@ -67,15 +67,15 @@ class Layout:
         """What the forward leaves for the backward."""
         plan = self.plan
         kinds = self.packed() | {"plain": ((plan.plain_parts * plan.part_size,), self.plain_dtype)}
-        if self.form.has_front:
+        if self.spec.has_front:
             kinds["a"] = kinds["b"] = self.planes(plan.parts * self.hidden), self.operand_dtype
-        if self.form.has_front and self.form.has_back:
+        if self.spec.has_front and self.spec.has_back:
             kinds["t"] = self.planes(self.hidden), self.product_dtype
         if plan.gate_from == "planes":
             kinds["logits"] = self.planes(plan.gate_width), self.product_dtype
         return kinds
 
-    def gradients(self, half: Half) -> dict[str, Kind]:
+    def gradients(self, half: BackwardSpec) -> dict[str, Kind]:
         """What this half gives: the wanted gradients, and from the first half what the second needs."""
         dim, hidden, gate_width = self.dim, self.hidden, self.plan.gate_width
         shapes = {"x": self.pairs(dim), "t": (*self.leading, hidden, self.n, self.n)}
@@ -84,7 +84,7 @@ class Layout:
             shapes |= {f"{name}_weight": shape, f"{name}_bias": shape[:1]}
         wanted = dict(half.wanted)
         kinds = {
-            name: (shapes[name], _dtype(dtype))
+            name: (shapes[name], dtype)
             for name, dtype in wanted.items()
             if name in shapes and is_of_the_front(name) != half.is_first
         }
@@ -94,7 +94,3 @@ class Layout:
         if gate_width and (goes_on or (half.is_first and "logits" in wanted)):
             kinds["logits"] = self.pairs(gate_width), self.working
         return kinds
-
-
-def _dtype(name: str) -> torch.dtype:
-    return getattr(torch, name.removeprefix("torch."))

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from fusepass.kernels.runtime.program import Buffer
+from fusepass.kernels.runtime.launch_plan import Buffer
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 from fusepass.kernels.trimul import plan
 from fusepass.kernels.trimul.operands import BIAS_COLUMNS, NORMED, TOP, packed_offset, split

@@ -16,25 +16,27 @@ from dataclasses import dataclass
 
 import torch
 
+WIDEST = 1024  # a normalised value is at most √width, and must fit fp16 once scaled
+LONGEST = 32768  # a position within a plane is a 32-bit number
 SIDES = ("left", "left_gate", "right", "right_gate")
 
 
-@dataclass(frozen=True, eq=False)  # there is one for each form string, and hashing it is on every call's path
-class Form:
+@dataclass(frozen=True, eq=False)  # `decode` makes each once, and hashing it is on every call's path
+class Spec:
     names: tuple[str, ...]  # of the operands, x or t first
-    incoming: bool
-    select: bool  # a zero in a mask gives zero even against NaN, as `masked_fill` does
-    gate: str  # "first", "last" or "none"
-    working: str  # the dtype of the matrix products
-    precision: str | None  # of fp32 products
-    fp32_product: bool  # the model keeps t in fp32, so that bf16 is too coarse for it
+    working: torch.dtype  # of the matrix products
+    precision: str | None  # of fp32 products; None follows torch's setting
     dtype: torch.dtype  # of the result
+    incoming: bool = False
+    select: bool = False  # a zero in a mask gives zero even against NaN, as `masked_fill` does
+    gate: str = "none"  # or "first" or "last"
+    fp32_product: bool = False  # the model keeps t in fp32, so that bf16 is too coarse for it
 
     @property
     def arithmetic(self) -> str:
-        if self.working == "torch.float32":
+        if self.working == torch.float32:
             return "fp32" if self.precision == "highest" else "tf32"
-        return "bf16" if self.working == "torch.bfloat16" and not self.fp32_product else "fp16"
+        return "bf16" if self.working == torch.bfloat16 and not self.fp32_product else "fp16"
 
     @property
     def has_front(self) -> bool:
@@ -45,12 +47,12 @@ class Form:
         return "out_weight" in self.names
 
 
-@dataclass(frozen=True, eq=False)
-class Half(Form):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BackwardSpec(Spec):
     """One of the backward's two calls. What only the first one reads can be freed before the second."""
 
     given: tuple[str, ...]  # its tensors: "dy" first in the first half, and "x" in the second
-    wanted: tuple[tuple[str, str], ...]  # all the operands that need a gradient, with their dtypes
+    wanted: tuple[tuple[str, torch.dtype], ...]  # all the operands that need a gradient, with their dtypes
     dim: int
     hidden: int
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan
 from fusepass.kernels.runtime.machine_code import WITHOUT_DESCRIPTORS
-from fusepass.kernels.runtime.program import Buffer, Program
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.tokens import Pairs
 
 
 class Stages:
-    def __init__(self, program: Program, given: dict[str, Buffer], layout: Layout, eps: float, out_eps: float) -> None:
+    def __init__(
+        self, program: LaunchPlan, given: dict[str, Buffer], layout: Layout, eps: float, out_eps: float
+    ) -> None:
         self.program, self.given, self.layout, self.eps, self.out_eps = program, given, layout, eps, out_eps
-        self.form, self.plan = layout.form, layout.plan
+        self.spec, self.plan = layout.spec, layout.plan
 
     def pairs(self, name: str, width: int) -> Pairs | None:
         if name not in self.given:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusepass.kernels.runtime.program import Buffer
+from fusepass.kernels.runtime.launch_plan import Buffer
 from fusepass.kernels.trimul.operands import NORMED, split
 
 

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from fusepass._torch.strides import dense_strides, order_of
-from fusepass.kernels.runtime.program import Buffer, Program, programmed
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 from fusepass.kernels.var_mean import plan
-from fusepass.kernels.var_mean.spec import Form
+from fusepass.kernels.var_mean.spec import Spec
 from fusepass.kernels.var_mean.tiles import addresses, offset, result_of, tile_of
 
 
@@ -34,8 +34,8 @@ def fusepass_var_mean_bwd(
     tl.store(addresses(dx, offset(kept, dx_kept) + offset(reduced, dx_reduced), P), gradient, inside)
 
 
-@programmed
-def backward(program: Program, buffers: list[Buffer], form: Form) -> Buffer:
+@planned
+def backward(program: LaunchPlan, buffers: list[Buffer], spec: Spec) -> Buffer:
     """Launches the backward.
 
     The buffers are x, what the forward saved, the spread's gradient and perhaps the mean's.
@@ -43,9 +43,9 @@ def backward(program: Program, buffers: list[Buffer], form: Form) -> Buffer:
     x, *others = buffers
     dx = program.empty(x.shape, x.meta.dtype, dense_strides(x.shape, order_of(x.strides)))
     if x.meta.numel():
-        walk = plan.walk([x, dx], form.dims, program.processors, writes=True)
-        count = form.count(x.shape)
-        factors = 2 / (count - form.correction) if count != form.correction else math.inf, 1 / count
+        walk = plan.walk([x, dx], spec.dims, program.processors, writes=True)
+        count = spec.count(x.shape)
+        factors = 2 / (count - spec.correction) if count != spec.correction else math.inf, 1 / count
         numbers = *walk.indices(0), *walk.indices(1), walk.places, *walk.counts, walk.span, x.meta.numel() // count
         tensors = dx, x, *[*map(program.contiguous, others), None][:3]
         program.launch(
@@ -54,7 +54,7 @@ def backward(program: Program, buffers: list[Buffer], form: Form) -> Buffer:
             *tensors,
             *numbers,
             *factors,
-            form.root,
+            spec.root,
             walk.plan,
             num_warps=walk.warps,
         )

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from fusepass.kernels.runtime.program import Buffer, Program, programmed
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 from fusepass.kernels.var_mean import plan
-from fusepass.kernels.var_mean.spec import Form
+from fusepass.kernels.var_mean.spec import Spec
 from fusepass.kernels.var_mean.tiles import addresses, offset, result_of, tile_of
 
 LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
@@ -146,22 +146,22 @@ def fusepass_var_mean_combine(
     _store(results, index, live, places, size, mean.to(tl.float32), spread.to(tl.float32))
 
 
-@programmed
-def forward(program: Program, buffers: list[Buffer], form: Form, for_backward: bool) -> list[Buffer]:
+@planned
+def forward(program: LaunchPlan, buffers: list[Buffer], spec: Spec, for_backward: bool) -> list[Buffer]:
     (x,) = buffers
-    shape, count = form.shape(x.shape), form.count(x.shape)
-    results = [program.empty(shape, form.dtype) for _ in range(2)]
+    shape, count = spec.shape(x.shape), spec.count(x.shape)
+    results = [program.empty(shape, spec.dtype) for _ in range(2)]
     results += [program.empty((2, *shape), torch.float32)] if for_backward else []
     if not x.meta.numel():
         for result in results:
             program.call(lambda tensor: tensor.fill_(math.nan), result)
         return results
-    walk, size = plan.walk([x], form.dims, program.processors), math.prod(shape)
-    correction = count / (count - form.correction) if count > form.correction else math.inf
+    walk, size = plan.walk([x], spec.dims, program.processors), math.prod(shape)
+    correction = count / (count - spec.correction) if count > spec.correction else math.inf
     parts = program.empty((walk.splits, 2, size), torch.float64) if walk.splits > 1 else None
     numbers = *walk.indices(0), walk.places, *walk.counts, walk.span, correction
     early = program.hopper and parts is not None  # the merge is then launched while the moments still run
-    flags = form.root, early
+    flags = spec.root, early
     tensors = tuple(results), parts
     program.launch(
         fusepass_var_mean_fwd, [walk.programs], *tensors, x, *numbers, *flags, walk.plan, num_warps=walk.warps

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import triton
 
+from fusepass.kernels.runtime.launch_plan import Buffer
 from fusepass.kernels.runtime.launcher import Unspecialized
-from fusepass.kernels.runtime.program import Buffer
 
 _LOAD_BYTES = 16
 _MOST_STEPS = 1024  # of a lane, whose sums lose accuracy as they grow

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 
-@dataclass(frozen=True, eq=False)  # there is one for each form string, and hashing it is on every call's path
-class Form:
+@dataclass(frozen=True, eq=False)  # `decode` makes each once, and hashing it is on every call's path
+class Spec:
     dims: tuple[int, ...]  # reduced, none negative
     keepdim: bool
     correction: float

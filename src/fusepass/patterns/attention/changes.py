@@ -13,7 +13,7 @@ from fusepass.graph.match.indices import Axis, indices
 from fusepass.graph.match.masks import Region, two_valued
 from fusepass.graph.match.queries import summands
 from fusepass.graph.match.terms import Term
-from fusepass.ops._attention import UNLIMITED, Change
+from fusepass.kernels.attention.spec import UNLIMITED, Step
 from fusepass.patterns.attention.scores import Edit
 
 _MOST_TERMS = 4  # into which one bias is taken apart
@@ -25,20 +25,20 @@ class Changes:
 
     axes: Sequence[Axis]  # of the scores
     proves: bool  # whether to look behind the tensors that the model hands to its steps
-    items: list[Change] = field(default_factory=list)
+    items: list[Step] = field(default_factory=list)
     deduced: list[Term] = field(default_factory=list)
 
     def add(self, edit: Edit) -> None:
         if edit.kind == "cap":
-            self.items.append(Change(edit.kind, edit.number))
+            self.items.append(Step(edit.kind, edit.number))
         elif edit.term is None:
-            self.items.append(Change("times", 1.0, ("number", edit.number, edit.kind)))
+            self.items.append(Step("times", 1.0, ("number", edit.number, edit.kind)))
         elif edit.kind == "add":
             self._add_bias(edit.term, edit.number)
         elif edit.kind == "keep":
             self._add_mask(edit, edit.term)
         else:
-            self.items.append(Change("times", 1.0, (edit.kind, self._operand(edit.term))))
+            self.items.append(Step("times", 1.0, (edit.kind, self._operand(edit.term))))
 
     def _operand(self, term: Term) -> Operand:
         return Operand(term, self.axes, broadcasts=True)
@@ -50,9 +50,9 @@ class Changes:
             self._add_region("fill", edit.number, region, condition)
             return
         mask = self._operand(condition)
-        self.items.append(Change("fill", 0.0 if edit.other else edit.number, ("plain", mask), edit.inverted))
+        self.items.append(Step("fill", 0.0 if edit.other else edit.number, ("plain", mask), edit.inverted))
         if edit.other:
-            self.items.append(Change("add", edit.number, ("rest", mask, edit.inverted, self._operand(edit.other))))
+            self.items.append(Step("add", edit.number, ("rest", mask, edit.inverted, self._operand(edit.other))))
 
     def _add_region(self, kind: str, number: float, region: Region, term: Term) -> None:
         self.deduced.append(term)
@@ -61,7 +61,7 @@ class Changes:
             (UNLIMITED if region.upper is None else region.upper),
         )
         conditions = [(self._operand(condition), inverted) for condition, inverted in region.conditions]
-        change = Change(kind, number, band=(lower, upper) if region.banded else None)
+        change = Step(kind, number, band=(lower, upper) if region.banded else None)
         if len(conditions) == 1:
             self.items.append(change._replace(tensor=("plain", conditions[0][0]), inverted=conditions[0][1]))
         elif conditions or region.banded:
@@ -75,7 +75,7 @@ class Changes:
             else:
                 tensors.append(term)
         for n, term in enumerate(tensors, 1):
-            self.items.append(Change("add" if n == len(tensors) else "hold", number, ("plain", self._operand(term))))
+            self.items.append(Step("add" if n == len(tensors) else "hold", number, ("plain", self._operand(term))))
 
     def _penalty(self, term: Term) -> tuple[float, Region] | None:
         """A bias that is zero in a region and one number elsewhere, if the region is cheaper to read than it."""
@@ -102,7 +102,7 @@ class Changes:
         yield term
 
 
-def made(change: Change, query: Any) -> Change:
+def made(change: Step, query: Any) -> Step:
     """With its recipe carried out on the graph's tensors."""
     if change.tensor is None:
         return change

@@ -16,8 +16,8 @@ from fusepass.graph.match.fusion import Context, Fusion, Operand, example
 from fusepass.graph.match.indices import Axis, extent, indices
 from fusepass.graph.match.layout import memory_order
 from fusepass.graph.match.terms import Term
-from fusepass.kernels.attention.spec import acts_as_minus_infinity
-from fusepass.ops._attention import UNLIMITED, Change, beats_cudnn
+from fusepass.kernels.attention.spec import UNLIMITED, Step, acts_as_minus_infinity
+from fusepass.ops._attention import beats_cudnn
 from fusepass.ops._sdpa import watched
 from fusepass.patterns.attention.changes import Changes
 from fusepass.patterns.attention.profitability import inductor_calls_sdpa, keeps_scores_in, threshold
@@ -177,7 +177,7 @@ def _is_large(sizes: list[Any], dim: int, trains: bool, grouped: bool, unshifted
     return long and reaches(math.prod(sizes), _LEAST_SCORES)
 
 
-def _is_causal(change: Change, score_dtype: torch.dtype) -> bool:
+def _is_causal(change: Step, score_dtype: torch.dtype) -> bool:
     low = acts_as_minus_infinity(change.kind, change.number, score_dtype)
     return change.band is not None and same(change.band, (-UNLIMITED, 0)) and change.tensor is None and low
 

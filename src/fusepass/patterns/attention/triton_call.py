@@ -13,6 +13,7 @@ from fusepass.graph.match.fusion import Context, Fusion, Operand, example
 from fusepass.graph.match.indices import extent
 from fusepass.graph.match.layout import memory_order
 from fusepass.graph.refusal import require
+from fusepass.kernels.attention.spec import LONGEST, UNLIMITED, WIDEST, Step
 from fusepass.ops import _attention as ops
 from fusepass.patterns.attention.changes import Changes, made
 from fusepass.patterns.attention.profitability import keeps_scores_in, threshold
@@ -26,14 +27,14 @@ def fusion(attention: Attention, scores: Scores, changes: Changes, context: Cont
     root, weights, sizes = attention.root, attention.weights, attention.root.sizes
     dim = scores.product.summed
     for axis in (dim, attention.channels):
-        require(sizes.at_most(extent(axis), ops.WIDEST), f"a head is wider than {ops.WIDEST} channels")
+        require(sizes.at_most(extent(axis), WIDEST), f"a head is wider than {WIDEST} channels")
     require(
         not (weights.dropout and context.fallback_random),
         "inductor's fallback_random asks for eager's dropout mask, which the kernels cannot draw",
     )
     *outer, queries, keys = changes.axes
     for length in map(symbolic.hint_if_bounded, (extent(queries), extent(keys))):
-        require(sizes.at_most(length, ops.LONGEST), f"there are over {ops.LONGEST} queries or keys")
+        require(sizes.at_most(length, LONGEST), f"there are over {LONGEST} queries or keys")
     axes = (*outer, queries, attention.channels)
     working, computed = dtypes(attention, scores)
     operands = {
@@ -53,7 +54,7 @@ def fusion(attention: Attention, scores: Scores, changes: Changes, context: Cont
     }
     settings = {"scale": scores.scale, "dropout": weights.dropout, "precision": context.precision}
     settings |= {"rounds": keeps_scores_in(attention, computed)}
-    settings |= {"order": memory_order(root, axes), "differentiable": root.value.requires_grad}
+    settings |= {"order": memory_order(root, axes), "trains": root.value.requires_grad}
     return Fusion(
         root=root,
         axes=axes,
@@ -83,7 +84,7 @@ def describe(runner: str, attention: Attention, changes: Changes) -> str:
     words = []
     for change in changes.items:
         if change.band is not None:
-            open_below = isinstance(change.band[0], int) and change.band[0] == -ops.UNLIMITED
+            open_below = isinstance(change.band[0], int) and change.band[0] == -UNLIMITED
             words.append("causal" if open_below else "window")
         if change.kind in _WORDS or change.tensor is not None:
             words.append(_WORDS.get(change.kind, "mask"))
@@ -91,7 +92,7 @@ def describe(runner: str, attention: Attention, changes: Changes) -> str:
     return f"{runner}: {', '.join(words) or 'plain'}"
 
 
-def _along_keys(change: ops.Change, outer: int) -> ops.Change:
+def _along_keys(change: Step, outer: int) -> Step:
     """A bias that the `outer` matrices share, with its keys adjacent, as T5's are not.
 
     The op would copy it on every call. Inductor writes it in that order at once, and once for all layers.

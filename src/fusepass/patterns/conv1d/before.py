@@ -13,8 +13,7 @@ from fusepass.graph.match.queries import is_zero
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import require
 from fusepass.graph.trace.ir import Op, Size
-from fusepass.kernels.conv1d.spec import MOST_TAPS, WIDEST_GROUP
-from fusepass.ops._conv1d import MOST_DILATION
+from fusepass.kernels.conv1d.spec import MOST_DILATION, MOST_TAPS, WIDEST_GROUP
 from fusepass.patterns.conv1d import gates
 
 

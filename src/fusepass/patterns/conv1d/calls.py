@@ -16,6 +16,7 @@ from fusepass.graph.match.indices import Axis, Window, atoms, extent
 from fusepass.graph.match.layout import later_uses, memory_order
 from fusepass.graph.match.terms import Term
 from fusepass.graph.trace.ir import Size
+from fusepass.kernels.conv1d.spec import Spec
 from fusepass.ops import _conv1d as ops
 from fusepass.patterns.conv1d.after import Result
 from fusepass.patterns.conv1d.before import Operands
@@ -36,8 +37,10 @@ def fusion(operands: Operands, result: Result, context: Context) -> Fusion:
             signals = [Operand(signal.term, _time_before_channels(signal.axes)) for signal in signals]
             axes = _time_before_channels(axes)
         skips_padding = not same(result.convolved.op.args["padding"][0], 0)
-        form = ops.form(**settings, skips_padding=skips_padding, order=order, transposed=transposed, gates=gates)
-        function = partial(_call, form=form, differentiable=root.value.requires_grad)
+        spec = Spec(
+            **settings, skips_padding=skips_padding, order=tuple(order), transposed=transposed, gates=tuple(gates)
+        )
+        function = partial(_call, spec=spec)
         runner = "into its target" if result.target else "time-contiguous" if order[-1] == 2 else "channels last"
     arguments = {
         "tensors": [signals[0], operands.weight, *([Operand(bias, [result.axes[1]])] if bias else []), *signals[1:]],
@@ -112,8 +115,8 @@ def _one_step(arguments: dict[str, Any], dilation: int, flipped: bool, silu: boo
     return (F.silu(total) if silu else total).to(dtype)
 
 
-def _call(arguments: dict[str, Any], form: str, differentiable: bool) -> Any:
+def _call(arguments: dict[str, Any], spec: Spec) -> Any:
     tensors = [tensor if example(tensor).dtype in FLOATS else tensor.float() for tensor in arguments["tensors"]]
     if arguments["target"] is None:
-        return ops.call(tensors, form, *arguments["numbers"], differentiable=differentiable)
-    return ops.call_into(tensors, arguments["target"], form, arguments["numbers"][0])
+        return ops.call(tensors, spec, *arguments["numbers"])
+    return ops.call_into(tensors, arguments["target"], spec, arguments["numbers"][0])

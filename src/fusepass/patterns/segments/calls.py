@@ -15,9 +15,8 @@ from fusepass.graph.match.indices import Axis, extent, indices
 from fusepass.graph.match.layout import memory_order
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import require
-from fusepass.kernels.segments.spec import ROUNDINGS, Operands
+from fusepass.kernels.segments.spec import ROUNDINGS, Operands, Spec
 from fusepass.ops import _segments as ops
-from fusepass.ops._forms import spelled
 from fusepass.patterns.segments.formula import Formula, Reach
 from fusepass.patterns.segments.gaps import gap_settings, initial_content
 from fusepass.patterns.segments.norm import Norm
@@ -47,15 +46,16 @@ def fusion(place: Place, formula: Formula, reach: Reach, delivery: Delivery) -> 
     require(rounds_twice, "no shift or residual follows the product, so inductor rounds it as eager does")
     (axes, inner), norm = result_axes(place, formula, vectors), sources["x"].norm
     segments, frame = zip(formula.bounds, table_rows, strict=True), extent(inner)
-    settings = _settings(formula, sources, vectors) | {"order": tuple(memory_order(root, axes))}
+    settings = _settings(formula, sources, vectors)
+    settings["order"] = tuple(memory_order(root, axes))
     into = in_place and not training and delivery != Delivery.COPIED
     settings |= {"gaps": "target", "updated": updated} if into else gap_settings(place, formula)
     read = {name: source for name, source in sources.items() if not (in_place and name in updated)}
-    form = spelled(root.value.dtype, **settings, overwritten=in_place and "x" in updated)
+    spec = Spec(root.value.dtype, **settings, overwritten=in_place and "x" in updated)
     return Fusion(
         root=root,
         axes=axes,
-        function=partial(_call, form=form, updated=updated, into=into, training=training),
+        function=partial(_call, spec=spec, updated=updated, into=into),
         operands={
             "tensors": list(_operands(formula, read, vectors, axes, inner)),
             "target": Operand(root.labelled(place.before, root.axes), axes, written=True) if in_place else None,
@@ -70,7 +70,7 @@ def fusion(place: Place, formula: Formula, reach: Reach, delivery: Delivery) -> 
 
 
 def _settings(formula: Formula, sources: dict[str, Source], vectors: Sequence[Vectors]) -> dict[str, Any]:
-    """The form's fields about the arithmetic."""
+    """The spec's fields about the arithmetic."""
     settings = formula.settings | {f"{name}_steps": source.steps for name, source in sources.items()}
     settings |= {"choice": formula.chooser.choice if formula.chooser else "bounds", "addend": bool(formula.addend)}
     for name, one in zip(("scale", "shift"), vectors, strict=False):
@@ -117,14 +117,14 @@ def _detail(formula: Formula, norm: Norm | None, delivery: str) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _call(arguments: dict[str, Any], form: str, updated: tuple[str, ...], into: bool, training: bool) -> Any:
+def _call(arguments: dict[str, Any], spec: Spec, updated: tuple[str, ...], into: bool) -> Any:
     operands, target, bounds = Operands(*arguments["tensors"]), arguments["target"], arguments["bounds"]
     full = target if operands.x is None else operands.x
     if operands.addend is not None and not same(example(operands.addend).shape, example(full).shape):
         operands = operands._replace(addend=operands.addend.expand_as(full))
     if target is None:
-        return ops.call(operands, form, bounds, differentiable=training)
+        return ops.call(operands, spec, bounds)
     if into:
-        return ops.call_into(operands, target, form, bounds)
+        return ops.call_into(operands, target, spec, bounds)
     operands = operands._replace(**dict.fromkeys(updated, target))
-    return target.copy_(ops.call(operands, form, bounds, differentiable=training))
+    return target.copy_(ops.call(operands, spec, bounds))

@@ -51,7 +51,7 @@ class Formula:
     scale: Pieces = field(init=False)
     addend: Rows | None = None
     shift: Pieces | None = None
-    settings: dict[str, Any] = field(default_factory=dict)  # of the `Form`
+    settings: dict[str, Any] = field(default_factory=dict)  # of the `Spec`
     ops: list[Op] = field(default_factory=list)
     also_read: list[Term] = field(default_factory=list)
     chooser: Lookup | None = None  # the scale's, if no bounds choose

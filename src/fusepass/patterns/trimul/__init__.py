@@ -97,7 +97,7 @@ def _front_of(back: Back, root: Value) -> tuple[Front, list[Linear], dict[str, A
 def _settings(
     root: Value, working: torch.dtype, precision: str, front: Front | None, back: Back | None
 ) -> dict[str, Any]:
-    settings = {"working": working, "precision": precision, "dtype": root.dtype, "differentiable": root.requires_grad}
+    settings = {"working": working, "precision": precision, "dtype": root.dtype}
     if front:
         dtypes = {front.dtype, back.norm.input.value.dtype if back else root.dtype}
         settings |= {"eps": front.norm.eps, "incoming": front.incoming, "fp32_product": dtypes == {torch.float32}}
@@ -121,7 +121,7 @@ def _whole(root: Value, anchor: Op, precision: str) -> Fusion:
         dtype=dtype,
         replaces=[*(op for own in backs for op in own.planes.ops), *(layer.op for layer in layers)],
         detail=f"{' and '.join(own.form for own in fronts)}, {back.form}",
-        **_threshold(front.pair_axes, front.channels, front.hidden, settings[0]),
+        **_threshold(front.pair_axes, front.channels, front.hidden, settings[0], root.requires_grad),
     )
 
 
@@ -140,7 +140,7 @@ def _front_only(root: Value, precision: str) -> Fusion:
         replaces=[*t.ops, *(layer.op for layer in front.layers)],
         detail=f"{front.form}, up to the product",
         partial=True,
-        **_threshold(front.pair_axes, front.channels, front.hidden, settings),
+        **_threshold(front.pair_axes, front.channels, front.hidden, settings, root.requires_grad),
     )
 
 
@@ -161,22 +161,24 @@ def _back_only(root: Value, anchor: Op, precision: str) -> Fusion:
         replaces=[first.layer.op],
         detail=f"from the product on, {first.form}",
         partial=True,
-        **_threshold(pair_axes, first.channels, hidden, settings[0]),
+        **_threshold(pair_axes, first.channels, hidden, settings[0], root.requires_grad),
     )
 
 
-def _threshold(pair_axes: list[Axis], channels: Axis, hidden: Axis, settings: dict[str, Any]) -> dict[str, Any]:
+def _threshold(
+    pair_axes: list[Axis], channels: Axis, hidden: Axis, settings: dict[str, Any], trains: bool
+) -> dict[str, Any]:
     """Each tile of pairs walks through all the weights, so wide layers need enough pairs to fill the GPU.
 
     `make sweep` measured this on an H100.
     """
     pairs, widths = math.prod(map(extent, pair_axes)), [symbolic.hint(extent(axis)) for axis in (channels, hidden)]
     exact = settings["working"] == torch.float32 and settings["precision"] == "highest"
-    weights = math.prod(widths) * (1 + exact) * (1 + settings["differentiable"])
+    weights = math.prod(widths) * (1 + exact) * (1 + trains)
     if weights <= _NARROW and math.prod(widths) < _NARROW:
         return {}
     least = weights // _WEIGHTS_FOR_A_PAIR * (16 if max(widths) > _WIDEST_TILE else 1)
-    subject = f"{'training with ' * settings['differentiable']}a layer of {widths[0]} × {widths[1]}"
+    subject = f"{'training with ' * trains}a layer of {widths[0]} × {widths[1]}"
     return fields(subject, [at_least(pairs, least, "pairs")])
 
 

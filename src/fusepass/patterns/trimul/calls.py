@@ -13,17 +13,18 @@ from fusepass.graph.match.queries import LayerNorm, Linear
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import require
 from fusepass.graph.trace.ir import Value
+from fusepass.kernels.trimul.spec import LONGEST, WIDEST
 from fusepass.ops import _trimul as ops
 from fusepass.patterns.trimul.back import Back, needs_gradient
 from fusepass.patterns.trimul.front import Front, Side
 
 
 def _check_width(sizes: Sizes, axis: Axis) -> None:
-    require(sizes.at_most(extent(axis), ops.WIDEST), f"a layer is wider than {ops.WIDEST} channels")
+    require(sizes.at_most(extent(axis), WIDEST), f"a layer is wider than {WIDEST} channels")
 
 
 def _check_length(sizes: Sizes, pair_axes: list[Axis]) -> None:
-    require(sizes.at_most(symbolic.hint_if_bounded(extent(pair_axes[-1])), ops.LONGEST), f"N is above {ops.LONGEST}")
+    require(sizes.at_most(symbolic.hint_if_bounded(extent(pair_axes[-1])), LONGEST), f"N is above {LONGEST}")
 
 
 def layer_operands(name: str, layer: Linear, features: Axis, inputs: Axis) -> dict[str, Any]:

@@ -23,8 +23,8 @@ from fusepass.kernels.attention.hopper.query_gradient import fusepass_attention_
 from fusepass.kernels.attention.layout import Axes, View
 from fusepass.kernels.attention.problem import Problem
 from fusepass.kernels.attention.scores import FIRST_STEP
+from fusepass.kernels.runtime.launch_plan import Buffer
 from fusepass.kernels.runtime.launcher import Descriptor, unspecialized
-from fusepass.kernels.runtime.program import Buffer
 
 _REGISTERS = {2: 168, 3: 128, 4: 96}  # for each thread at the start, by the number of warpgroups that compute
 

@@ -99,7 +99,7 @@ def _planned(problem: Problem, kind: str, steps: Steps, views: Sequence[View], o
     ):
         return None
     part_name = "bfloat16" if problem.dtype == torch.bfloat16 else "float16"
-    plan = Plan(dim, part_name, causal, problem.form.rounds and problem.dtype != torch.float32, *tiles)
+    plan = Plan(dim, part_name, causal, problem.spec.rounds and problem.dtype != torch.float32, *tiles)
     pair_steps = tuning.PAIR_LENGTH // tiles.step if pair else 0
     ragged = loop_length % tiles.step != 0 and not (causal and over_keys)  # the mask ends at the last key
     plan = replace(plan, ragged=ragged, pair_steps=pair_steps, key_bias=bool(key_bias))
@@ -111,8 +111,8 @@ def _read_steps(problem: Problem, split_fp16: bool) -> Steps | None:
 
     None, unless there are none, or only a causal mask, or a pair bias and perhaps a key bias in bfloat16.
     """
-    form, steps = problem.form, problem.steps()
-    if form.sinks or form.dropout or len(steps) > 2:
+    spec, steps = problem.spec, problem.steps()
+    if spec.sinks or spec.dropout or len(steps) > 2:
         return None
     if problem.sides:
         return _read_biases(problem)
@@ -121,9 +121,9 @@ def _read_steps(problem: Problem, split_fp16: bool) -> Steps | None:
     if not steps:
         return Steps()
     step, (_, upper) = steps[0], problem.bands[0]
-    low = acts_as_minus_infinity(step.kind, problem.numbers[0], problem.dtype if form.rounds else torch.float32)
+    low = acts_as_minus_infinity(step.kind, problem.numbers[0], problem.dtype if spec.rounds else torch.float32)
     is_causal = len(steps) == 1 and step.has_upper and not step.has_lower and upper >= 0 and low
-    absorbed = problem.dtype == torch.float16 and step.kind == "penalty" and form.rounds
+    absorbed = problem.dtype == torch.float16 and step.kind == "penalty" and spec.rounds
     return Steps(upper) if is_causal and not (split_fp16 or absorbed) else None
 
 
@@ -131,7 +131,7 @@ def _read_biases(problem: Problem) -> Steps | None:
     steps, sides = problem.steps(), sorted(problem.sides, key=lambda side: not side.strides[-2])
     plain = all(step.kind in ("add", "hold") and step.has_side and not step.scaled for step in steps)
     in_bf16 = all(view.buffer.meta.dtype == torch.bfloat16 for view in (problem.q, *sides))
-    one_term = len(steps) == 1 or problem.form.rounds  # two are added in half precision, here as in `paired`
+    one_term = len(steps) == 1 or problem.spec.rounds  # two are added in half precision, here as in `paired`
     shaped = sides[0].strides[-2] and not any(side.strides[-2] for side in sides[1:])
     return Steps(None, *sides) if plain and in_bf16 and one_term and shaped else None
 

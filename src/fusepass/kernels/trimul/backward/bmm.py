@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fusepass.kernels.runtime.program import Buffer, Program
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan
 from fusepass.kernels.trimul import plan
 from fusepass.kernels.trimul.backward import tiles
 from fusepass.kernels.trimul.backward.products import add_product, load_parts
@@ -82,13 +82,13 @@ def product_parts(layout: Layout) -> int:
 
 
 def bmm_bwd(
-    program: Program, a: Buffer, b: Buffer, dt: Buffer, da: Buffer, db: Buffer, layout: Layout, table: Buffer | None
+    program: LaunchPlan, a: Buffer, b: Buffer, dt: Buffer, da: Buffer, db: Buffer, layout: Layout, table: Buffer | None
 ) -> None:
     """Launches the products that give da and db from dt.
 
     The fallback passes the `table`, and a and b in fp32. Its b may lie in db, which is written last.
     """
-    incoming, parts = layout.form.incoming, product_parts(layout)
+    incoming, parts = layout.spec.incoming, product_parts(layout)
 
     def multiply(a: torch.Tensor, b: torch.Tensor, dt: torch.Tensor, da: torch.Tensor, db: torch.Tensor) -> None:
         torch.bmm(*((b, dt.mT) if incoming else (dt, b)), out=da)

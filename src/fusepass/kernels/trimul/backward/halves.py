@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import triton
 
-from fusepass.kernels.runtime.program import Buffer, Program, programmed
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 from fusepass.kernels.stagger import plan_stagger
 from fusepass.kernels.trimul.backward import tiles
 from fusepass.kernels.trimul.backward.bmm import bmm_bwd, product_parts
@@ -20,13 +20,15 @@ from fusepass.kernels.trimul.backward.wgrad import (
 from fusepass.kernels.trimul.fallback.backward import fusepass_trimul_fallback_in, fusepass_trimul_fallback_in_gate_bwd
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.plan import Width, round_up
-from fusepass.kernels.trimul.spec import SIDES, Half
+from fusepass.kernels.trimul.spec import SIDES, BackwardSpec
 from fusepass.kernels.trimul.stages import Stages, input_bytes, one_warpgroup
 from fusepass.kernels.trimul.tokens import Pairs, Record
 
 
-@programmed
-def backward(program: Program, buffers: list[Buffer], half: Half, eps: float, out_eps: float) -> list[Buffer]:
+@planned
+def backward(
+    program: LaunchPlan, buffers: list[Buffer], half: BackwardSpec, eps: float, out_eps: float
+) -> list[Buffer]:
     given = dict(zip(half.given, buffers, strict=True))
     layout = Layout.of_backward(half, buffers[0], input_bytes(given), program.capability)
     stages = _FirstHalf if half.is_first else _SecondHalf
@@ -37,7 +39,7 @@ class _Half(Stages):
     def run(self) -> None:
         raise NotImplementedError
 
-    def gradients(self, half: Half) -> list[Buffer]:
+    def gradients(self, half: BackwardSpec) -> list[Buffer]:
         self.kinds = self.layout.gradients(half)
         self.results: dict[str, Buffer] = {}
         self.totals: dict[str, Total] = {}
@@ -98,7 +100,7 @@ class _Half(Stages):
 
         `gate` is the logits of a gate that comes first, and their gradient.
         """
-        layout, to_input, ours = self.layout, norm == "norm", self.form.has_front
+        layout, to_input, ours = self.layout, norm == "norm", self.spec.has_front
         wanted = [name for name in (f"{norm}_weight", f"{norm}_bias") if name in self.kinds]
         if not (wanted or result or gate[1]):
             return
@@ -128,8 +130,8 @@ class _FirstHalf(_Half):
     """From dy to da and db, or to t's gradient where t was given."""
 
     def run(self) -> None:
-        dt = self._through_the_back() if self.form.has_back else self._padded()
-        if dt and self.form.has_front:
+        dt = self._through_the_back() if self.spec.has_back else self._padded()
+        if dt and self.spec.has_front:
             da, db = self.result("a"), self.result("b")
             assert da and db
             bmm_bwd(self.program, self.given["a"], self.given["b"], dt, da, db, self.layout, None)
@@ -146,7 +148,7 @@ class _FirstHalf(_Half):
             layout.n,
             layout.pitch,
             len(layout.masks),
-            self.form.select,
+            self.spec.select,
             self.plan.for_fallback(),
         )
         self.program.launch(
@@ -183,7 +185,7 @@ class _FirstHalf(_Half):
         inputs = (self.pairs("dy", layout.dim), t, self.out_eps, self.pairs("x", layout.dim), self.eps, logits, keep)
         results = (record, None if as_it_is else d_update, d_logits if plan.gate == "last" else None)
         args = (*inputs, self.given["weights"], self.given["table"], *results, layout.n, layout.pitch, layout.area)
-        constants = (by_channel, self.form.has_front, tokens, plan)
+        constants = (by_channel, self.spec.has_front, tokens, plan)
         program.launch(fusepass_trimul_out_gate_bwd, self.tiles(tokens), *args, *constants, **one_warpgroup(registers))
         self.wgrad(("out",), (d_update,), record.normed, plan.hidden)
 
@@ -204,7 +206,7 @@ class _SecondHalf(_Half):
         tokens, registers = tiles.in_gate_bwd(plan, program.capability)
         grid = self.tiles(tokens)
         inputs = (given["a"], given["b"], x, self.eps, given["weights"], given["table"])
-        sizes, masks = (layout.batch, layout.n, layout.pitch), (len(layout.masks), self.form.select)
+        sizes, masks = (layout.batch, layout.n, layout.pitch), (len(layout.masks), self.spec.select)
         args = (*inputs, record, d_sides, *sizes, plan_stagger(program, grid[0], registers, plan.stagger_ns))
         program.launch(fusepass_trimul_in_gate_bwd, grid, *args, *masks, tokens, plan, **one_warpgroup(registers))
         if plan.scaled:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fusepass.kernels.runtime.program import Program
+from fusepass.kernels.runtime.launch_plan import LaunchPlan
 from fusepass.kernels.trimul.layout import Layout
 from fusepass.kernels.trimul.tokens import Pairs
 
@@ -31,7 +31,7 @@ _ROLES = {
 }
 
 
-def _takes(program: Program, layout: Layout, x: Pairs) -> bool:
+def _takes(program: LaunchPlan, layout: Layout, x: Pairs) -> bool:
     """Whether the Gluon kernels take this x.
 
     x is read 16 bytes at a time. Triton knows a stride to be even only if it is a multiple of 16.
@@ -40,13 +40,13 @@ def _takes(program: Program, layout: Layout, x: Pairs) -> bool:
     return program.hopper and aligned and layout.batch * layout.area >= FEWEST_PAIRS
 
 
-def roles(program: Program, layout: Layout, x: Pairs | None) -> Roles | None:
+def roles(program: LaunchPlan, layout: Layout, x: Pairs | None) -> Roles | None:
     """The warpgroups' settings for `fusepass_trimul_in_fwd_sm90`, or None where it does not apply."""
     fits = x and layout.hidden in (128, 256) and _takes(program, layout, x)
     return _ROLES.get((layout.dim, layout.plan.parts)) if fits else None
 
 
-def groups(program: Program, layout: Layout, x: Pairs | None) -> int:
+def groups(program: LaunchPlan, layout: Layout, x: Pairs | None) -> int:
     """The warpgroups in a program of `fusepass_trimul_out_fwd_sm90`, or 0.
 
     Two programs of one are faster, where they fit.

@@ -1,7 +1,7 @@
-"""An op's host side as a program: allocations and launches, worked out once for each layout of its arguments.
+"""Launch plans: an op's allocations and launches, worked out once for each layout of its arguments, and replayed.
 
-Going through Triton's argument binding on every call would cost more than the kernels take at a few hundred
-residues. A program holds sizes and compiled kernels, never a tensor.
+Planning every call anew makes a host-bound step two to four times as long (ESMFold's block, Llama, T5, LFM2). A plan
+holds sizes and compiled kernels, never a tensor.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from fusepass.kernels.runtime import hopper
 from fusepass.kernels.runtime.launcher import Address, Descriptor, Unspecialized, as_compiled, direct_launcher, replaced
 from fusepass.kernels.runtime.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 
-_MOST_KEYS = 1024  # for each op
+_MOST_KEYS = 4096
 _MOST_LAYOUTS = 32  # under one key
 _LARGEST_GRID = 2**31 - 1, 65535, 65535  # so whatever grows with the data goes on the first axis
 DEFAULT_OPTIONS = {"enable_fp_fusion": True}  # Triton's own default follows the environment, and is to change in 3.10
@@ -70,7 +70,9 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
 
 
-class Program:
+class LaunchPlan:
+    """Collects the steps of one call. `planned` makes it, hands it to the function that fills it, and replays it."""
+
     def __init__(self, device: torch.device) -> None:
         self.device, self.capability = device, capability(device)
         self.processors, self.hopper = processors(device), hopper.runs_on(device.type, self.capability)
@@ -83,7 +85,7 @@ class Program:
     def empty(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Buffer:
         meta = torch.empty(shape, dtype=dtype, device=_META)
         buffer = self._new_buffer(meta if strides is None else meta.as_strided(shape, strides))
-        allocate = functools.partial(cuda.allocator(self.device), tuple(shape), buffer.strides, dtype)
+        allocate = functools.partial(torch.empty_strided, shape, buffer.strides, dtype=dtype, device=self.device)
         slot = buffer.slot
 
         def step(tensors: list[Any], addresses: list[int], stream: int) -> None:
@@ -115,7 +117,7 @@ class Program:
         self._steps.append(lambda tensors, addresses, stream: function(*[buffer.tensor(tensors) for buffer in buffers]))
 
     def launch(self, kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None:
-        """Adds a kernel's launch to the program.
+        """Adds a kernel's launch to the plan.
 
         Buffers among `args`, also in tuples, become pointers. A `Descriptor` has one as its base.
         """
@@ -141,7 +143,7 @@ class Program:
             return self.batched(self.contiguous(buffer), shape, trailing)
 
     def is_aligned(self, buffer: Buffer) -> bool:
-        """Whether the buffer is aligned to 16 bytes, on every call of this program."""
+        """Whether the buffer is aligned to 16 bytes, on every call of this plan."""
         return buffer.slot not in self._misaligned
 
     def _new_buffer(self, meta: Tensor) -> Buffer:
@@ -168,33 +170,35 @@ class Program:
         self._quickened = True
 
 
-def programmed(build: Callable[..., Buffer | list[Buffer]]) -> Callable[..., Any]:
-    """Turns `build(program, buffers, *settings)` into a function of `(tensors, *settings)`.
+_plans: dict[tuple[Any, ...], list[tuple[Callable[..., bool], LaunchPlan, int | list[int]]]] = {}
+
+
+def planned(build: Callable[..., Buffer | list[Buffer]]) -> Callable[..., Any]:
+    """Turns `build(plan, buffers, *settings)` into a function of `(tensors, *settings)`.
 
     It gives a tensor or a list of them, as `build` does. The settings are hashable, and the tensors are on the
     current device.
     """
-    programs: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Program, int | list[int]]]] = {}
 
     @functools.wraps(build)
     def run(tensors: list[Tensor], *settings: Any) -> Any:
         addresses = list(map(Tensor.data_ptr, tensors))
         misaligned = functools.reduce(operator.or_, addresses) & 15 and tuple(address & 15 for address in addresses)
         distinct, repeats = (tensors, ()) if len(set(addresses)) == len(addresses) else _without_repeats(tensors)
-        key = tensors[0].shape, len(tensors), misaligned, repeats, settings
-        known = programs.get(key, ())
-        for same_layout, program, result in known:
+        key = build, tensors[0].shape, len(tensors), misaligned, repeats, settings
+        known = _plans.get(key, ())
+        for same_layout, plan, result in known:
             if same_layout(*distinct):
-                if not program._quickened:
-                    program._quicken()
-                return program._run(tensors, addresses, result)
-        program = Program(tensors[0].device)
-        built = build(program, [program._stand_in(tensor) for tensor in tensors], *settings)
+                if not plan._quickened:
+                    plan._quicken()
+                return plan._run(tensors, addresses, result)
+        plan = LaunchPlan(tensors[0].device)
+        built = build(plan, [plan._stand_in(tensor) for tensor in tensors], *settings)
         result = built.slot if isinstance(built, Buffer) else [buffer.slot for buffer in built]
-        if len(programs) >= _MOST_KEYS:
-            programs.clear()
-        results = program._run(tensors, addresses, result)  # first, so that every launch of a known one has its kernel
-        programs[key] = [(cuda.layout_check(distinct), program, result), *known][:_MOST_LAYOUTS]
+        if len(_plans) >= _MOST_KEYS:
+            _plans.clear()
+        results = plan._run(tensors, addresses, result)  # first, so that every launch of a known one has its kernel
+        _plans[key] = [(cuda.layout_check(distinct), plan, result), *known][:_MOST_LAYOUTS]
         return results
 
     return run

@@ -1,0 +1,155 @@
+"""The calls and launch descriptions of attention, for the tests that all kernels share."""
+
+import itertools
+from functools import partial
+
+import torch
+
+from fusepass import ops
+from fusepass.kernels.attention import tuning
+from fusepass.kernels.attention.hopper import tuning as hopper_tuning
+from fusepass.kernels.attention.spec import WIDEST
+from fusepass.kernels.runtime import launch_plan
+from helpers.attention import written_out as written_attention
+from helpers.cases import (
+    ARITHMETICS,
+    SPLITS,
+    Scenario,
+    by_constants,
+    learned,
+    picked,
+    powers,
+    random,
+    with_and_without_gradients,
+)
+from helpers.support import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    GLUON,
+)
+
+_LARGE = [(tuning, name, 0) for name in ("BLOCK_MASK_FROM_KEYS", "PREPARE_FROM_SCORES", "SPLIT_FP16_FROM_QUERIES")]
+# Small calls take the Gluon kernels wherever they can run, with several tiles for each program.
+ON_HOPPER = [
+    (hopper_tuning, "pays", lambda *work: True),
+    (launch_plan, "processors", lambda device: 4),
+    (tuning, "KEYS_PER_SPLIT", 1 << 20),
+    (tuning, "PREPARE_FROM_SCORES", 0),
+    (tuning, "SPLIT_FP16_FROM_QUERIES", 0),
+]
+_EVERYTHING = {"sides": True, "causal": True, "softcap": 3.0, "dropout": 1e-12}  # a rate that drops nothing
+
+
+def attention(name, dtype, queries, keys, dim, sides=False, trains=True, rules=(), value_dim=None, kv=1, **settings):
+    def call(function, q, k, v, *sides):
+        given = {"bias": sides[:2], "sinks": sides[2], "mask": sides[3]} if sides else {}
+        return function(q, k, v, **given, **settings)
+
+    def tensors():
+        made = random(dtype, (4, 2, queries, dim), (4, kv, keys, dim), (4, kv, keys, value_dim or dim))
+        if not sides:
+            return made
+        keep = (torch.rand(4, 1, 1, keys, device=DEVICE) < 0.8) | (torch.arange(keys, device=DEVICE) < 70)
+        return [*made, *random(dtype, (2, queries, keys), (4, 1, 1, keys), (2,)), keep]
+
+    functions = partial(call, written_attention), partial(call, ops.attention)
+    return Scenario(f"attention {name}", *functions, tensors, trains, rules)
+
+
+def triangle_attention(name, rows, length, trains):
+    """One row of pairs is all padding, so that in inference its tiles are done again."""
+
+    def call(function, q, k, v, *biases):
+        return function(q, k, v, bias=biases)
+
+    def tensors():
+        *made, padding = random(BF16, *[(rows, 1, length, 32)] * 3, (1, 1, length, length), (rows, 1, 1, length))
+        padding[1] = -1e9
+        return [*made, padding]
+
+    functions = partial(call, written_attention), partial(call, ops.attention)
+    return Scenario(f"attention {name}", *functions, tensors, trains, ON_HOPPER)
+
+
+SCENARIOS = [
+    attention("with every step", FP16, 43, 131, 24, rules=(*_LARGE, *SPLITS), **_EVERYTHING),
+    attention("in a window", FP32, 35, 77, 19, value_dim=16, window=(20, 3)),
+    attention("in split-fp16", FP32, 33, 70, 40, trains=False, rules=_LARGE),
+    attention("unshifted", BF16, 65, 259, 32, trains=False),
+    attention("decoding", BF16, 1, 515, 72, trains=False, rules=SPLITS),
+]
+if GLUON:
+    SCENARIOS += [
+        attention("causal, on Hopper", BF16, 72, 75, 64, rules=ON_HOPPER, kv=2, causal=True),
+        triangle_attention("of triangles", 5, 72, False),
+        triangle_attention("of triangles, in training", 5, 72, True),
+    ]
+
+
+def attend(dtype, precision, dim, queries, keys, bias_bytes, key_mask=False, **settings):
+    """The biases take so many bytes for each score. An odd one is a mask."""
+    batch = max(2, tuning.PREPARE_FROM_SCORES // (2 * queries * keys) + 1)
+    q, k = learned(batch, 2, queries, dim, dtype=dtype), learned(batch, 2, keys, dim, dtype=dtype)
+    kinds = [FP32] * (bias_bytes // 4) + [BF16] * (bias_bytes // 2 % 2)
+    biases = [learned(2, queries, keys, dtype=kind) for kind in kinds]
+    mask = torch.empty(queries, keys, dtype=torch.bool) if bias_bytes % 2 else None
+    mask = torch.empty(keys, dtype=torch.bool) if key_mask else mask
+    call = partial(ops.attention, q, k, k, bias=biases, mask=mask, precision=precision, **settings)
+    with_and_without_gradients(call, q, *biases[:1])
+
+
+def attention_calls(dtype, precision):
+    for width in (64, 16, 32, 128, WIDEST):
+        call = partial(attend, dtype, precision, width)
+        for bias_bytes in (2, 0, 1, 4, 6, 8, 12, 16, 24, 48):
+            call(1104, 1104, bias_bytes, causal=True)
+            call(16, 1104, bias_bytes)
+        call(1104, 1104, 0)  # the unshifted softmax
+        call(1104, 1104, 0, key_mask=True)
+        call(1104, 528, 4)  # too few keys for a survey, so heads share the bias
+        call(1104, 1104, 0, softcap=3.0, dropout=0.1)
+        call(1104, 1104, 4, softcap=3.0, dropout=0.1)
+        for queries, keys, bias_bytes in itertools.product((16, 32, 64, 1104), (16, 32, 1104), (0, 4)):
+            call(queries, keys, bias_bytes)
+    with torch.no_grad():
+        ops.attention(*[torch.empty(128, 256, 64, dtype=dtype)] * 3, precision=precision)  # tall tiles
+    for keys in powers(1024, 16384):  # a lone query's keys are cut into pieces
+        k = torch.empty(1, 1, keys, WIDEST, dtype=dtype)
+        ops.attention(torch.empty(1, 4, 1, WIDEST, dtype=dtype), k, k, precision=precision)
+
+
+SWEEPS = {f"attention-{name}": partial(attention_calls, *ARITHMETICS[name]) for name in ("bf16", "tf32", "fp32")}
+
+
+def _described(launch):
+    """The widest heads come closest to the rule's estimate, since it overstates what a bias takes."""
+    plan, width = launch.P, tuning.padded(launch.P.dim)
+    tiled = [step.side for step in plan.steps.items if step.side.along_queries and step.side.along_keys]
+    reads_sides = launch.name != "fusepass_attention_split_fp16"
+    tile_bytes = sum(launch.tensors[s.index].meta.element_size() for s in tiled) if reads_sides else 0
+    arithmetic = "split_fp16" if plan.split_fp16 else "fp32" if plan.parts > 1 else "half"
+    work = tuning.Work(launch.name, arithmetic, plan.parts, width, tile_bytes, queries=0, keys=0, light=False)
+    estimate = tuning._shared_bytes(work, tuning.Tiles(plan.block_q, plan.block_k, 0, plan.stages, heads=plan.heads))
+    loops = plan.has_clear + plan.has_edges + plan.strands
+    demands = (width, estimate, loops), (estimate, width), (plan.unshifted, plan.dropout, width, estimate)
+    return picked(plan, "parts", "split_fp16", "block_q", "block_k", "stages", "heads"), *demands
+
+
+DESCRIPTIONS = {
+    **dict.fromkeys(
+        (
+            "fusepass_attention_fwd",
+            "fusepass_attention_bwd_dq",
+            "fusepass_attention_bwd_dkdv",
+            "fusepass_attention_bwd_dbias",
+            "fusepass_attention_split_fp16",
+        ),
+        _described,
+    ),
+    "fusepass_attention_block_mask": lambda launch: (picked(launch.P, "block_q", "block_k"), (launch.P.steps.count,)),
+    "fusepass_attention_block_list": by_constants,
+    "fusepass_attention_transpose_bias": by_constants,
+    "fusepass_attention_combine": lambda launch: ({"splits": launch.LENGTH}, (launch.P.value_dim,)),
+}
