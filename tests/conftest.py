@@ -5,12 +5,11 @@ from contextlib import ExitStack, suppress
 import pytest
 import torch
 from filelock import FileLock, Timeout
+from helpers.cases import attention, trimul
 from helpers.memory import poisoning
 
-from fusepass.kernels.attention import tuning
 from fusepass.kernels.runtime import hopper, launch_plan
 from fusepass.kernels.runtime.launch_plan import LaunchPlan
-from fusepass.kernels.trimul import plan
 
 
 def pytest_collection_modifyitems(items):
@@ -64,16 +63,14 @@ def share_of_the_gpu(request, tmp_path_factory):
 def large_tiles(monkeypatch):
     """The interpreter's time goes by the number of programs. For tests of the engine, not of the kernels."""
     if not torch.cuda.is_available():
-        monkeypatch.setattr(plan, "_tokens", lambda *args: 256)
+        monkeypatch.setattr(*trimul.LARGE_TILES)
 
 
 @pytest.fixture
 def as_if_large(monkeypatch):
     """Small attention takes the paths that are meant for large: block masks, aligned copies, split-fp16, unshifted."""
-    for name in ("BLOCK_MASK_FROM_KEYS", "PREPARE_FROM_SCORES", "BOUND_PRODUCT_FROM_SCORES", "SPLIT_FP16_FROM_QUERIES"):
-        monkeypatch.setattr(tuning, name, 0)
-    monkeypatch.setattr(tuning, "unshifted_pays", lambda *sizes: True)
-    monkeypatch.setattr(tuning, "KEYS_PER_SPLIT", 1 << 20)
+    for patch in attention.AS_IF_LARGE:
+        monkeypatch.setattr(*patch)
 
 
 @pytest.fixture

@@ -31,6 +31,12 @@ from helpers.support import (
 )
 
 _LARGE = [(tuning, name, 0) for name in ("BLOCK_MASK_FROM_KEYS", "PREPARE_FROM_SCORES", "SPLIT_FP16_FROM_QUERIES")]
+AS_IF_LARGE = [
+    *_LARGE,
+    (tuning, "BOUND_PRODUCT_FROM_SCORES", 0),
+    (tuning, "unshifted_pays", lambda *sizes: True),
+    (tuning, "KEYS_PER_SPLIT", 1 << 20),
+]
 # Small calls take the Gluon kernels wherever they can run, with several tiles for each program.
 ON_HOPPER = [
     (hopper_tuning, "pays", lambda *work: True),

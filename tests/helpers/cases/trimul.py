@@ -16,6 +16,7 @@ from helpers.support import BF16, FP32, GLUON, TF32_ERROR
 from helpers.trimul import operands as trimul_operands
 from helpers.trimul import reference as written_trimul
 
+LARGE_TILES = plan, "_tokens", lambda *args: 256
 # Small calls take the Gluon kernels wherever they can run, with several tiles for each program.
 ON_HOPPER = [(hopper_plan, "FEWEST_PAIRS", 0), (launch_plan, "processors", lambda device: 4)]
 
