@@ -8,13 +8,12 @@ from functools import partial
 
 import torch
 from table import DECLINED
-
-from fusepass.tools.demo.attention import attention
-from fusepass.tools.demo.conv1d import conv1d, into_output
-from fusepass.tools.demo.segments import segments
-from fusepass.tools.demo.trimul import esmfold_trimul, trained, trimul
-from fusepass.tools.demo.var_mean import Normalisation, TwoCalls, var_mean
-from fusepass.tools.demo.workload import Workload
+from workloads import Workload
+from workloads.attention import attention
+from workloads.conv1d import conv1d, into_output
+from workloads.segments import segments
+from workloads.trimul import esmfold_trimul, trained, trimul
+from workloads.var_mean import Normalisation, TwoCalls, var_mean
 
 
 @dataclass(frozen=True)

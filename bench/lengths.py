@@ -17,9 +17,9 @@ import table
 import torch
 from run import WrongResult, gpu_ms, peak_mib, provenance
 from torch import Tensor
+from workloads import Workload
+from workloads.trimul import trained, trimul
 
-from fusepass.tools.demo.trimul import trained, trimul
-from fusepass.tools.demo.workload import Workload
 from fusepass.tools.measure import allowed_error, median_ms, relative_error
 
 LENGTHS = (256, 384, 512, 768, 1024, 1536, 2048, 3000, 4096)

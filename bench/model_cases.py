@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from fusepass.tools.demo.workload import Workload
+from workloads import Workload
 
 BF16 = torch.bfloat16
 

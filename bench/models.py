@@ -24,9 +24,9 @@ import table
 import torch
 from model_cases import MODELS
 from run import WrongResult, earlier_rows, gpu_ms, peak_mib, provenance
+from workloads import Workload
 
 import fusepass
-from fusepass.tools.demo.workload import Workload
 from fusepass.tools.measure import median_ms, relative_error
 
 _WORKER_BYTES = 6 << 30  # of the GPU, on average; the first calls seldom coincide

@@ -21,10 +21,10 @@ from typing import Any
 import table
 import torch
 from cases import CASES, Case
+from workloads import Workload
 
 import fusepass
 from fusepass.tools.cli import versions
-from fusepass.tools.demo.workload import Workload
 from fusepass.tools.measure import allowed_error, matmul_precision, median_ms, relative_error
 
 _WORKER_BYTES = 16 << 30  # what compiling and running the largest case can take

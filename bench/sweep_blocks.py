@@ -7,8 +7,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-from fusepass.tools.demo.workload import Workload
+from workloads import Workload
 
 
 class _Block(nn.Module):

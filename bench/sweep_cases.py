@@ -15,13 +15,12 @@ from typing import NamedTuple
 import torch
 from sweep_blocks import in_a_block
 from torch import Tensor
-
-from fusepass.tools.demo.attention import attention
-from fusepass.tools.demo.conv1d import conv1d
-from fusepass.tools.demo.segments import segments
-from fusepass.tools.demo.trimul import trained, trimul
-from fusepass.tools.demo.var_mean import Normalisation, Statistics, var_mean
-from fusepass.tools.demo.workload import Workload
+from workloads import Workload
+from workloads.attention import attention
+from workloads.conv1d import conv1d
+from workloads.segments import segments
+from workloads.trimul import trained, trimul
+from workloads.var_mean import Normalisation, Statistics, var_mean
 
 _LENGTH_AT = {"trimul": 1, "attention": 2, "conv1d": 1, "segments": 0, "var_mean": 0}  # among a name's sizes
 

@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, unknown = parser.parse_known_args(words[:end])
     if args.command == "demo":
         parser.parse_args(words)
-        from fusepass.tools.demo.run import run
+        from fusepass.tools.demo import run
 
         return 0 if run() else 1
     if unknown:

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from helpers.paths import with_helpers
 from helpers.support import DEVICE, check, check_training, through_inductor
+from workloads.trimul import trimul
 
 import fusepass
-from fusepass.tools.demo.trimul import trimul
 
 
 def attention(q, k, v):

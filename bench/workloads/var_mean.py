@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from fusepass.tools.demo.workload import Workload
+from workloads import Workload
 
 
 class Statistics(nn.Module):

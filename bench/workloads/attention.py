@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusepass.tools.demo.workload import Workload
+from workloads import Workload
 
 
 class Attention(nn.Module):

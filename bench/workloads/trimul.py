@@ -8,27 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from fusepass.tools.demo.workload import Workload
-
-
-class TriangleMultiplication(nn.Module):
-    """Outgoing and without biases. The GPU MODE task gates before the output projection, AlphaFold after it."""
-
-    def __init__(self, dim: int, hidden: int, gate_last: bool) -> None:
-        super().__init__()
-        self.gate_last = gate_last
-        self.norm, self.out_norm = nn.LayerNorm(dim), nn.LayerNorm(hidden)
-        self.left, self.left_gate, self.right, self.right_gate = (nn.Linear(dim, hidden, bias=False) for _ in range(4))
-        self.gate = nn.Linear(dim, dim if gate_last else hidden, bias=False)
-        self.out = nn.Linear(hidden, dim, bias=False)
-
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        z, mask = self.norm(x), mask.unsqueeze(-1)
-        a = self.left(z) * mask * self.left_gate(z).sigmoid()
-        b = self.right(z) * mask * self.right_gate(z).sigmoid()
-        t = self.out_norm(torch.einsum("...ikd,...jkd->...ijd", a, b))
-        gate = self.gate(z).sigmoid()
-        return self.out(t) * gate if self.gate_last else self.out(t * gate)
+from fusepass.tools.demo import TriangleMultiplication
+from workloads import Workload
 
 
 def trimul(

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusepass.tools.demo.workload import Workload
+from workloads import Workload
 
 _TABLE_ROWS = 9
 
