@@ -7,8 +7,8 @@ from fusepass import ops
 from fusepass.backend import make_backend
 from fusepass.patterns.custom import Expression, register_pattern
 from fusepass.report import Report, Site, record
-from fusepass.tools.explanation import explain
-from fusepass.tools.verification import Check, Verification, verify
+from fusepass.tools.explain import explain
+from fusepass.tools.verify import Check, Verification, verify
 
 __all__ = [
     "Check",

@@ -1,7 +1,5 @@
 """Errors and times, as `verify`, the demo and the benchmarks take them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,6 +9,7 @@ from torch import Tensor
 
 @contextmanager
 def matmul_precision(precision: str) -> Iterator[None]:
+    """Sets torch's precision of fp32 products inside the block."""
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision(precision)
     try:
@@ -32,7 +31,7 @@ def allowed_error(dtype: torch.dtype, precision: str) -> float:
 
 
 def median_ms(call: Callable[[], object]) -> float:
-    """On the GPU, with L2 flushed before each call."""
+    """The median time of a call on the GPU, with L2 flushed before each."""
     from triton.testing import do_bench
 
     return do_bench(call, warmup=20, rep=120, return_mode="median")

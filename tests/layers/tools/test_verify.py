@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
-from fusepass.tools.verification.probe import Probe
+from fusepass.tools.verify.probe import Probe
 
 pytestmark = pytest.mark.usefixtures("large_tiles")
 

@@ -1,22 +1,20 @@
-"""`explain`: the report that a GPU would give, without compiling a kernel."""
-
-from __future__ import annotations
+"""`explain`, the report that a GPU would give, and the trial run that it shares with `verify`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule
 
-from fusepass._torch import dynamo
+from fusepass._torch import dynamo, pytree
 from fusepass.backend import options_for
 from fusepass.backend.driver import has_candidates, survey
 from fusepass.backend.fallback import attempt
 from fusepass.backend.retracing import join_graph
 from fusepass.options import Options
 from fusepass.report import Report, Site, record
-from fusepass.tools.reach import reachable
-from fusepass.tools.state import off_the_graph, preserved
+from fusepass.tools.state import preserved, reachable
 
 Inspector = Callable[[GraphModule, Options], list[Site]]
 
@@ -48,6 +46,7 @@ def inspecting(inspector: Inspector, options: Options) -> Callable[..., Any]:
 
 
 def trial_run(model: Any, args: Any, kwargs: Any, inspector: Inspector) -> None:
+    """Calls the model eagerly, shows `inspector` the graphs that Dynamo traces, and undoes the call's effects."""
     if not callable(model):
         raise TypeError(f"the model must be a module or a function, not {type(model).__name__}")
     items = reachable(model, (args, kwargs))
@@ -60,7 +59,7 @@ def trial_run(model: Any, args: Any, kwargs: Any, inspector: Inspector) -> None:
         return inspector(module, options)
 
     def run(function: Callable[..., Any]) -> None:
-        given, keywords = off_the_graph((args, kwargs))
+        given, keywords = _without_history((args, kwargs))
         # The stance is for parts that are compiled already.
         with preserved(items), dynamo.throwaway_compilation(), torch.compiler.set_stance(force_backend=backend):
             function(*given, **keywords)
@@ -70,3 +69,10 @@ def trial_run(model: Any, args: Any, kwargs: Any, inspector: Inspector) -> None:
         run(model)
     if not graphs:  # it has no compiled part, or calls none
         run(torch.compile(dynamo.uncompiled(model), backend=backend, dynamic=False))
+
+
+def _without_history(arguments: Any) -> Any:
+    """The arguments, with copies of the non-leaf tensors: a write or a backward would spoil their autograd history."""
+    tracked = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor) and not leaf.is_leaf]
+    copies = {id(tensor): tensor.detach().requires_grad_().clone() for tensor in tracked}
+    return pytree.tree_map(lambda leaf: copies.get(id(leaf), leaf), arguments) if copies else arguments

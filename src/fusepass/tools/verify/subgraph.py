@@ -1,9 +1,7 @@
-"""The nodes of Dynamo's graph that one site replaces, and the same site as two small graphs: eager and fused."""
-
-from __future__ import annotations
+"""Cuts one site out of Dynamo's graph, as two small graphs of the same inputs: the eager one and the fused one."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,11 +12,14 @@ from fusepass.graph.match.equivalence import REPEATABLE
 from fusepass.graph.match.terms import MOVES
 from fusepass.graph.rewrite.legality import Legal
 from fusepass.graph.trace.ir import Op, Trace, Value
+from fusepass.tools.verify.comparison import Input
 
-Autocast = torch.dtype | None
+Autocast = torch.dtype | None  # None if it is off
 
 
-class Region:
+class Subgraph:
+    """The `nodes` of Dynamo's graph that a fusion replaces, in their order, and those that give its `results`."""
+
     def __init__(self, legal: Legal, trace: Trace) -> None:
         self.legal, self.root = legal, legal.fusion.root.value
         results = [legal.replacement.target] if legal.replacement.target else legal.fusion.roots
@@ -27,17 +28,19 @@ class Region:
         for op in trace.ops:
             if not op.rereads:
                 self._ops[op.node].append(op)
-        working = {op.node for op in self._widened() if not op.rereads and op.node.op.startswith("call_")}
+        working = {op.node for op in self._covered_ops() if not op.rereads and op.node.op.startswith("call_")}
         reached = set(working)
         for node in trace.position:  # such as `contiguous`, which may give back its argument without running an op
             if not self._ops[node] and not reached.isdisjoint(node.all_input_nodes) and _holds_tensors(node):
                 reached.add(node)
         self.nodes = sorted(_with_ancestors([*working, *self.results], reached), key=trace.position.__getitem__)
+        # Each placeholder of the replacement is a node's value, or its size along an axis.
         sources = legal.replacement.sources.items()
-        self.sources = {own: (s.handles[0], None) if isinstance(s, Value) else s for own, s in sources}
+        self._sources = {own: (s.handles[0], None) if isinstance(s, Value) else s for own, s in sources}
+        self.operands = [node for node, _ in self._sources.values()]
 
-    def _widened(self) -> set[Op]:
-        """Inputs become separate tensors. So where writes or gradients meet in one, go back to that one."""
+    def _covered_ops(self) -> set[Op]:
+        """The fusion's ops, and those back to a tensor in which writes or gradients meet: inputs will not alias."""
         ops = set(self.legal.covered)
         written = {value.storage for op in ops for value in op.outputs if op in value.storage.writes}
         repeats = any(term.value.requires_grad for term in self.legal.fusion.deduced)
@@ -52,25 +55,26 @@ class Region:
                 pending += (source for op in own for source in op.inputs)
         return ops
 
-    def eager(self, given: Mapping[fx.Node, Any], count: int, modes: Mapping[fx.Node, Autocast]) -> fx.GraphModule:
-        """A function of `count` tensors. `given` has what each outside node gave, with a `Slot` for each tensor."""
-        builder = _Builder(given, count, self.root.device.type)
+    def eager(self, given: Mapping[fx.Node, Any], modes: Mapping[fx.Node, Autocast]) -> fx.GraphModule:
+        """The site as the model wrote it. `given` has each outside node's value, with an `Input` for each tensor."""
+        builder = _Builder(given, self.root.device.type)
         for node in self.nodes:
             builder.copy(node, modes[node])
-        return builder.finish([builder.value(node) for node in self.results])
+        return builder.finish(self.results)
 
-    def fused(self, given: Mapping[fx.Node, Any], count: int, modes: Mapping[fx.Node, Autocast]) -> fx.GraphModule:
-        builder, replacement = _Builder(given, count, self.root.device.type), self.legal.replacement
+    def fused(self, given: Mapping[fx.Node, Any], modes: Mapping[fx.Node, Autocast]) -> fx.GraphModule:
+        """The site's replacement, after those of its nodes that still run."""
+        builder, replacement = _Builder(given, self.root.device.type), self.legal.replacement
         for node in filter(self._behind_the_operands().__contains__, self.nodes):
             builder.copy(node, modes[node])
         for node in replacement.graph.nodes:
-            if node in self.sources:
-                source, axis = self.sources[node]
-                value = builder.value(source)
+            if node in self._sources:
+                source, axis = self._sources[node]
+                value = builder.copies[source]
                 builder.copies[node] = value if axis is None else builder.graph.call_method("size", (value, axis))
             else:
                 builder.copy(node, modes[self.root.op.node])
-        return builder.finish(list(map(builder.value, self.results if replacement.target else replacement.results)))
+        return builder.finish(self.results if replacement.target else replacement.results)
 
     def _behind_the_operands(self) -> set[fx.Node]:
         """The nodes that still run when it is fused. Writes are no edges of the graph, but are edges of the trace."""
@@ -80,8 +84,7 @@ class Region:
             if (op := pending.pop()) not in ops and (op.rereads or op.node in inside):
                 ops.add(op)
                 pending += (value.op for value in op.inputs)
-        operands = [source for source, _ in self.sources.values()]
-        return _with_ancestors([*operands, *(op.node for op in ops if not op.rereads)], inside)
+        return _with_ancestors([*self.operands, *(op.node for op in ops if not op.rereads)], inside)
 
 
 def _holds_tensors(node: fx.Node) -> bool:
@@ -89,6 +92,7 @@ def _holds_tensors(node: fx.Node) -> bool:
 
 
 def _with_ancestors(nodes: Iterable[fx.Node], within: Collection[fx.Node]) -> set[fx.Node]:
+    """`nodes` and all that they read, as far as that stays `within` these."""
     found, pending = set(), list(nodes)
     while pending:
         if (node := pending.pop()) in within and node not in found:
@@ -97,37 +101,34 @@ def _with_ancestors(nodes: Iterable[fx.Node], within: Collection[fx.Node]) -> se
     return found
 
 
-class Slot(int):
-    """The position of a tensor among a small graph's arguments."""
-
-
 class _Builder:
-    def __init__(self, given: Mapping[fx.Node, Any], count: int, device_type: str) -> None:
+    """Copies nodes into a new graph, which takes the `Input`s in `given` and sets autocast as each node had it."""
+
+    def __init__(self, given: Mapping[fx.Node, Any], device_type: str) -> None:
         self.graph = fx.Graph()
-        inputs = [self.graph.placeholder(f"input_{at}") for at in range(count)]
-        place: Callable[[Any], Any] = lambda leaf: inputs[leaf] if isinstance(leaf, Slot) else leaf  # noqa: E731
-        self.copies = {node: pytree.tree_map(place, value) for node, value in given.items()}
+        inputs = {leaf.position for leaf in pytree.tree_leaves([*given.values()]) if isinstance(leaf, Input)}
+        placeholders = [self.graph.placeholder(f"input_{position}") for position in sorted(inputs)]
+        self.copies = {
+            node: pytree.tree_map(lambda leaf: placeholders[leaf.position] if isinstance(leaf, Input) else leaf, value)
+            for node, value in given.items()
+        }
         self._device_type = device_type
         self._mode: Autocast = None
 
-    def value(self, node: fx.Node) -> Any:
-        return self.copies[node]
-
     def copy(self, node: fx.Node, mode: Autocast) -> None:
+        """`node_copy` would keep the node's name, and equal layers would not have equal code."""
         self._switch(mode)
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.value)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.copies.__getitem__)
         self.copies[node] = self.graph.create_node(node.op, node.target, args, kwargs)
 
     def _switch(self, mode: Autocast) -> None:
         if mode != self._mode:
-            self._mode = mode
-            self.graph.call_function(
-                set_autocast, (self._device_type, mode, torch.get_autocast_dtype(self._device_type))
-            )
+            self._mode, default = mode, torch.get_autocast_dtype(self._device_type)
+            self.graph.call_function(set_autocast, (self._device_type, mode, default))
 
-    def finish(self, results: list[fx.Node]) -> fx.GraphModule:
+    def finish(self, results: Iterable[fx.Node]) -> fx.GraphModule:
         self._switch(None)
-        self.graph.output(tuple(results))
+        self.graph.output(tuple(self.copies[node] for node in results))
         return fx.GraphModule({}, self.graph)
 
 
