@@ -1,7 +1,5 @@
 """Where the kernels can run."""
 
-from __future__ import annotations
-
 import importlib.util
 
 import torch

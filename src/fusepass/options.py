@@ -1,7 +1,5 @@
 """The four options, from `options=`, from `make_backend` and from the environment, in that order of precedence."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,6 +15,8 @@ _SWITCH_WORDS = {"1": True, "true": True, "0": False, "false": False}
 
 @dataclass(frozen=True)
 class Options:
+    """The options that one graph is compiled with."""
+
     disable: tuple[str, ...] = ()
     precision: str | None = None  # None follows torch's setting
     force: bool = False
@@ -25,13 +25,23 @@ class Options:
 
 
 def _pattern_names(label: str, value: Any) -> tuple[str, ...]:
+    """The patterns in a list, or in a string with commas."""
     if isinstance(value, str):
         value = [name.strip() for name in value.split(",") if name.strip()]
-    names = list(value) if isinstance(value, Iterable) else [value]
-    for name in names:
-        if not isinstance(name, str) or name not in PATTERNS:
-            raise ValueError(f"{label}: unknown pattern {name!r}; the patterns are {', '.join(PATTERNS)}")
-    return tuple(sorted(set(names)))
+    names = value if isinstance(value, Iterable) else [value]
+    return tuple(sorted({_pattern_name(label, name) for name in names}))
+
+
+def _pattern_name(label: str, name: Any) -> str:
+    """The name as it was registered. Letter case counts only between patterns that differ in nothing else."""
+    alike = [known for known in PATTERNS if isinstance(name, str) and known.lower() == name.lower()]
+    if not alike:
+        raise ValueError(f"{label}: unknown pattern {name!r}; the patterns are {', '.join(PATTERNS)}")
+    return name if name in alike else alike[0]
+
+
+def _precision(label: str, value: Any) -> str:
+    return check_precision(label, value.lower() if isinstance(value, str) else value)
 
 
 def _switch(label: str, value: Any) -> bool:
@@ -41,9 +51,10 @@ def _switch(label: str, value: Any) -> bool:
     return _SWITCH_WORDS[word]
 
 
+# Each takes the option's name as the user spelled it, for its error, and a value in any letter case.
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "disable": _pattern_names,
-    "precision": check_precision,
+    "precision": _precision,
     "force": _switch,
     "interpret": _switch,
 }
@@ -62,7 +73,7 @@ def parse(given: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def resolve(keywords: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
-    """Ours and inductor's, from `make_backend`'s parsed `keywords` and the `options` given to torch.compile."""
+    """Our options and inductor's, from `make_backend`'s parsed `keywords` and those `given` to torch.compile."""
     chosen = {}
     for name, parser in _PARSERS.items():
         variable = f"FUSEPASS_{name.upper()}"

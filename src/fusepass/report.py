@@ -1,7 +1,5 @@
 """What fused, what did not and why."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections import Counter
@@ -34,7 +32,7 @@ class Report:
 
 
 def site_table(report: Report, place: Callable[[str], str] = str) -> str:
-    """Equal sites, as in repeated layers, share a row."""
+    """The report as a table, with each source shown by `place`. Equal sites, as in repeated layers, share a row."""
     rows = [
         (site.pattern, counted(decision, count), place(site.source), site.reason or site.detail)
         for decision, sites in (("fused", report.fused), ("declined", report.declined))
@@ -44,6 +42,7 @@ def site_table(report: Report, place: Callable[[str], str] = str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
+    """The rows as text, in aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -53,7 +52,7 @@ def counted(word: str, count: int) -> str:
 
 
 def short(source: str) -> str:
-    """Without the way to an installed package, or to the working directory."""
+    """A file's path without the way to an installed package, or to the working directory."""
     return source.rpartition(f"-packages{os.sep}")[2].removeprefix(os.path.join(os.getcwd(), ""))
 
 
@@ -72,6 +71,7 @@ def record() -> Iterator[Report]:
 
 
 def publish(sites: Iterable[Site]) -> None:
+    """Logs the sites, and adds them to every report that is being recorded."""
     for site in sites:
         if site.reason is None:
             logger.info("fused %s at %s: %s", site.pattern, site.source, site.detail)

@@ -1,9 +1,12 @@
+"""The options: their precedence, their spellings and their errors."""
+
 import pytest
 import torch
 
 import fusepass
 from fusepass.hardware import obstacle
 from fusepass.options import Options, parse, resolve
+from fusepass.patterns import PATTERNS
 
 
 def test_defaults():
@@ -18,6 +21,21 @@ def test_options_beat_keywords_and_keywords_beat_variables(monkeypatch):
     keywords = parse({"force": False, "precision": "highest", "interpret": None})
     given = {"fusepass.force": True, "fusepass.disable": [], "max_autotune": True}
     assert resolve(keywords, given) == (Options((), "highest", True, True), {"max_autotune": True})
+
+
+def test_values_may_be_in_any_letter_case(monkeypatch):
+    expected = Options(disable=("conv1d", "trimul"), precision="high", force=True)
+    typed = {"disable": "TriMul, Conv1D", "precision": "HIGH", "force": "TRUE"}
+    assert resolve(parse(typed), {})[0] == expected
+    assert resolve({}, {f"fusepass.{name}": value for name, value in typed.items()})[0] == expected
+    for name, value in typed.items():
+        monkeypatch.setenv(f"FUSEPASS_{name.upper()}", value.title())
+    assert resolve({}, {})[0] == expected
+
+
+def test_patterns_that_differ_only_in_case_stay_apart(monkeypatch):
+    monkeypatch.setitem(PATTERNS, "TriMul", PATTERNS["trimul"])
+    assert [parse({"disable": name})["disable"] for name in ("TriMul", "trimul")] == [("TriMul",), ("trimul",)]
 
 
 @pytest.mark.parametrize(
