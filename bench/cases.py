@@ -1,7 +1,5 @@
 """The benchmark's cases."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +16,8 @@ from workloads.var_mean import Normalisation, TwoCalls, var_mean
 
 @dataclass(frozen=True)
 class Case:
+    """One row of the results."""
+
     name: str
     group: str  # one table in the docs
     precision: str

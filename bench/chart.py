@@ -1,7 +1,5 @@
 """Draws the README's chart from bench/models.json."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import json
@@ -12,11 +10,12 @@ _BAR = 0.27
 
 
 def fingerprint(results: dict[str, Any]) -> str:
-    """The chart holds it, since its other bytes depend on matplotlib's version."""
+    """A hash of the results. The chart holds it, since its other bytes depend on matplotlib's version."""
     return hashlib.sha256(json.dumps(results, sort_keys=True).encode()).hexdigest()
 
 
 def draw(results: dict[str, Any], modes: tuple[str, ...]) -> bytes:
+    """The chart as SVG, with a panel for each mode."""
     import matplotlib
     from matplotlib.figure import Figure
 

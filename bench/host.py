@@ -3,8 +3,6 @@
 The tensors are so small that the GPU keeps up, and the clock is read before it has finished.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import statistics
@@ -77,6 +75,7 @@ class _Dispatched(dispatcher.TorchDispatchMode):
 
 
 def _microseconds(call: Call, count: int) -> float:
+    """The host's time for one of `count` calls."""
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(count):
@@ -85,11 +84,13 @@ def _microseconds(call: Call, count: int) -> float:
 
 
 def host_us(call: Call) -> float:
+    """The median of the host's time for a call that has run before."""
     call()
     return round(statistics.median(_microseconds(call, 20) for _ in range(51)), 1)
 
 
 def _launches(call: Call) -> int:
+    """The number of kernels and copies that a call runs on the GPU."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()
         torch.cuda.synchronize()
@@ -97,7 +98,7 @@ def _launches(call: Call) -> int:
 
 
 def measure(build: Callable[[int], Call]) -> tuple[dict[str, Any], dict[str, Call]]:
-    """Also the calls whose launches are yet to be counted, since the profiler slows all later ones."""
+    """A fusion's row, and the calls whose launches are to be counted last, since the profiler slows all later ones."""
     with torch.enable_grad():
         result = build(33)()
         seed = torch.randn_like(result)

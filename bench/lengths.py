@@ -3,8 +3,6 @@
 Eager does not fit in memory at every length, so each result is checked on sampled rows against float64.
 """
 
-from __future__ import annotations
-
 import argparse
 import copy
 import json
@@ -74,6 +72,7 @@ def gradient_error(workload: Workload, function: Callable[..., Tensor]) -> float
 
 
 def measure(n: int) -> dict[str, Any]:
+    """The row for one length."""
     torch.compiler.reset()
     torch.manual_seed(0)
     workload, row = alphafold(n), {}

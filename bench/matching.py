@@ -1,7 +1,5 @@
 """Times fusepass's own share of a cold compile of Llama, and how it grows with the graph. It needs no GPU."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import tempfile
@@ -46,7 +44,7 @@ class _Timed:
 
 
 def measure(layers: int, compiles: bool, training: bool = False) -> tuple[_Timed, float]:
-    """The matching, and the whole first call. Unless it `compiles`, that stops short of inductor."""
+    """Times the matching, and the whole first call. Unless it `compiles`, that stops short of inductor."""
     torch.compiler.reset()
     call, timed = llama(layers), _Timed()
     hand_over = backend.compile_fused if compiles else lambda module, *rest: module.forward

@@ -1,7 +1,5 @@
 """The whole models of the end-to-end benchmark: the libraries' own classes, in bf16, with random weights."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +14,8 @@ BF16 = torch.bfloat16
 
 @dataclass(frozen=True)
 class Model:
+    """A model's title in the docs, and what builds its workload in each mode."""
+
     title: str
     inference: Callable[[], Workload]
     training: Callable[[], Workload]
@@ -37,6 +37,7 @@ def _workload(model: nn.Module, call: Callable[..., Any], args: tuple[Tensor, ..
 
 
 def esmfold_block(n: int, train: bool = False) -> Workload:
+    """One block of ESMFold's default trunk, for `n` residues."""
     from transformers.models.esm import configuration_esm, modeling_esmfold
 
     block = modeling_esmfold.EsmFoldTriangularSelfAttentionBlock(configuration_esm.TrunkConfig()).to(BF16)
@@ -48,6 +49,7 @@ def esmfold_block(n: int, train: bool = False) -> Workload:
 
 
 def language_model(kind: str, batch: int, length: int, train: bool = False, **sizes: Any) -> Workload:
+    """Two layers of a Hugging Face model of this `kind`, with written-out attention."""
     import transformers
 
     config = transformers.AutoConfig.for_model(kind, vocab_size=1000, num_hidden_layers=2, use_cache=False, **sizes)
@@ -57,7 +59,7 @@ def language_model(kind: str, batch: int, length: int, train: bool = False, **si
 
 
 def video_block(rows: int, train: bool = False) -> Workload:
-    """At the published width. The rows are a sixteenth text, a sixteenth audio and the rest video."""
+    """MiniMax H3's block at its published width. Text and audio have a sixteenth of the rows each, video the rest."""
     from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerBlock
 
     block = MiniMaxH3TransformerBlock(5376, 56, 128, 14336, 2688, norm_eps=1e-5, qk_norm_eps=1e-5).to(BF16)

@@ -3,8 +3,6 @@
 Each compilation has a new process and empty caches. Several compile at once, and then take turns on the GPU.
 """
 
-from __future__ import annotations
-
 import argparse
 import copy
 import json
@@ -34,13 +32,15 @@ _FLOOR = 2e-3  # of the numerics contract, for bf16
 
 
 class Job(NamedTuple):
+    """One compilation, which has a process of its own."""
+
     model: str
     mode: str
     backend: str
 
 
 def _results(workload: Workload, function: Callable[..., Any]) -> list[torch.Tensor]:
-    """The parameters' gradients count as one, since some are zero but for rounding."""
+    """A step's flat results and gradients. The parameters' count as one, since some are zero but for rounding."""
     results = [tensor.detach().flatten() for tensor in workload.step(function)()]
     count = len(list(workload.model.parameters())) * workload.trains_parameters
     return [*results[:-count], torch.cat(results[-count:])] if count else results
@@ -61,6 +61,7 @@ def _check(job: Job, workload: Workload, fast: Callable[..., Any]) -> dict[str, 
 
 
 def _kernels(call: Callable[[], object]) -> str:
+    """A profile of one call: its kernels of 10 µs or more."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()
         torch.cuda.synchronize()
@@ -70,6 +71,7 @@ def _kernels(call: Callable[[], object]) -> str:
 
 
 def measure(job: Job, compiled: Any, turn: Any, profiles: bool) -> dict[str, Any]:
+    """Compiles a job, waits at the barrier `compiled`, and then checks and times it under the lock `turn`."""
     with tempfile.TemporaryDirectory() as caches:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRITON_CACHE_DIR=caches, TORCHINDUCTOR_COMPILE_THREADS="1")
         try:
@@ -103,6 +105,7 @@ def measure(job: Job, compiled: Any, turn: Any, profiles: bool) -> dict[str, Any
 
 
 def measure_all(jobs: list[Job], workers: int, profiles: bool) -> Iterator[tuple[Job, dict[str, Any]]]:
+    """Each job with its row, run in waves of `workers` processes."""
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager:
         for first in range(0, len(jobs), workers):

@@ -4,8 +4,6 @@ A result is checked against eager before it is timed. With prefixes, the other c
 provided that they come from the same GPU and versions.
 """
 
-from __future__ import annotations
-
 import argparse
 import datetime
 import json
@@ -31,10 +29,11 @@ _WORKER_BYTES = 16 << 30  # what compiling and running the largest case can take
 
 
 class WrongResult(Exception):
-    pass
+    """A case has a wrong result, or did not fuse as expected, so its time would mean nothing."""
 
 
 def contenders(case: Case) -> tuple[Workload, dict[str, Callable[..., torch.Tensor]]]:
+    """The case's workload, and the functions that are timed in its model's place."""
     torch.compiler.reset()
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -47,10 +46,12 @@ def contenders(case: Case) -> tuple[Workload, dict[str, Callable[..., torch.Tens
 
 
 def force_matters(report: fusepass.Report) -> bool:
+    """Whether `force` would run other kernels than those of this report."""
     return not report.fused or any(site.detail.startswith("SDPA") for site in report.fused)
 
 
 def fill_caches(case: Case) -> str:
+    """A worker's job: compiles a case, and gives its name."""
     workload, functions = contenders(case)
     with matmul_precision(case.precision), fusepass.record() as report:
         for name, function in functions.items():
@@ -72,6 +73,7 @@ def ceilings() -> dict[str, float]:
 
 
 def peak_mib(call: Callable[[], object]) -> int:
+    """The most GPU memory that a call adds."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
@@ -93,6 +95,7 @@ def gpu_ms(call: Callable[[], object]) -> float:
 
 
 def measure(case: Case, limits: dict[str, float]) -> dict[str, Any]:
+    """A case's row in the results file. `limits` are the card's `ceilings`."""
     workload, functions = contenders(case)
     floor = max(workload.least_bytes / limits["bytes_per_ms"], workload.flops / limits["flops_per_ms"])
     row: dict[str, Any] = {"group": case.group, "floor_ms": float(f"{floor:.4g}")}
@@ -125,7 +128,7 @@ def provenance(parser: argparse.ArgumentParser, out: Path) -> dict[str, Any]:
 
 
 def earlier_rows(parser: argparse.ArgumentParser, out: Path, setup: dict[str, Any], key: str) -> dict[str, Any]:
-    """Those that a run of only some cases keeps. It exits if they are from another set-up."""
+    """The file's rows, which a run of only some cases keeps. It exits if they are from another set-up."""
     earlier = json.loads(out.read_text()) if out.exists() else {**setup, key: {}}
     if any(earlier[name] != setup[name] for name in ("gpu", "versions")):
         parser.error(f"{out} is from another GPU or other versions: run every case, or choose another --out")

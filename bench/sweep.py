@@ -1,10 +1,8 @@
 """Times fusepass against inductor from tiny shapes to large, and writes bench/sweep.json and the docs' tables.
 
 Other processes compile and check the cases. This one loads them from torch's caches, and times them once those have
-ended. It fails if a case is slower than inductor, but for a segments case.
+ended. Its exit status is 1 if a case could not be timed, or is slower than inductor and no segments case.
 """
-
-from __future__ import annotations
 
 import argparse
 import multiprocessing
@@ -31,12 +29,14 @@ _WORKER_BYTES = 4 << 30  # of the GPU, on average
 
 
 class Loaded(NamedTuple):
+    """A compiled case: each contender's step, and fusepass's report."""
+
     calls: dict[str, Call]
     report: fusepass.Report
 
 
 def _compiled(model: Callable[..., Any], backend: Any) -> Callable[..., Any]:
-    """With a code object of its own, so that Dynamo has no other case's guards to go through."""
+    """The model compiled with a code object of its own, so that Dynamo has no other case's guards to go through."""
 
     def call(*args: Any) -> Any:
         return model(*args)
@@ -46,7 +46,7 @@ def _compiled(model: Callable[..., Any], backend: Any) -> Callable[..., Any]:
 
 
 def load(name: str, contenders: set[str], checks: bool = False) -> Loaded:
-    """`forced` is left out unless the case was too small to pay."""
+    """Compiles a case, and perhaps `checks` it against eager. `forced` is left out unless the case was declined."""
     shape, calls, reports = Shape.named(name), {}, {}
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -69,7 +69,7 @@ def load(name: str, contenders: set[str], checks: bool = False) -> Loaded:
 
 
 def _check(label: str, results: list[torch.Tensor], expected: list[torch.Tensor], precision: str) -> None:
-    """The gradients count as one, since some are zero but for rounding."""
+    """Raises unless the result and the gradients are near eager's. Those count as one, as some are only rounding."""
     for part in (slice(1), slice(1, None))[: len(results)]:
         ours, theirs = (torch.cat([t.detach().float().flatten() for t in own[part]]) for own in (results, expected))
         if not (error := relative_error(ours, theirs)) <= allowed_error(expected[0].dtype, precision):
@@ -77,6 +77,7 @@ def _check(label: str, results: list[torch.Tensor], expected: list[torch.Tensor]
 
 
 def fill_caches(name: str, contenders: set[str]) -> None:
+    """A worker's job: compiles and checks a case."""
     try:
         load(name, contenders, checks=True)
     finally:
@@ -84,7 +85,8 @@ def fill_caches(name: str, contenders: set[str]) -> None:
         torch.cuda.empty_cache()
 
 
-def compile_all(jobs: dict[str, set[str]], failures: list[str]) -> dict[str, Loaded]:
+def compile_all(jobs: dict[str, set[str]]) -> dict[str, Loaded]:
+    """Has workers compile each case for its contenders, and loads those that succeed."""
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
     workers = max(1, min((os.cpu_count() or 1) - 2, torch.cuda.mem_get_info()[0] // _WORKER_BYTES, len(jobs)))
     loaded = {}
@@ -92,17 +94,15 @@ def compile_all(jobs: dict[str, set[str]], failures: list[str]) -> dict[str, Loa
         futures = {pool.submit(fill_caches, name, jobs[name]): name for name in _mixed(list(jobs))}
         for done, future in enumerate(as_completed(futures), 1):
             name = futures[future]
-            if error := future.exception():
-                failures.append(f"{name} was not timed: {error!r}")
-            else:
+            if not (error := future.exception()):
                 loaded[name] = load(name, jobs[name])
                 torch.cuda.empty_cache()
-            print(f"[{done}/{len(jobs)}] {failures[-1] if error else f'compiled {name}'}", flush=True)
+            print(f"[{done}/{len(jobs)}] {f'{name} failed: {error!r}' if error else f'compiled {name}'}", flush=True)
     return loaded
 
 
 def _mixed(names: list[str]) -> Iterator[str]:
-    """Neighbours share kernels, which two workers would both build. Slow cases come first, but not all at once."""
+    """The workers' order. Neighbours, which share kernels, are parted. Slow cases come first, but not all at once."""
     slow, quick = ([name for name in names if ("train" in name) == trains] for trains in (True, False))
     slow, quick = (own[::3] + own[1::3] + own[2::3] for own in (slow, quick))
     while slow or quick:
@@ -110,6 +110,7 @@ def _mixed(names: list[str]) -> Iterator[str]:
 
 
 def measure(name: str, case: Loaded) -> dict[str, Any]:
+    """A case's row in the results file."""
     sites = case.report.fused or case.report.declined
     with matmul_precision(Shape.named(name).precision):
         times = {"calls": in_turns(case.calls)}
@@ -122,19 +123,23 @@ def measure(name: str, case: Loaded) -> dict[str, Any]:
     } | times
 
 
-def run(jobs: dict[str, set[str]], rows: dict[str, Any], failures: list[str]) -> None:
-    """Updates `rows`. Inductor's times stay where it is not among a job's contenders."""
-    loaded = compile_all(jobs, failures)
+def run(jobs: dict[str, set[str]], kept: dict[str, Any]) -> dict[str, Any]:
+    """The new rows of the cases that compile. They have inductor's `kept` times unless it is a contender."""
+    loaded, rows = compile_all(jobs), {}
     for name in filter(loaded.__contains__, jobs):
         row = measure(name, loaded[name])
         for mode in sweep_table.MODES if "inductor" not in jobs[name] else ():
-            row[mode]["inductor"] = rows[name][mode]["inductor"]
+            row[mode]["inductor"] = kept[name][mode]["inductor"]
         rows[name] = row
         print(sweep_table.describe(name, row), flush=True)
+    return rows
 
 
 def measure_afresh(name: str, contenders: set[str]) -> dict[str, Any]:
-    """Kept times are from another state of the host, and inductor tunes by timing, which busy workers disturb."""
+    """A case's row from a compilation with empty caches, alone and beside inductor.
+
+    Kept times are from another state of the host, and inductor tunes by timing, which busy workers disturb.
+    """
     torch.compiler.reset()
     with fresh_cache():
         row = measure(name, load(name, contenders))
@@ -151,23 +156,25 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=table.SWEEP, help="any other file leaves the docs alone")
     args = parser.parse_args()
     chosen = {None: FITTED + HELD_OUT, "fitted": FITTED, "held-out": HELD_OUT}[args.only]
-    if not (names := [name for name in chosen if name.startswith(tuple(args.prefixes))]):
-        parser.error("no case has such a name; bench/sweep_cases.py lists them")
+    for prefix in args.prefixes:
+        if not any(name.startswith(prefix) for name in chosen):
+            parser.error(f"no case's name starts with {prefix}; bench/sweep_cases.py lists them")
+    names = [name for name in chosen if name.startswith(tuple(args.prefixes))]
     setup = provenance(parser, args.out)
-    rows = {} if args.inductor and names == FITTED + HELD_OUT else earlier_rows(parser, args.out, setup, "cases")
-    ours, failures = {"fusepass", *["forced"] * args.forced}, []
-    jobs = {name: ours if name in rows and not args.inductor else ours | {"inductor"} for name in names}
+    kept = {} if args.inductor and names == FITTED + HELD_OUT else earlier_rows(parser, args.out, setup, "cases")
+    ours = {"fusepass", "forced"} if args.forced else {"fusepass"}
+    jobs = {name: ours if name in kept and not args.inductor else ours | {"inductor"} for name in names}
     with torch.cuda.stream(torch.cuda.Stream()):  # a graph cannot be captured on the default one
-        run(jobs, rows, failures)
-        doubtful = [name for name in names if name in rows and sweep_table.fails(name, rows[name])]
-        rows |= {name: measure_afresh(name, ours | {"inductor"}) | {"second_look": True} for name in doubtful}
+        timed = run(jobs, kept)
+        doubtful = [name for name, row in timed.items() if sweep_table.fails(name, row)]
+        timed |= {name: measure_afresh(name, ours | {"inductor"}) | {"second_look": True} for name in doubtful}
+    rows = kept | timed
     results = {**setup, "cases": {name: rows[name] for name in FITTED + HELD_OUT if name in rows}}
     table.publish(args.out, sweep_table.as_json(results))
-    failures += [
-        f"slower: {sweep_table.describe(n, rows[n])}" for n in names if n in rows and sweep_table.fails(n, rows[n])
-    ]
+    failures = [f"not timed: {name}" for name in names if name not in timed]
+    failures += [f"slower: {sweep_table.describe(n, row)}" for n, row in timed.items() if sweep_table.fails(n, row)]
     print("\n".join(failures) or "No case is slower than inductor.", file=sys.stderr if failures else sys.stdout)
-    return bool(failures)
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """Each computation between the layers that a model has around it, so that inductor compiles the rest of the graph."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch
@@ -11,6 +9,8 @@ from workloads import Workload
 
 
 class _Block(nn.Module):
+    """A site with a norm and two linear layers, which a subclass puts around it."""
+
     def __init__(self, site: nn.Module, width: int, inner: int, results: int | None = None) -> None:
         super().__init__()
         self.site, self.norm = site, nn.LayerNorm(width)
@@ -26,6 +26,8 @@ class _Pairs(_Block):
 
 
 class _Transformer(_Block):
+    """An attention layer with its projections."""
+
     def __init__(self, site: nn.Module, heads: int, dim: int) -> None:
         super().__init__(site, heads * dim, 3 * heads * dim, heads * dim)
         self.heads = heads
@@ -36,7 +38,7 @@ class _Transformer(_Block):
 
 
 class _Mixer(_Block):
-    """Mamba's, without the scan."""
+    """Mamba's mixer, without the scan."""
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         signal, gate = self.before(self.norm(x)).chunk(2, -1)
@@ -44,14 +46,14 @@ class _Mixer(_Block):
 
 
 class _Modulated(_Block):
-    """A residual sum comes first, which inductor can fuse into the norm."""
+    """A modulation after a residual sum, which inductor can fuse into the norm."""
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor:
         return self.after(self.site(x + self.before(x), *others))
 
 
 class _Measured(nn.Module):
-    """A layer before it would hide the host behind the GPU's work."""
+    """Statistics and a little arithmetic on them. A layer before them would hide the host behind the GPU's work."""
 
     def __init__(self, site: nn.Module) -> None:
         super().__init__()
@@ -63,6 +65,7 @@ class _Measured(nn.Module):
 
 
 def in_a_block(pattern: str, workload: Workload) -> Workload:
+    """The workload with its model inside the block for this pattern."""
     site, (x, *others) = workload.model, workload.args
     width = x.shape[-1]
     if pattern == "attention":

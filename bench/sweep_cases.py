@@ -4,8 +4,6 @@ A name says all about its case, as `pattern/words-sizes`. The words that any cas
 `sweep_blocks.py`), `dynamic` for a symbolic length, and `fp32` or `tf32` in place of bf16.
 """
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Callable, Iterator
@@ -26,12 +24,14 @@ _LENGTH_AT = {"trimul": 1, "attention": 2, "conv1d": 1, "segments": 0, "var_mean
 
 
 class Shape(NamedTuple):
+    """A case's name, taken apart."""
+
     pattern: str
     words: tuple[str, ...]
     sizes: tuple[int, ...]
 
     @staticmethod
-    def named(name: str) -> Shape:
+    def named(name: str) -> "Shape":
         pattern, rest = name.split("/")
         *words, sizes = rest.split("-")
         return Shape(pattern, tuple(words), tuple(map(int, sizes.split("x"))))
@@ -66,7 +66,7 @@ def _attention(shape: Shape, dtype: torch.dtype, train: bool) -> Workload:
 
 
 class _Textbook(torch.nn.Module):
-    """Inductor turns this spelling into SDPA, also with a mask or with dropout."""
+    """Attention in a spelling that inductor turns into SDPA, also with a mask or with dropout."""
 
     def __init__(self, dropout: float) -> None:
         super().__init__()
@@ -97,8 +97,12 @@ def _var_mean(shape: Shape, dtype: torch.dtype, train: bool) -> Workload:
 
 
 _BUILDERS: dict[str, Callable[[Shape, torch.dtype, bool], Workload]] = {
-    "trimul": _trimul, "attention": _attention, "conv1d": _conv1d, "segments": _segments, "var_mean": _var_mean,
-}  # fmt: skip
+    "trimul": _trimul,
+    "attention": _attention,
+    "conv1d": _conv1d,
+    "segments": _segments,
+    "var_mean": _var_mean,
+}
 
 _FITTED = {
     "trimul": {
@@ -191,7 +195,7 @@ def _name(pattern: str, words: list[str], sizes: str) -> str:
 
 
 def _drawn(draw: random.Random) -> Iterator[str]:
-    """One for each pattern."""
+    """The name of a random case for each pattern."""
 
     def size(least: int, most: int, step: int = 1) -> int:
         return round(math.exp(draw.uniform(math.log(least), math.log(most))) / step) * step

@@ -1,7 +1,5 @@
 """Judges the sweep's results, and makes the docs' tables from them."""
 
-from __future__ import annotations
-
 import json
 from statistics import geometric_mean
 from typing import Any
@@ -13,7 +11,7 @@ ALLOWED = 1.05
 
 
 def ratio(row: dict[str, Any], mode: str, contender: str = "fusepass") -> float:
-    """Its time over inductor's."""
+    """The contender's time over inductor's."""
     return row[mode][contender]["us"] / row[mode]["inductor"]["us"]
 
 
@@ -26,11 +24,12 @@ def is_slower(row: dict[str, Any], mode: str) -> bool:
 
 
 def fails(name: str, row: dict[str, Any]) -> bool:
-    """Segment sites fuse at any cost, since only then do they have eager's bits."""
+    """Whether the case fails the sweep. Segment sites fuse at any cost, since only then do they have eager's bits."""
     return not name.startswith("segments/") and any(is_slower(row, mode) for mode in MODES)
 
 
 def describe(name: str, row: dict[str, Any]) -> str:
+    """A case's times, as one line of the sweep's output."""
     parts = []
     for mode in MODES:
         ours = (f"{key} {ratio(row, mode, key):.2f}" for key in row[mode] if key != "inductor")
@@ -48,6 +47,7 @@ def _summary(label: str, rows: list[dict[str, Any]]) -> str:
 
 
 def render(cases: dict[str, Any]) -> list[str]:
+    """The lines of the summary table."""
     head = "shapes", "fused", "calls, mean", "calls, worst", "graph, mean", "graph, worst", "slower"
     groups: dict[str, list[dict[str, Any]]] = {}
     for name, row in cases.items():
@@ -58,6 +58,7 @@ def render(cases: dict[str, Any]) -> list[str]:
 
 
 def render_slower(cases: dict[str, Any]) -> list[str]:
+    """The lines of the table of slower cases."""
     lines = [line("case", "calls, µs", "graph, µs"), line("---", "--:", "--:")]
     for name, row in cases.items():
         if any(is_slower(row, mode) for mode in MODES):
@@ -67,6 +68,7 @@ def render_slower(cases: dict[str, Any]) -> list[str]:
 
 
 def render_host(ops: dict[str, Any]) -> list[str]:
+    """The lines of the table of host times."""
     head = "launches", "op", "a launch", "direct function", "new length", "backward's launches", "its ops", "a launch"
     lines = [line("µs", *head), line("---", *["--:"] * len(head))]
     for name, row in ops.items():
@@ -77,6 +79,6 @@ def render_host(ops: dict[str, Any]) -> list[str]:
 
 
 def as_json(results: dict[str, Any]) -> str:
-    """With one line for each case."""
+    """The results as JSON, with one line for each case."""
     cases = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in results["cases"].items())
     return json.dumps(results | {"cases": None}, indent=1).replace('"cases": null', f'"cases": {{\n{cases}\n }}') + "\n"

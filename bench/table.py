@@ -1,7 +1,5 @@
 """Makes the docs' tables, and the README's chart and headline figures, from the results files."""
 
-from __future__ import annotations
-
 import json
 import re
 from pathlib import Path
@@ -55,6 +53,7 @@ def _setup(results: dict[str, Any], rates: str = "") -> str:
 
 
 def render(results: dict[str, Any]) -> str:
+    """The tables of bench/results.json, one for each group of cases."""
     rates = f" ({results['bytes_per_ms'] / 1e9:.2f} TB/s and {results['flops_per_ms'] / 1e9:.0f} TFLOP/s)"
     lines = [_setup(results, rates)]
     for group, rows in _groups(results).items():
@@ -75,6 +74,7 @@ def _cell(row: dict[str, Any], contender: str, key: str) -> str:
 
 
 def headline(results: dict[str, Any]) -> str:
+    """The README's table, with a row for each group."""
     lines = [line(f"{results['gpu']}, geometric means", "eager ms", "inductor ms", "fusepass ms", "speed-up")]
     lines.append(line("---", *["--:"] * 4))
     fused = {group: rows for group, rows in _groups(results).items() if group != DECLINED}
@@ -111,7 +111,7 @@ def render_models(results: dict[str, Any]) -> str:
 
 
 def speed_up(results: dict[str, Any], pattern: str) -> str:
-    """Over inductor: the geometric mean of the pattern's fused cases, in inference and in training."""
+    """A pattern's speed-up over inductor: the geometric mean of its fused cases, in inference and in training."""
     cases = {
         name: row for name, row in results["cases"].items() if name.startswith(pattern) and row["group"] != DECLINED
     }
@@ -153,7 +153,7 @@ def pages() -> dict[Path, str]:
 
 
 def replace_file(path: Path, text: str) -> None:
-    """An interruption leaves the old file whole."""
+    """Writes a file so that an interruption leaves the old one whole."""
     temporary = path.with_name(path.name + ".part")
     temporary.write_text(text, encoding="utf-8")
     temporary.replace(path)

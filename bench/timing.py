@@ -1,7 +1,5 @@
 """Times whole calls by the wall clock, so that the host counts."""
 
-from __future__ import annotations
-
 import gc
 import statistics
 import time
@@ -17,7 +15,7 @@ Call = Callable[[], object]
 
 
 def _seconds(call: Call, count: int) -> float:
-    """Of one call among so many, back to back."""
+    """The time of one call among `count`, back to back."""
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(count):
@@ -33,7 +31,7 @@ def summary(seconds: list[float]) -> dict[str, float]:
 
 
 def in_turns(calls: dict[str, Call]) -> dict[str, dict[str, float]]:
-    """They take turns, so that a drift of the host or of the GPU's clock meets all alike."""
+    """Each call's `summary`. They take turns, so that a drift of the host or of the GPU's clock meets all alike."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     gc.disable()
     try:
@@ -50,7 +48,7 @@ def in_turns(calls: dict[str, Call]) -> dict[str, dict[str, float]]:
 
 
 def captured(call: Call) -> Call:
-    """As a CUDA graph, on the current stream. `torch.cuda.graph` would empty the allocator's cache each time."""
+    """The call as a CUDA graph on the current stream. `torch.cuda.graph` would empty the allocator's cache."""
     graph: Any = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     graph.capture_begin()

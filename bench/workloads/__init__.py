@@ -1,6 +1,4 @@
-"""What the demo and the benchmarks run: an unmodified PyTorch module and its inputs."""
-
-from __future__ import annotations
+"""What the benchmarks run: unmodified PyTorch modules, a file for each fusion, with inputs on the default device."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -13,6 +11,8 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Workload:
+    """A module and its arguments, with the least work that one step of it needs."""
+
     model: nn.Module
     args: tuple[Tensor, ...]
     least_bytes: int  # each input read once and each output written once

@@ -1,7 +1,5 @@
 """Attention as models write it out, with inputs on the default device."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +12,8 @@ from workloads import Workload
 
 
 class Attention(nn.Module):
+    """softmax(q · kᵀ · scale + biases) · v, perhaps causal and with grouped heads."""
+
     def __init__(self, scale: float, causal: bool = False) -> None:
         super().__init__()
         self.scale, self.causal = scale, causal
@@ -45,7 +45,10 @@ def attention(
     scaled: bool = True,
     train: bool = False,
 ) -> Workload:
-    """`mask` is "none", "causal", "causal data" (the same, but as an input) or "keys" (a tenth of them, at random)."""
+    """Attention on random inputs, with SDPA or FlexAttention as its peer.
+
+    `mask` is "none", "causal", "causal data" (the same, but as an input) or "keys" (a tenth of them, at random).
+    """
     queries = queries or length
     randn = partial(torch.randn, dtype=dtype, requires_grad=train)
     q, k, v = randn(batch, heads, queries, dim), *(randn(batch, heads // groups, length, dim) for _ in range(2))

@@ -1,7 +1,5 @@
 """Padded grouped convolutions, as sequence models write them."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,7 +8,7 @@ from workloads import Workload
 
 
 class Convolution(nn.Module):
-    """Pads K − 1 on both sides and keeps the first L steps, as Mamba does. Without SiLU it pads as a conformer does."""
+    """With SiLU it is Mamba's: it pads K − 1 on both sides and keeps the first L steps. Without, a conformer's."""
 
     def __init__(self, channels_last: bool, silu: bool) -> None:
         super().__init__()
@@ -46,6 +44,7 @@ def conv1d(
     train: bool = False,
     dtype: torch.dtype = torch.bfloat16,
 ) -> Workload:
+    """A convolution with a bias, in groups of `group` channels."""
     shapes = (
         (batch, length, channels) if channels_last else (batch, channels, length),
         (channels, group, taps),
@@ -56,7 +55,7 @@ def conv1d(
 
 
 def into_output(batch: int, length: int, channels: int, taps: int) -> Workload:
-    """In fp32."""
+    """LeetGPU's task, in fp32."""
     x = torch.randn(batch, length, channels)
     args = x, torch.randn(channels, taps), torch.randn(channels), torch.empty_like(x)
     return Workload(IntoOutput(), args, 2 * x.nbytes, 0)

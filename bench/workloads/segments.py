@@ -1,7 +1,5 @@
 """Modulations and gates over segments of rows, as video diffusion models write them."""
 
-from __future__ import annotations
-
 import itertools
 
 import torch
@@ -14,7 +12,7 @@ _TABLE_ROWS = 9
 
 
 class Loop(nn.Module):
-    """Over segments of growing length, as of text, audio and video."""
+    """A module that loops over segments of growing length, as of text, audio and video."""
 
     def __init__(self, rows: int, count: int) -> None:
         super().__init__()
@@ -23,6 +21,8 @@ class Loop(nn.Module):
 
 
 class Modulate(Loop):
+    """x · (1 + scale) + shift in place, after an RMSNorm if there is a weight."""
+
     def forward(self, x: Tensor, shift: Tensor, scale: Tensor, weight: Tensor | None = None) -> Tensor:
         x = x if weight is None else F.rms_norm(x, weight.shape, weight, 1e-5)
         for a, b, row in self.spans:
@@ -31,6 +31,8 @@ class Modulate(Loop):
 
 
 class Gate(Loop):
+    """x += update · gate."""
+
     def forward(self, x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
         for a, b, row in self.spans:
             x[a:b].addcmul_(update[a:b], gate[row].to(x.dtype))
@@ -38,7 +40,7 @@ class Gate(Loop):
 
 
 class Gathered(nn.Module):
-    """As diffusers writes MiniMax H3."""
+    """An RMSNorm and a modulation by gathered rows, as diffusers writes MiniMax H3."""
 
     def forward(self, x: Tensor, shift: Tensor, scale: Tensor, weight: Tensor, index: Tensor) -> Tensor:
         shift, scale = (table.index_select(0, index).to(x.dtype) for table in (shift, scale))
@@ -46,7 +48,7 @@ class Gathered(nn.Module):
 
 
 def segments(kind: str, rows: int, width: int, count: int = 4, train: bool = False) -> Workload:
-    """In bf16. `kind` is "modulate", "gate", "norm" or "gathered"."""
+    """`count` segments in bf16. `kind` is "modulate", "gate", "norm" or "gathered"."""
     x, weight = torch.randn(rows, width, dtype=torch.bfloat16), torch.randn(width, dtype=torch.bfloat16)
     shift, scale = (0.01 * torch.randn(_TABLE_ROWS, width) for _ in range(2))
     if kind == "gate":

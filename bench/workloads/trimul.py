@@ -1,7 +1,5 @@
 """Triangle multiplication modules and their inputs, built on the default device."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 
@@ -23,7 +21,7 @@ def trimul(
     masked: bool = False,
     cauchy: bool = False,
 ) -> Workload:
-    """With the GPU MODE task's distributions: normal or 2 · Cauchy inputs, and masks of ones or random bits."""
+    """TriMul on the GPU MODE task's distributions: normal or 2 · Cauchy inputs, and masks of ones or random bits."""
     x = torch.empty(batch, n, n, dim)
     x = x.cauchy_(sigma=2) if cauchy else x.normal_()
     mask = torch.randint(0, 2, x.shape[:3]) if masked else torch.ones(x.shape[:3])
@@ -31,7 +29,7 @@ def trimul(
 
 
 def trained(workload: Workload, autocast: torch.dtype | None = None) -> Workload:
-    """With a backward to the input and every parameter."""
+    """The workload with a backward to the input and every parameter."""
     workload.args[0].requires_grad_()
     least_bytes, flops = workload.least_bytes * 5 // 2, workload.flops * 3
     return replace(workload, least_bytes=least_bytes, flops=flops, trains_parameters=True, autocast=autocast)

@@ -1,7 +1,5 @@
 """A tensor's variance and mean, alone and as the first step of a normalisation."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 
@@ -9,6 +7,8 @@ from workloads import Workload
 
 
 class Statistics(nn.Module):
+    """The variance and mean over `dim`, in one call."""
+
     def __init__(self, dim: int | tuple[int, ...] | None) -> None:
         super().__init__()
         self.dim = dim
@@ -18,11 +18,15 @@ class Statistics(nn.Module):
 
 
 class TwoCalls(Statistics):
+    """The standard deviation and mean, in a call each."""
+
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return x.std(self.dim), x.mean(self.dim)
 
 
 class Normalisation(Statistics):
+    """(x − mean) / √(var + ε)."""
+
     def forward(self, x: Tensor) -> Tensor:
         var, mean = torch.var_mean(x, self.dim, correction=0, keepdim=True)
         return (x - mean) * torch.rsqrt(var + 1e-5)

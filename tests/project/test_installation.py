@@ -130,6 +130,6 @@ print(len(report.fused), counters["aot_autograd"]["autograd_cache_hit"], counter
         return run(sys.executable, "-c", code, cwd=tmp_path, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache")).split()
 
     cold, warm = start(), start()
-    with (package / "kernels" / "attention" / "attend.py").open("a") as file:
+    with (package / "kernels" / "attention" / "forward.py").open("a") as file:
         file.write("# edited\n")
     assert [cold, warm, start()] == [["1", "0", "0"], ["1", "1", "1"], ["1", "0", "0"]]

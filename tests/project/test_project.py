@@ -1,11 +1,14 @@
 """The demo, the benchmarks and the package's shape."""
 
 import ast
+import contextlib
 import pickle
 import re
+import sys
 from pathlib import Path
 
 import pytest
+import sweep
 import sweep_table
 import torch
 from cases import CASES
@@ -24,7 +27,8 @@ PACKAGE = Path(fusepass.__file__).parent
 def test_demo(capsys):
     assert cli.main(["demo"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("error against eager") == printed.count(" fused ") >= 2
+    assert printed.count("error against eager") == printed.count(" fused ") == len(FUSIONS)
+    assert all(f"\n{name} " in printed for name in FUSIONS)
     assert (" ms, inductor " if torch.cuda.is_available() else "in Triton's interpreter") in printed
 
 
@@ -49,6 +53,27 @@ def test_the_sweep_allows_a_twentieth_beyond_the_noise(us, noise, fails):
     level = {"inductor": {"us": 100, "noise": noise}, "fusepass": {"us": 100, "noise": noise}}
     row = {"calls": level, "graph": level | {"fusepass": {"us": us, "noise": noise}}}
     assert sweep_table.fails("conv1d/", row) == fails and not sweep_table.fails("segments/", row)
+
+
+@pytest.mark.parametrize(("us", "status", "words"), [(100, 0, "No case"), (120, 1, "slower: "), (None, 1, "not timed")])
+def test_the_sweep_fails_for_a_case_that_is_slower_or_missing(us, status, words, monkeypatch, tmp_path, capsys):
+    def row(us):
+        times = {"inductor": {"us": 100, "noise": 0}, "fusepass": {"us": us, "noise": 0}}
+        return {"fused": True, "calls": times, "graph": times}
+
+    name = "conv1d/1x16x64x4x1"
+    monkeypatch.setattr(sys, "argv", ["sweep.py", name, "--out", str(tmp_path / "sweep.json")])
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: None)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(sweep, "provenance", lambda *args: {})
+    monkeypatch.setattr(sweep, "earlier_rows", lambda *args: {name: row(100)})  # must not stand in for a missing one
+    monkeypatch.setattr(sweep, "compile_all", lambda jobs: jobs if us else {})
+    monkeypatch.setattr(sweep, "measure", lambda *args: row(us))
+    monkeypatch.setattr(sweep, "measure_afresh", lambda *args: row(us))
+    assert sweep.main() == status and words in "".join(capsys.readouterr())
+    sys.argv.insert(1, "conv2d/")
+    with pytest.raises(SystemExit, match="2"):
+        sweep.main()
 
 
 def test_the_public_names():

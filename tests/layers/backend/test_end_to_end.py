@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers.paths import with_helpers
+from helpers.paths import ROOT, with_helpers
 from helpers.support import DEVICE, check, check_training, through_inductor
 from workloads.trimul import trimul
 
@@ -74,7 +74,7 @@ def test_a_size_that_becomes_symbolic_is_weighed_without_a_warning():
 def test_it_all_runs_under_w_error():
     """But for torch's own deprecation of TorchScript, which inductor's imports raise under any backend."""
     command = sys.executable, "-W", "error", "-W", "ignore:`torch.jit.script", __file__
-    done = subprocess.run(command, env=with_helpers(), capture_output=True, text=True)
+    done = subprocess.run(command, env=with_helpers(ROOT / "bench"), capture_output=True, text=True)
     assert (done.returncode, done.stdout.split()) == (0, list(CALLS)), done.stderr
 
 
