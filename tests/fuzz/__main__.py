@@ -13,7 +13,7 @@ from unittest import mock
 
 from helpers.support import DEVICE
 
-from fusepass.kernels.trimul import plan
+from fusepass.kernels.trimul import config
 from fuzz.oracle import check
 from fuzz.rules import RULES, refusing, without
 from fuzz.spellings import SPELLINGS
@@ -50,7 +50,7 @@ def main():
     cli, counts, declined, uncaught = parser.parse_args(), Counter(), Counter(), set(RULES)
     faulthandler.enable()
     if DEVICE == "cpu":  # the interpreter's time goes by the number of programs
-        mock.patch.object(plan, "_tokens", lambda *args: 256).start()
+        mock.patch.object(config, "_tokens", lambda *args: 256).start()
     for pattern in cli.patterns:
         for kind, share in SHARES.items():
             for program in drawn(programs(pattern, *kind), cli.seed, cli.programs * share // 100 // len(cli.patterns)):

@@ -1,10 +1,11 @@
-"""TriMul's operands, its written-out reference, and awkward ranges and layouts for them."""
+"""TriMul's operands, awkward ranges and layouts for them, and the check against its reference."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from fusepass import ops
+from fusepass.kernels.trimul.reference import reference
 from helpers.support import BF16, DEVICE, FLOOR, FP16, FP32, TF32_ERROR, assert_as_accurate, in_float64
 
 ARITHMETICS = [(FP32, "highest"), (FP32, "high"), (BF16, None), (FP16, None)]
@@ -20,23 +21,6 @@ def operands(n=6, dim=32, hidden=16, dtype=FP32, gate="last", leading=(2,)):
         made[f"{name}_weight"] = torch.randn(height) if "norm" in name else torch.randn(height, width) / width**0.5
         made[f"{name}_bias"] = torch.randn(height)
     return {name: tensor.to(DEVICE, dtype) for name, tensor in made.items()}
-
-
-def reference(given, direction="outgoing", gate="last", eps=1e-5):
-    def layer(name, value):
-        return F.linear(value, given[f"{name}_weight"], given.get(f"{name}_bias"))
-
-    def norm(name, value):
-        return F.layer_norm(value, value.shape[-1:], given.get(f"{name}_weight"), given.get(f"{name}_bias"), eps)
-
-    z, mask = norm("norm", given["x"]), given["mask"][..., None] if "mask" in given else 1
-    a, b = (layer(side, z) * layer(f"{side}_gate", z).sigmoid() * mask for side in ("left", "right"))
-    t = norm(
-        "out_norm", torch.einsum("...ikd,...jkd->...ijd" if direction == "outgoing" else "...kid,...kjd->...ijd", a, b)
-    )
-    opened = layer("gate", z).sigmoid()
-    update = layer("out", t) * opened if gate == "last" else layer("out", t * opened)
-    return (update + given.get("residual", 0)).contiguous()
 
 
 def check_op(given, precision=None, **form):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusepass import ops
+from fusepass.kernels.trimul.reference import reference
 from helpers.blocks import C, H, finish, outgoing, pair, sides, with_ending, with_sides
 from helpers.support import (
     DEVICE,
@@ -16,7 +17,6 @@ from helpers.support import (
     FP32,
     assert_as_accurate,
 )
-from helpers.trimul import reference
 
 OUT, FRONT = "outgoing, gate last", "outgoing, up to the product"
 

@@ -1,6 +1,7 @@
-"""The ops behind `fusepass.ops.trimul` and the trimul pattern. The spec names their tensors."""
+"""The ops behind `fusepass.ops.trimul` and the trimul pattern. The spec names their tensors.
 
-from __future__ import annotations
+Masks and `keep` get no gradient.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 from fusepass._torch import autograd
 from fusepass._torch.precision import torch_precision
 from fusepass.kernels.codec import changed, decode, encode
+from fusepass.kernels.trimul.config import Kind, Shapes, Sizes, sizes_of
 from fusepass.kernels.trimul.spec import LONGEST, BackwardSpec, Spec, is_of_the_front
 from fusepass.ops._library import define_op, viewed_inputs
 
@@ -19,12 +21,13 @@ _PACKED = ("weights", "table", "plain")
 
 
 def call(operands: Mapping[str, Any], *, eps: float = 0.0, out_eps: float = 0.0, **fields: Any) -> Any:
-    """`operands` start with x or t, and may be None. Masks and `keep` get no gradient. `fields` are the spec's."""
+    """Calls the op with the spec's `fields`. `operands` start with x or t, and may be None."""
     present = {name: operand for name, operand in operands.items() if operand is not None}
     return _TRIMUL(list(present.values()), encode(Spec(tuple(present), **fields)), eps, out_eps)
 
 
 def _run(operands: list[Tensor], encoded: str, eps: float, out_eps: float, saves: bool = False) -> Any:
+    """Launches the forward. If it `saves`, what the backward needs follows the result."""
     from fusepass.kernels.trimul.forward import forward
 
     if operands[0].numel() == 0:
@@ -40,19 +43,19 @@ def _run(operands: list[Tensor], encoded: str, eps: float, out_eps: float, saves
 
 
 def _run_backward(tensors: list[Tensor], encoded: str, eps: float, out_eps: float, unread: Any) -> list[Tensor]:
-    from fusepass.kernels.trimul.backward.halves import backward
+    from fusepass.kernels.trimul.backward import backward
 
     if tensors[0].numel() == 0:
         return [gradient.zero_() for gradient in _fake_backward(tensors, encoded, eps, out_eps, unread)]
     return backward(tensors, decode(BackwardSpec, encoded), eps, out_eps)
 
 
-def _allocated(like: Tensor, *kinds: tuple[Sequence[Any], torch.dtype]) -> list[Tensor]:
+def _allocated(like: Tensor, *kinds: Kind) -> list[Tensor]:
     return [like.new_empty(shape, dtype=dtype) for shape, dtype in kinds]
 
 
 def _fake(operands: list[Tensor], encoded: str, eps: float, out_eps: float) -> Tensor:
-    """It needs no plan, so the widths may stay symbolic."""
+    """An empty result. It needs no `Shapes`, so the widths may stay symbolic."""
     spec = decode(Spec, encoded)
     named, shape = dict(zip(spec.names, operands, strict=True)), tuple(operands[0].shape)
     if not spec.has_front:
@@ -63,18 +66,14 @@ def _fake(operands: list[Tensor], encoded: str, eps: float, out_eps: float) -> T
 
 
 def _fake_forward(operands: list[Tensor], encoded: str, eps: float, out_eps: float) -> list[Tensor]:
-    from fusepass.kernels.trimul.layout import Layout
-
     spec = decode(Spec, encoded)
-    layout = Layout.of_forward(spec, dict(zip(spec.names, operands, strict=True)))
-    return _allocated(operands[0], layout.result(), *layout.saved().values())
+    shapes = Shapes(spec, sizes_of(spec, operands))
+    return _allocated(operands[0], shapes.result_kind(), *shapes.saved_kinds().values())
 
 
 def _fake_backward(tensors: list[Tensor], encoded: str, eps: float, out_eps: float, unread: Any) -> list[Tensor]:
-    from fusepass.kernels.trimul.layout import Layout
-
     half = decode(BackwardSpec, encoded)
-    return _allocated(tensors[0], *Layout.of_backward(half, tensors[0]).gradients(half).values())
+    return _allocated(tensors[0], *Shapes(half, sizes_of(half, tensors)).gradient_kinds(half).values())
 
 
 class _Half(NamedTuple):
@@ -98,25 +97,24 @@ class _Schedule(NamedTuple):
 def _schedule(
     spec: Spec, wanted: tuple[tuple[str, torch.dtype], ...], dim: int, hidden: int, to_itself: bool
 ) -> _Schedule:
-    """`to_itself` says that the residual is x, whose gradient then includes dy."""
-    from fusepass.kernels.trimul.layout import Layout
-
-    layout = Layout(spec, (), 1, dim, hidden, 0, 90)
-    made, goes_on = tuple(layout.saved()), any(is_of_the_front(name) for name, _ in wanted)
+    """What to save and to call for the `wanted` gradients. `to_itself`: the residual is x, and dx includes dy."""
+    shapes = Shapes(spec, Sizes((), 1, dim, hidden))
+    made, goes_on = tuple(shapes.saved_kinds()), any(is_of_the_front(name) for name, _ in wanted)
     optional = [name for name in ("t", "logits", "keep") if name in (*made, *spec.names)]
-    reads_x = layout.plan.gate_from == "recomputed" or (goes_on and layout.plan.scaled)
+    reads_x = shapes.config.gate_from == "recomputed" or (goes_on and shapes.config.scaled)
     first = ("dy", *_PACKED, *optional, *["x"] * reads_x, *["a", "b"] * goes_on)
     second = ("x", *_PACKED, "a", "b", *["logits"] * (spec.gate != "none"), *["dy"] * to_itself)
     halves = []
     for given in (first, second):
         half = BackwardSpec(**vars(spec), given=given, wanted=wanted, dim=dim, hidden=hidden)
-        if gives := tuple(layout.gradients(half)):
+        if gives := tuple(shapes.gradient_kinds(half)):
             halves.append(_Half(encode(half), given, gives))
     saved = tuple(dict.fromkeys([*first[1:], *["x"] * goes_on])) if halves else ()
     return _Schedule(encode(spec), made, saved, tuple(halves))
 
 
 def _forward(ctx: Any, operands: list[Tensor], encoded: str, eps: float, out_eps: float) -> Tensor:
+    """Autograd's forward, which saves only what the wanted gradients need."""
     spec = decode(Spec, encoded)
     spec = changed(spec, precision=spec.precision or torch_precision())
     named = dict(zip(spec.names, operands, strict=True))
@@ -131,17 +129,19 @@ def _forward(ctx: Any, operands: list[Tensor], encoded: str, eps: float, out_eps
 
 
 def _backward(ctx: Any, dy: Tensor) -> list[Tensor | None]:
+    """Autograd's backward. After the first half, t is dropped, and a, b and the logits stand for their gradients."""
     held = dict(zip(ctx.schedule.saved, ctx.saved_tensors, strict=True), dy=dy)
     autograd.release_saved_tensors(ctx)
     gradients = {"residual": autograd.no_gradient(dy) if ctx.to_itself else dy}  # autograd sums and casts it
     for half in ctx.schedule.halves:
-        gradients.update(_take(half, held, ctx.settings[1:]))
+        gradients.update(_run_half(half, held, ctx.settings[1:]))
         held.pop("t", None)
         held.update((name, gradients[name]) for name in ("a", "b", "logits") if name in gradients)
     return [gradients.get(name) for name in ctx.names]
 
 
-def _take(half: _Half, held: dict[str, Any], eps: Sequence[float]) -> dict[str, Tensor]:
+def _run_half(half: _Half, held: dict[str, Any], eps: Sequence[float]) -> dict[str, Tensor]:
+    """Calls one half, and gives its results by name."""
     unread = viewed_inputs([held[name] for name in half.given if name != "dy"])
     results = _BACKWARD([held[name] for name in half.given], half.encoded, *eps, unread)
     return dict(zip(half.gives, results, strict=True))

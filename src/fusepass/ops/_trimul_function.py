@@ -1,7 +1,5 @@
 """`fusepass.ops.trimul`: the checks in front of the op."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -121,7 +119,7 @@ def _check_choice(name: str, value: str, choices: tuple[str, str]) -> None:
 
 
 def _check_sizes(x: Any, left_weight: Any) -> tuple[int, int]:
-    """Gives C and H."""
+    """Checks the shapes of x and the first weight, and gives C and H."""
     for name, tensor in (("x", x), ("left_weight", left_weight)):
         check_dense(name, tensor, "x", x)
         check_float(name, tensor)
@@ -157,7 +155,7 @@ def _check_residual(residual: Any, x: Tensor) -> None:
 
 
 def _check_can_run(operands: dict[str, Any]) -> None:
-    """Unlike the other functions, trimul takes meta tensors, and in forward mode any that have no tangent."""
+    """Checks the device, and for tangents. Unlike the other functions, trimul takes meta tensors and forward mode."""
     if autograd.in_forward_mode():
         for name, tensor in operands.items():
             if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:

@@ -11,8 +11,8 @@ from helpers.trimul_training import check_gradients
 from fusepass import ops
 from fusepass.kernels.runtime import hopper
 from fusepass.kernels.runtime.machine_code import is_at_risk
-from fusepass.kernels.trimul import plan as portable_plan
-from fusepass.kernels.trimul.hopper import plan
+from fusepass.kernels.trimul import config as portable_config
+from fusepass.kernels.trimul.hopper import config
 from fusepass.ops import _trimul
 from fusepass.tools.measure import relative_error
 
@@ -53,7 +53,7 @@ def call_of(name, n, batch):
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(plan, "FEWEST_PAIRS", 0)
+    monkeypatch.setattr(config, "FEWEST_PAIRS", 0)
 
 
 @pytest.mark.slow
@@ -91,7 +91,7 @@ def test_an_input_that_cannot_be_copied_in_vectors_is_left_alone(layout, kernels
 def test_small_inputs_other_widths_and_pieces_are_left_alone(monkeypatch):
     assert gluon_launches(on_the_cpu(256)) == BOTH
     assert not gluon_launches(on_the_cpu(128)) and not gluon_launches(on_the_cpu(256, 192, 64))
-    monkeypatch.setattr(portable_plan, "LONG", 16)
+    monkeypatch.setattr(portable_config, "LONG", 16)
     assert gluon_launches(on_the_cpu(256)) == {OUTPUT} and not gluon_launches(on_the_cpu(256, 256))
 
 

@@ -9,13 +9,13 @@ from helpers.trimul import (
     check_op,
     every_arithmetic,
     operands,
-    reference,
     scaled,
 )
 
 from fusepass import ops
 from fusepass.kernels.runtime import launch_plan
-from fusepass.kernels.trimul import plan
+from fusepass.kernels.trimul import config
+from fusepass.kernels.trimul.reference import reference
 from fusepass.ops import _trimul
 from fusepass.tools.measure import matmul_precision, relative_error
 
@@ -65,7 +65,7 @@ def test_lengths(n):
     [(72, BF16, None, "last", 3), (64, FP32, "highest", "first", 6), (16, FP32, "high", "first", 5)],
 )
 def test_long_inputs_go_in_pieces(hidden, dtype, precision, gate, projections, monkeypatch, launches):
-    monkeypatch.setattr(plan, "LONG", 16)
+    monkeypatch.setattr(config, "LONG", 16)
     check_op(operands(17, 16, hidden, dtype, gate, leading=(2 if hidden == 16 else 1,)), precision, gate=gate)
     assert launches.count("fusepass_trimul_in_fwd") == projections
 

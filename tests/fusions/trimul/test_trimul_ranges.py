@@ -8,14 +8,15 @@ import torch
 import torch.nn.functional as F
 from helpers.blocks import Block, H, outgoing, sides
 from helpers.support import BF16, DEVICE, FLOOR, FP16, FP32, assert_as_accurate, check, check_training, forms
-from helpers.trimul import operands, reference, scaled
+from helpers.trimul import operands, scaled
 from helpers.trimul_training import FORMS, InTF32, check_gradients, trained
 
 from fusepass import ops
 from fusepass.kernels.runtime.launch_plan import LaunchPlan
-from fusepass.kernels.trimul import plan
-from fusepass.kernels.trimul.fallback.forward import fusepass_trimul_fallback_fwd
-from fusepass.kernels.trimul.ranges import REDO
+from fusepass.kernels.trimul import config
+from fusepass.kernels.trimul.fallback import fusepass_trimul_fallback_fwd
+from fusepass.kernels.trimul.range_checks import REDO
+from fusepass.kernels.trimul.reference import reference
 
 
 @pytest.fixture
@@ -23,11 +24,11 @@ def fell_back(monkeypatch):
     """For each forward, whether it did."""
     flags, launch = [], LaunchPlan.launch
 
-    def noting(program, kernel, grid, *args, **options):
-        launch(program, kernel, grid, *args, **options)
+    def noting(plan, kernel, grid, *args, **options):
+        launch(plan, kernel, grid, *args, **options)
         if kernel is fusepass_trimul_fallback_fwd:
             table, at = args[kernel.arg_names.index("table")], args[-1].status_at + REDO.value
-            program.call(lambda table: flags.append(bool(table[at])), table)
+            plan.call(lambda table: flags.append(bool(table[at])), table)
 
     monkeypatch.setattr(LaunchPlan, "launch", noting)
     return flags
@@ -223,7 +224,7 @@ def test_a_model_in_fp16(fell_back):
 @pytest.mark.slow
 @pytest.mark.parametrize("long", [False, True], ids=["at once", "in pieces"])
 def test_several_blocks_with_ragged_widths_biases_and_a_residual(long, fell_back, monkeypatch):
-    monkeypatch.setattr(plan, "LONG", 16 if long else plan.LONG)
+    monkeypatch.setattr(config, "LONG", 16 if long else config.LONG)
     given = times("mask", (0, 3), 1e8)(operands(19, 20, 70, gate="first", leading=(1,)))
     check_rows(given | {"residual": given["x"]}, "high", gate="first")
     assert fell_back == [True]

@@ -18,7 +18,7 @@ from helpers.support import (
     rewritten,
     through_inductor,
 )
-from helpers.trimul import LAYOUTS, RANGES, every_arithmetic, operands, reference
+from helpers.trimul import LAYOUTS, RANGES, every_arithmetic, operands
 from helpers.trimul_training import (
     FORMS,
     OUT,
@@ -31,7 +31,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusepass
 from fusepass import ops
-from fusepass.kernels.trimul import plan
+from fusepass.kernels.trimul import config
+from fusepass.kernels.trimul.reference import reference
 from fusepass.tools.measure import matmul_precision
 
 
@@ -47,7 +48,7 @@ def test_forms(dtype, precision, direction, gate):
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])
 @pytest.mark.parametrize("n", [4, 5])
 def test_only_long_planes_go_to_cublas(n, direction, monkeypatch, launches):
-    monkeypatch.setattr(plan, "SHORT", 4)
+    monkeypatch.setattr(config, "SHORT", 4)
     check_gradients(operands(n, dtype=BF16, leading=()), direction=direction)
     ours = ["fusepass_trimul_bmm_fwd", "fusepass_trimul_bmm_bwd_bf16"]
     assert [name for name in launches if "bmm" in name] == ours * (n == 4)
@@ -74,7 +75,7 @@ def test_widths_on_the_gpu(dim, hidden, gate, dtype, precision):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])
-@pytest.mark.parametrize("n", [plan.SHORT - 120, plan.SHORT + 1])
+@pytest.mark.parametrize("n", [config.SHORT - 120, config.SHORT + 1])
 def test_planes_of_many_tiles(n, direction):
     """With biases, one channel would dominate each gradient at this length, and either side's error be one draw."""
     given = {name: tensor for name, tensor in operands(n, dtype=BF16).items() if not name.endswith("bias")}

@@ -7,18 +7,18 @@ import torch.nn.functional as F
 
 from fusepass import ops
 from fusepass.kernels.runtime import launch_plan
-from fusepass.kernels.trimul import plan
-from fusepass.kernels.trimul.hopper import plan as hopper_plan
+from fusepass.kernels.trimul import config
+from fusepass.kernels.trimul.hopper import config as hopper_config
+from fusepass.kernels.trimul.reference import reference
 from fusepass.kernels.trimul.spec import SIDES, WIDEST
 from fusepass.ops import _trimul
 from helpers.cases import ARITHMETICS, Scenario, by_constants, learned, picked, random, with_and_without_gradients
 from helpers.support import BF16, FP32, GLUON, TF32_ERROR
 from helpers.trimul import operands as trimul_operands
-from helpers.trimul import reference as written_trimul
 
-LARGE_TILES = plan, "_tokens", lambda *args: 256
+LARGE_TILES = config, "_tokens", lambda *args: 256
 # Small calls take the Gluon kernels wherever they can run, with several tiles for each program.
-ON_HOPPER = [(hopper_plan, "FEWEST_PAIRS", 0), (launch_plan, "processors", lambda device: 4)]
+ON_HOPPER = [(hopper_config, "FEWEST_PAIRS", 0), (launch_plan, "processors", lambda device: 4)]
 
 
 def trimul(name, dtype, n, dim, hidden, trains=True, rules=(), precision=None, batch=2, tiny=False, **form):
@@ -37,7 +37,7 @@ def trimul(name, dtype, n, dim, hidden, trains=True, rules=(), precision=None, b
         return ops.trimul(**named(tensors), **form, precision=precision)
 
     def eager(*tensors):
-        return written_trimul(named(tensors), **form)
+        return reference(named(tensors), **form)
 
     return Scenario(f"trimul {name}", eager, direct, tensors, trains, rules, floor=TF32_ERROR * (precision == "high"))
 
@@ -51,7 +51,7 @@ def _trimul_front(x, mask, weight, gate):
 SCENARIOS = [
     trimul("in fp32", FP32, 5, 20, 9, gate="first", direction="incoming"),
     trimul("in bf16", BF16, 7, 40, 24),
-    trimul("in pieces", FP32, 17, 24, 70, False, [(plan, "LONG", 16)], "high", batch=1, gate="first"),
+    trimul("in pieces", FP32, 17, 24, 70, False, [(config, "LONG", 16)], "high", batch=1, gate="first"),
     trimul("that falls back", FP32, 5, 24, 12, precision="high", batch=1, tiny=True, gate="first"),
     Scenario(
         "trimul up to the product",
@@ -91,7 +91,7 @@ def trimul_calls():
             call(width, width, "first")
         call(128, WIDEST, "last")
         call(150, 72, "last")
-        call(32, 32, "first", n=plan.LONG + 1)
+        call(32, 32, "first", n=config.LONG + 1)
     back = {"t": (1, 128, 16, 16), "logits": (1, 16, 16, 128), "out_weight": (128, 128)}
     given = {name: torch.empty(shape, dtype=BF16) for name, shape in back.items()}
     _trimul.call(given, working=BF16, precision=None, dtype=BF16, gate="last")
@@ -104,19 +104,24 @@ SWEEPS = {"trimul": trimul_calls}
 
 def _normalizing(launch, summed, tokens):
     """For the trimul kernels that keep a whole normalised tile on the chip."""
-    plan = launch.P
-    demand = summed.padded, plan.gate_from == "recomputed", plan.plain_parts, plan.dim.padded + plan.hidden.padded
-    return {"parts": plan.parts, "tokens": tokens, "chunk": summed.chunk}, demand
+    shared = launch.CFG
+    demand = (
+        summed.padded,
+        shared.gate_from == "recomputed",
+        shared.plain_parts,
+        shared.dim.padded + shared.hidden.padded,
+    )
+    return {"parts": shared.parts, "tokens": tokens, "chunk": summed.chunk}, demand
 
 
 def _pack(launch):
-    plan = launch.P
-    return picked(plan, "parts", "pack_channels"), (plan.dim.block + plan.hidden.block, launch.plain is not None)
+    shared = launch.CFG
+    return picked(shared, "parts", "pack_channels"), (shared.dim.block + shared.hidden.block, launch.plain is not None)
 
 
 def _layer_norm_bwd(launch):
     tiles = picked(launch.S, "to_input", "tokens", "chunk", "depth")
-    return tiles | {"parts": launch.P.plain_parts}, (launch.S.padded, launch.P.gate == "first")
+    return tiles | {"parts": launch.CFG.plain_parts}, (launch.S.padded, launch.CFG.gate == "first")
 
 
 def _wgrad(launch):
@@ -130,16 +135,16 @@ def _bmm_bwd(launch):
 
 DESCRIPTIONS = {
     "fusepass_trimul_pack": _pack,
-    "fusepass_trimul_in_fwd": lambda launch: _normalizing(launch, launch.P.dim, launch.P.project_tokens),
-    "fusepass_trimul_out_fwd": lambda launch: _normalizing(launch, launch.P.hidden, launch.P.output_tokens),
-    "fusepass_trimul_out_gate_bwd": lambda launch: _normalizing(launch, launch.P.hidden, launch.TOKENS),
-    "fusepass_trimul_in_gate_bwd": lambda launch: _normalizing(launch, launch.P.dim, launch.TOKENS),
-    "fusepass_trimul_fallback_fwd": lambda launch: _normalizing(launch, launch.P.dim, None),
-    "fusepass_trimul_fallback_in": lambda launch: _normalizing(launch, launch.P.dim, None),
-    "fusepass_trimul_fallback_in_gate_bwd": lambda launch: _normalizing(launch, launch.P.dim, None),
+    "fusepass_trimul_in_fwd": lambda launch: _normalizing(launch, launch.CFG.dim, launch.CFG.in_tokens),
+    "fusepass_trimul_out_fwd": lambda launch: _normalizing(launch, launch.CFG.hidden, launch.CFG.out_tokens),
+    "fusepass_trimul_out_gate_bwd": lambda launch: _normalizing(launch, launch.CFG.hidden, launch.CFG.out_tokens),
+    "fusepass_trimul_in_gate_bwd": lambda launch: _normalizing(launch, launch.CFG.dim, launch.TOKENS),
+    "fusepass_trimul_fallback_fwd": lambda launch: _normalizing(launch, launch.CFG.dim, None),
+    "fusepass_trimul_fallback_in": lambda launch: _normalizing(launch, launch.CFG.dim, None),
+    "fusepass_trimul_fallback_in_gate_bwd": lambda launch: _normalizing(launch, launch.CFG.dim, None),
     "fusepass_trimul_layer_norm_bwd": _layer_norm_bwd,
     "fusepass_trimul_wgrad": _wgrad,
-    "fusepass_trimul_crop": lambda launch: ({}, (launch.P.scaled,)),
+    "fusepass_trimul_crop": lambda launch: ({}, (launch.CFG.scaled,)),
     "fusepass_trimul_bmm_bwd": _bmm_bwd,
     **dict.fromkeys(
         ("fusepass_trimul_bmm_fwd", "fusepass_trimul_bmm_bwd_bf16", "fusepass_trimul_wgrad_reduce"), by_constants

@@ -13,7 +13,7 @@ from helpers.sass import overwritten_operands
 from helpers.support import BF16, FP16, FP32, rewritten
 from helpers.trimul import operands
 
-from fusepass.kernels.trimul import plan
+from fusepass.kernels.trimul import config
 from fusepass.ops import _trimul, attention, conv1d, fused_gate_add_, fused_modulate_, segment_index, var_mean
 
 pytestmark = pytest.mark.slow
@@ -76,7 +76,7 @@ def test_training_in_fp16_at_ragged_widths(build):
 
 
 def test_long_inputs(build, monkeypatch):
-    monkeypatch.setattr(plan, "LONG", 16)
+    monkeypatch.setattr(config, "LONG", 16)
     run(operands(17, 128, 128, BF16, "first"), BF16, gate="first")
     assert set(build()) == {"fusepass_trimul_pack", "fusepass_trimul_in_fwd", "fusepass_trimul_out_fwd"}
 

@@ -4,7 +4,9 @@
     t_ij = Σk a_ik b_jk (outgoing) or Σk a_ki b_kj (incoming)
     out = (LN(t) · σ(z Wg)) Wo (gate first) or (LN(t) Wo) · σ(z Wg) (gate last), plus a residual
 
-One file a stage: `pack` (weights and masks), `project` (a and b), `contract` (t) and `output`. `plan` holds the launch
-rules, `layout` the shapes of what is allocated, and `forward` joins the stages. `backward` has stages of its own.
-`ranges` checks that fp16 held the data, and `fallback` computes it again in fp32 where it did not.
+A token is a pair (i, j), and a plane is one channel of all the tokens, padded to [pitch, pitch].
+
+    host side    `forward` and `backward` launch the kernels, by the rules in `config`
+    kernels      `pack` (weights and masks), `in_proj` (a and b), `bmm` (t), `out_proj`, `wgrad`, `layer_norm_bwd`
+    their parts  `tiles`, `layer_norm`, `mma`, `logits`, and `range_checks`, on which `fallback` computes again in fp32
 """

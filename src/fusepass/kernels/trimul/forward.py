@@ -1,205 +1,177 @@
-"""Allocates the workspace and launches the stages. Operands are named as in `fusepass.kernels.trimul.spec`.
+"""The forward's allocations and launches: pack, in_fwd, bmm_fwd, out_fwd (or crop), and where scaled fallback_fwd.
 
 The Gluon kernels are imported where they are launched, since an untested Triton may be unable to import them.
 """
 
-from __future__ import annotations
+import math
 
 import torch
 
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
-from fusepass.kernels.stagger import plan_stagger
-from fusepass.kernels.trimul import crop, pack, plan
-from fusepass.kernels.trimul.contract import contract
-from fusepass.kernels.trimul.fallback.forward import block_edge, fusepass_trimul_fallback_fwd, workspace_size
-from fusepass.kernels.trimul.hopper import plan as hopper
-from fusepass.kernels.trimul.layout import Layout
-from fusepass.kernels.trimul.output import fusepass_trimul_out_fwd
-from fusepass.kernels.trimul.project import fusepass_trimul_in_fwd
+from fusepass.kernels.trimul import config, fallback, pack
+from fusepass.kernels.trimul.bmm import bmm_fwd
+from fusepass.kernels.trimul.call import Call
+from fusepass.kernels.trimul.hopper import config as hopper
+from fusepass.kernels.trimul.in_proj import fusepass_trimul_in_fwd
+from fusepass.kernels.trimul.out_proj import CROP_TOKENS, fusepass_trimul_crop, fusepass_trimul_out_fwd
 from fusepass.kernels.trimul.spec import SIDES, Spec
-from fusepass.kernels.trimul.stages import Stages, input_bytes, one_warpgroup
-from fusepass.kernels.trimul.tokens import Band, Pairs
+from fusepass.kernels.trimul.tiles import Band, Pairs
 
 
 @planned
 def forward(
-    program: LaunchPlan, buffers: list[Buffer], spec: Spec, eps: float, out_eps: float, cublas: bool, training: bool
+    plan: LaunchPlan, buffers: list[Buffer], spec: Spec, eps: float, out_eps: float, cublas: bool, training: bool
 ) -> Buffer | list[Buffer]:
-    """Launches the forward's stages.
-
-    `cublas` says whether it may take the contraction. In `training`, `Layout.saved`'s tensors follow the result.
-    """
-    given = dict(zip(spec.names, buffers, strict=True))
-    layout = Layout.of_forward(spec, given, input_bytes(given), program.capability)
-    stages = _Forward(program, given, layout, eps, out_eps)
-    result = stages.run(cublas, training)
-    return [result, *map(stages.held.__getitem__, layout.saved())] if training else result
+    """Gives the result, and in `training` also `Shapes.saved_kinds`. `cublas` says whether that may contract."""
+    call = _Forward(plan, buffers, spec, eps, out_eps)
+    result = call.run(cublas, training)
+    return [result, *call.held.values()] if training else result
 
 
-class _Forward(Stages):
-    held: dict[str, Buffer]
-    x: Pairs | None
-    roles: hopper.Roles | None
+class _Forward(Call):
+    """One forward call. `held` has the buffers that last through all its launches."""
 
     def run(self, cublas: bool, training: bool) -> Buffer:
-        program, layout = self.program, self.layout
-        self.x, in_pieces = self.pairs("x", layout.dim), not training and layout.n > plan.LONG
-        self.roles = None if in_pieces else hopper.roles(program, layout, self.x)
-        self._allocate(training, in_pieces)
+        """Plans the launches, and gives the result."""
+        plan, in_pieces = self.plan, not training and self.n > config.LONG
+        self.x = self.pairs("x", self.dim)
+        self.roles = None if in_pieces else hopper.roles(self, self.x)
+        self.held = self._allocate(training, in_pieces)
         self._pack()
-        cublas = cublas and not (training and layout.n <= plan.SHORT)
         if not self.spec.has_front:
-            t, logits = program.contiguous(self.given["t"]), self.pairs("logits", self.plan.gate_width)
-            self._output(t, logits, out := program.empty(*layout.result()))
+            t, logits = plan.contiguous(self.given["t"]), self.pairs("logits", self.config.gate_width)
+            self._out_proj(t, logits, out := plan.empty(*self.result_kind()))
             self._fall_back(t, logits, out)
             return out
+        cublas = cublas and not (training and self.n <= config.SHORT)
         t = self._product_in_pieces(cublas) if in_pieces else self._product(cublas, training)
-        out = program.empty(*layout.result())
+        out = plan.empty(*self.result_kind())
         if not self.spec.has_back:
-            args = (t, self.held["table"], out, layout.n, layout.pitch, layout.area, self.plan)
-            program.launch(crop.fusepass_trimul_crop, self.tiles(crop.TOKENS.value), *args)
-        elif in_pieces and self.plan.gate_from == "planes":
-            self._output_in_bands(t, out)
+            args = (t, self.held["table"], out, self.n, self.pitch, self.area, self.config)
+            plan.launch(fusepass_trimul_crop, (self.tiles(CROP_TOKENS.value),), *args)
+        elif in_pieces and self.config.gate_from == "planes":
+            self._out_proj_in_bands(t, out)
         else:
-            self._output(t, self.held.get("logits"), out)
+            self._out_proj(t, self.held.get("logits"), out)
         if "t" not in self.held:
-            program.free(t)
+            plan.free(t)
         self._fall_back(self.held.get("t"), self.held.get("logits") if training else None, out)
         return out
 
-    def _allocate(self, training: bool, in_pieces: bool) -> None:
-        kinds = self.layout.saved()
+    def _allocate(self, training: bool, in_pieces: bool) -> dict[str, Buffer]:
+        """All that training saves, or for inference the packed operands and the logits, in one allocation."""
+        kinds = self.saved_kinds()
         if training:
-            self.held = {name: self.program.empty(*kind) for name, kind in kinds.items()}
-            return
+            return {name: self.plan.empty(*kind) for name, kind in kinds.items()}
         names = ["weights", "table", *["logits"] * ("logits" in kinds and not in_pieces)]
-        vectors = [(torch.Size(shape).numel(), dtype) for shape, dtype in map(kinds.__getitem__, names)]
-        self.held = dict(zip(names, self.program.vectors(*vectors), strict=True))
+        vectors = [(math.prod(shape), dtype) for shape, dtype in map(kinds.__getitem__, names)]
+        return dict(zip(names, self.plan.vectors(*vectors), strict=True))
 
     def _pack(self) -> None:
-        layout, from_x = self.layout, self.spec.has_front
         layers = map(self._linear, (*SIDES, "gate", "out"))
-        masks = [self._mask(name) for name in layout.masks if from_x] + [None, None]
+        masks = [self._mask(name) for name in self.spec.masks if self.spec.has_front] + [None, None]
         targets = map(self.held.get, ("weights", "plain", "table"))
         args = (*layers, self._norm("norm"), self._norm("out_norm"), *masks[:2], *targets)
-        sizes = (layout.batch, layout.n, plan.round_up(layout.n, plan.PITCH_STEP))
-        grid = pack.grid(from_x * layout.batch * layout.area, self.plan)
-        self.program.launch(
-            pack.fusepass_trimul_pack,
-            grid,
-            *args,
-            *sizes,
-            bool(self.roles),
-            self.plan,
-            num_warps=8 if self.roles else 4,
-        )
+        sizes = (self.batch, self.n, config.round_up(self.n, config.PITCH_STEP))
+        grid = pack.grid(self.spec.has_front * self.batch * self.area, self.config)
+        leads, warps = (True, 8) if self.roles else (False, 4)
+        self.plan.launch(pack.fusepass_trimul_pack, grid, *args, *sizes, leads, self.config, num_warps=warps)
 
-    def _project(
-        self, a: Buffer | None, b: Buffer | None, channels: range, logits: Buffer | None, band: Band | None
+    def _in_proj(
+        self, a: Buffer | None, b: Buffer | None, channels: range, logits: Buffer | None, band: Band | None = None
     ) -> None:
-        layout, registers = self.layout, self.plan.project_registers
+        """Writes these `channels` of a and b, and the output gate's logits, or a `band` of them."""
         args = (self.x, self.eps, self.held["weights"], self.held["table"], a, b, logits)
-        sizes, constants = (layout.batch, layout.n, layout.pitch), (len(layout.masks), self.spec.select, self.plan)
+        sizes = (self.batch, self.n, self.pitch)
         if self.roles:
-            from fusepass.kernels.trimul.hopper.project import fusepass_trimul_in_fwd_sm90
+            from fusepass.kernels.trimul.hopper.in_proj import fusepass_trimul_in_fwd_sm90
 
-            grid = (min(*self.tiles(hopper.PROJECT_TOKENS), self.program.processors),)
+            grid = (min(self.tiles(hopper.IN_TOKENS), self.plan.processors),)
             options = {"maxnreg": 168, "launch_pdl": True}  # all that three warpgroups can start with
-            self.program.launch(fusepass_trimul_in_fwd_sm90, grid, *args, *sizes, *constants, self.roles, **options)
+            self.plan.launch(fusepass_trimul_in_fwd_sm90, grid, *args, *sizes, self.config, self.roles, **options)
             return
-        grid = self.tiles(self.plan.project_tokens, band.places if band else None)
-        delays = plan_stagger(self.program, grid[0], registers, self.plan.stagger_ns)
-        share = (band, delays, channels.start, len(channels))
-        self.program.launch(fusepass_trimul_in_fwd, grid, *args, *sizes, *share, *constants, **one_warpgroup(registers))
+        tiles = self.tiles(self.config.in_tokens, band.places if band else None)
+        registers = config.in_fwd_registers(self.config)
+        share = (band, self.stagger(tiles, registers), channels.start, len(channels))
+        self.launch_tiles(fusepass_trimul_in_fwd, tiles, registers, *args, *sizes, *share)
 
-    def _sides(self, channels: int) -> tuple[Buffer, Buffer]:
-        kind = self.layout.planes(self.plan.parts * channels), self.layout.operand_dtype
-        return self.program.empty(*kind), self.program.empty(*kind)
+    def _new_sides(self, channels: int) -> tuple[Buffer, Buffer]:
+        kind = self.planes_shape(self.config.parts * channels), self.operand_dtype
+        return self.plan.empty(*kind), self.plan.empty(*kind)
 
     def _new_product(self) -> Buffer:
-        return self.program.empty(self.layout.planes(self.layout.hidden), self.layout.product_dtype)
+        return self.plan.empty(self.planes_shape(self.hidden), self.product_dtype)
 
     def _product(self, cublas: bool, training: bool) -> Buffer:
-        channels = range(self.layout.hidden)
-        a, b = (self.held["a"], self.held["b"]) if training else self._sides(len(channels))
-        self._project(a, b, channels, self.held.get("logits"), None)
+        """Computes t from x."""
+        channels = range(self.hidden)
+        a, b = (self.held["a"], self.held["b"]) if training else self._new_sides(len(channels))
+        self._in_proj(a, b, channels, self.held.get("logits"))
         t = self.held.get("t") or self._new_product()
-        contract(self.program, a, b, t, channels, self.layout, cublas)
+        bmm_fwd(self, a, b, t, channels, cublas)
         if not training:
-            self.program.free(a, b)
+            self.plan.free(a, b)
         return t
 
     def _product_in_pieces(self, cublas: bool) -> Buffer:
         """Computes t for half of the channels at a time, so that a and b together are no larger than t."""
-        t, hidden, block = self._new_product(), self.layout.hidden, plan.ROWS // 2
-        step = max(1, hidden // (2 * block)) * block
-        for first in range(0, hidden, step):
-            channels = range(first, min(first + step, hidden))
-            a, b = self._sides(len(channels))
-            self._project(a, b, channels, None, None)
-            contract(self.program, a, b, t, channels, self.layout, cublas)
-            self.program.free(a, b)
+        t, block = self._new_product(), config.ROWS // 2
+        step = max(1, self.hidden // (2 * block)) * block
+        for first in range(0, self.hidden, step):
+            channels = range(first, min(first + step, self.hidden))
+            a, b = self._new_sides(len(channels))
+            self._in_proj(a, b, channels, None)
+            bmm_fwd(self, a, b, t, channels, cublas)
+            self.plan.free(a, b)
         return t
 
-    def _output_in_bands(self, t: Buffer, out: Buffer) -> None:
-        """The gate's logits, a quarter of the pairs at a time."""
-        area = self.layout.area
-        step = plan.round_up(area // 4, plan.PITCH_STEP**2)
-        logits = self.program.empty([self.layout.batch * self.plan.gate_width * step], self.layout.product_dtype)
-        for first in range(0, area, step):
-            band = Band(first, min(step, area - first))
-            self._project(None, None, range(0), logits, band)
-            self._output(t, logits, out, band)
-        self.program.free(logits)
+    def _out_proj_in_bands(self, t: Buffer, out: Buffer) -> None:
+        """Computes the gate's logits and the result for a quarter of the pairs at a time."""
+        step = config.round_up(self.area // 4, config.PITCH_STEP**2)
+        logits = self.plan.empty([self.batch * self.config.gate_width * step], self.product_dtype)
+        for first in range(0, self.area, step):
+            band = Band(first, min(step, self.area - first))
+            self._in_proj(None, None, range(0), logits, band)
+            self._out_proj(t, logits, out, band)
+        self.plan.free(logits)
 
-    def _output(self, t: Buffer, logits: Buffer | Pairs | None, out: Buffer, band: Band | None = None) -> None:
-        layout, (keep, by_channel) = self.layout, self.keep()
-        x, residual = self.x if self.plan.gate_from == "recomputed" else None, self.pairs("residual", layout.dim)
+    def _out_proj(self, t: Buffer, logits: Buffer | Pairs | None, out: Buffer, band: Band | None = None) -> None:
+        """Writes the result, or a `band` of it."""
+        keep, by_channel = self.keep()
+        x, residual = self.x if self.config.gate_from == "recomputed" else None, self.pairs("residual", self.dim)
         args = (t, self.out_eps, x, self.eps, logits, keep, residual, self.held["weights"], self.held["table"], out)
-        sizes = (layout.n, layout.pitch, layout.area)
-        if not band and (groups := hopper.groups(self.program, layout, self.x)):
-            from fusepass.kernels.trimul.hopper.output import fusepass_trimul_out_fwd_sm90
+        sizes = (self.n, self.pitch, self.area)
+        if not band and (groups := hopper.groups(self, self.x)):
+            from fusepass.kernels.trimul.hopper.out_proj import fusepass_trimul_out_fwd_sm90
 
-            (tiles,) = self.tiles(hopper.OUTPUT_TOKENS)
-            grid, options = (min(tiles, 2 // groups * self.program.processors),), {"maxnreg": 248, "launch_pdl": True}
-            self.program.launch(
-                fusepass_trimul_out_fwd_sm90, grid, *args, tiles, *sizes, groups, by_channel, self.plan, **options
-            )
+            tiles, options = self.tiles(hopper.OUT_TOKENS), {"maxnreg": 248, "launch_pdl": True}
+            grid, constants = (min(tiles, 2 // groups * self.plan.processors),), (groups, by_channel, self.config)
+            self.plan.launch(fusepass_trimul_out_fwd_sm90, grid, *args, tiles, *sizes, *constants, **options)
             return
-        constants = (band, by_channel, self.spec.has_front, self.plan)
-        grid = self.tiles(self.plan.output_tokens, band.places if band else None)
-        self.program.launch(
-            fusepass_trimul_out_fwd, grid, *args, *sizes, *constants, **one_warpgroup(self.plan.output_registers)
-        )
+        tiles = self.tiles(self.config.out_tokens, band.places if band else None)
+        registers = config.out_registers(self.config) if self.spec.gate == "first" else None
+        self.launch_tiles(fusepass_trimul_out_fwd, tiles, registers, *args, *sizes, band, by_channel)
 
     def _fall_back(self, t: Buffer | None, logits: Buffer | Pairs | None, out: Buffer) -> None:
         """Overwrites `out` if a range check asks for it. `t` and `logits` are the given or the saved ones."""
-        if not self.plan.scaled:
+        if not self.config.scaled:
             return
-        layout, spec, (keep, by_channel) = self.layout, self.spec, self.keep()
-        pitch = plan.round_up(layout.n, plan.PITCH_STEP)
-        workspace = self.program.empty([workspace_size(pitch, layout.hidden)], torch.float32)
-        inputs = (self.x, self.eps, t, self.out_eps, logits, keep, self.pairs("residual", layout.dim))
+        keep, by_channel = self.keep()
+        pitch, early = config.round_up(self.n, config.PITCH_STEP), self.plan.hopper
+        workspace = self.plan.empty([fallback.workspace_size(pitch, self.hidden)], torch.float32)
+        inputs = (self.x, self.eps, t, self.out_eps, logits, keep, self.pairs("residual", self.dim))
         args = (*inputs, self.held["weights"], self.held["table"], workspace, out)
-        sizes = (layout.batch, layout.n, pitch, block_edge(pitch), int(spec.incoming))
-        constants = (
-            self.program.hopper,
-            spec.has_back,
-            by_channel,
-            len(layout.masks),
-            spec.select,
-            self.plan.for_fallback(),
-        )
-        options = self.fallback_options() | {"launch_pdl": self.program.hopper}
-        self.program.launch(fusepass_trimul_fallback_fwd, self.fallback_grid(), *args, *sizes, *constants, **options)
+        sizes = (self.batch, self.n, pitch, fallback.block_edge(pitch), int(self.spec.incoming))
+        self.launch_fallback(fallback.fusepass_trimul_fallback_fwd, *args, *sizes, early, by_channel, launch_pdl=early)
 
     def _mask(self, name: str) -> pack.Mask:
         if name not in self.given:
-            return pack.Mask(self.held["table"], 0, 0, 0, 0)
-        mask = self.batched(name, [self.layout.n, self.layout.n])
-        return pack.Mask(mask, mask.strides[0], mask.strides[1], mask.strides[2], 1)
+            return pack.Mask(self.held["table"], 0, 0, 0, present=0)
+        mask = self.batched(name, [self.n, self.n])
+        return pack.Mask(mask, mask.strides[0], mask.strides[1], mask.strides[2], present=1)
 
     def _vector(self, name: str) -> tuple[Buffer, int, int]:
+        """A vector's data, stride and size, as `pack.Linear` and `pack.Norm` hold them."""
         vector = self.given.get(name)
         return (self.held["table"], 0, 0) if vector is None else (vector, vector.strides[0], vector.shape[0])
 

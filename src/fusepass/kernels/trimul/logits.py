@@ -31,9 +31,9 @@ def encode_exponents(product, scale, bias, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def gates_of(logits, P: tl.constexpr):
+def gates_of(logits, CFG: tl.constexpr):
     """σ of logits that were loaded: from our planes, or from the rows that the caller gave."""
-    if P.gate_from == "rows":
+    if CFG.gate_from == "rows":
         exponents = logits.to(tl.float32) * NEGATIVE_LOG2E
     elif logits.dtype == tl.float32:
         exponents = logits

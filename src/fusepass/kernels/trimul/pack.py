@@ -1,8 +1,8 @@
-"""Stage 0: weights and masks, in the form that the other stages read. It runs on every call, in one launch.
+"""Puts weights and masks in the form that the other kernels read. It runs on every call, in one launch.
 
 A norm's weight γ and bias β are folded into the layer after it: LN(x) Wᵀ + b = x̂ (γ ⊙ W)ᵀ + (Wβ + b).
 Since ‖x̂‖ ≤ √C, each channel of a and b then has a bound that depends on the weights and the mask alone.
-fp16 planes are scaled by that bound so that nothing can overflow, whatever x holds. `ranges` watches the small end.
+fp16 planes are scaled by that bound so that nothing can overflow, whatever x holds. `range_checks` has the small end.
 """
 
 from typing import NamedTuple
@@ -13,12 +13,12 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from fusepass.kernels.runtime.launch_plan import Buffer
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
-from fusepass.kernels.trimul import plan
-from fusepass.kernels.trimul.operands import BIAS_COLUMNS, NORMED, TOP, packed_offset, split
+from fusepass.kernels.trimul import config
+from fusepass.kernels.trimul.mma import BIAS_COLUMNS, NORMED, TOP, output_weights, packed_offset, split
 
-PEAKS = tl.constexpr(plan.PEAKS)
+PEAKS = tl.constexpr(config.PEAKS)
 TINY = tl.constexpr(2.0**-100)  # stands for a zero peak, and leaves every scale a normal number
-STATUS_WORDS = tl.constexpr(plan.STATUS_WORDS)
+STATUS_WORDS = tl.constexpr(config.STATUS_WORDS)
 MASK_BLOCK = tl.constexpr(2048)
 
 
@@ -63,6 +63,7 @@ def _power_of_two_above(bound):
 
 @triton.jit
 def _affine(norm, W: tl.constexpr):
+    """A norm's γ and β."""
     columns = tl.arange(0, W.block)
     gamma = _vector(norm.weight, norm.weight_stride, norm.weight_size, columns, 1.0)
     return gamma, _vector(norm.bias, norm.bias_stride, norm.bias_size, columns, 0.0)
@@ -70,6 +71,7 @@ def _affine(norm, W: tl.constexpr):
 
 @triton.jit
 def _store_affine(target, gamma, beta, index, W: tl.constexpr):
+    """Stores γ and β, if `index` is 0."""
     columns = tl.arange(0, W.block)
     mine = (columns < W.padded) & (index == 0)
     tl.store(target + columns, gamma, mine)
@@ -77,7 +79,7 @@ def _store_affine(target, gamma, beta, index, W: tl.constexpr):
 
 
 @triton.jit
-def _pack_rows(layer, channels, height, gamma, beta, weights, plain, copy, rows, W: tl.constexpr, P: tl.constexpr):
+def _pack_rows(layer, channels, height, gamma, beta, weights, plain, copy, rows, W: tl.constexpr, CFG: tl.constexpr):
     """Packs `channels` of a layer as `rows`. Gives their scale, their bias and the bound on |x̂ (γ ⊙ W)ᵀ|.
 
     The fallback's `copy` gets them as they are.
@@ -86,11 +88,13 @@ def _pack_rows(layer, channels, height, gamma, beta, weights, plain, copy, rows,
     offsets = channels.to(tl.int64)[:, None] * layer.row_stride + columns.to(tl.int64) * layer.column_stride
     values = tl.load(layer.weight + offsets, (channels < height)[:, None] & (columns < W.size), 0.0).to(tl.float32)
     if plain is not None:
-        copies = split(values, plain.dtype.element_ty, P.plain_parts)
-        for part in tl.static_range(tl.constexpr(P.plain_parts)):
-            tl.store(plain + part * P.part_size + rows[:, None] * W.padded + columns, copies[part], columns < W.padded)
+        copies = split(values, plain.dtype.element_ty, CFG.plain_parts)
+        for part in tl.static_range(tl.constexpr(CFG.plain_parts)):
+            tl.store(
+                plain + part * CFG.part_size + rows[:, None] * W.padded + columns, copies[part], columns < W.padded
+            )
     bias = _vector(layer.bias, layer.bias_stride, layer.bias_size, channels, 0.0)
-    if P.scaled and copy is not None:
+    if CFG.scaled and copy is not None:
         copy += channels * (W.padded + BIAS_COLUMNS)
         tl.store(copy[:, None] + columns, values, columns < W.padded)
         tl.store(copy + W.padded, bias)
@@ -98,78 +102,89 @@ def _pack_rows(layer, channels, height, gamma, beta, weights, plain, copy, rows,
     values *= gamma[None, :]
     scale = tl.full(channels.shape, 1.0, tl.float32)
     reach = scale
-    if P.scaled:
+    if CFG.scaled:
         largest = tl.max(tl.abs(values), 1)
         peak = _power_of_two_above(tl.maximum(largest, TINY))
         values *= tl.div_rn(TOP, peak)[:, None]
         scale = tl.where(largest > 0.0, peak * (1.0 / (TOP * NORMED)), 0.0)
         reach = tl.sqrt(tl.sum(values * values, 1) * W.size) * peak * (1.01 / TOP)  # 1% for the roundings
-    parts = split(values, weights.dtype.element_ty, P.parts)
-    for part in tl.static_range(tl.constexpr(P.parts)):
-        target = weights + part * P.part_size + packed_offset(rows[:, None], columns, W.padded)
+    parts = split(values, weights.dtype.element_ty, CFG.parts)
+    for part in tl.static_range(tl.constexpr(CFG.parts)):
+        target = weights + part * CFG.part_size + packed_offset(rows[:, None], columns, W.padded)
         tl.store(target, parts[part], columns < W.padded)
     return scale, bias, reach
 
 
 @triton.jit
-def _store_rows(table, rows, scale, bias, factor, P: tl.constexpr):
+def _store_rows(table, rows, scale, bias, factor, CFG: tl.constexpr):
+    """Stores what `scale_and_bias` loads, times `factor`."""
     tl.store(table + rows, scale * factor)
-    tl.store(table + P.bias_at + rows, bias * factor)
+    tl.store(table + CFG.bias_at + rows, bias * factor)
 
 
 @triton.jit
-def _pack_side(value, gate, norm, weights, plain, table, index, SIDE: tl.constexpr, P: tl.constexpr):
-    """Eight value rows and then their gate rows: after the product, one thread holds both for a channel."""
-    W: tl.constexpr = P.dim
+def _pack_side(value, gate, norm, weights, plain, table, index, SIDE: tl.constexpr, CFG: tl.constexpr):
+    """Packs a's or b's layers: eight value rows, then their gate rows, so that one thread gets both for a channel."""
+    W: tl.constexpr = CFG.dim
     gamma, beta = _affine(norm, W)
-    _store_affine(table + P.affine_at, gamma, beta, index + SIDE, W)
-    channels = index * P.pack_channels + tl.arange(0, P.pack_channels)
-    rows = SIDE * P.side_rows + channels // 8 * 16 + channels % 8
-    scale, bias, reach = _pack_rows(gate, channels, P.hidden.size, gamma, beta, weights, plain, None, rows + 8, W, P)
-    _store_rows(table, rows + 8, scale, bias, NEGATIVE_LOG2E, P)
+    _store_affine(table + CFG.affine_at, gamma, beta, index + SIDE, W)
+    channels = index * CFG.pack_channels + tl.arange(0, CFG.pack_channels)
+    rows = SIDE * CFG.side_rows + channels // 8 * 16 + channels % 8
+    scale, bias, reach = _pack_rows(
+        gate, channels, CFG.hidden.size, gamma, beta, weights, plain, None, rows + 8, W, CFG
+    )
+    _store_rows(table, rows + 8, scale, bias, NEGATIVE_LOG2E, CFG)
     widest_gate = tl.maximum(sigmoid_of_exponent((reach + bias) * NEGATIVE_LOG2E), 2.0**-40)
-    scale, bias, reach = _pack_rows(value, channels, P.hidden.size, gamma, beta, weights, plain, None, rows, W, P)
+    scale, bias, reach = _pack_rows(value, channels, CFG.hidden.size, gamma, beta, weights, plain, None, rows, W, CFG)
     unit = tl.full(channels.shape, 1.0, tl.float32)
-    if P.scaled:
+    if CFG.scaled:
         unit = tl.maximum((reach + tl.abs(bias)) * widest_gate, TINY) * (1.0 / TOP)
-    if P.parts == 2:
+    if CFG.parts == 2:
         unit = _power_of_two_above(unit)
-    _store_rows(table, rows, scale, bias, tl.div_rn(1.0, unit), P)
-    tl.store(table + P.unit_at + SIDE * (P.side_rows // 2) + channels, unit)
+    _store_rows(table, rows, scale, bias, tl.div_rn(1.0, unit), CFG)
+    tl.store(table + CFG.unit_at + SIDE * (CFG.side_rows // 2) + channels, unit)
 
 
 @triton.jit
-def _pack_gate(gate, norm, weights, plain, table, index, P: tl.constexpr):
-    W: tl.constexpr = P.dim
+def _pack_gate(gate, norm, weights, plain, table, index, CFG: tl.constexpr):
+    """Packs the output gate's layer."""
+    W: tl.constexpr = CFG.dim
     gamma, beta = _affine(norm, W)
-    channels = index * P.pack_channels + tl.arange(0, P.pack_channels)
-    rows, copy = P.gate_row + channels, table + P.gate_copy_at
-    scale, bias, _ = _pack_rows(gate, channels, P.gate_width, gamma, beta, weights, plain, copy, rows, W, P)
-    _store_rows(table, rows, scale, bias, NEGATIVE_LOG2E, P)
+    channels = index * CFG.pack_channels + tl.arange(0, CFG.pack_channels)
+    rows, copy = CFG.gate_row + channels, table + CFG.gate_copy_at
+    scale, bias, _ = _pack_rows(gate, channels, CFG.gate_width, gamma, beta, weights, plain, copy, rows, W, CFG)
+    _store_rows(table, rows, scale, bias, NEGATIVE_LOG2E, CFG)
 
 
 @triton.jit
-def _pack_output(layer, norm, weights, plain, table, index, P: tl.constexpr):
-    W: tl.constexpr = P.hidden
+def _pack_output(layer, norm, weights, plain, table, index, CFG: tl.constexpr):
+    """Packs Wo, with t's norm folded in as far as the gate allows."""
+    W: tl.constexpr = CFG.hidden
     gamma, beta = _affine(norm, W)
-    weights += P.output_row * P.dim.padded
+    weights = output_weights(weights, CFG)
     if plain is not None:
-        plain += P.output_row * P.dim.padded
-    _store_affine(table + P.affine_at + 2 * P.dim.padded, gamma, beta, index, W)
-    if P.gate == "first":  # the gate stands between β and Wo, so only each channel's bound can be folded
+        plain = output_weights(plain, CFG)
+    _store_affine(table + CFG.affine_at + 2 * CFG.dim.padded, gamma, beta, index, W)
+    if CFG.gate == "first":  # the gate stands between β and Wo, so only each channel's bound can be folded
         unit = tl.full(gamma.shape, 1.0, tl.float32)
-        if P.scaled:
+        if CFG.scaled:
             unit = tl.maximum(tl.abs(gamma) * W.size**0.5 + tl.abs(beta), TINY) * (NORMED / TOP)
-        beta = tl.div_rn(beta, unit) * (NORMED if P.scaled else 1.0)
-        _store_affine(table + P.norm_at, tl.div_rn(gamma, unit), beta, index, W)
+        beta = tl.div_rn(beta, unit) * (NORMED if CFG.scaled else 1.0)
+        _store_affine(table + CFG.norm_at, tl.div_rn(gamma, unit), beta, index, W)
         gamma, beta = unit, tl.zeros_like(beta)
-    channels, copy = index * P.pack_channels + tl.arange(0, P.pack_channels), table + P.output_copy_at
-    scale, bias, _ = _pack_rows(layer, channels, P.dim.size, gamma, beta, weights, plain, copy, channels, W, P)
-    _store_rows(table, P.output_row + channels, scale, bias, 1.0, P)
+    channels, copy = index * CFG.pack_channels + tl.arange(0, CFG.pack_channels), table + CFG.output_copy_at
+    scale, bias, _ = _pack_rows(layer, channels, CFG.dim.size, gamma, beta, weights, plain, copy, channels, W, CFG)
+    _store_rows(table, CFG.output_row + channels, scale, bias, 1.0, CFG)
 
 
 @triton.jit
-def _pack_mask(mask, table, batch, n, pitch, index, SIDE: tl.constexpr, P: tl.constexpr):
+def mask_plane(table, side, batch, item, area, CFG: tl.constexpr):
+    """Where one item of the batch has its mask for a (side 0) or b."""
+    return table + CFG.planes_at + ((CFG.scaled + side) * batch + item) * area
+
+
+@triton.jit
+def _pack_mask(mask, table, batch, n, pitch, index, SIDE: tl.constexpr, CFG: tl.constexpr):
     """Writes the mask as fp32 planes, zero in the padding, and this program's share of its largest magnitude."""
     area = pitch * pitch
     blocks = tl.cdiv(area, MASK_BLOCK)
@@ -183,54 +198,49 @@ def _pack_mask(mask, table, batch, n, pitch, index, SIDE: tl.constexpr, P: tl.co
         if mask.present != 0:
             offsets = plane * mask.batch_stride + i.to(tl.int64) * mask.row_stride + j.to(tl.int64) * mask.column_stride
             values = tl.load(mask.data + offsets, valid, 0).to(tl.float32)
-        tl.store(table + P.planes_at + ((P.scaled + SIDE) * batch + plane) * area + place, values, place < area)
+        tl.store(mask_plane(table, SIDE, batch, plane, area, CFG) + place, values, place < area)
         peak = tl.maximum(peak, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
     slots = tl.arange(0, PEAKS)
     largest = tl.maximum(tl.max(peak, 0), TINY)
-    tl.store(table + P.peak_at + SIDE * PEAKS + slots, largest, slots % tl.num_programs(0) == index)
+    tl.store(table + CFG.peak_at + SIDE * PEAKS + slots, largest, slots % tl.num_programs(0) == index)
 
 
 @triton.jit(do_not_specialize=["batch", "n"])
 def fusepass_trimul_pack(
     left, left_gate, right, right_gate, gate, out, norm, out_norm, mask, right_mask, weights, plain, table, batch, n,
-    pitch, LEADS: tl.constexpr, P: tl.constexpr,
+    pitch, LEADS: tl.constexpr, CFG: tl.constexpr,
 ):  # fmt: skip
-    """Packs the weights, the norms and the masks for the kernels that follow.
+    """Packs the weights, the norms and the masks. Each row of the grid does one job.
 
-    Each row of the grid does one job. Absent layers are None, and so is `right_mask` where `mask` serves both.
-
-    For training, `plain` gets the weights in the same rows, but row-major, unscaled and with no norm folded in.
-    If it `LEADS`, the next kernel may start at once.
+    Absent layers are None, and so is `right_mask` where `mask` serves both. If it `LEADS`, the next kernel may start at
+    once. For training, `plain` gets the weights in the same rows, but row-major, unscaled and with no norm folded in.
     """
     if LEADS:
         gdc_launch_dependents()
     index, job = tl.program_id(0), tl.program_id(1)
-    if P.scaled:
+    if CFG.scaled:
         if job == 0 and index == 0:
-            tl.store(table + P.status_at + tl.arange(0, STATUS_WORDS), 0.0)
+            tl.store(table + CFG.status_at + tl.arange(0, STATUS_WORDS), 0.0)
     if mask is not None:
         if job == 0:
-            _pack_mask(mask, table, batch, n, pitch, index, 0, P)
+            _pack_mask(mask, table, batch, n, pitch, index, 0, CFG)
     if right_mask is not None:
         if job == 1:
-            _pack_mask(right_mask, table, batch, n, pitch, index, 1, P)
+            _pack_mask(right_mask, table, batch, n, pitch, index, 1, CFG)
     if left is not None:
-        if job == 2 and index < P.side_rows // (2 * P.pack_channels):
-            _pack_side(left, left_gate, norm, weights, plain, table, index, 0, P)
-        if job == 3 and index < P.side_rows // (2 * P.pack_channels):
-            _pack_side(right, right_gate, norm, weights, plain, table, index, 1, P)
+        if job == 2 and index < CFG.side_rows // (2 * CFG.pack_channels):
+            _pack_side(left, left_gate, norm, weights, plain, table, index, 0, CFG)
+        if job == 3 and index < CFG.side_rows // (2 * CFG.pack_channels):
+            _pack_side(right, right_gate, norm, weights, plain, table, index, 1, CFG)
     if gate is not None:
-        if job == 4 and index < (P.output_row - P.gate_row) // P.pack_channels:
-            _pack_gate(gate, norm, weights, plain, table, index, P)
+        if job == 4 and index < CFG.gate_rows // CFG.pack_channels:
+            _pack_gate(gate, norm, weights, plain, table, index, CFG)
     if out is not None:
-        if job == 5 and index < (P.rows - P.output_row) // P.pack_channels:
-            _pack_output(out, out_norm, weights, plain, table, index, P)
+        if job == 5 and index < CFG.output_rows // CFG.pack_channels:
+            _pack_output(out, out_norm, weights, plain, table, index, CFG)
 
 
-def grid(places: int, widths: plan.Plan) -> tuple[int, int]:
-    """The packing kernel's grid, for masks of `places` elements.
-
-    At the widest, 1024 channels, the layers too need PEAKS programs.
-    """
-    layers = plan.round_up(max(widths.dim.size, widths.hidden.size), plan.ROWS) // widths.pack_channels
-    return max(layers, min(plan.PEAKS, places // MASK_BLOCK.value)), 6
+def grid(places: int, widths: config.Config) -> tuple[int, int]:
+    """The grid for masks of `places` elements. At the widest, 1024 channels, the layers too need PEAKS programs."""
+    layers = config.round_up(max(widths.dim.size, widths.hidden.size), config.ROWS) // widths.pack_channels
+    return max(layers, min(config.PEAKS, places // MASK_BLOCK.value)), 6

@@ -10,8 +10,6 @@ The other names are those of `fusepass.ops.trimul`, `left_mask` and `right_mask`
 which multiplies the update before the residual is added.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +21,8 @@ SIDES = ("left", "left_gate", "right", "right_gate")
 
 @dataclass(frozen=True, eq=False)  # `decode` makes each once, and hashing it is on every call's path
 class Spec:
+    """The operands' names, the dtypes, and the variant of the formula."""
+
     names: tuple[str, ...]  # of the operands, x or t first
     working: torch.dtype  # of the matrix products
     precision: str | None  # of fp32 products; None follows torch's setting
@@ -37,6 +37,11 @@ class Spec:
         if self.working == torch.float32:
             return "fp32" if self.precision == "highest" else "tf32"
         return "bf16" if self.working == torch.bfloat16 and not self.fp32_product else "fp16"
+
+    @property
+    def masks(self) -> tuple[str, ...]:
+        """The names of a's and b's masks, or of the one that they share. An absent one stands for ones."""
+        return ("left_mask", "right_mask") if {"left_mask", "right_mask"} & set(self.names) else ("mask",)
 
     @property
     def has_front(self) -> bool:
@@ -62,4 +67,5 @@ class BackwardSpec(Spec):
 
 
 def is_of_the_front(name: str) -> bool:
+    """Whether the operand of this name gets its gradient in the backward's second half."""
     return not name.startswith("out_") and name not in ("t", "logits", "residual")

@@ -1,6 +1,5 @@
-"""Stages 1 and 3 in Gluon, for large inputs of the usual widths: persistent programs, one or two a multiprocessor.
+"""The forward's two projections in Gluon, for large inputs of the usual widths. `config` says which calls they take.
 
-`project` joins the roles `normalize` and `multiply`. `output` keeps its weights and vectors in shared memory, where
-`staging` puts them. `plan` says which calls they take. Both start while the kernel before them ends, and so wait for it
-before they touch what it writes.
+Their programs are persistent, one or two a multiprocessor. Both start while the kernel before them ends, and so wait
+for it before they touch what it writes.
 """

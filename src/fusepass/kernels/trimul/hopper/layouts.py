@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fusepass.kernels.runtime.triton_compat import reinterpret
-from fusepass.kernels.trimul.operands import ROWS, unpacked
+from fusepass.kernels.trimul.mma import ROWS, unpacked
 
 CHUNK = gl.constexpr(64)  # half-precision elements in one swizzled row of shared memory
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
@@ -31,10 +31,7 @@ def left_operand(columns: int) -> Any:
 
 @gluon.constexpr_function
 def in_runs(columns: int, run: int) -> Any:
-    """The layout of a transposed accumulator, [columns, 64].
-
-    Four threads share each of the 64, taking turns at `run` columns.
-    """
+    """The layout of a transposed accumulator, [columns, 64]. Four threads share each of the 64, `run` at a time."""
     steps = [[1 << bit, 0] for bit in range(columns.bit_length() - 1)]
     at = run.bit_length() - 1
     registers, lanes = [*steps[:at], [0, 8], *steps[at + 2 :]], [*steps[at : at + 2], [0, 1], [0, 2], [0, 4]]
@@ -79,19 +76,19 @@ def load_words(first, WIDTH: gl.constexpr):
 
 @gluon.jit
 def as_weights(words, like):
-    """In the dtype of `like`. Each thread has its part of a left operand."""
+    """The result of `load_words` in the dtype of `like`. Each thread has its part of a left operand."""
     twice = gl.join(words, words).reshape(2 * words.shape[0])
     return unpacked(gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], like.dtype, True, 2))
 
 
 @gluon.jit
 def in_shared(vector, BLOCK: gl.constexpr):
-    """As [blocks, BLOCK]. A load from global memory would have to wait behind a kernel's stores."""
+    """Puts a vector in shared memory as [blocks, BLOCK]. A global load would wait behind a kernel's stores."""
     whole = gl.allocate_shared_memory(gl.float32, vector.shape, PLAIN, vector)
     return reinterpret(whole, gl.float32, [vector.shape[0] // BLOCK, BLOCK], PLAIN)
 
 
 @gluon.jit
 def column(blocks, index, LAYOUT: gl.constexpr):
-    """One block of an `in_shared` vector."""
+    """One block of an `in_shared` vector, as a column."""
     return blocks.index(index).load(gl.SliceLayout(1, LAYOUT))[:, None]

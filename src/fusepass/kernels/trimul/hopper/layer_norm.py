@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fusepass.kernels.trimul.tokens import norm_factor
+from fusepass.kernels.trimul.layer_norm import norm_factor
 
 
 @gluon.jit
@@ -15,14 +15,14 @@ def _total(chunks):
 
 
 @gluon.jit
-def normalized(chunks, eps, valid, REFINE: gl.constexpr, W: gl.constexpr, P: gl.constexpr):
+def normalized(chunks, eps, valid, REFINE: gl.constexpr, W: gl.constexpr, CFG: gl.constexpr):
     """Gives the normalised chunks, the mean and the sum of squared deviations. `REFINE` is as in `merge_moments`."""
-    return normalized_about(_total(chunks) * (1.0 / W.size), chunks, eps, valid, REFINE, W, P)
+    return normalized_about(_total(chunks) * (1.0 / W.size), chunks, eps, valid, REFINE, W, CFG)
 
 
 @gluon.jit
-def normalized_about(centre, chunks, eps, valid, REFINE: gl.constexpr, W: gl.constexpr, P: gl.constexpr):
-    """With `REFINE`, the `centre` need not be the mean. If it is one of the channels, at most log₂ C bits cancel."""
+def normalized_about(centre, chunks, eps, valid, REFINE: gl.constexpr, W: gl.constexpr, CFG: gl.constexpr):
+    """`normalized` about a `centre`. With `REFINE` it may be any channel, and then at most log₂ C bits cancel."""
     deviations, results = (), ()
     for n in gl.static_range(len(chunks)):
         deviations += (chunks[n] - centre[None, :],)
@@ -33,7 +33,7 @@ def normalized_about(centre, chunks, eps, valid, REFINE: gl.constexpr, W: gl.con
     if REFINE:
         error = _total(deviations) * (1.0 / W.size)
         squares = gl.maximum(squares - error * error * W.size, 0.0)
-    factor = norm_factor(squares, eps, valid, W, P)
+    factor = norm_factor(squares, eps, valid, W, CFG)
     for n in gl.static_range(len(chunks)):
         results += (deviations[n] * factor - error[None, :] * factor if REFINE else deviations[n] * factor,)
     return results, centre + error if REFINE else centre, squares

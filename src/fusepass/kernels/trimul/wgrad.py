@@ -1,24 +1,21 @@
-"""The parameters' gradients.
+"""The parameters' gradients, dW = gradientᵀ · input and db = Σ gradient, as a split-K product and its reduction.
 
-`fusepass_trimul_wgrad` sums gradientᵀ · input over a share of the pairs, and `fusepass_trimul_wgrad_reduce` joins the
-shares.
-
-A share holds one row for each column of the gradients: the weight's gradient, then the bias's.
+A gradient is [pairs, height] and the input [pairs, parts, width]. Each share of the pairs gets a matrix of partial
+sums, with one row for each column of the gradients: the weight's gradient, then the bias's.
 """
-
-from __future__ import annotations
 
 from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
-from fusepass.kernels.trimul.backward.products import add_product, load_parts
+from fusepass.kernels.trimul.config import Constant
+from fusepass.kernels.trimul.mma import add_product, load_parts
 
 
-@dataclass(frozen=True)
-class Shares:
-    """A compile-time constant of `fusepass_trimul_wgrad`."""
+@dataclass(eq=False, repr=False)
+class Shares(Constant):
+    """The shape of the partial sums, and the tile: the `S` of `fusepass_trimul_wgrad`."""
 
     height: int  # of the first gradient
     gate_height: int  # of the second, whose rows start at `gate_row`; 0 for none
@@ -32,12 +29,9 @@ class Shares:
     tile_columns: int
     depth: int
 
-    def __repr__(self) -> str:
-        return "_".join(str(value) for value in vars(self).values())
 
-
-@dataclass(frozen=True)
-class Total:
+@dataclass(eq=False, repr=False)
+class Total(Constant):
     """Where one parameter's gradient lies in every share."""
 
     of_norm: bool  # in the tiles' sums, which are many and small
@@ -48,9 +42,6 @@ class Total:
     share_stride: int
     interleaved: bool = False  # as `fusepass_trimul_pack` orders a side's rows
 
-    def __repr__(self) -> str:
-        return "_".join(str(int(value)) for value in vars(self).values())
-
     @property
     def block(self) -> int:
         """Elements for one program."""
@@ -59,10 +50,7 @@ class Total:
 
 @triton.jit(do_not_specialize=["pairs", "share"])
 def fusepass_trimul_wgrad(gradients, normed, shares, pairs, share, S: tl.constexpr):
-    """One tile of gradientᵀ · input, summed over a share of the pairs.
-
-    Programs that read the same `share` of the pairs are neighbours, and meet in L2.
-    """
+    """One tile, summed over one `share` of the pairs. Programs with the same are neighbours, and meet in L2."""
     ROWS: tl.constexpr = S.tile_rows
     COLUMNS: tl.constexpr = S.tile_columns
     ACROSS: tl.constexpr = (S.padded + COLUMNS - 1) // COLUMNS
@@ -95,17 +83,18 @@ def fusepass_trimul_wgrad(gradients, normed, shares, pairs, share, S: tl.constex
 
 
 @triton.jit
-def _add_up(result, source, count, T: tl.constexpr):
-    AT_ONCE: tl.constexpr = 8192 // T.block
-    element = tl.program_id(0) * T.block + tl.arange(0, T.block)
-    row, inside = element // T.columns, element < T.rows * T.columns
-    if T.interleaved:
+def _add_up(result, source, count, TOTAL: tl.constexpr):
+    """Sums one block of a parameter's gradient over the `count` shares in `source`."""
+    AT_ONCE: tl.constexpr = 8192 // TOTAL.block
+    element = tl.program_id(0) * TOTAL.block + tl.arange(0, TOTAL.block)
+    row, inside = element // TOTAL.columns, element < TOTAL.rows * TOTAL.columns
+    if TOTAL.interleaved:
         row = row // 8 * 16 + row % 8
-    source += (T.start + row * T.row_stride + element % T.columns)[None, :]
+    source += (TOTAL.start + row * TOTAL.row_stride + element % TOTAL.columns)[None, :]
     total = tl.zeros((AT_ONCE, element.shape[0]), tl.float32)
     for first in range(0, count, AT_ONCE):
         share = first + tl.arange(0, AT_ONCE)[:, None]
-        total += tl.load(source + share.to(tl.int64) * T.share_stride, (share < count) & inside[None, :], 0.0)
+        total += tl.load(source + share.to(tl.int64) * TOTAL.share_stride, (share < count) & inside[None, :], 0.0)
     tl.store(result + element, tl.sum(total, 0).to(result.dtype.element_ty), inside)
 
 

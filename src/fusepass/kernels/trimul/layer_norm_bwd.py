@@ -6,18 +6,44 @@
 `sums` gets each tile's share of dγ and dβ. Where a token has several chunks, g waits in the result for the means.
 """
 
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
-from fusepass.kernels.trimul.backward.products import add_product, load_parts
+from fusepass.kernels.trimul.config import Constant
 from fusepass.kernels.trimul.logits import gates_of
-from fusepass.kernels.trimul.operands import split
-from fusepass.kernels.trimul.output import load_logits, product_chunk
-from fusepass.kernels.trimul.tokens import load_channels, load_planes, locate, store_channels, store_planes
+from fusepass.kernels.trimul.mma import add_product, load_parts, output_weights, split
+from fusepass.kernels.trimul.out_proj import load_logits, load_t
+from fusepass.kernels.trimul.tiles import load_channels, load_planes, locate, store_channels, store_planes
+
+
+@dataclass(eq=False, repr=False)
+class NormConfig(Constant):
+    """Which norm the kernel goes back through, and its tile. The functions here take it as `S`."""
+
+    to_input: bool  # otherwise to t
+    has_front: bool  # so t is padded
+    result_parts: int
+    size: int
+    padded: int
+    tokens: int
+    chunk: int
+    depth: int
+
+
+class _Source(NamedTuple):
+    """A tile of the norm's input, and its recorded moments as [tokens, 1]."""
+
+    data: Any  # x as `Pairs`, or t's planes
+    area: tl.tensor
+    mean: tl.tensor
+    factor: tl.tensor
 
 
 @triton.jit
-def _through_layer(total, gradient, rows, tile, channels, HEIGHT: tl.constexpr, S: tl.constexpr, P: tl.constexpr):
+def _through_layer(total, gradient, rows, tile, channels, HEIGHT: tl.constexpr, S: tl.constexpr, CFG: tl.constexpr):
     """Adds [tokens, HEIGHT] of a gradient times [HEIGHT, channels] of the weights, which have zeros up to `depth`."""
     k = tl.arange(0, S.depth)
     left = gradient + tile.pair[:, None] * HEIGHT + k[None, :]
@@ -26,18 +52,19 @@ def _through_layer(total, gradient, rows, tile, channels, HEIGHT: tl.constexpr, 
         inside = tile.valid[:, None]
         if HEIGHT % S.depth != 0:
             inside &= k[None, :] < HEIGHT - first
-        weights = load_parts(right + first * S.padded, P.part_size, channels[None, :] < S.padded, P.plain_parts)
-        total = add_product(total, tl.load(left + first, inside, 0.0), weights, P.plain_parts)
+        weights = load_parts(right + first * S.padded, CFG.part_size, channels[None, :] < S.padded, CFG.plain_parts)
+        total = add_product(total, tl.load(left + first, inside, 0.0), weights, CFG.plain_parts)
     return total
 
 
 @triton.jit
-def _normalized(source, table, tile, area, channels, mean, factor, S: tl.constexpr, P: tl.constexpr):
+def _normalized(source, table, tile, channels, S: tl.constexpr, CFG: tl.constexpr):
+    """v̂, as [tokens, chunk]."""
     if S.to_input:
-        values = load_channels(source, tile, channels, S.size).to(tl.float32)
+        values = load_channels(source.data, tile, channels, S.size).to(tl.float32)
     else:
-        values = product_chunk(source, table, tile, area, channels, S.ours, True, P)
-    normed = (values.T - mean) * factor
+        values = load_t(source.data, table, tile, source.area, channels, True, CFG)
+    normed = (values.T - source.mean) * source.factor
     if S.size % S.chunk != 0:
         normed = tl.where(channels[None, :] < S.size, normed, 0.0)
     return normed
@@ -45,47 +72,46 @@ def _normalized(source, table, tile, area, channels, mean, factor, S: tl.constex
 
 @triton.jit
 def _store(result, part_size, tile, area, channels, values, S: tl.constexpr):
+    """Stores [tokens, chunk] in the result."""
     if S.to_input:
         store_channels(result, tile, channels, values.T, S.size)
     else:
         parts = split(values.T, result.dtype.element_ty, S.result_parts)
         for part in tl.static_range(tl.constexpr(S.result_parts)):
-            store_planes(result + part * part_size, tile, area, channels, parts[part], S.size, S.ours)
+            store_planes(result + part * part_size, tile, area, channels, parts[part], S.size, S.has_front)
 
 
 @triton.jit
 def _reload(result, part_size, tile, area, channels, S: tl.constexpr):
+    """Loads what `_store` has stored."""
     if S.to_input:
         inside = tile.valid[:, None] & (channels[None, :] < S.size)
         values = tl.load(result + tile.pair[:, None] * S.size + channels[None, :], inside, 0.0).to(tl.float32)
     else:
         values = tl.zeros((tile.i.shape[0], channels.shape[0]), tl.float32)
         for part in tl.static_range(tl.constexpr(S.result_parts)):
-            values += load_planes(result + part * part_size, tile, area, channels, S.size, S.ours).T.to(tl.float32)
+            values += load_planes(result + part * part_size, tile, area, channels, S.size, S.has_front).T.to(tl.float32)
     return values
 
 
 @triton.jit
-def _chunk(
-    gradients, plain, table, source, logits, d_logits, sums, tile, area, channels, mean, factor,
-    S: tl.constexpr, P: tl.constexpr,
-):  # fmt: skip
-    """g and v̂, as [tokens, chunk]."""
+def _chunk(gradients, plain, table, source, logits, d_logits, sums, tile, channels, S: tl.constexpr, CFG: tl.constexpr):
+    """Gives g and v̂ as [tokens, chunk], and stores their share of dγ, dβ and a first gate's gradient."""
     total = tl.zeros((tile.i.shape[0], channels.shape[0]), tl.float32)
     if S.to_input:
-        total = _through_layer(total, gradients[0], plain, tile, channels, 2 * P.side_rows, S, P)
-        if P.gate_width > 0:
-            rows = plain + P.gate_row * S.padded
-            total = _through_layer(total, gradients[1], rows, tile, channels, P.gate_width, S, P)
+        total = _through_layer(total, gradients[0], plain, tile, channels, 2 * CFG.side_rows, S, CFG)
+        if CFG.gate_width > 0:
+            rows = plain + CFG.gate_row * S.padded
+            total = _through_layer(total, gradients[1], rows, tile, channels, CFG.gate_width, S, CFG)
     else:
-        rows = plain + P.output_row * P.dim.padded
-        total = _through_layer(total, gradients[0], rows, tile, channels, P.dim.size, S, P)
-    normed = _normalized(source, table, tile, area, channels, mean, factor, S, P)
+        rows = output_weights(plain, CFG)
+        total = _through_layer(total, gradients[0], rows, tile, channels, CFG.dim.size, S, CFG)
+    normed = _normalized(source, table, tile, channels, S, CFG)
     inside = channels < S.padded
-    affine = table + P.affine_at + (0 if S.to_input else 2 * P.dim.padded) + channels
+    affine = table + CFG.affine_at + (0 if S.to_input else 2 * CFG.dim.padded) + channels
     gamma = tl.load(affine, inside, 0.0)[None, :]
     if logits is not None:
-        gate = gates_of(load_logits(logits, tile, area, channels, P), P).T
+        gate = gates_of(load_logits(logits, tile, source.area, channels, CFG), CFG).T
         total *= gate
         if d_logits is not None:
             own = normed * gamma + tl.load(affine + S.padded, inside, 0.0)[None, :]
@@ -94,11 +120,12 @@ def _chunk(
         mine = sums + tl.program_id(0).to(tl.int64) * (2 * S.padded) + channels
         tl.store(mine, tl.sum(total * normed, 0), inside)
         tl.store(mine + S.padded, tl.sum(total, 0), inside)
-    return total * gamma * factor, normed
+    return total * gamma * source.factor, normed
 
 
 @triton.jit
 def _finish(scaled, normed, total, along, added, result, part_size, tile, area, channels, S: tl.constexpr):
+    """Stores the result, from g, v̂, and each token's sums of g (`total`) and of g · v̂ (`along`)."""
     values = scaled - (total * (1.0 / S.size))[:, None] - normed * (along * (1.0 / S.size))[:, None]
     if added is not None:
         values += load_channels(added, tile, channels, S.size).T.to(tl.float32)
@@ -107,8 +134,8 @@ def _finish(scaled, normed, total, along, added, result, part_size, tile, area, 
 
 @triton.jit(do_not_specialize=["batch", "n", "pitch"])
 def fusepass_trimul_layer_norm_bwd(
-    gradients, plain, table, source, moments, logits, d_logits, added, result, sums, batch, n, pitch, area,
-    S: tl.constexpr, P: tl.constexpr,
+    gradients, plain, table, data, moments, logits, d_logits, added, result, sums, batch, n, pitch, area,
+    S: tl.constexpr, CFG: tl.constexpr,
 ):  # fmt: skip
     """One tile's gradient of a norm's input, and its share of dγ and dβ.
 
@@ -118,11 +145,9 @@ def fusepass_trimul_layer_norm_bwd(
     part_size = batch.to(tl.int64) * S.size * area
     mean = tl.load(moments + 2 * tile.pair, tile.valid, 0.0)[:, None]
     factor = tl.load(moments + 2 * tile.pair + 1, tile.valid, 0.0)[:, None]
-    channels = tl.arange(0, S.chunk)
+    source, channels = _Source(data, area, mean, factor), tl.arange(0, S.chunk)
     if S.size <= S.chunk:
-        scaled, normed = _chunk(
-            gradients, plain, table, source, logits, d_logits, sums, tile, area, channels, mean, factor, S, P
-        )
+        scaled, normed = _chunk(gradients, plain, table, source, logits, d_logits, sums, tile, channels, S, CFG)
         if result is not None:
             total, along = tl.sum(scaled, 1), tl.sum(scaled * normed, 1)
             _finish(scaled, normed, total, along, added, result, part_size, tile, area, channels, S)
@@ -131,9 +156,7 @@ def fusepass_trimul_layer_norm_bwd(
         along = total
         for first in range(0, S.size, S.chunk):
             some = first + channels
-            scaled, normed = _chunk(
-                gradients, plain, table, source, logits, d_logits, sums, tile, area, some, mean, factor, S, P
-            )
+            scaled, normed = _chunk(gradients, plain, table, source, logits, d_logits, sums, tile, some, S, CFG)
             if result is not None:
                 total += tl.sum(scaled, 1)
                 along += tl.sum(scaled * normed, 1)
@@ -143,5 +166,5 @@ def fusepass_trimul_layer_norm_bwd(
             for first in range(0, S.size, S.chunk):
                 some = first + channels
                 scaled = _reload(result, part_size, tile, area, some, S)
-                normed = _normalized(source, table, tile, area, some, mean, factor, S, P)
+                normed = _normalized(source, table, tile, some, S, CFG)
                 _finish(scaled, normed, total, along, added, result, part_size, tile, area, some, S)
