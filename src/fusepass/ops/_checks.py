@@ -1,6 +1,4 @@
-"""Argument checks that the direct functions share."""
-
-from __future__ import annotations
+"""Argument checks that the public functions in `fusepass.ops` share."""
 
 import functools
 from collections.abc import Sequence
@@ -19,7 +17,7 @@ def is_integer(number: Any) -> bool:
 
 
 def check_dense(name: str, tensor: Any, first_name: str, first: Tensor) -> None:
-    """It must be on the device of the function's `first` tensor."""
+    """Requires a dense tensor on the device of the function's `first` tensor."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.layout is not torch.strided or tensor.is_nested:
@@ -34,11 +32,13 @@ def check_float(name: str, tensor: Tensor) -> None:
 
 
 def broadcasts(tensor: Tensor, shape: Sequence[int]) -> bool:
+    """Whether the tensor can be expanded to `shape`."""
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
     return tensor.ndim <= len(shape) and all(size == 1 or size == full for size, full in pairs)
 
 
 def check_can_run(function: str, first_name: str, first: Tensor) -> None:
+    """Requires a device that the kernels run on, and no forward-mode differentiation. Compiled code skips this."""
     if torch.compiler.is_compiling():
         return
     if autograd.in_forward_mode():
@@ -49,5 +49,5 @@ def check_can_run(function: str, first_name: str, first: Tensor) -> None:
 
 @functools.cache
 def lasting_obstacle(device: torch.device) -> str | None:
-    """Asking for the chip and for Triton would take as long as a launch."""
+    """`hardware.obstacle`, cached: asking for the chip and for Triton would take as long as a launch."""
     return obstacle(device, interpret=True)

@@ -5,8 +5,6 @@ inputs. A second derivative for any other input would skip it, and be silently s
 hangs on every input: on the leaves through the node's own edges, and on the others through an anchor.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -26,7 +24,7 @@ def anchor(inputs: Iterable[Any]) -> Tensor | None:
 
 
 def anchored(results: Any, inputs: Iterable[Any]) -> Any:
-    """The `results` of an `autograd.Function` whose backward is `first_order`."""
+    """Puts an anchor on the node of the `results` of a function whose backward is `first_order`, and gives them."""
     first: Any = results if isinstance(results, Tensor) else results[0]
     if first.grad_fn is not None and fake_tensor.is_real(first):
         first.grad_fn.anchor = anchor(inputs)
@@ -34,6 +32,8 @@ def anchored(results: Any, inputs: Iterable[Any]) -> Any:
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps an `autograd.Function`'s backward, so that differentiating its gradients raises."""
+
     def run(ctx: Any, *incoming: Any) -> Any:
         if not torch.is_grad_enabled():
             return backward(ctx, *incoming)
@@ -48,7 +48,10 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def first_order_graph(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """The same for a compiled graph. It has an `autograd.Function` of its own, which only a first call shows."""
+    """Wraps a compiled graph, so that differentiating its gradients raises.
+
+    It has an `autograd.Function` of its own, which only a first call shows, so that call patches it.
+    """
     is_done = False
 
     @functools.wraps(compiled)
@@ -74,6 +77,8 @@ def first_order_graph(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _anchoring(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps an `autograd.Function`'s forward, so that it leaves an anchor on `ctx`."""
+
     def run(ctx: Any, *inputs: Any) -> Any:
         with torch.enable_grad():
             ctx.anchor = anchor(inputs)

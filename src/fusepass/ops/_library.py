@@ -5,8 +5,6 @@ operands do not suffice, `NAME_backward` gives the gradients, and `NAME_into` wr
 arguments, and import their kernels on first use, so that fusepass loads without Triton.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -52,7 +50,7 @@ def define_op(
             return run(tensors, *args)
 
     def run_on_a_negated_target(tensors: list[Tensor], target: Tensor, *args: Any) -> None:
-        """The dispatcher's own handling of the negative bit expects an op to return what it writes."""
+        """Writes a lazily negated target. The dispatcher's own way expects an op to return what it writes."""
         plain = target.resolve_neg()
         op([tensor.resolve_neg() for tensor in tensors], plain, *args)
         if plain is not target:
@@ -94,6 +92,8 @@ def define_composite(schema: str, function: Callable[..., Any]) -> Any:
 
 
 def _autograd_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
+    """The `autograd.Function` for `define_op`'s `forward` and `backward`. It takes the settings, then the operands."""
+
     def run_forward(ctx: Any, settings: tuple[Any, ...], *operands: Tensor) -> Any:
         ctx.settings, ctx.needs = settings, ctx.needs_input_grad[1:]
         return forward(ctx, list(operands), *settings)

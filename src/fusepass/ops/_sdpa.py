@@ -4,8 +4,6 @@ torch keys cuDNN's backward plans by the layouts of q, k and v alone, so a later
 if it had the first one's. A misaligned one crashes the kernel. Each gradient is therefore given the result's strides.
 """
 
-from __future__ import annotations
-
 import functools
 
 import torch
@@ -16,18 +14,19 @@ from fusepass.ops._library import define_composite
 
 
 def _may_be_misaligned(gradient: Tensor) -> bool:
-    """Memory from another library can be so at offset 0. Compiled autograd cannot read an offset."""
+    """Whether it may not start at a multiple of 16 bytes, which another library's memory can do at offset 0.
+
+    Compiled autograd cannot read an offset.
+    """
     if torch.compiler.is_dynamo_compiling():
         return True
-    start = (
-        gradient.data_ptr()
-        if fake_tensor.has_address(gradient)
-        else gradient.storage_offset() * gradient.element_size()
-    )
-    return bool(start % 16)
+    if fake_tensor.has_address(gradient):
+        return bool(gradient.data_ptr() % 16)
+    return bool(gradient.storage_offset() * gradient.element_size() % 16)
 
 
 def _with_strides(strides: tuple[int, ...], gradient: Tensor | None) -> Tensor | None:
+    """The hook: gives the gradient aligned and with these strides, as a copy if need be."""
     if gradient is None:
         return None
     if _may_be_misaligned(gradient) or gradient.stride() != strides:
@@ -41,4 +40,5 @@ def _watch(result: Tensor) -> Tensor:
     return result
 
 
+# Gives SDPA's result back as it is, with the hook on its gradient.
 watched = define_composite("sdpa_result(Tensor(a) result) -> Tensor(a)", _watch)

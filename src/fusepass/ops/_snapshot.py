@@ -3,8 +3,6 @@
 It is an op of its own because inductor drops a `clone`, or repeats it in the backward from the changed original.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -14,7 +12,7 @@ from fusepass._torch import compiler
 from fusepass.ops._library import define_composite, define_op
 
 
-def _run(operands: list[Tensor]) -> Tensor:
+def _clone(operands: list[Tensor]) -> Tensor:
     return operands[0].clone()
 
 
@@ -40,5 +38,9 @@ def snapshot(tensor: Any) -> Any:
 
 _SNAPSHOT = define_composite("snapshot(Tensor[] operands) -> Tensor", _snapshot)
 _COPY = define_op(
-    "copy(Tensor[] operands) -> Tensor", _run, _run, lambda ctx, operands: _compact_copy(operands), lambda ctx, dy: [dy]
+    "copy(Tensor[] operands) -> Tensor",
+    run=_clone,
+    fake=_clone,
+    forward=lambda ctx, operands: _compact_copy(operands),
+    backward=lambda ctx, dy: [dy],
 )

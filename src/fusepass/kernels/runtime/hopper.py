@@ -1,7 +1,5 @@
 """Where the Gluon kernels run. Each stands in for a portable Triton kernel, which every other setup gets."""
 
-from __future__ import annotations
-
 import triton
 
 # Gluon is experimental and changes with each release, so a release is listed once its kernels have run on an H100.
@@ -19,6 +17,7 @@ def is_tested_release() -> bool:
 
 
 def untested_release_note() -> str:
+    """Why this release of Triton gets only the portable kernels, for the report."""
     oldest, *_, newest = (f"{major}.{minor}" for major, minor in TESTED_RELEASES)
     return f"the faster ones for Hopper need Triton {oldest} to {newest}, and this is {triton.__version__}"
 

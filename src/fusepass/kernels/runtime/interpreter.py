@@ -4,8 +4,6 @@ Every patch lasts for one launch, so `TRITON_INTERPRET` need not be set and GPU 
 still compile. This is the only module that touches the interpreter's internals.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import threading
@@ -32,6 +30,7 @@ _INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {  # by first word; each w
 
 
 def interpret(kernel: JITFunction, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
+    """Runs one launch of an ordinary `@triton.jit` kernel on CPU tensors."""
     with _LOCK, _mended(), np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN slice")  # numpy's, for a maximum that is rightly NaN
         _interpreted(kernel.fn).run(*args, grid=grid, warmup=False)
@@ -43,7 +42,7 @@ def _interpreted(function: Callable[..., Any]) -> InterpretedFunction:
 
 
 def _widen(handle: TensorHandle) -> TensorHandle:
-    """numpy has no bf16, so the interpreter holds its bits as integers and would compute on those."""
+    """bf16 as fp32, and anything else as it is. The interpreter holds bf16 as integers, and would compute on those."""
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -76,6 +75,7 @@ def _dot(a: TensorHandle, b: TensorHandle, total: TensorHandle) -> TensorHandle:
 
 @contextmanager
 def _mended() -> Iterator[None]:
+    """Patches the interpreter to round as a GPU does, and to accept what the compiler accepts."""
     cast, binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
     patch_tensor = interpreter._patch_lang_tensor
 
@@ -129,9 +129,10 @@ def _mended() -> Iterator[None]:
 
 
 def _call_helper(helper: JITFunction, *args: Any, **kwargs: Any) -> Any:
+    """Calls a `@triton.jit` function from inside an interpreted kernel."""
     return _interpreted(helper.fn).rewrite()(*map(_with_attributes, args), **kwargs)
 
 
 def _with_attributes(arg: Any) -> Any:
-    """The compiler looks attributes up on a constant's value, and the interpreter does not."""
+    """Unwraps a constant dataclass. The compiler looks attributes up on its value, and the interpreter does not."""
     return arg.value if isinstance(arg, tl.constexpr) and dataclasses.is_dataclass(arg.value) else arg

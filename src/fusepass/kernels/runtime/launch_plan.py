@@ -1,10 +1,19 @@
 """Launch plans: an op's allocations and launches, worked out once for each layout of its arguments, and replayed.
 
+A kernel's host code is written against `Buffer`s, which stand for tensors, and adds its steps to a `LaunchPlan`:
+
+    @planned
+    def scale(plan, buffers, factor):
+        (x,) = buffers
+        y = plan.empty(x.shape, x.meta.dtype)
+        plan.launch(scale_kernel, (x.shape[0],), x, y, x.strides, factor, num_warps=4)
+        return y
+
+    y = scale([x], 2.0)  # the body runs only the first time for this layout of x and this factor
+
 Planning every call anew makes a host-bound step two to four times as long (ESMFold's block, Llama, T5, LFM2). A plan
 holds sizes and compiled kernels, never a tensor.
 """
-
-from __future__ import annotations
 
 import functools
 import itertools
@@ -22,7 +31,7 @@ from fusepass.kernels.runtime import hopper
 from fusepass.kernels.runtime.launcher import Address, Descriptor, Unspecialized, as_compiled, direct_launcher, replaced
 from fusepass.kernels.runtime.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 
-_MOST_KEYS = 4096
+_MOST_KEYS = 4096  # in `_plans`
 _MOST_LAYOUTS = 32  # under one key
 _LARGEST_GRID = 2**31 - 1, 65535, 65535  # so whatever grows with the data goes on the first axis
 DEFAULT_OPTIONS = {"enable_fp_fusion": True}  # Triton's own default follows the environment, and is to change in 3.10
@@ -33,9 +42,9 @@ Step = Callable[[list[Any], list[int], int], None]  # given the slots' tensors, 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Stands for the memory in a slot, seen with the shape, strides and dtype of a meta tensor."""
+    """Stands for a tensor while a plan is made: the memory in a slot, seen with the layout of a meta tensor."""
 
-    slot: int
+    slot: int  # the inputs have the first ones, and each allocation has the next
     meta: Tensor
     offset: int | None = None  # in bytes, if it is one of several vectors in the slot
 
@@ -48,6 +57,7 @@ class Buffer:
         return self.meta.stride()
 
     def tensor(self, tensors: list[Any]) -> Tensor:
+        """Its real tensor during a run, in the shape that the slot was given or allocated with."""
         if self.offset is None:
             return tensors[self.slot]
         return tensors[self.slot].view(torch.uint8).narrow(0, self.offset, self.meta.nbytes).view(self.meta.dtype)
@@ -67,11 +77,16 @@ def capability(device: torch.device) -> int:
 
 @functools.cache
 def processors(device: torch.device) -> int:
+    """The number of the GPU's streaming multiprocessors, or 0 in the interpreter."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
 
 
 class LaunchPlan:
-    """Collects the steps of one call. `planned` makes it, hands it to the function that fills it, and replays it."""
+    """The steps of one call of an op: allocations, launches and torch calls, on numbered slots.
+
+    The public methods only add steps. `planned` makes the plan, hands it to the function that fills it, and runs it.
+    The first run goes through Triton, which compiles the kernels. Later ones hand new addresses straight to those.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.capability = device, capability(device)
@@ -80,9 +95,12 @@ class LaunchPlan:
         self._slots = 0
         self._misaligned: set[int] = set()
         self._steps: list[Step] = []
-        self._quickened = False
+        self._is_direct = False  # whether its launches go past Triton
+        self._result: int | list[int] = []  # the slots to give back
+        self._fits: Callable[..., bool]  # whether tensors have the layouts that it was made for
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Buffer:
+        """Adds an allocation, like `torch.empty` or `torch.empty_strided`."""
         meta = torch.empty(shape, dtype=dtype, device=_META)
         buffer = self._new_buffer(meta if strides is None else meta.as_strided(shape, strides))
         allocate = functools.partial(torch.empty_strided, shape, buffer.strides, dtype=dtype, device=self.device)
@@ -96,14 +114,14 @@ class LaunchPlan:
         return buffer
 
     def vectors(self, *kinds: tuple[int, torch.dtype]) -> list[Buffer]:
-        """Vectors of these lengths and dtypes, in one allocation."""
+        """Adds one allocation for vectors of these lengths and dtypes."""
         metas = [torch.empty(length, dtype=dtype, device=_META) for length, dtype in kinds]
         *offsets, end = itertools.accumulate((-(-meta.nbytes // 512) * 512 for meta in metas), initial=0)
         slot = self.empty([end // 4], torch.float32).slot
         return [Buffer(slot, meta, offset) for meta, offset in zip(metas, offsets, strict=True)]
 
     def free(self, *buffers: Buffer) -> None:
-        """Lets later allocations use their memory."""
+        """Drops the buffers' tensors at this point, so that later allocations can use their memory."""
         slots = [buffer.slot for buffer in buffers]
 
         def step(tensors: list[Any], addresses: list[int], stream: int) -> None:
@@ -113,7 +131,7 @@ class LaunchPlan:
         self._steps.append(step)
 
     def call(self, function: Callable[..., Any], *buffers: Buffer) -> None:
-        """Calls `function` on the slots' tensors, in the shapes that they were given or allocated with."""
+        """Adds a call of `function` on the slots' tensors, in the shapes that they were given or allocated with."""
         self._steps.append(lambda tensors, addresses, stream: function(*[buffer.tensor(tensors) for buffer in buffers]))
 
     def launch(self, kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None:
@@ -128,6 +146,7 @@ class LaunchPlan:
         self._steps.append(_Launch(kernel, (*grid, 1, 1)[:3], args, DEFAULT_OPTIONS | options, self.device))
 
     def contiguous(self, buffer: Buffer) -> Buffer:
+        """The buffer if it is contiguous, and otherwise a copy that is."""
         if buffer.meta.is_contiguous():
             return buffer
         copy, shape, strides = self.empty(buffer.shape, buffer.meta.dtype), buffer.shape, buffer.strides
@@ -135,7 +154,7 @@ class LaunchPlan:
         return copy
 
     def batched(self, buffer: Buffer, shape: Sequence[int], trailing: int) -> Buffer:
-        """Broadcast to `shape`, with all but the `trailing` dimensions as one. It is copied only if it must be."""
+        """The buffer broadcast to `shape`, with all but the `trailing` dimensions as one. It is copied if need be."""
         buffer = Buffer(buffer.slot, buffer.meta.expand(shape))
         try:
             return Buffer(buffer.slot, buffer.meta.view(-1, *shape[-trailing:]))
@@ -150,27 +169,29 @@ class LaunchPlan:
         self._slots += 1
         return Buffer(self._slots - 1, meta)
 
-    def _stand_in(self, tensor: Tensor) -> Buffer:
+    def _input_buffer(self, tensor: Tensor) -> Buffer:
         if tensor.data_ptr() & 15:
             self._misaligned.add(self._slots)
         return self._new_buffer(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META))
 
-    def _run(self, inputs: list[Tensor], addresses: list[int], result: int | list[int]) -> Any:
+    def _run(self, inputs: list[Tensor], addresses: list[int]) -> Any:
+        """Runs the steps on these tensors, and gives the results."""
         spare = [0] * (self._slots - len(inputs))
         tensors = [*inputs, *spare]
         addresses += spare
         stream = self._current_stream()
         for step in self._steps:
             step(tensors, addresses, stream)
+        result = self._result
         return tensors[result] if type(result) is int else list(map(tensors.__getitem__, result))  # type: ignore[arg-type]
 
-    def _quicken(self) -> None:
-        """On the second call, since a growing sequence has many layouts that come only once."""
-        self._steps = [step.quickened() if isinstance(step, _Launch) else step for step in self._steps]
-        self._quickened = True
+    def _make_direct(self) -> None:
+        """Has the launches skip Triton. It waits for a second call: a growing sequence has many layouts only once."""
+        self._steps = [step.direct() if isinstance(step, _Launch) else step for step in self._steps]
+        self._is_direct = True
 
 
-_plans: dict[tuple[Any, ...], list[tuple[Callable[..., bool], LaunchPlan, int | list[int]]]] = {}
+_plans: dict[tuple[Any, ...], list[LaunchPlan]] = {}  # the newest first, under a key that is quick to make
 
 
 def planned(build: Callable[..., Buffer | list[Buffer]]) -> Callable[..., Any]:
@@ -187,18 +208,19 @@ def planned(build: Callable[..., Buffer | list[Buffer]]) -> Callable[..., Any]:
         distinct, repeats = (tensors, ()) if len(set(addresses)) == len(addresses) else _without_repeats(tensors)
         key = build, tensors[0].shape, len(tensors), misaligned, repeats, settings
         known = _plans.get(key, ())
-        for same_layout, plan, result in known:
-            if same_layout(*distinct):
-                if not plan._quickened:
-                    plan._quicken()
-                return plan._run(tensors, addresses, result)
+        for plan in known:
+            if plan._fits(*distinct):
+                if not plan._is_direct:
+                    plan._make_direct()
+                return plan._run(tensors, addresses)
         plan = LaunchPlan(tensors[0].device)
-        built = build(plan, [plan._stand_in(tensor) for tensor in tensors], *settings)
-        result = built.slot if isinstance(built, Buffer) else [buffer.slot for buffer in built]
+        built = build(plan, [plan._input_buffer(tensor) for tensor in tensors], *settings)
+        plan._result = built.slot if isinstance(built, Buffer) else [buffer.slot for buffer in built]
         if len(_plans) >= _MOST_KEYS:
             _plans.clear()
-        results = plan._run(tensors, addresses, result)  # first, so that every launch of a known one has its kernel
-        _plans[key] = [(cuda.layout_check(distinct), plan, result), *known][:_MOST_LAYOUTS]
+        results = plan._run(tensors, addresses)  # before it is kept, so that every launch of a kept plan has its kernel
+        plan._fits = cuda.layout_check(distinct)
+        _plans[key] = [plan, *known][:_MOST_LAYOUTS]
         return results
 
     return run
@@ -212,7 +234,7 @@ def _without_repeats(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[int, ..
 
 
 def launch_slowly(kernel: Any, grid: tuple[int, ...], device: torch.device, args: Sequence[Any], options: Any) -> Any:
-    """Triton's own way in, which compiles if need be. Gives the compiled kernel, or None in the interpreter."""
+    """Launches through Triton, which compiles if need be. Gives the compiled kernel, or None in the interpreter."""
     if device.type != "cuda":
         from fusepass.kernels.runtime.interpreter import interpret
 
@@ -242,13 +264,14 @@ class _Launch:
     def __init__(
         self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any], device: torch.device
     ) -> None:
-        self._slowly = functools.partial(launch_slowly, kernel, grid, device, options=options)
+        self._through_triton = functools.partial(launch_slowly, kernel, grid, device, options=options)
         self._grid, self._args, self._compiled = grid, args, None
 
     def __call__(self, tensors: list[Any], addresses: list[int], stream: int) -> None:
-        self._compiled = self._slowly(replaced(self._args, Buffer, lambda buffer: buffer.tensor(tensors)))
+        self._compiled = self._through_triton(replaced(self._args, Buffer, lambda buffer: buffer.tensor(tensors)))
 
-    def quickened(self) -> Step:
+    def direct(self) -> Step:
+        """The same launch without Triton's argument binding. The interpreter has no such way."""
         if self._compiled is None:
             return self
         return direct_launcher(self._compiled, self._grid, replaced(self._args, Buffer, _address))

@@ -1,6 +1,4 @@
-"""The way from a launch's arguments to the compiled kernel, past what Triton would repeat on every call."""
-
-from __future__ import annotations
+"""Kinds of kernel argument, and the direct launcher, which skips what Triton would repeat on every call."""
 
 import copy
 import functools
@@ -10,9 +8,9 @@ from typing import Any
 
 
 class Unspecialized(int):
-    """An argument that no kernel is built for. Triton would build anew for one that is 1 or a multiple of 16.
+    """An integer argument whose value Triton must not specialize on, as it would for 1 or a multiple of 16.
 
-    Its own `do_not_specialize` does not reach into tuples, and cannot depend on the other arguments.
+    Triton's own `do_not_specialize` does not reach into tuples, and cannot depend on the other arguments.
     """
 
 
@@ -21,7 +19,10 @@ def unspecialized(numbers: Sequence[int]) -> tuple[int, ...]:
 
 
 def aligned_together(strides: Sequence[int]) -> tuple[int, ...]:
-    """Unless all are multiples of 16, it is of no use to the compiler that some are. It must still see a 1."""
+    """Strides as a kernel's argument: unspecialized, unless all are multiples of 16.
+
+    It is of no use to the compiler that only some are. It must still see a stride of 1.
+    """
     if not any(stride & 15 for stride in strides if stride != 1):
         return tuple(strides)
     return tuple(stride if stride == 1 else Unspecialized(stride) for stride in strides)
@@ -40,7 +41,7 @@ class Descriptor:
     block: Sequence[int]
 
     def for_triton(self) -> Any:
-        """Blocks of 8 rows or more are swizzled, as the tensor cores want them."""
+        """Gluon's `TensorDescriptor`. Blocks of 8 rows or more are swizzled, as the tensor cores want them."""
         from triton.experimental.gluon.language import NVMMASharedLayout
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
@@ -69,56 +70,60 @@ def as_compiled(args: Sequence[Any]) -> list[Any]:
 
 
 class Address(str):
-    """An expression over a replay's `addresses` and `stream`."""
+    """An argument that changes with each replay, as Python source such as "addresses[2] + 512" or "stream"."""
 
 
 @dataclass(frozen=True)
 class _Call:
-    """A call that is made on each replay."""
+    """An argument that a call computes on each replay."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
 
 
 def direct_launcher(compiled: Any, grid: Sequence[int], args: Sequence[Any]) -> Callable[..., None]:
-    """A function of `(tensors, addresses, stream)`: the call that Triton's own launch ends in, as one expression.
+    """Builds a function of `(tensors, addresses, stream)` that makes the C call in which Triton's launch ends.
+
+    The function is compiled from source, with all that is the same on each replay bound as constants:
+
+        lambda tensors, addresses, stream: launch(_0, _1, _2, stream, _3, ..., addresses[0], (addresses[1], _9,))
 
     The compiled kernel's own launcher would add 15% to a host-bound step (ESMFold's block, Llama, T5).
     """
     no_hooks = None, None, None
     has_descriptors = Descriptor in map(type, args)
-    function, args = _innermost(
-        compiled.run, (*grid, Address("stream"), compiled.function, compiled.packed_metadata, *no_hooks, *args)
-    )
+    preamble = *grid, Address("stream"), compiled.function, compiled.packed_metadata, *no_hooks
+    function, args = _c_launch(compiled.run, (*preamble, *args))
     if has_descriptors:
         from fusepass.kernels.runtime.triton_compat import without_encoding
 
         function, args = without_encoding(function), _encoded(args, iter(compiled.metadata.tensordesc_meta))
     constants: list[Any] = []
 
-    def spelled(items: Sequence[Any]) -> str:
+    def source_of(items: Sequence[Any]) -> str:
         words = []
         for item in items:
             if isinstance(item, tuple) and _has_address(item):
-                words.append(f"({spelled(item)},)")
+                words.append(f"({source_of(item)},)")
             elif type(item) is Address:
                 words.append(item)
             elif type(item) is _Call:
-                words.append(f"{spelled([item.function])}({spelled(item.args)})")
+                words.append(f"{source_of([item.function])}({source_of(item.args)})")
             else:
                 words.append(f"_{len(constants)}")
                 constants.append(item)
         return ", ".join(words)
 
-    return _factory(spelled(args), len(constants))(function, *constants)
+    return _factory(source_of(args), len(constants))(function, *constants)
 
 
 def _has_address(items: tuple[Any, ...]) -> bool:
+    """Whether anything in a tuple changes with each replay."""
     kinds = set(map(type, items))
     return Address in kinds or _Call in kinds or any(_has_address(item) for item in items if isinstance(item, tuple))
 
 
-def _innermost(launcher: Any, args: tuple[Any, ...]) -> tuple[Callable[..., None], tuple[Any, ...]]:
+def _c_launch(launcher: Any, args: tuple[Any, ...]) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """The C function under Triton's launcher, and the arguments that it would be given, which differ by release.
 
     A launcher that allocates scratch memory or instruments the kernel must run each time.
@@ -150,6 +155,9 @@ def _encoded(args: Sequence[Any], formats: Iterator[Any]) -> tuple[Any, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _factory(arguments: str, constants: int) -> Callable[..., Any]:
-    """Shared by all lengths, since compiling the expression takes longer than planning a launch."""
+    """Compiles a function that binds the C function and the constants, and gives the direct launcher.
+
+    It is shared by all lengths, since compiling the expression takes longer than planning a launch.
+    """
     names = "".join(f", _{at}" for at in range(constants))
     return eval(f"lambda launch{names}: lambda tensors, addresses, stream: launch({arguments})")

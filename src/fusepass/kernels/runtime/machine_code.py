@@ -1,12 +1,10 @@
 """Reads and edits a kernel's PTX, where NVIDIA's assembler would make Hopper's matrix instruction wrong or slow."""
 
-from __future__ import annotations
-
 import functools
 import re
 from typing import Any
 
-WITHOUT_DESCRIPTORS = {"arch": "sm80"}  # launch options. Triton still assembles for the GPU at hand
+WITHOUT_DESCRIPTORS = {"arch": "sm80"}  # launch options that avoid the fault. The code is still for this GPU
 
 _DESCRIPTOR = re.compile(r"(?:add\.s64|or\.b64)\s+%rd\d+, (%rd\d+), (-?\d{12,});")
 _COPY = re.compile(r"mov\.b32 (%r\d+), (%r\d+);\s+// end inline asm")

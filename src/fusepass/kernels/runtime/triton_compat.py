@@ -3,8 +3,6 @@
 Only the Gluon kernels need them, so this module is never imported with another release. `hopper.py` lists the releases.
 """
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 import threading
