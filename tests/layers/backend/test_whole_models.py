@@ -8,7 +8,7 @@ import matching
 import pytest
 import torch
 from helpers.blocks import shaken
-from helpers.support import DEVICE, OPTIONS, check, check_training, rewritten, through_inductor
+from helpers.support import BF16, DEVICE, OPTIONS, check, check_training, rewritten, through_inductor
 from torch import nn
 from torch._dynamo.utils import counters
 
@@ -146,12 +146,13 @@ def test_regional_compilation_compiles_equal_blocks_once(training):
 
 
 def test_an_esmfold_block_fuses_whole_although_it_asks_for_deepspeed():
+    """It asks only in bf16."""
     esm = pytest.importorskip("transformers.models.esm.modeling_esmfold")
     from transformers.models.esm.configuration_esm import TrunkConfig
 
     widths = {"sequence_state_dim": 32, "pairwise_state_dim": 32, "sequence_head_width": 16, "pairwise_head_width": 16}
-    block = shaken(esm.EsmFoldTriangularSelfAttentionBlock(TrunkConfig(**widths))).to(DEVICE)
-    args = randn(1, 4, 32), randn(1, 4, 4, 32), torch.ones(1, 4, device=DEVICE)
+    block = shaken(esm.EsmFoldTriangularSelfAttentionBlock(TrunkConfig(**widths))).to(DEVICE, BF16)
+    args = [x.to(BF16) for x in (randn(1, 4, 32), randn(1, 4, 4, 32), torch.ones(1, 4, device=DEVICE))]
     report = check(block, *args, compiler=through_inductor)
     assert sorted(site.pattern for site in report.fused) == ["attention"] * 3 + ["trimul"] * 2
 
