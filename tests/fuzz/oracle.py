@@ -163,9 +163,8 @@ def _errors(program, compiled, seed, growth, exact):
     errors = {}
     for name, theirs in eager.tensors.items():
         mine, finite = ours.tensors[name], theirs.isfinite()
-        is_computed = theirs.is_floating_point() or name.startswith(
-            "output"
-        )  # a cast to integers can flip on a rounding
+        # An output of integers counts too, since a cast to them can flip on a rounding.
+        is_computed = theirs.is_floating_point() or name.startswith("output")
         if not is_computed or (exact() and "put" in name.split()[0]):
             assert_same_bits(mine.contiguous(), theirs.contiguous())
             continue

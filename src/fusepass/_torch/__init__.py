@@ -2,3 +2,7 @@
 
 Every private torch name stands here, so that a new release is checked in one place.
 """
+
+from torch.utils import _pytree as pytree
+
+__all__ = ["pytree"]

@@ -1,7 +1,5 @@
 """Autograd's nodes, saved tensors, views and version counters."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -33,10 +31,12 @@ def watching_saved_tensors() -> Iterator[list[torch.Tensor]]:
 
 
 def in_forward_mode() -> bool:
+    """Whether a `forward_ad.dual_level` is open."""
     return torch.autograd.forward_ad._current_level >= 0
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor of which it is a view, if it is one."""
     return tensor._base
 
 
@@ -47,7 +47,7 @@ def is_read_only_view(tensor: torch.Tensor) -> bool:
 
 
 def next_node_number() -> int:
-    """Each thread numbers autograd's nodes in the order in which it makes them."""
+    """The number of the next autograd node. Each thread numbers them in the order in which it makes them."""
     return torch._C._autograd._get_sequence_nr()
 
 
@@ -66,7 +66,7 @@ def nodes_since(start: int, values: Iterable[Any]) -> set[Any]:
 
 
 def blank_gradients(node: Any) -> list[torch.Tensor]:
-    """One for each result of the autograd node's forward."""
+    """Empty gradients with which to call an autograd node: one for each result of its forward."""
     return [torch.empty(like.shape, dtype=like.dtype, device=like.device) for like in node._input_metadata]
 
 
@@ -86,11 +86,12 @@ def is_compiled_backward(node: Any) -> bool:
 
 
 def may_be_an_input(tensor: torch.Tensor) -> bool:
-    """Of the graph that AOTAutograd is tracing. There an error node stands for whatever computed an input."""
+    """Whether it may be an input of the graph that AOTAutograd is tracing, where an error node is its history."""
     return tensor.grad_fn is None or tensor.grad_fn.name() == "torch::autograd::Error"
 
 
 def version(tensor: torch.Tensor) -> int:
+    """How often it has been written in place, as far as autograd knows."""
     return tensor._version
 
 
@@ -103,7 +104,7 @@ def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def release_saved_tensors(ctx: Any) -> None:
-    """Lets a backward free each of them once it is done with it, unless the graph is retained."""
+    """Lets a backward free each saved tensor once it is done with it, unless the graph is retained."""
     if not torch.compiler.is_dynamo_compiling():  # compiled autograd cannot trace the call, and would warn
         ctx.maybe_clear_saved_tensors()
 

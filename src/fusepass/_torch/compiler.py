@@ -1,7 +1,5 @@
 """Inductor and AOTAutograd: their settings, their caches' keys, the code that they generate and what they save."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from fusepass._torch.fake_tensor import storage_key
 
-_KEYED = "unsafe_marked_cacheable_functions"  # an entry of inductor's config that is part of its caches' keys
+_CACHE_KEY_SETTING = "unsafe_marked_cacheable_functions"  # a dict in inductor's config that its caches' keys include
 
 
 def inductor(mode: str | None, options: dict[str, Any]) -> Any:
@@ -37,13 +35,15 @@ def call_directly_from_inductor(op: OpOverload, attribute: str) -> None:
 
 
 def add_to_cache_key(compiler: Any, entry: str, key: str) -> None:
-    """Of inductor's cache and of AOTAutograd's."""
+    """Adds an entry to the keys of inductor's and AOTAutograd's caches, for what this `inductor(...)` compiles."""
     from torch._inductor import config
 
-    compiler.config[_KEYED] = {**compiler.config.get(_KEYED, getattr(config, _KEYED)), entry: key}
+    entries = compiler.config.get(_CACHE_KEY_SETTING, getattr(config, _CACHE_KEY_SETTING))
+    compiler.config[_CACHE_KEY_SETTING] = {**entries, entry: key}
 
 
 def fallback_random(options: dict[str, Any]) -> bool:
+    """Whether inductor, given these options, must draw the same random numbers as eager."""
     from torch._inductor import config
 
     return bool(options.get("fallback_random", options.get("fallback-random", config.fallback_random)))
@@ -67,9 +67,12 @@ def never_recomputed() -> Iterator[None]:
 
 @contextmanager
 def keeping_what_our_ops_save() -> Iterator[None]:
-    """Around inductor. Its backward neither overwrites those tensors nor, at a memory budget of 0, computes them anew.
+    """While inductor compiles inside, the results of our ops that a backward needs are not donated or recomputed.
 
-    Any "donated" buffer makes a later `retain_graph=True` raise, even in a graph that would otherwise have none.
+    This patch keeps results right, and gains no time. A backward may overwrite a "donated" buffer, so a graph with one
+    raises if a later call has `retain_graph=True`. A snapshot would be one, even in a graph that has none under
+    inductor, such as a causal convolution of an input. And a snapshot that is computed anew, as all is at a memory
+    budget of 0, would be of a tensor that may have changed.
     """
     from torch._functorch import config
     from torch._functorch._aot_autograd import graph_compile
@@ -92,7 +95,7 @@ def keeping_what_our_ops_save() -> Iterator[None]:
 
 
 def pin_strides(tensor: torch.Tensor) -> torch.Tensor:
-    """In a traced graph. Inductor is otherwise free to store it in another order."""
+    """Fixes a tensor's strides in a traced graph. Inductor is otherwise free to store it in another order."""
     from torch._inductor.inductor_prims import force_stride_order
 
     return force_stride_order(tensor, tensor.stride())

@@ -4,8 +4,6 @@ On a host-bound step (ESMFold's block, Llama, T5), `torch.cuda`'s functions for 
 check of layouts in Python 2 to 3%.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -19,14 +17,14 @@ def current_gpu() -> int:
 
 
 def stream_getter(device: torch.device) -> Callable[[], int]:
-    """Gives the address of the device's current stream."""
+    """A function that gives the address of the device's current stream, or 0 for a CPU."""
     return functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else int
 
 
 def layout_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
-    """Tells whether other tensors have the shapes, strides, dtypes and devices of these, which it does not keep.
+    """A function that tells whether its arguments have the shapes, strides, dtypes and devices of these tensors.
 
-    It fails whenever one object is given twice.
+    It keeps none of them alive, and says no whenever one object is given twice.
     """
     sizes: Any = [list(tensor.shape) for tensor in tensors]
     strides: Any = [list(tensor.stride()) for tensor in tensors]

@@ -1,7 +1,5 @@
 """The dispatcher: ops and their schemas, dispatch modes, and when a call may go past it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -33,7 +31,7 @@ def dispatch_modes_restored() -> Iterator[None]:
 
 
 def schemas(function: Any) -> list[Any]:
-    """Of a library op, or of all its overloads. Any other function has none."""
+    """The schema of a library op, or those of all its overloads. Any other function has none."""
     if isinstance(function, torch._ops.OpOverloadPacket):
         return [schema(getattr(function, name)) for name in function.overloads()]
     return [schema(function)] if isinstance(function, OpOverload) else []
@@ -44,6 +42,7 @@ def schema(op: OpOverload) -> Any:
 
 
 def is_composite(op: OpOverload) -> bool:
+    """Whether torch runs the op by calling other ops."""
     return torch._C._dispatch_has_kernel(op.name()) and op._can_decompose()
 
 

@@ -1,7 +1,5 @@
 """DTensor, and the optimizer with which Dynamo cuts a graph for DDP."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -13,7 +11,7 @@ from fusepass._torch.dynamo import current_tracer
 
 
 def dtensor_type() -> Any:
-    """Without importing it, which takes a second. Until something has, this is a class that nothing belongs to."""
+    """The DTensor class, for `isinstance`, or () until something has imported it. Importing it takes a second."""
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
 
 
@@ -29,7 +27,11 @@ def ddp_splitter(module: torch.fx.GraphModule) -> Any:
 
 
 def take_over_split(splitter: Any) -> Callable[..., Any]:
-    """Stops it from splitting, and gives a function of a compiler, a graph and its inputs that does."""
+    """Stops a DDPOptimizer from splitting, and gives `split(compiler, graph, inputs)`, which does it later.
+
+    A cut may fall inside a site. At DDP's default bucket size, 16 of Boltz-2's Pairformer layers are cut into 9 pieces,
+    and without this one of their 32 triangle multiplications fuses only from its product on.
+    """
     sizes = {name: getattr(splitter, name) for name in ("bucket_bytes_cap", "first_bucket_cap")}
     splitter.bucket_bytes_cap = splitter.first_bucket_cap = sys.maxsize
     add_param_args = type(splitter).add_param_args

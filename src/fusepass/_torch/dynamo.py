@@ -1,7 +1,5 @@
 """Dynamo as it compiles a frame: what it knows of the frame, and the ways to steer it."""
 
-from __future__ import annotations
-
 import dis
 import functools
 import inspect
@@ -9,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -36,13 +34,17 @@ def backend_of(model: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def is_compiled(model: Any) -> bool:
-    """A module, for any backend. A function, for any but inductor, with which libraries compile their helpers."""
+    """Whether a module is compiled with any backend, or a function with any but inductor.
+
+    Libraries compile their helper functions with inductor.
+    """
     if isinstance(model, torch.nn.Module):
         return model._compiled_call_impl is not None or hasattr(model, "_orig_mod")
     return backend_of(model)[0] is not None
 
 
 def current_tracer() -> Any:
+    """Dynamo's bytecode interpreter for the frame that this thread is compiling, or None."""
     from torch._dynamo.symbolic_convert import tls
 
     return getattr(tls, "current_tx", None)
@@ -55,13 +57,17 @@ def frame_notes(tracer: Any = None) -> dict[str, Any]:
 
 
 def frame_code() -> Any:
-    """Of the frame that Dynamo is compiling, if it is compiling one."""
+    """The code object of the frame that Dynamo is compiling, if it is compiling one."""
     return current_tracer() and current_tracer().output.root_tx.f_code
 
 
 @functools.cache
 def on_recompile_limit(callback: Callable[[CodeType, str], None]) -> None:
-    """From now on it gets each function that Dynamo refuses to compile again, and the name of the limit."""
+    """From now on `callback` gets each function that Dynamo refuses to compile again, and the name of the limit.
+
+    This patch only watches. Without it the report would list sites as fused that now run eagerly, as in a block that
+    loops over chunks, where each count of chunks is another graph.
+    """
     from torch._dynamo import convert_frame
 
     exceeds = convert_frame.exceeds_recompile_limit
@@ -82,17 +88,22 @@ def restart_signals() -> tuple[type[Exception], ...]:
     return RestartAnalysis, SkipFrame
 
 
-def graph_break() -> tuple[str, str] | None:
-    """Where and why the graph that is being compiled ends early."""
+class GraphBreak(NamedTuple):
+    source: str  # file:line
+    reason: str  # in Dynamo's words
+
+
+def graph_break() -> GraphBreak | None:
+    """Where and why the graph that is being compiled ends early, if it does."""
     ending = current_tracer() and current_tracer().output.compile_subgraph_reason
     if not ending or not ending.graph_break:
         return None
     frames = [f"{frame.filename}:{frame.lineno}" for frame in ending.user_stack]
-    return frames[-1] if frames else "unknown", ending.reason
+    return GraphBreak(frames[-1] if frames else "unknown", ending.reason)
 
 
 def trace_again() -> NoReturn:
-    """From a backend. Dynamo also forgets the graph breaks that it has found in this frame."""
+    """From a backend, has Dynamo trace the frame anew. It forgets the graph breaks that it has found there."""
     from torch._dynamo.exc import TensorifyScalarRestartAnalysis  # the one kind that a backend may raise
 
     current_tracer().speculation_log.clear()
@@ -101,7 +112,12 @@ def trace_again() -> NoReturn:
 
 @functools.cache
 def answer_package_probes(is_absent: Callable[[dict[str, Any], Any], bool]) -> None:
-    """From now on Dynamo traces `find_spec(name)` and `import name` where `is_absent(the frame's notes, name)`."""
+    """From now on Dynamo traces `find_spec(name)` and `import name` where `is_absent(the frame's notes, name)`.
+
+    In bf16, Hugging Face's ESMFold asks for DeepSpeed in both ways just before each triangle attention's softmax. If
+    either breaks the graph, as both do in torch 2.11, only 3 of a block's 5 sites fuse. Frames without the note, such
+    as those of other backends, are traced as before.
+    """
     from importlib.util import find_spec
 
     from torch._dynamo import exc, symbolic_convert, variables
@@ -136,12 +152,13 @@ def traced_graph() -> torch.fx.GraphModule:
 
 
 def uncompiled(model: Any) -> Any:
+    """The module that `torch.compile` has wrapped, or else the model as it is."""
     return getattr(model, "_orig_mod", model)
 
 
 @contextmanager
 def throwaway_compilation() -> Iterator[None]:
-    """Afterwards, functions compiled inside have no cache entry left to count against the recompile limit."""
+    """Compiles without the recompile limit, and afterwards leaves no cache entry to count against it."""
     from torch._dynamo import config, convert_frame, eval_frame
 
     def entries() -> dict[Any, int]:

@@ -1,7 +1,5 @@
 """The graphs that Dynamo hands over: the names of their special calls, and their example values."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 
@@ -29,6 +27,7 @@ TRITON_LAUNCH = "triton_kernel_wrapper_mutation"
 
 
 def example_value(node: torch.fx.Node) -> Any:
+    """The fake tensors or numbers that Dynamo got as the node's result."""
     return node.meta.get("example_value")
 
 
@@ -46,7 +45,7 @@ def fake_mode_of(graph: torch.fx.Graph) -> Any:
 
 
 def copied_graphs(module: torch.fx.GraphModule) -> list[tuple[torch.fx.GraphModule, torch.fx.Graph]]:
-    """Its own graph and those of its bodies, with the source that Dynamo has noted on each input."""
+    """The module and each of its bodies, with a copy of its graph that can be put back in place of an edited one."""
     copies = [(part, copy.deepcopy(part.graph)) for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
     for part, graph in copies:
         for node, twin in zip(part.graph.nodes, graph.nodes, strict=True):
@@ -56,7 +55,10 @@ def copied_graphs(module: torch.fx.GraphModule) -> list[tuple[torch.fx.GraphModu
 
 
 def restore_requires_grad(node: torch.fx.Node) -> None:
-    """After `x.data = y`, torch 2.14 leaves the example of an input x as if it needed no gradient."""
+    """Mends an input's example value.
+
+    After `x.data = y`, torch 2.14 leaves the example of an input x as if it needed no gradient.
+    """
     for user in node.users:
         swaps = "shallow_copy_data_" in str(user.target) and user.args[0] is node
         if swaps and example_value(user).requires_grad and not example_value(node).requires_grad:
@@ -64,18 +66,19 @@ def restore_requires_grad(node: torch.fx.Node) -> None:
 
 
 def has_unguarded_sizes(node: torch.fx.Node) -> bool:
-    """After `x.data = y`, Dynamo drops the guards that tie an input's symbolic sizes to the others'."""
+    """Whether an input has symbolic sizes and gets `x.data = y`, after which Dynamo drops the guards on them."""
     names = (getattr(user.target, "__name__", "") for user in node.users if user.args[:1] == (node,))
     swapped = any(name in ("set_", "shallow_copy_data_") for name in names)
     return swapped and any(isinstance(size, torch.SymInt) for size in example_value(node).shape)
 
 
 def written_by_kernel(launch: dict[str, Any]) -> list[Any]:
-    """Given the keywords of a `TRITON_LAUNCH`. torch reads the kernel's code, and names every tensor if it cannot."""
+    """The tensors that a `TRITON_LAUNCH` with these keywords writes.
+
+    torch reads the kernel's code, and names every tensor if it cannot.
+    """
     from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors
 
     given, descriptors = launch["kwargs"], launch["tma_descriptor_metadata"]
-    return [
-        given[name]
-        for name in get_mutated_tensors(launch["kernel_idx"], launch["constant_args_idx"], given, descriptors)
-    ]
+    names = get_mutated_tensors(launch["kernel_idx"], launch["constant_args_idx"], given, descriptors)
+    return [given[name] for name in names]

@@ -1,7 +1,5 @@
 """Fake tensors, and how to tell them from real and from transformed ones."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -43,6 +41,7 @@ def known_number(tensor: torch.Tensor) -> Any:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary fake tensor: strided, of no subclass, and inside no transform."""
     return type(tensor) is FakeTensor and tensor.layout == torch.strided and not is_transformed(tensor)
 
 
@@ -57,7 +56,7 @@ def is_real(tensor: torch.Tensor) -> bool:
 
 
 def has_address(tensor: torch.Tensor) -> bool:
-    """A traced or batched tensor has none."""
+    """Whether `data_ptr` can be called. A traced or batched tensor has no address."""
     return is_real(tensor) and torch._C._has_storage(tensor)
 
 
@@ -71,4 +70,5 @@ def in_fake_mode() -> bool:
 
 
 def storage_key(tensor: torch.Tensor) -> int:
+    """A number that a fake tensor shares with its views. One that is not plain has a number of its own."""
     return tensor.untyped_storage()._cdata if is_plain(tensor) else id(tensor)

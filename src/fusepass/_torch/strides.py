@@ -1,6 +1,4 @@
-"""Memory orders. One lists a tensor's axes from the slowest in memory to the fastest."""
-
-from __future__ import annotations
+"""Strides and memory orders. An order lists a tensor's axes from the slowest in memory to the fastest."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +7,7 @@ import torch
 
 
 def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
+    """The strides of a tensor without gaps that has this shape and memory order."""
     strides, stride = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis], stride = stride, stride * shape[axis]
@@ -16,7 +15,7 @@ def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
 
 
 def order_of(strides: Sequence[int]) -> list[int]:
-    """A broadcast axis counts as the slowest."""
+    """The memory order of these strides. A broadcast axis counts as the slowest."""
     return sorted(range(len(strides)), key=lambda axis: (strides[axis] != 0, -strides[axis]))
 
 
@@ -33,6 +32,6 @@ def relocated(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.T
 
 
 def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """In any memory order. NaNs equal themselves, and zeros of two signs differ."""
+    """Whether two tensors hold the same bits, in any memory order. So NaNs are equal, and 0 and -0 differ."""
     dense = (x.resolve_conj().resolve_neg().unsqueeze(-1).clone(memory_format=torch.contiguous_format) for x in (a, b))
     return torch.equal(*(x.view(torch.uint8) for x in dense))

@@ -1,7 +1,5 @@
 """Symbolic sizes and numbers: their values, their formulas and the guards on them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -25,7 +23,7 @@ def hint(number: Any) -> Any:
 
 
 def guarded(number: Any) -> Any:
-    """A plain number. In code that Dynamo traces with dynamic shapes it may be symbolic, and then gets a guard."""
+    """The number as a plain one. In code that Dynamo traces it may be symbolic, and then gets a guard."""
     if not torch.compiler.is_dynamo_compiling():
         return number
     from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -41,7 +39,11 @@ def is_settled(condition: Any) -> bool:
 
 
 def may_be_guarded(condition: Any) -> bool:
-    """Not if it is settled. Nor if it would narrow a declared range, or leave a size one value, which would raise."""
+    """Whether a guard on this condition is both needed and allowed.
+
+    It is not needed if the condition is settled. It would raise if it narrowed a declared range, or left a size one
+    value.
+    """
     from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
 
     if is_settled(condition):
@@ -62,7 +64,7 @@ def may_be_guarded(condition: Any) -> bool:
 
 
 def size_guards() -> list[Any]:
-    """The live list of them for the frame that is being compiled. Each has an `expr`."""
+    """The live list of the guards on sizes of the frame that is being compiled. Each has an `expr`."""
     from torch._guards import TracingContext
 
     sizes = getattr(getattr(TracingContext.try_get(), "fake_mode", None), "shape_env", None)
@@ -70,16 +72,21 @@ def size_guards() -> list[Any]:
 
 
 def hint_if_bounded(size: Any) -> Any:
-    """Its present value if it has a maximum, as from `mark_dynamic`. A guard that narrowed that range would raise."""
+    """A size's present value if it has a maximum, as from `mark_dynamic`, and otherwise the size as it is.
+
+    A guard that narrowed such a range would raise.
+    """
     symbolic = isinstance(size, torch.SymInt)
     return hint(size) if symbolic and size.node.shape_env.bound_sympy(size.node.expr).upper.is_Integer else size
 
 
 def expression(number: Any) -> Any:
+    """A symbolic number's sympy expression, which can be compared without a guard. A plain one stays as it is."""
     return number.node.expr if isinstance(number, torch.SymInt | torch.SymFloat) else number
 
 
 def depends_on_data(value: Any) -> bool:
+    """Whether a tensor in this nested value has a size that is only known at run time."""
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
     return any(isinstance(leaf, torch.Tensor) and free_unbacked_symbols(leaf) for leaf in tree_leaves(value))

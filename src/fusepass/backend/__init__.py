@@ -1,6 +1,10 @@
-"""The torch.compile backend: rewrite Dynamo's graph, then hand it to inductor."""
+"""The torch.compile backend: rewrite Dynamo's graph, then hand it to inductor.
 
-from __future__ import annotations
+retracing.py   has Dynamo trace a frame again where it has cut the graph without need
+driver.py      runs the patterns, decides each site and rewrites the graph
+handover.py    compiles the result with inductor
+fallback.py    is around those three: after any failure, inductor gets the original graph
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -17,10 +21,12 @@ from fusepass.report import Site
 
 
 class Backend:
+    """What torch.compile calls with each graph. `keywords` are the parsed options of `make_backend`."""
+
     def __init__(self, keywords: dict[str, Any]) -> None:
         self.__name__ = "fusepass"
         self._keywords = keywords
-        self._graphing: Any = None  # an inductor that uses CUDA graphs, which torch.compiler.reset() must reach
+        self._with_cuda_graphs: Any = None  # the latest such inductor, which torch.compiler.reset() must reach
 
     def __call__(
         self,
@@ -30,34 +36,36 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        ours, theirs = resolve(self._keywords, options or {})
-        inductor = compiler.inductor(mode, theirs)  # a bad mode or option is the caller's error, and no failure of ours
+        our_options, inductor_options = resolve(self._keywords, options or {})
+        inductor = compiler.inductor(mode, inductor_options)  # outside `attempt`: a bad mode is the caller's error
         if inductor.config.get("triton.cudagraphs"):
-            self._graphing = inductor
-        compiled, split, guards = None, None, len(symbolic.size_guards())
+            self._with_cuda_graphs = inductor
+        earlier_guards = len(symbolic.size_guards())
+        compiled = split = None
 
         def work() -> list[Site]:
             nonlocal compiled, split
             split = join_graph(module, has_candidates)
-            sites = fuse(module, ours)
+            sites = fuse(module, our_options)
             if any(site.reason is None for site in sites):
-                for_fused = with_cache_keys(compiler.inductor(mode, theirs), module, guards)
-                compiled = compile_fused(module, example_inputs, for_fused, ours, split)
+                for_fused = with_cache_keys(compiler.inductor(mode, inductor_options), module, earlier_guards)
+                compiled = compile_fused(module, example_inputs, for_fused, our_options, split)
             return sites
 
         outcome = attempt(module, work)
         if compiled is None or outcome.failure:
-            with_cache_keys(inductor, module, guards)
+            with_cache_keys(inductor, module, earlier_guards)
             compiled = split(inductor, module, example_inputs) if split else inductor(module, example_inputs)
         outcome.publish()
         return compiled
 
     def reset(self) -> None:
-        (self._graphing or compiler.inductor(None, {})).reset()
+        """Called by `torch.compiler.reset()`. It lets inductor free its CUDA graphs."""
+        (self._with_cuda_graphs or compiler.inductor(None, {})).reset()
 
 
 def options_for(backend: Any, given: dict[str, Any] | None) -> Options:
-    """What a graph would be compiled with by `torch.compile(backend=backend, options=given)`, were that fusepass."""
+    """The options that `torch.compile(backend=backend, options=given)` would use, if that backend were fusepass."""
     return resolve(backend._keywords if isinstance(backend, Backend) else {}, given or {})[0]
 
 

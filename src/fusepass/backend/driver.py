@@ -1,10 +1,9 @@
 """Runs every pattern over a graph, decides each site, and rewrites the ones that fuse."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -12,12 +11,12 @@ from torch.fx import GraphModule
 from fusepass._torch import dynamo_graph, fake_tensor
 from fusepass._torch.precision import torch_precision
 from fusepass.graph.match.fusion import Context, Fusion, Pattern
-from fusepass.graph.match.profitability import Payoff, TooSmall
+from fusepass.graph.match.profitability import Profitability, TooSmall
 from fusepass.graph.refusal import Refusal, require
 from fusepass.graph.rewrite.choice import choose
 from fusepass.graph.rewrite.edit import rewrite
 from fusepass.graph.rewrite.legality import Legal, check
-from fusepass.graph.trace.expansion import expand, settle
+from fusepass.graph.trace.expansion import expand, keep_where_fused
 from fusepass.graph.trace.ir import Op, Trace
 from fusepass.graph.trace.shadow import called_names, shadow
 from fusepass.graph.trace.sharding import collective_before
@@ -27,10 +26,10 @@ from fusepass.options import Options
 from fusepass.patterns import PATTERNS
 from fusepass.report import Site
 
-Obstacle = Callable[[torch.device, bool], str | None]
+Obstacle = Callable[[torch.device, bool], str | None]  # `hardware.obstacle`, or a stand-in for it
 
 
-@dataclass
+@dataclass(eq=False)
 class _Finding:
     """What became of the matches around one anchor."""
 
@@ -40,29 +39,40 @@ class _Finding:
     reasons: list[str] = field(default_factory=list)  # for the largest match first
 
 
+class Rewrite(NamedTuple):
+    """What is to change in one traced graph: the arguments of `rewrite`."""
+
+    trace: Trace
+    chosen: list[Legal]
+    barriers: list[Op]  # the ops that get a pattern barrier
+
+
 @dataclass
 class Decision:
-    sites: list[Site] = field(default_factory=list)
+    """What `decide` has found in a module, and what is to be done to it."""
+
+    sites: list[Site] = field(default_factory=list)  # fused and declined, for the report
     fused: dict[Legal, Site] = field(default_factory=dict)
-    rewrites: list[tuple[Trace, list[Legal], list[Op]]] = field(default_factory=list)  # `rewrite`'s arguments
-    payoff: Payoff = field(default_factory=Payoff)
+    rewrites: list[Rewrite] = field(default_factory=list)  # the graph's own, and those of its checkpointed regions
+    profitability: Profitability = field(default_factory=Profitability)
 
 
 def fuse(module: GraphModule, options: Options) -> list[Site]:
-    """Rewrites `module` in place."""
+    """Decides the module's sites, rewrites it in place, and gives them all, fused or declined."""
     decision = decide(module, options, obstacle)
-    for trace, chosen, concealed in decision.rewrites:
-        rewrite(trace, chosen, concealed)
-    decision.payoff.guard()
+    for trace, chosen, barriers in decision.rewrites:
+        rewrite(trace, chosen, barriers)
+    decision.profitability.guard()
     return decision.sites
 
 
 def survey(module: GraphModule, options: Options) -> list[Site]:
-    """The sites as they would be decided if the tensors were on a GPU. `module` computes what it did."""
+    """The sites as they would be decided if the tensors were on a GPU. What `module` computes does not change."""
     return decide(module, options, lambda device, _: obstacle(device, False) if device.type == "cuda" else None).sites
 
 
 def has_candidates(module: GraphModule) -> bool:
+    """Whether any pattern could match, by the names that the graph calls."""
     return bool(_candidates(module))
 
 
@@ -72,41 +82,49 @@ def _candidates(module: GraphModule) -> list[Pattern]:
 
 
 def decide(module: GraphModule, options: Options, obstacle: Obstacle) -> Decision:
-    """Its one change to `module` is to write out the nodes in which something fuses."""
+    """Traces the module, runs the patterns, and chooses the matches to fuse.
+
+    Its one change to `module` is to write out the `nn.MultiheadAttention` nodes in which something fuses.
+    """
     patterns, decision = _candidates(module), Decision()
     if not patterns:  # the shadow trace is too slow to run for nothing
         return decision
     expansions = expand(module)
     with fake_tensor.faking(dynamo_graph.fake_mode_of(module.graph)):
         for trace in shadow(module):
-            _decide(list(_find(patterns, trace, options, obstacle, decision.payoff)), trace, decision)
-    settle(expansions, {node for legal in decision.fused for node in legal.nodes})
+            findings = list(_find(patterns, trace, options, obstacle, decision.profitability))
+            _choose_and_record(findings, trace, decision)
+    keep_where_fused(expansions, {node for legal in decision.fused for node in legal.nodes})
     return decision
 
 
-def _decide(findings: list[_Finding], trace: Trace, decision: Decision) -> None:
+def _choose_and_record(findings: list[_Finding], trace: Trace, decision: Decision) -> None:
+    """Chooses among one trace's legal matches, and adds its sites and its rewrite to the decision."""
     chosen = choose([legal for finding in findings for legal in finding.legal])
     taken = set(chosen)
-    concealed: list[Op] = []
+    barriers: list[Op] = []
+    winners = {finding: [legal for legal in finding.legal if legal in taken] for finding in findings}
     replaced = {
-        (f.pattern.name, op) for f in findings for legal in f.legal if legal in taken for op in legal.fusion.replaces
+        (finding.pattern.name, op) for finding in findings for legal in winners[finding] for op in legal.fusion.replaces
     }
     for finding in findings:
         name, source = finding.pattern.name, finding.anchor.source
-        fused = {legal: Site(name, source, None, _detail(legal, finding)) for legal in finding.legal if legal in taken}
-        decision.fused |= fused
-        decision.sites += fused.values()
-        if not fused:
-            concealed += filter(None, [finding.pattern.to_conceal(finding.anchor)])
-        if not fused and (name, finding.anchor) not in replaced:  # or it is a part of a site with another anchor
+        for legal in winners[finding]:
+            decision.fused[legal] = Site(name, source, None, _detail(legal, finding))
+            decision.sites.append(decision.fused[legal])
+        if winners[finding]:
+            continue
+        if barrier := finding.pattern.to_conceal(finding.anchor):
+            barriers.append(barrier)
+        if (name, finding.anchor) not in replaced:  # otherwise it is a part of a site with another anchor
             reason = "it overlaps a larger fusion" if finding.legal else finding.reasons[0]
             decision.sites.append(Site(name, source, reason))
-    if chosen or concealed:
-        decision.rewrites.append((trace, chosen, concealed))
+    if chosen or barriers:
+        decision.rewrites.append(Rewrite(trace, chosen, barriers))
 
 
 def _detail(legal: Legal, finding: _Finding) -> str:
-    """The form that fused, and what keeps it from being more or faster."""
+    """A fused site's text in the report: the form that fused, and what keeps it from being more or faster."""
     detail = legal.fusion.detail
     if finding.reasons:
         detail += f" (the rest was declined: {finding.reasons[0]})"
@@ -116,8 +134,9 @@ def _detail(legal: Legal, finding: _Finding) -> str:
 
 
 def _find(
-    patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obstacle, payoff: Payoff
+    patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obstacle, profitability: Profitability
 ) -> Iterator[_Finding]:
+    """Tries each pattern at each of its anchors, largest match first, and keeps the legal ones and the reasons."""
     context = Context(options.precision or torch_precision(), options.force, options.fallback_random)
     claimed: set[Op] = set()
     for anchor, pattern in itertools.product(trace.ops, patterns):
@@ -128,7 +147,7 @@ def _find(
             try:
                 legal = _accept(attempt(), pattern, trace, options, obstacle)
                 if not options.force:
-                    payoff.require_a_gain(legal.fusion)
+                    profitability.require_gain(legal.fusion)
             except TooSmall as refusal:
                 finding.reasons.insert(0, str(refusal))
                 break
@@ -145,6 +164,7 @@ def _find(
 
 
 def _accept(fusion: Fusion, pattern: Pattern, trace: Trace, options: Options, obstacle: Obstacle) -> Legal:
+    """Raises `Refusal` unless the options, the device and the legality check all allow the fusion."""
     require(pattern.name not in options.disable, "disabled by the option fusepass.disable")
     require(trace.sizes_hold, "an input's `.data` is assigned, after which Dynamo does not guard its dynamic sizes")
     if unsupported := obstacle(fusion.root.value.device, options.interpret):

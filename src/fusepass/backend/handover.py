@@ -1,7 +1,5 @@
 """Hands a rewritten graph to inductor."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -33,26 +31,31 @@ def with_cache_keys(inductor: Any, module: GraphModule, earlier_guards: int) -> 
 def compile_fused(
     module: GraphModule, inputs: Sequence[Any], inductor: Any, options: Options, split: Callable[..., Any] | None = None
 ) -> Callable[..., Any]:
-    """Hands over a graph that calls our ops. `inductor` is used up."""
+    """Compiles a graph that calls our ops. It changes `inductor`'s settings, so that is of no further use.
+
+    `split` is what `join_graph` gave: it cuts the graph for DDP, and has inductor compile each piece.
+    """
     skip_dispatch_in_inductor()
     compiler.add_to_cache_key(inductor, "fusepass", f"{source_hash()} {options}")
     if options.fallback_random:
         # In torch 2.11 this pass moves each draw down to its first user, and a fused op can swap two of them.
         inductor.config.setdefault("reorder_for_locality", False)
-    trains = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)
-    trains = trains or any(_has_history(dynamo_graph.example_value(node)) for node in calls(module))
+    trains = _needs_gradients(module, inputs)
     with compiler.keeping_what_our_ops_save():
         compiled = split(inductor, module, inputs) if split else inductor(module, inputs)
     return first_order_graph(compiled) if trains else compiled
 
 
-def _has_history(value: Any) -> bool:
-    return getattr(value, "grad_fn", None) is not None
+def _needs_gradients(module: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether autograd may record a call of the graph, which can also turn the grad mode on by itself."""
+    if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs):
+        return True
+    return any(getattr(dynamo_graph.example_value(node), "grad_fn", None) is not None for node in calls(module))
 
 
 @functools.cache
 def source_hash() -> str:
-    """Of the whole package, so that no cache outlives an upgrade or an edit."""
+    """A hash of the whole package's source, so that no cached graph outlives an upgrade or an edit."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())

@@ -1,9 +1,9 @@
 """Undoes two kinds of cut that would run through a site, by having Dynamo trace the frame once more.
 
-Both cuts are made before a backend is called, so the first call can only ask for a second.
+They are the graph break at a probe for a package that is not installed, and DDP's split at its buckets. Both are made
+before a backend is called, so the first call can only ask for a second. `answer_package_probes` and `take_over_split`
+say which models need this.
 """
-
-from __future__ import annotations
 
 import importlib.util
 import sys
@@ -14,13 +14,16 @@ from torch.fx import GraphModule
 
 from fusepass._torch import distributed, dynamo
 
-_PROBES = ("find_spec", "Import failure")  # in Dynamo's reason for a graph break
+_PROBES = ("find_spec", "Import failure")  # Dynamo's words for a graph break at a probe for a package
 
 
 def join_graph(module: GraphModule, has_candidates: Callable[[GraphModule], bool]) -> Callable[..., Any] | None:
-    """Call it first in a backend. If DDP wants the graph in pieces, this gives `take_over_split`'s function."""
+    """Makes sure that `module` has neither cut, or else raises Dynamo's signal to start over. Call it first.
+
+    If DDP wants the graph in pieces, this gives the function that cuts and compiles it, for use after the rewrite.
+    """
     notes, ending = dynamo.frame_notes(), dynamo.graph_break()
-    if ending and "probes" not in notes and any(words in ending[1] for words in _PROBES):
+    if ending and "probes" not in notes and any(words in ending.reason for words in _PROBES):
         notes["probes"] = True
         dynamo.answer_package_probes(_is_absent)
         dynamo.trace_again()
@@ -32,6 +35,6 @@ def join_graph(module: GraphModule, has_candidates: Callable[[GraphModule], bool
 
 
 def _is_absent(notes: dict[str, Any], package: Any) -> bool:
-    """Models ask for optional packages in the middle of a forward. The answer is taken to be constant."""
+    """Whether Dynamo may take a package for missing, in a frame with these notes. The answer counts as constant."""
     asked = "probes" in notes and isinstance(package, str) and package.isidentifier()
     return asked and package not in sys.modules and importlib.util.find_spec(package) is None

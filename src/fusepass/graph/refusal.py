@@ -1,6 +1,4 @@
-"""How a match gives up."""
-
-from __future__ import annotations
+"""How a match gives up: it raises `Refusal`, and the driver puts the reason in the report."""
 
 from typing import TypeVar
 
@@ -20,12 +18,13 @@ class FallbackWarning(RuntimeWarning):
 
 
 def require(condition: object, reason: str) -> None:
+    """Declines the site, for this reason, unless the condition holds."""
     if not condition:
         raise Refusal(reason)
 
 
 def found(answer: T | None, reason: str) -> T:
-    """What a query found; its None is a refusal."""
+    """Gives a query's answer, or declines the site if that is None."""
     if answer is None:
         raise Refusal(reason)
     return answer

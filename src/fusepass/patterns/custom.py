@@ -32,7 +32,7 @@ class Expression:
     def __init__(self, term: Term, axes: Sequence[Axis] | None = None) -> None:
         self._term, self._axes = term, tuple(term.axes if axes is None else axes)
         in_place = [earlier for earlier in faithful_history(term) if same_axes(earlier.axes, self._axes)]
-        self._core = in_place[-1] if in_place else None
+        self._core = in_place[-1] if in_place else None  # the earliest form with these very axes
         dtypes = [earlier.value.dtype for earlier in in_place]
         self._roundings = {dtype for dtype in dtypes if torch.promote_types(dtypes[-1], dtype) != dtype}
         self._readings: list[tuple[Op, list[Expression]]] = []  # what the pattern has been told of its parts
@@ -87,6 +87,7 @@ class Expression:
         require(condition, reason)
 
     def _noted(self, op: Op, parts: Any) -> Any:
+        """Notes that the pattern has been shown these parts of it, for `_accounted`, and gives them."""
         self._readings.append((op, [leaf for leaf in pytree.tree_leaves(parts) if isinstance(leaf, Expression)]))
         return parts
 
@@ -126,22 +127,24 @@ def register_pattern(name: str, anchors: str | Iterable[str], match: Match) -> N
     names = list(anchors) if isinstance(anchors, Iterable) and not isinstance(anchors, str) else [anchors]
     if not names:
         raise ValueError("anchors must name at least one ATen op")
-    PATTERNS[name] = Pattern(name, (), frozenset(map(_checked_anchor, names)), partial(_attempts, name, match))
+    checked = frozenset(map(_checked_anchor, names))
+    PATTERNS[name] = Pattern(name, needs=(), anchors=checked, attempts=partial(_attempts, name, match))
 
 
 def _checked_anchor(name: Any) -> str:
+    """The name under which the trace records this ATen op. It is a ValueError if the op never appears there."""
     packet = getattr(torch.ops.aten, name, None) if isinstance(name, str) else None
     if not hasattr(packet, "overloads"):
         raise ValueError(f"an anchor must be the name of an ATen op, such as 'mul', not {name!r}")
     overloads = [getattr(packet, overload) for overload in packet.overloads()]  # type: ignore[union-attr]
-    if all(
-        dispatcher.is_composite(op) for op in overloads if not dispatcher.schema(op).is_mutable
-    ) and not name.endswith("_"):
+    functional = [op for op in overloads if not dispatcher.schema(op).is_mutable]
+    if all(map(dispatcher.is_composite, functional)) and not name.endswith("_"):
         raise ValueError(f"torch runs {name!r} as other ops: name the last, such as 'mm', '_softmax' or 'mul'")
     return name.removesuffix("_")
 
 
 def _attempts(name: str, match: Match, anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
+    """A user's pattern as `Pattern.attempts`: it calls `match` on the first visible form of the anchor's result."""
     for value in downstream(anchor.outputs[0], (), 0):
         if all(map(symbolic.hint, value.shape)):
             result = Expression(Term.of(value))
@@ -153,7 +156,7 @@ def _attempts(name: str, match: Match, anchor: Op, context: Context) -> Iterator
 
 
 def _refuse(name: str, error: Exception) -> Any:
-    """A fault in one pattern costs no other its sites."""
+    """Declines the site for an error in the user's code, with a warning. Other patterns keep their sites."""
     if isinstance(error, Refusal):
         raise error
     logger.debug("the pattern %s failed", name, exc_info=error)
@@ -162,6 +165,7 @@ def _refuse(name: str, error: Exception) -> Any:
 
 
 def _fusion(name: str, result: Expression, answer: Any) -> Fusion:
+    """Turns the answer of a user's `match`, a function and its arguments, into a `Fusion`."""
     if not (isinstance(answer, tuple | list) and answer and callable(answer[0])):
         _refuse(name, TypeError("match must give None, or a tuple of a function and its arguments"))
     function, *arguments = answer
@@ -169,6 +173,7 @@ def _fusion(name: str, result: Expression, answer: Any) -> Fusion:
     accounted = None if any(operand is result for operand in operands) else _accounted(result, operands)
     if accounted is None:
         raise Refusal("the result depends on a tensor that the pattern does not pass to its function")
+    replaces, deduced = accounted
 
     def replacement(*tensors: Tensor) -> Tensor:
         cast = iter([tensor.to(operand.dtype) for tensor, operand in zip(tensors, operands, strict=True)])
@@ -184,9 +189,9 @@ def _fusion(name: str, result: Expression, answer: Any) -> Fusion:
         axes=result._axes,
         function=call,
         operands=[Operand(operand._term, operand._axes, as_is=True) for operand in operands],
-        dtype=min((result.dtype, *(op.outputs[0].dtype for op in accounted[0])), key=lambda dtype: dtype.itemsize),
-        replaces=accounted[0],
-        deduced=accounted[1],
+        dtype=min((result.dtype, *(op.outputs[0].dtype for op in replaces)), key=lambda dtype: dtype.itemsize),
+        replaces=replaces,
+        deduced=deduced,
         detail=getattr(function, "__name__", name),
     )
 
@@ -207,7 +212,7 @@ def _accounted(part: Expression, operands: list[Expression]) -> tuple[list[Op], 
 def _try_out(
     name: str, function: Callable[..., Any], examples: list[Tensor], operands: list[Expression], wanted: Expression
 ) -> None:
-    """On fake tensors. What would fail inside inductor, or lose a gradient, declines instead."""
+    """Runs the user's function on fake tensors, and declines what would fail inside inductor or lose a gradient."""
     differentiable = wanted._term.value.requires_grad
     with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
         tensors = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in examples]

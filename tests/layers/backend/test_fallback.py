@@ -31,7 +31,7 @@ STAGES = {
     "choosing": (driver, "choose"),
     "splicing": (edit, "_splice"),
     "dropping nodes": (edit, "_drop_unused"),
-    "guarding": (profitability.Payoff, "guard"),
+    "guarding": (profitability.Profitability, "guard"),
     "the hand-over": (backend, "compile_fused"),
 }
 

@@ -110,6 +110,6 @@ def test_two_light_matches_beat_the_heavy_one_between_them():
     assert sorted(heaviest_independent_set(nx.path_graph(3), [2, 3, 2])) == [0, 2]
 
 
-def test_a_large_tangle_is_resolved_greedily():
+def test_a_large_component_is_resolved_greedily():
     weights = [1, 2] * 200
     assert sorted(heaviest_independent_set(nx.path_graph(400), weights)) == list(range(1, 400, 2))

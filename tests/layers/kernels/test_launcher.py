@@ -83,7 +83,7 @@ def test_scratch_memory_is_allocated_for_every_launch(any_driver):
     assert "first" in calls[0] and "second" in calls[1]
 
 
-def test_a_loose_number_keeps_only_its_width():
+def test_an_unspecialized_number_keeps_only_its_width():
     numbers = [Unspecialized(1), (16, Unspecialized(16), Unspecialized(-(2**31))), Unspecialized(2**31)]
     assert as_compiled(numbers) == [3, (16, 3, 3), 2**32 + 3]
     assert replaced(numbers, Unspecialized, int) == numbers

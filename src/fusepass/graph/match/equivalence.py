@@ -1,7 +1,5 @@
 """Whether two values are sure to hold the same elements: a model may compute a view, a cast or a mask twice."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,21 +10,25 @@ from fusepass.graph.match.indices import Axis, Digit, Window, atoms
 from fusepass.graph.match.terms import MOVES, Term
 from fusepass.graph.trace.ir import Value
 
+# Ops that give equal results for equal arguments, and that models repeat.
 REPEATABLE = MOVES | {
     "eq", "ne", "lt", "le", "gt", "ge", "logical_not", "bitwise_not", "arange", "add", "sub", "mul", "div",
     "floor_divide", "remainder", "clamp", "clamp_min", "clamp_max", "repeat", "detach",
 }  # fmt: skip
-_DEEPEST = 8
+_DEEPEST = 8  # how many ops back `same` looks
 
 
 def same(a: Any, b: Any, depth: int = _DEEPEST) -> bool:
-    """Of values, numbers or lists of them. Symbolic numbers must be one expression, so it adds no guard."""
+    """Whether two values, numbers or lists of them are sure to be equal: by equal ops on equal arguments.
+
+    Symbolic numbers must be one expression, so this adds no guard.
+    """
     if isinstance(a, tuple | list) and isinstance(b, tuple | list):
         return len(a) == len(b) and all(same(x, y, depth) for x, y in zip(a, b, strict=True))
-    if not isinstance(a, Value) or not isinstance(b, Value):
-        return (
-            not isinstance(a, Value) and not isinstance(b, Value) and symbolic.expression(a) == symbolic.expression(b)
-        )
+    if isinstance(a, Value) != isinstance(b, Value):
+        return False
+    if not isinstance(a, Value):
+        return symbolic.expression(a) == symbolic.expression(b)
     if a is b:
         return True
     if not (depth and a.op.name in REPEATABLE and _alike(a, b)):
@@ -45,17 +47,20 @@ def same_tensor(a: Value, b: Value) -> bool:
 
 
 def _alike(a: Value, b: Value) -> bool:
+    """Whether two values are the same result of the same kind of op, and no opaque node can have changed them."""
     traits = [(v.op.name, v.op.args.keys(), v.op.grad_enabled, v.op.outputs.index(v), v.dtype) for v in (a, b)]
     return traits[0] == traits[1] and not (a.storage.exposed or b.storage.exposed)
 
 
 def same_digit(a: Digit, b: Digit) -> bool:
+    """Whether two digits are one index, or equal slices of equally labelled axes."""
     if not isinstance(a, Window) or not isinstance(b, Window):
         return a is b
     return same((a.size, a.start, a.step), (b.size, b.start, b.step)) and same_axes([a.inner], [b.inner])
 
 
 def same_axes(a: Sequence[Axis], b: Sequence[Axis]) -> bool:
+    """Whether two tensors' axes have the same labels, one by one."""
     pairs = [(atoms(x), atoms(y)) for x, y in zip(a, b, strict=False)]
     return len(a) == len(b) and all(len(x) == len(y) and all(map(same_digit, x, y)) for x, y in pairs)
 
@@ -72,6 +77,6 @@ def faithful_history(term: Term) -> Iterator[Term]:
 
 
 def same_elements(a: Term, b: Term) -> bool:
-    """Views aside, and casts that lose nothing but a float's last bits."""
+    """Whether two terms hold the same element at each index, apart from casts that only round a float."""
     (*_, a), (*_, b) = faithful_history(a), faithful_history(b)
     return same(a.value, b.value) and same_axes(a.axes, b.axes)

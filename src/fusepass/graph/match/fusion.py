@@ -1,6 +1,4 @@
-"""What a pattern gives the driver."""
-
-from __future__ import annotations
+"""What a pattern is to the driver (`Pattern`), what it is told (`Context`), and what it gives back (`Fusion`)."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +14,11 @@ from fusepass.graph.trace.ir import Op, Value
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor for the replacement: `term`, viewed with these `axes`. Every tensor that a match reads is one."""
+    """A tensor for the replacement: `term`, viewed with these `axes`. Every tensor that a match reads is one.
+
+    The pattern only says which axes it wants. If the term is labelled [b, n, (h, d)] and the axes are [b, h, n, d],
+    the replacement splits the last axis and permutes.
+    """
 
     term: Term
     axes: Sequence[Axis]
@@ -33,7 +35,18 @@ class Operand:
 
 @dataclass(frozen=True)
 class Fusion:
-    """`root` equals `function(operands)`, whose result has the given `axes`."""
+    """A match: the claim that `root` equals `function(operands)`, whose result has the given `axes`.
+
+    `function` gets `operands` with a proxy in place of each `Operand`, and calls the fused op. The driver checks that
+    the swap is legal, and gives the result the root's shape and strides. In outline:
+
+        Fusion(
+            root=y, axes=[rows, columns],
+            function=lambda tensors: fused_op(*tensors),
+            operands=[Operand(x, [rows, summed]), Operand(w, [summed, columns])],
+            dtype=y.value.dtype, replaces=[product.op], detail="with a bias",
+        )
+    """
 
     root: Term
     axes: Sequence[Axis]
@@ -41,7 +54,7 @@ class Fusion:
     operands: Any  # `Operand`s and numbers, in any dicts, lists and tuples
     dtype: torch.dtype  # the working precision: nothing in the match may be coarser
     replaces: Sequence[Op]  # the costly ops; if one must still run, the fusion is pointless
-    detail: str
+    detail: str  # for the report
     deduced: Sequence[Term] = ()  # tensors that the model reads and the replacement does not, since it knows them
     partial: bool = False  # it is only a part of the pattern, and another part may fuse beside it
     any_strides: bool = False  # `layout.later_uses` has shown that the result need not have the root's
@@ -68,14 +81,18 @@ def example(tensor: Any) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Context:
+    """What a pattern is told of the compilation. There is one for each trace."""
+
     precision: str  # of fp32 products
-    force: bool
+    force: bool  # thresholds do not apply
     fallback_random: bool  # random numbers must be eager's
     memo: dict[Any, Any] = field(default_factory=dict)  # for what a pattern works out once in a trace
 
 
 @dataclass(frozen=True)
 class Pattern:
+    """A kind of computation to look for: where its matches start, and how to try them."""
+
     name: str
     needs: tuple[frozenset[str], ...]  # a graph is traced only if it calls one name out of each set
     anchors: frozenset[str]  # the ATen ops from which matches start
@@ -86,4 +103,4 @@ class Pattern:
     """
     has_hopper_kernels: bool = False  # in Gluon, which needs a tested release of Triton
     to_conceal: Callable[[Op], Op | None] = lambda anchor: None
-    """For a declined anchor, an op whose inputs inductor's own patterns must not see through."""
+    """For a declined anchor, the op to put a pattern barrier before, if inductor's own patterns must not match it."""

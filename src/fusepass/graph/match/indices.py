@@ -1,7 +1,12 @@
 """Index labels: what runs along each axis of a tensor, in the sense of einsum's letters.
 
-An axis is a tuple of digits, most significant first, so a reshape only moves the brackets. An axis of size 1,
-or one that is broadcast, has none.
+An `Axis` is a tuple of digits, most significant first, as in a number. A digit is an `Index`, which is one letter, or a
+`Window`, which is a slice. An axis of size 1, or one that is broadcast, has no digit. Views only move labels:
+
+    w = v[..., C:]             v: (b,) (n,) (Window(size=2C, start=C, step=1, inner=(h, d)),)
+    x = w.view(B, N, H, D)     w: (b,) (n,) (h, d)
+    y = x.transpose(1, 2)      x: (b,) (n,) (h,) (d,)
+                               y: (b,) (h,) (n,) (d,)     a match starts here, and labels the others backwards
 """
 
 from __future__ import annotations
@@ -19,13 +24,18 @@ from fusepass.graph.trace.ir import Size
 
 @dataclass(eq=False)
 class Index:
+    """One einsum letter, which runs over `size` positions. Indices are compared by identity, and not by size."""
+
     size: Size
     parts: tuple[Index, ...] = ()  # set once a reshape has shown it to be two indices in one
 
 
 @dataclass(eq=False)
 class Window:
-    """Positions `start + step · inner` of an axis of `size`: a slice, or with no inner digits a single position."""
+    """The label of an axis of `size` that is only read at `start + step · inner`.
+
+    That is a slice, or with no inner digits a single position.
+    """
 
     size: Size
     start: Size
@@ -59,20 +69,27 @@ def is_whole(digits: Iterable[Digit]) -> bool:
 
 
 def extent(digits: Iterable[Digit]) -> Size:
+    """The size of the axis that has these digits."""
     return math.prod(digit.size for digit in digits)
 
 
 @dataclass
 class Sizes:
-    """Compares sizes by the values that they have in this call, and keeps what a fusion must then guard."""
+    """Compares the sizes of one match, which may be symbolic, by the values that they have in this call.
+
+    Each comparison that the match relies on is kept in `assumed`. They become guards only if it is taken, so a match
+    that fails costs no recompilation.
+    """
 
     assumed: list[Any] = field(default_factory=list)
 
     @staticmethod
     def hint(size: Size) -> Any:
+        """A size's value in this call. Nothing is assumed."""
         return found(symbolic.hint(size), "a size depends on the data")
 
     def equal(self, a: Size, b: Size) -> bool:
+        """Whether two sizes are equal now. If so, they are assumed to stay equal."""
         if self.hint(a) != self.hint(b):
             return False
         if symbolic.expression(a) != symbolic.expression(b):
@@ -80,6 +97,7 @@ class Sizes:
         return True
 
     def at_most(self, size: Size, limit: int) -> bool:
+        """Whether the size is within the limit now. The answer is assumed to stay the same."""
         self.assumed.append(size <= limit)
         return self.hint(size) <= limit
 
@@ -91,19 +109,24 @@ class Sizes:
         return True
 
     def fixed(self, size: Size) -> Any:
-        """Its present value, for which the graph is then specialised."""
+        """A size's value in this call, for which the graph is then specialized."""
         self.equal(size, self.hint(size))
         return self.hint(size)
 
     def guard(self) -> None:
+        """Turns the assumptions into Dynamo's guards, which taking a SymBool's truth does."""
         for condition in self.assumed:
             bool(condition)
 
     def new_axis(self, size: Size) -> Axis:
+        """The label of an axis that nothing has labelled yet."""
         return () if self.equal(size, 1) else (Index(size),)
 
     def regroup(self, axes: Sequence[Axis], shape: Sequence[Size]) -> tuple[Axis, ...] | None:
-        """The labels of the same elements in `shape`, or None where its axes cut across the digits."""
+        """The labels of the same elements in `shape`, or None where its axes cut across the digits.
+
+        An index that a new axis ends inside is split into two `parts`, for every term that has it.
+        """
         queue = deque(atoms(digit for axis in axes for digit in axis))
         grouped = []
         for size in shape:

@@ -1,7 +1,5 @@
 """Memory orders: the one that a root has in eager, and whether anything after it depends on that."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
@@ -15,6 +13,7 @@ from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import require
 from fusepass.graph.trace.ir import Op, Storage, Value, call_name
 
+# Ops whose result has the same memory order whatever their input's is.
 _ONE_ORDER = CONTRACTIONS | {"native_layer_norm", "_softmax", "_log_softmax", "sum", "mean", "linalg_solve_triangular"}
 _CONTIGUOUS_UP_TO_RANK_3 = frozenset({"convolution", "cat", "constant_pad_nd"})  # above, they keep channels-last
 _ELEMENTWISE = frozenset({"add", "sub", "mul", "div", "copy"})
@@ -26,7 +25,7 @@ _RANDOM_CALLS = frozenset({"dropout", "alpha_dropout", "bernoulli", "normal", "p
 
 
 def memory_order(root: Term, axes: Sequence[Axis]) -> list[int]:
-    """Of `axes`, such that the root is a view of a result in that order."""
+    """The order of `axes` in memory, slowest first, such that the root is a view of a result in that order."""
     by_stride = sorted(zip(root.value.strides, root.axes, strict=True), key=lambda pair: -root.sizes.hint(pair[0]))
     order = indices(digit for _, axis in by_stride for digit in axis)
     place = [min(map(order.index, indices(axis)), default=-1) for axis in axes]
@@ -42,9 +41,10 @@ class Uses:
 
 
 def later_uses(root: Term, eager_random: bool) -> Uses:
-    """An op that is not known to do otherwise is taken to hand its input's order on.
+    """Follows the root's memory order through the rest of the graph, to find what could depend on it.
 
-    Eager draws random numbers in memory order, which matters only if the model must get the same.
+    An op that is not known to do otherwise is taken to hand its input's order on. Eager draws random numbers in memory
+    order, which matters only under `eager_random`, when the model must get the same.
     """
     readers = _STRIDE_READING_CALLS | _RANDOM_CALLS if eager_random else _STRIDE_READING_CALLS
     uses, sizes = Uses(), root.sizes
@@ -68,7 +68,8 @@ def later_uses(root: Term, eager_random: bool) -> Uses:
                 copy = op.outputs[0].storage
                 if copy.writes or copy.exposed or (copy.returned and value.storage in copied_out):
                     uses.observed.add(value.storage)
-                copied_out.update([value.storage] * copy.returned)
+                if copy.returned:
+                    copied_out.add(value.storage)
             elif _takes_anothers_order(op, value, sizes):
                 uses.transposed |= inner is not None and _wide_strides(op.outputs[0], sizes).get(inner) != 1
             elif not _has_fixed_order(op):
@@ -78,17 +79,18 @@ def later_uses(root: Term, eager_random: bool) -> Uses:
 
 
 def _wide_strides(value: Value, sizes: Sizes) -> dict[int, int]:
-    """Of the axes with more than one element, which count from the last, as in broadcasting."""
+    """The strides of the axes with more than one element, by axis. The last is -1, as in broadcasting."""
     axes = enumerate(zip(value.shape, value.strides, strict=False), -len(value.shape))
     return {axis: sizes.hint(stride) for axis, (size, stride) in axes if sizes.hint(size) > 1}
 
 
 def _calls_on(value: Value) -> Iterator[str]:
+    """The names of the calls in Dynamo's graph that get this tensor."""
     return (call_name(user) for handle in value.handles for user in handle.users)
 
 
 def _needs_strides(op: Op, sizes: Sizes) -> bool:
-    """A view that splits axes is possible in any order. One that merges them, or changes the dtype, is not."""
+    """Whether it is a view that only some memory orders allow: one that merges axes, or changes the dtype."""
     if op.name in ("view_as_complex", "view_as_real"):
         return True
     if op.name not in ("view", "_reshape_alias") or call_name(op.node) in _RESHAPING_CALLS:
@@ -99,7 +101,7 @@ def _needs_strides(op: Op, sizes: Sizes) -> bool:
 
 
 def _takes_anothers_order(op: Op, source: Value, sizes: Sizes) -> bool:
-    """An elementwise result has the order of its first operand, unless that leaves it open."""
+    """Whether the op is elementwise, and a first operand other than `source` settles its result's order."""
     if op.name not in _ELEMENTWISE or (first := op.inputs[0]) is source:
         return False
     shape, strides = op.outputs[0].shape, list(_wide_strides(first, sizes).values())
@@ -108,6 +110,7 @@ def _takes_anothers_order(op: Op, source: Value, sizes: Sizes) -> bool:
 
 
 def _has_fixed_order(op: Op) -> bool:
+    """Whether the op's result has one memory order, whatever its inputs have."""
     if op.name == "_to_copy":  # without a new dtype, `to` may give its input back as it is
         return op.args["memory_format"] is torch.contiguous_format and op.outputs[0].dtype != op.inputs[0].dtype
     return op.name in _ONE_ORDER or (op.name in _CONTIGUOUS_UP_TO_RANK_3 and len(op.outputs[0].shape) <= 3)

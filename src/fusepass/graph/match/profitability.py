@@ -5,8 +5,6 @@ symbolic sizes pays. That leaves two versions: in one none is fused, and in the 
 it was compiled with.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Sequence
@@ -19,20 +17,23 @@ from fusepass.graph.refusal import Refusal
 
 
 class TooSmall(Refusal):
-    """No lesser match at the same anchor would pay either."""
+    """A refusal for a site below its threshold. No lesser match at the same anchor would pay either."""
 
 
 class Rule(NamedTuple):
+    """One threshold that a site must reach in order to pay."""
+
     met: Any  # a bool or a SymBool
     text: str  # what the site needs, and what it has at the present sizes
 
 
 def at_least(size: Any, least: Any, unit: str) -> Rule:
+    """The rule that `size` is at least `least`. The report says that the site needs so many `unit`."""
     return Rule(size >= least, f"{symbolic.hint(least):,} {unit}, and there are {symbolic.hint(size):,}")
 
 
 def fields(subject: str, rules: Sequence[Rule], saves_memory: Any = False) -> dict[str, Any]:
-    """Those of a `Fusion` that pays if it meets all the rules, or if it `saves_memory` that few GPUs have."""
+    """The keywords for a `Fusion` that pays if it meets all the rules, or if it `saves_memory` that few GPUs have."""
     if not rules:
         return {}
     missed = next((rule for rule in rules if not symbolic.hint(rule.met)), rules[0])
@@ -41,13 +42,14 @@ def fields(subject: str, rules: Sequence[Rule], saves_memory: Any = False) -> di
 
 
 @dataclass
-class Payoff:
-    """Of one graph's sites."""
+class Profitability:
+    """Declines the sites of one graph that would not pay, and gathers their conditions for the one guard."""
 
-    _pays: list[Any] = field(default_factory=list)
-    _memory: list[Any] = field(default_factory=list)  # of declined sites
+    _pays: list[Any] = field(default_factory=list)  # the symbolic `Fusion.pays` of all sites
+    _memory: list[Any] = field(default_factory=list)  # the symbolic `Fusion.saves_memory` of declined sites
 
-    def require_a_gain(self, fusion: Fusion) -> None:
+    def require_gain(self, fusion: Fusion) -> None:
+        """Raises `TooSmall` if the fusion does not pay at the present sizes, and cannot be needed for its memory."""
         if not fusion.too_small:
             return
         if guarded := symbolic.may_be_guarded(fusion.pays):
@@ -61,6 +63,10 @@ class Payoff:
         raise TooSmall(f"too small to pay: {fusion.too_small}")
 
     def guard(self) -> None:
-        """Call it outside `fake_tensor.faking`. Beside a site that pays, memory alone is worth another compilation."""
-        if functools.reduce(operator.or_, self._pays, False):
+        """Guards whether any site pays. Call it outside `fake_tensor.faking`.
+
+        If one does, it also guards whether a declined site comes to need its memory, which is worth another
+        compilation.
+        """
+        if functools.reduce(operator.or_, self._pays, False):  # taking a SymBool's truth is what guards it
             bool(functools.reduce(operator.or_, self._memory, False))

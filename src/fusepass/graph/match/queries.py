@@ -1,10 +1,8 @@
 """Questions that patterns ask of a term. Each sees through views and casts, and gives None for "it is not that"."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +10,13 @@ from fusepass.graph.match.indices import Axis, Index, indices, is_whole
 from fusepass.graph.match.terms import MOVES, Term
 from fusepass.graph.trace.ir import Op, Value
 
-CONTRACTIONS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
+_CONTRACTION_ARGUMENTS = {  # any addend, the two factors, and any numbers
+    "mm": ("self", "mat2"),
+    "bmm": ("self", "mat2"),
+    "addmm": ("self", "mat1", "mat2", "alpha", "beta"),
+    "baddbmm": ("self", "batch1", "batch2", "alpha", "beta"),
+}
+CONTRACTIONS = frozenset(_CONTRACTION_ARGUMENTS)
 _REORDERINGS = frozenset({"permute", "transpose", "t", "view", "_unsafe_view", "squeeze", "unsqueeze", "clone"})
 
 
@@ -29,6 +33,8 @@ class Contraction:
 
 @dataclass(frozen=True)
 class Linear:
+    """`F.linear(input, weight, bias)`, however it was spelled. `summed` labels the input's channels."""
+
     op: Op
     input: Term
     weight: Term
@@ -48,6 +54,8 @@ class Linear:
 
 @dataclass(frozen=True)
 class LayerNorm:
+    """`F.layer_norm` of `input` over the `normalized` digits."""
+
     op: Op
     input: Term
     normalized: Axis
@@ -64,7 +72,7 @@ class LayerNorm:
 
 @dataclass
 class Product:
-    """A flattened product."""
+    """A tree of products, flattened: all its factors, times the sigmoids of its gates, under its scalings."""
 
     factors: list[Term] = field(default_factory=list)
     gates: list[Term] = field(default_factory=list)  # each stands for its sigmoid
@@ -72,20 +80,18 @@ class Product:
 
 
 def contraction(term: Term) -> Contraction | None:
+    """Reads the term as a matrix product, perhaps with an addend, that no number scales."""
     scaled = scaled_contraction(term)
     return scaled[0] if scaled and scaled[1:] == (1, 1) else None
 
 
 def scaled_contraction(term: Term) -> tuple[Contraction, float, float] | None:
-    """Also the numbers that multiply the sum and the addend."""
+    """Reads the term as beta · addend + alpha · Σ left · right. Gives the contraction, alpha and beta."""
     term = term.core()
     op = term.op
-    if op.name not in CONTRACTIONS:
+    if op.name not in CONTRACTIONS or (bound := op.bind(*_CONTRACTION_ARGUMENTS[op.name])) is None:
         return None
-    names = {"addmm": ("self", "mat1", "mat2"), "baddbmm": ("self", "batch1", "batch2")}.get(op.name, ("self", "mat2"))
-    if (bound := op.bind(*names, *("alpha", "beta") * (len(names) == 3))) is None:
-        return None
-    *addend, left, right = bound[: len(names)]
+    *addend, left, right = bound[:3]
     *batch, rows, columns = term.axes
     if term.sizes.hint(left.shape[-1]) == 0:
         return None
@@ -96,6 +102,7 @@ def scaled_contraction(term: Term) -> tuple[Contraction, float, float] | None:
 
 
 def summands(term: Term) -> tuple[Term, Term] | None:
+    """Reads the term as a sum of two tensors."""
     term = term.core()
     bound = term.op.bind("self", "other") if term.op.name == "add" else None
     if bound is None or not isinstance(bound[1], Value):
@@ -104,7 +111,7 @@ def summands(term: Term) -> tuple[Term, Term] | None:
 
 
 def silu(term: Term) -> Term | None:
-    """Its argument. It may be written out as x · σ(x)."""
+    """Reads the term as silu(x), which may be written out as x · σ(x). Gives x."""
     term = term.core()
     if term.op.name == "silu":
         return term.operand(term.op.args["self"])
@@ -116,7 +123,7 @@ def silu(term: Term) -> Term | None:
 
 
 def linear(term: Term, tokens: Collection[Index]) -> Linear | None:
-    """A layer applied to each of the `tokens` alike: its weight and bias do not depend on them."""
+    """Reads the term as a layer that treats all `tokens` alike: its weight and bias do not depend on them."""
 
     def shared(part: Term) -> bool:
         return not set(part.core().indices) & set(indices(tokens))
@@ -136,6 +143,7 @@ def linear(term: Term, tokens: Collection[Index]) -> Linear | None:
 
 
 def layer_norm(term: Term) -> LayerNorm | None:
+    """Reads the term as the whole result of a layer norm."""
     term = term.core()
     op = term.op
     if op.name != "native_layer_norm" or term.value is not op.outputs[0]:
@@ -150,9 +158,10 @@ def layer_norm(term: Term) -> LayerNorm | None:
 
 
 def product(term: Term, along: Collection[Index] | None = None) -> Product:
-    """Its factors. Numbers are scalings, and so is whatever does not vary `along` the given indices: a mask.
+    """Reads the term as a product. A term that is none is its own one factor.
 
-    Without `along`, any divisor or condition is a scaling too.
+    Numbers are scalings, and so is whatever does not vary `along` the given indices: a mask. Without `along`, any
+    divisor or condition is a scaling too.
     """
     result = Product()
     pending: list[Any] = [term]
@@ -181,9 +190,9 @@ def product(term: Term, along: Collection[Index] | None = None) -> Product:
         elif name == "div" and args and (along is None or constant(args["other"])):
             pending.append(args["self"])
             result.scalings.append(("over", args["other"]))
-        elif (kept := _selection(name, args)) and (along is None or constant(kept[2])):
-            pending.append(kept[0])
-            result.scalings.append(kept[1:])
+        elif (selection := _selection(name, args)) and (along is None or constant(selection.condition)):
+            pending.append(selection.kept)
+            result.scalings.append((selection.how, selection.condition))
         else:
             result.factors.append(factor)
     return result
@@ -199,12 +208,14 @@ _ELEMENTWISE = {
 
 
 def _elementwise(op: Op) -> list[tuple[str, Any]]:
+    """The names and arguments of an op that `product` may look into. Any other has none."""
     names = _ELEMENTWISE.get(op.name, ())
     bound = op.bind(*names) if names else None
     return list(zip(names, bound, strict=True)) if bound else []
 
 
 def _halves(glu: Term) -> tuple[Term, Term]:
+    """The value and the gate of a `glu`, as slices of its input."""
     source, dim = glu.op.args["self"], glu.op.args["dim"]
     halves = []
     for start in (0, glu.value.shape[dim]):
@@ -214,20 +225,26 @@ def _halves(glu: Term) -> tuple[Term, Term]:
     return halves[0], halves[1]
 
 
-def _selection(name: str, args: dict[str, Any]) -> tuple[Term, str, Term] | None:
-    """A choice between a term and zero: the term, and "where" or "unless" which condition."""
+class _Selection(NamedTuple):
+    kept: Term
+    how: str  # "where" or "unless"
+    condition: Term
+
+
+def _selection(name: str, args: dict[str, Any]) -> _Selection | None:
+    """Reads an op as a choice between a term and zero."""
     if name == "masked_fill" and args and is_zero(args["value"]):
-        return args["self"], "unless", args["mask"]
+        return _Selection(args["self"], "unless", args["mask"])
     if name == "where" and args:
         if is_zero(args["other"]):
-            return args["self"], "where", args["condition"]
+            return _Selection(args["self"], "where", args["condition"])
         if is_zero(args["self"]):
-            return args["other"], "unless", args["condition"]
+            return _Selection(args["other"], "unless", args["condition"])
     return None
 
 
 def is_zero(operand: Any) -> bool:
-    """Whether the graph itself says so."""
+    """Whether a number or a term is zero by the way the graph makes it, whatever the inputs are."""
     if not isinstance(operand, Term):
         return isinstance(operand, int | float) and operand == 0
     op = operand.op
@@ -239,9 +256,12 @@ def is_zero(operand: Any) -> bool:
 
 
 def downstream(value: Value, through: Collection[str], depth: int) -> Iterator[Value]:
-    """The first visible form of `value`, and of each result up to `depth` ops of the named kinds after it."""
+    """Walks forward from an anchor's result, and gives the values at which a match could end, nearest first.
+
+    They are the first visible form of `value`, and of each result up to `depth` ops of the kinds in `through` after it.
+    """
     seen = {value}
-    pending = [(value, 0, True)]
+    pending = [(value, 0, True)]  # a value, how many ops lie before it, and whether no form of it has been given yet
     while pending:
         value, steps, unnamed = pending.pop(0)
         if unnamed and value.visible:
@@ -251,9 +271,9 @@ def downstream(value: Value, through: Collection[str], depth: int) -> Iterator[V
             if user.live and (moves or (user.name in through and steps < depth)):
                 fresh = [output for output in user.outputs[: None if moves else 1] if output not in seen]
                 seen.update(fresh)
-                pending += [
-                    (output, steps + (not moves), not moves or (unnamed and not value.visible)) for output in fresh
-                ]
+                # A computing op starts a new result. A view or a cast is one more form of the present one.
+                after = (steps, unnamed and not value.visible) if moves else (steps + 1, True)
+                pending += [(output, *after) for output in fresh]
 
 
 def last_copy(value: Value) -> Value:

@@ -22,6 +22,13 @@ MOVES = RESHAPES | SPLITS | _COPIES | {"permute", "transpose", "t", "slice", "se
 
 @dataclass(frozen=True, eq=False)
 class Term:
+    """A value with a label on each axis, like an operand of an einsum. Patterns read the trace through terms.
+
+    A match starts at its result, with `Term.of`, and walks back. Each step labels the earlier value so that equal
+    labels mean equal positions. If y = x.transpose(0, 1).half() is labelled [i, j], then `core()` is x labelled [j, i].
+    So a pattern compares labels, and need not know how the model spelled its views.
+    """
+
     value: Value
     axes: tuple[Axis, ...]
     sizes: Sizes  # shared by all the terms of one match
@@ -40,14 +47,15 @@ class Term:
 
     @property
     def indices(self) -> tuple[Index, ...]:
+        """All the indices along which it runs."""
         return indices(digit for axis in self.axes for digit in axis)
 
     def labelled(self, value: Value, axes: Sequence[Axis]) -> Term:
-        """An input of this term's op."""
+        """The term for an input of this term's op, with the given labels."""
         return Term(value, tuple(axes), self.sizes, self)
 
     def operand(self, value: Value) -> Term:
-        """An input that is broadcast to this term's shape."""
+        """The term for an input of this term's op that is broadcast to its shape, as by an elementwise op."""
         axes = self.axes[len(self.axes) - len(value.shape) :]
         pairs = zip(axes, value.shape, strict=True)
         return self.labelled(value, [() if self.sizes.equal(size, 1) else axis for axis, size in pairs])
@@ -65,7 +73,7 @@ class Term:
         return last
 
     def leaf(self, working: torch.dtype, usable: Callable[[Term], bool]) -> Term:
-        """The same elements, in a value that Dynamo's graph can name: the nearest that no copy lies behind.
+        """The term that a replacement should read for this one: the nearest visible one that no copy lies behind.
 
         A cast is skipped if it loses nothing, or rounds to the `working` dtype, as the kernels do themselves.
         No copy is skipped for the sake of a term that is not `usable`.

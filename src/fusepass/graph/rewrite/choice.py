@@ -1,7 +1,5 @@
 """Chooses among matches that overlap."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 
@@ -11,7 +9,7 @@ from fusepass.graph.match.terms import MOVES
 from fusepass.graph.rewrite.legality import Legal
 from fusepass.graph.trace.ir import Op
 
-_EXACT_LIMIT = 30  # matches in one tangle, above which the exact search could take too long
+_EXACT_LIMIT = 30  # matches in one connected set of conflicts, above which the exact search could take too long
 
 
 def choose(matches: list[Legal]) -> list[Legal]:
@@ -28,20 +26,24 @@ def choose(matches: list[Legal]) -> list[Legal]:
 
 
 def _weight(match: Legal) -> int:
-    """Squared, so that one fusion beats two that cover the same ops and pass a tensor between them."""
+    """The number of computing ops that it covers, squared.
+
+    So one fusion beats two that cover the same ops and pass a tensor between them.
+    """
     return sum(op.name not in MOVES and bool(op.inputs) for op in match.covered) ** 2
 
 
 def heaviest_independent_set(conflicts: nx.Graph, weights: list[int]) -> list[int]:
+    """The nodes of greatest total weight of which no two conflict. A large component is searched greedily."""
     chosen: list[int] = []
-    for tangle in nx.connected_components(conflicts):
-        if len(tangle) <= _EXACT_LIMIT:
-            compatible = nx.complement(conflicts.subgraph(sorted(tangle)))
-            nx.set_node_attributes(compatible, {number: weights[number] for number in tangle}, "weight")
+    for component in nx.connected_components(conflicts):
+        if len(component) <= _EXACT_LIMIT:
+            compatible = nx.complement(conflicts.subgraph(sorted(component)))
+            nx.set_node_attributes(compatible, {number: weights[number] for number in component}, "weight")
             chosen += nx.max_weight_clique(compatible)[0]
             continue
         blocked: set[int] = set()
-        for number in sorted(tangle, key=lambda number: (-weights[number], number)):
+        for number in sorted(component, key=lambda number: (-weights[number], number)):
             if number not in blocked:
                 chosen.append(number)
                 blocked.update(conflicts[number])

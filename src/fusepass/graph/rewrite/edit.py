@@ -4,8 +4,6 @@ Each goes right after its root and reads only earlier nodes, so the graph cannot
 root's later uses change: whatever else still needs a matched node keeps it.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -17,30 +15,40 @@ from fusepass.graph.trace.ir import PROVENANCE, Op, Storage, Trace, Value
 from fusepass.graph.trace.sharding import unwrapped, wrapped
 
 
-def rewrite(trace: Trace, chosen: list[Legal], concealed: list[Op]) -> None:
-    """`chosen` is in the order of its roots. Call it outside `fake_tensor.faking`, since it adds guards."""
+def rewrite(trace: Trace, chosen: list[Legal], barriers: list[Op]) -> None:
+    """Edits the traced graph: splices in the `chosen` matches, drops what they leave unused, and adds the barriers.
+
+    `chosen` is in the order of its roots. Call it outside `fake_tensor.faking`, since it adds guards.
+    """
     graph = trace.module.graph
-    replaced: dict[fx.Node, fx.Node] = {}
-    prepared: dict[Any, fx.Node] = {}
+    replaced: dict[fx.Node, fx.Node] = {}  # for each root's node so far, the fused result
+    prepared: dict[Any, fx.Node] = {}  # views and copies of operands, by `Replacement.recipe`
     for match in chosen:
         match.fusion.root.sizes.guard()
-        results, target = _splice(match, graph, replaced, prepared), match.replacement.target
-        for root, result in () if target else zip(match.fusion.roots, results, strict=True):
-            _redirect(root.value, result, trace, replaced)
-        for write in match.fusion.writes or [match.fusion.root.op] * bool(target):
+        results = _splice(match, graph, replaced, prepared)
+        writes = match.fusion.writes
+        if match.replacement.target:
+            writes = writes or [match.fusion.root.op]  # the root is then a `copy_`
+        else:
+            for root, result in zip(match.fusion.roots, results, strict=True):
+                _redirect(root.value, result, trace, replaced)
+        for write in writes:
             # An in-place op gives its first argument, and an assignment gives nothing.
             write.node.replace_all_uses_with(write.node.args[0])  # type: ignore[arg-type]
             graph.erase_node(write.node)
     _drop_unused(trace, chosen)
     remaining = set(graph.nodes)
-    for op in {op.node: op for op in concealed if op.node in remaining}.values():
-        _conceal(op)
+    for op in {op.node: op for op in barriers if op.node in remaining}.values():
+        _add_pattern_barrier(op)
     graph.lint()
     trace.module.recompile()
 
 
 def _redirect(root: Value, result: fx.Node, trace: Trace, replaced: dict[fx.Node, fx.Node]) -> None:
-    """After `x.mul_(y)`, later nodes may name the result as `x`, or as what an earlier fusion put in x's place."""
+    """Makes the nodes after the root read the fused result.
+
+    After `x.mul_(y)`, later nodes may name the result as `x`, or as what an earlier fusion put in x's place.
+    """
     end = max(trace.position[root.op.node], trace.position[root.handles[0]])
     for handle in root.handles:
         if trace.position[handle] <= end:
@@ -52,7 +60,10 @@ def _redirect(root: Value, result: fx.Node, trace: Trace, replaced: dict[fx.Node
 def _splice(
     match: Legal, graph: fx.Graph, replaced: dict[fx.Node, fx.Node], prepared: dict[Any, fx.Node]
 ) -> list[fx.Node]:
-    """Layers that make the same copy of one tensor share it: inductor does not do that in inference."""
+    """Copies a replacement's nodes into the graph, right after its root, and gives those of its results.
+
+    Layers that make the same copy of one tensor share it: inductor does not do that in inference.
+    """
     replacement, root = match.replacement, match.fusion.root.value
     provenance = {key: root.op.node.meta[key] for key in PROVENANCE if key in root.op.node.meta}
     copies: dict[fx.Node, fx.Node] = {}
@@ -72,17 +83,19 @@ def _splice(
                 tensors.append(replaced.get(source.handles[0], source.handles[0]))
                 copies[node] = unwrapped(tensors[-1], source, root)
             else:
-                handle, axis = source
-                copies[node] = replaced.get(handle, handle)
-                if axis is not None:
-                    copies[node] = graph.call_method("size", (copies[node], axis))
+                copies[node] = replaced.get(source.node, source.node)
+                if source.axis is not None:
+                    copies[node] = graph.call_method("size", (copies[node], source.axis))
                     dynamo_graph.set_example_value(copies[node], dynamo_graph.example_value(node))
         results = zip(replacement.results, match.fusion.roots, strict=True)
         return [wrapped(copies[result], term.value, tensors) for result, term in results]
 
 
-def _conceal(op: Op) -> None:
-    """Adds an axis to what it reads and drops it again. No pattern of inductor's expects that, and it needs no code."""
+def _add_pattern_barrier(op: Op) -> None:
+    """Keeps inductor's own patterns from matching across an op's inputs, by adding an axis to each and dropping it.
+
+    No pattern of inductor's expects that, and it needs no code.
+    """
     node = op.node
     written = node.args[0] if op in op.outputs[0].storage.writes else None
     for source in node.all_input_nodes:
@@ -97,14 +110,17 @@ def _conceal(op: Op) -> None:
 
 
 def _writes_for_others(op: Op, storage: Storage) -> bool:
-    """A call such as `rms_norm` writes only a temporary of its own."""
+    """Whether the op writes memory that is seen outside its node. `rms_norm` writes only a temporary of its own."""
     if op not in storage.writes:
         return False
     return storage.external or {value.op.node for value in storage.states[0]} != {op.node}
 
 
 def _drop_unused(trace: Trace, chosen: list[Legal]) -> None:
-    """Saves AOTAutograd from tracing them. Dead writes stay here, and go once it has made them functional."""
+    """Erases the matched nodes that nothing uses any more, which saves AOTAutograd from tracing them.
+
+    Dead writes stay here, and go once it has made them functional.
+    """
     writers = {op.node for op in trace.ops for value in op.outputs if _writes_for_others(op, value.storage)}
     values = [value for match in chosen for op in match.covered for value in op.outputs]
     matched = {node for value in values for node in (value.op.node, *value.handles)}

@@ -3,8 +3,6 @@
 The replacement is inserted where the root was computed, and reads its operands there.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +13,7 @@ from fusepass.graph.match.terms import MOVES, Term
 from fusepass.graph.refusal import Refusal, require, require_float
 from fusepass.graph.rewrite.overwriting import check_overwrite
 from fusepass.graph.rewrite.replacement import Replacement, Snapshot
-from fusepass.graph.rewrite.saving import needing_snapshots
+from fusepass.graph.rewrite.snapshots import needing_snapshots
 from fusepass.graph.trace.ir import Op, Trace, Value
 from fusepass.graph.trace.sharding import check_placements
 
@@ -24,22 +22,28 @@ _KEEPING_VALUES = (MOVES - {"_to_copy"}) | {"repeat", "detach"}
 
 @dataclass(eq=False)
 class Legal:
+    """A fusion that has passed `check`, with its replacement built. It may still lose to one that overlaps it."""
+
     fusion: Fusion
     replacement: Replacement
     covered: list[Op]  # everything between the operands and the root, in order
 
     @property
     def claims(self) -> set[Op]:
-        """What no other fusion may replace as well."""
+        """The ops that no other fusion may replace as well."""
         return {*self.fusion.replaces, self.fusion.root.op}
 
     @property
     def nodes(self) -> set[Node]:
-        """Of Dynamo's graph: those that it replaces or reads."""
+        """The nodes of Dynamo's graph that it replaces or reads."""
         return {op.node for op in self.covered} | {leaf.value.handles[0] for leaf in self.replacement.leaves}
 
 
 def check(fusion: Fusion, trace: Trace, snapshot: Snapshot) -> Legal:
+    """Builds the fusion's replacement, and raises `Refusal` unless the graph would behave the same with it.
+
+    `snapshot` is the op that copies a tensor for the backward. It is passed in because this package imports no op.
+    """
     root = fusion.root.value
     require_float(fusion.dtype)
     require(root.plain, "a tensor is of a subclass or not strided")
@@ -47,7 +51,7 @@ def check(fusion: Fusion, trace: Trace, snapshot: Snapshot) -> Legal:
     replacement = Replacement(fusion, trace, {})
     leaves = [leaf.value for leaf in replacement.leaves]
     check_placements([term.value for term in fusion.roots], leaves, bool(replacement.target or fusion.writes))
-    covered = _between([*replacement.leaves, *fusion.deduced], fusion)
+    covered = _covered_ops([*replacement.leaves, *fusion.deduced], fusion)
     _check_values(fusion, leaves, covered)
     _check_window(fusion, replacement, covered, trace)
     if not replacement.target:
@@ -59,15 +63,16 @@ def check(fusion: Fusion, trace: Trace, snapshot: Snapshot) -> Legal:
         replacement = Replacement(fusion, trace, dict.fromkeys(copied, snapshot))
     for term, node in zip(fusion.roots, replacement.results, strict=True):
         result = replacement.evaluate(node)
-        same = replacement.target or (
-            result.dtype == term.value.dtype and replacement.has_layout_of(term.value, result)
-        )
-        require(same, "the fused result would not have eager's shape, dtype and strides")
+        fits = replacement.target or (result.dtype == term.value.dtype and replacement.has_layout(result, term.value))
+        require(fits, "the fused result would not have eager's shape, dtype and strides")
     return Legal(fusion, replacement, covered)
 
 
-def _between(leaves: list[Term], fusion: Fusion) -> list[Op]:
-    """The walk back ends at a read of an operand, not at its value: a residual may also be an intermediate."""
+def _covered_ops(leaves: list[Term], fusion: Fusion) -> list[Op]:
+    """The ops between the operands and the roots, in order.
+
+    The walk back ends at a read of an operand, not at its value: a residual may also be an intermediate.
+    """
     reads = {(leaf.via.op, leaf.value) for leaf in leaves if leaf.via}
     covered, before, writes = {root.op for root in fusion.roots}, fusion.before, set(fusion.writes)
 
@@ -84,15 +89,15 @@ def _between(leaves: list[Term], fusion: Fusion) -> list[Op]:
     pending = list(covered)
     while pending:
         op = pending.pop()
-        fresh = {
-            value.op for value in op.inputs if (op, value) not in reads and not precedes_the_writes(value)
-        } - covered
+        inputs = (value for value in op.inputs if (op, value) not in reads and not precedes_the_writes(value))
+        fresh = {value.op for value in inputs} - covered
         covered |= fresh
         pending += fresh
     return sorted(covered, key=lambda op: op.index)
 
 
 def _check_values(fusion: Fusion, leaves: list[Value], covered: list[Op]) -> None:
+    """Requires one device, and every step in the working dtype or in fp32."""
     together = all(leaf.device == fusion.root.value.device or leaf.is_host_scalar for leaf in leaves)
     require(together, "the operands are on different devices")
     for op in covered:
@@ -104,6 +109,7 @@ def _check_values(fusion: Fusion, leaves: list[Value], covered: list[Op]) -> Non
 
 
 def _check_window(fusion: Fusion, replacement: Replacement, covered: list[Op], trace: Trace) -> None:
+    """Requires that reading the operands at the root, and in its backward, gives what the model's ops read."""
     root = fusion.root.value
     require(len({op.grad_enabled for op in covered if op.inputs}) == 1, "the grad mode changes in the middle")
     if op := trace.opaque_between(covered[0], covered[-1]):
@@ -119,7 +125,7 @@ def _check_window(fusion: Fusion, replacement: Replacement, covered: list[Op], t
 
 
 def _check_fresh(fusion: Fusion, trace: Trace) -> None:
-    """Whether a new tensor can stand for each result."""
+    """Requires that a new tensor can stand for each result."""
     reason = "the result is written into a tensor that exists already"
     for root in (term.value for term in fusion.roots):
         in_a_tuple = len(root.op.outputs) > 1 and root.op.name not in MOVES
@@ -131,7 +137,10 @@ def _check_fresh(fusion: Fusion, trace: Trace) -> None:
 
 
 def _check_escapes(fusion: Fusion, replacement: Replacement, covered: list[Op]) -> None:
-    """Cheap ops may stay for their other users. An alias of the result may not: it would miss later writes."""
+    """Requires that nothing outside the match needs a costly intermediate, or an alias of the result.
+
+    Cheap ops may stay for their other users. An alias of the result may not: it would miss later writes.
+    """
     root, results = fusion.root.value, {term.value for term in fusion.roots}
     # Autograd looks at a view's base after each write. That is only a use if something reads what it saw.
     looks = (user for write in fusion.writes for user in write.outputs[0].users if user.rereads)
@@ -143,6 +152,7 @@ def _check_escapes(fusion: Fusion, replacement: Replacement, covered: list[Op]) 
             return value in results
         return bool(replacement.target) or (user.inputs[0] if user.rereads else value).handles is root.handles
 
+    # For each covered op that must still run, the op outside that needs it.
     kept_by = {leaf.op: root.op for leaf in replacement.leaves if leaf.op in inside}
     for op in reversed(covered):
         for user in (user for value in op.outputs for user in value.users if not gets_the_result(user, value)):
@@ -150,9 +160,6 @@ def _check_escapes(fusion: Fusion, replacement: Replacement, covered: list[Op]) 
                 kept_by[op] = kept_by.get(user, user)
         if op in kept_by and (op in fusion.replaces or any(value.storage is root.storage for value in op.outputs)):
             user = kept_by[op]
-            where = (
-                "is returned, or lives past a graph break"
-                if user.node.op == "output"
-                else f"is also used at {user.source}"
-            )
+            is_returned = user.node.op == "output"
+            where = "is returned, or lives past a graph break" if is_returned else f"is also used at {user.source}"
             raise Refusal(f"an intermediate result {where}")

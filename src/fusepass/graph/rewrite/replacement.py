@@ -1,7 +1,5 @@
 """Builds a fusion's replacement as a small graph of its own, and evaluates it on fake tensors."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -15,38 +13,50 @@ from fusepass.graph.match.fusion import Fusion, Operand
 from fusepass.graph.match.indices import Axis, Digit, Index, Window, atoms, extent, indices
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import require
-from fusepass.graph.trace.ir import Size, Trace, Value
+from fusepass.graph.trace.ir import NumberSource, Size, Trace, Value
 from fusepass.graph.trace.sharding import is_distributed
 
 _PREPARATIONS = ("reshape", "squeeze", "unsqueeze", "permute", "contiguous")
 
 Snapshot = Callable[[Any], Any]  # copies a tensor, by an op that inductor neither drops nor repeats
-Source = Value | tuple[fx.Node, int | None]
-"""What feeds a placeholder: a tensor, or a number given as a node or as one axis of a node's tensor."""
 
 
 def _blank(value: Value) -> torch.Tensor:
+    """An empty fake tensor with the value's layout."""
     return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=value.device)
 
 
-def _called(node: fx.Node, result_of: Callable[[fx.Node], Any]) -> Any:
+def _run_node(node: fx.Node, result_of: Callable[[fx.Node], Any]) -> Any:
+    """Calls a node's target, with `result_of` each of its input nodes."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), result_of)
     return (getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target)(*args, **kwargs)
 
 
 class Replacement:
+    """The graph that is to take a match's place. Dynamo's graph is not touched until `edit.py` copies this into it.
+
+    The graph has three parts, of which the pattern writes only the second:
+
+        x = input_0.reshape(B, N, H, D).permute(0, 2, 1, 3)     each operand, viewed with the axes that it asks for
+        y = fused_op(x, ...)                                    the fusion's `function`
+        y.permute(0, 2, 1, 3).reshape(B, N, H * D)              the result, with the root's shape and strides
+
+    It reads a copy of each operand among the `snapshots`, and gives a copy of each result among them. Building it
+    raises `Refusal` if an operand cannot be viewed as asked.
+    """
+
     def __init__(self, fusion: Fusion, trace: Trace, snapshots: Mapping[Value, Snapshot]) -> None:
         """It reads a copy of each operand among the `snapshots`, and gives a copy of each result among them."""
         self.graph = fx.Graph()
-        self.sources: dict[fx.Node, Source] = {}
-        self.leaves: list[Term] = []
+        self.sources: dict[fx.Node, Value | NumberSource] = {}  # what feeds each placeholder
+        self.leaves: list[Term] = []  # what it reads for each operand
         self.target: Term | None = None  # the leaf that it writes
         self.writes_an_input = False  # as it is, and not through a view
         self._fusion, self._trace, self._sizes = fusion, trace, fusion.root.sizes
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
-        self._inputs: dict[Any, Any] = {}
+        self._inputs: dict[Any, Any] = {}  # a placeholder's proxy, by its value or its sympy expression
         self._snapshots = snapshots
-        self._copies: dict[fx.Node, Any] = {}  # by the placeholder
+        self._copies: dict[fx.Node, Any] = {}  # a snapshot's proxy, by its placeholder
         result = fusion.function(pytree.tree_map(self._argument, fusion.operands))
         results = zip(result if fusion.beside else [result], fusion.roots, strict=True)
         self.results: list[fx.Node] = [(one if self.target else self._as_root(one, root)).node for one, root in results]
@@ -55,7 +65,7 @@ class Replacement:
         """The fake result of `node`. It is also left on each node, where inductor's passes expect one."""
         for step in self.graph.nodes:
             if dynamo_graph.example_value(step) is None:
-                dynamo_graph.set_example_value(step, _called(step, dynamo_graph.example_value))
+                dynamo_graph.set_example_value(step, _run_node(step, dynamo_graph.example_value))
         return dynamo_graph.example_value(node)
 
     def saved_values(self) -> set[Value]:
@@ -65,7 +75,7 @@ class Replacement:
         with torch.inference_mode(False), torch.enable_grad(), autograd.watching_saved_tensors() as saved:
             results |= {node: _blank(value).requires_grad_(value.requires_grad) for node, value in given.items()}
             for node in (node for node in self.graph.nodes if node not in self.sources):
-                results[node] = None if node.target == "copy_" else _called(node, results.__getitem__)
+                results[node] = None if node.target == "copy_" else _run_node(node, results.__getitem__)
             storages = set(map(fake_tensor.storage_key, saved))
         if not self.target:
             given |= {node: root.value for node, root in zip(self.results, self._fusion.roots, strict=True)}
@@ -84,7 +94,8 @@ class Replacement:
         source = self.recipe(node.all_input_nodes[0])
         return source and (source, node.target, str(node.args[1:]))
 
-    def _input(self, key: Any, source: Source, example: Any) -> Any:
+    def _input(self, key: Any, source: Value | NumberSource, example: Any) -> Any:
+        """The placeholder for a tensor or a number of Dynamo's graph, which is added on first use."""
         if key not in self._inputs:
             node = self.graph.placeholder(f"input_{len(self.sources)}")
             dynamo_graph.set_example_value(node, example)
@@ -92,22 +103,23 @@ class Replacement:
         return self._inputs[key]
 
     def _number(self, number: Size) -> Any:
-        """A symbolic number that cannot be made from earlier nodes is fixed at its present value."""
+        """A number as the graph can use it. A symbolic one that earlier nodes cannot give is fixed at its value."""
         if not isinstance(number, torch.SymInt | torch.SymFloat):
             return number
-        made = self._made(symbolic.expression(number))
-        return self._sizes.fixed(number) if made is None else made
+        computed = self._computed(symbolic.expression(number))
+        return self._sizes.fixed(number) if computed is None else computed
 
-    def _made(self, expression: Any) -> Any:
+    def _computed(self, expression: Any) -> Any:
+        """Computes a sympy expression from the numbers and sizes of earlier nodes. None if they do not suffice."""
         if expression.is_Integer:
             return int(expression)
         source, position = self._trace.numbers.get(expression), self._trace.position
         compound = expression.is_Add or expression.is_Mul  # so no replaced op need be kept for its shape
         end = min(position[op.node] for op in (self._fusion.root.op, *(self._fusion.replaces if compound else ())))
-        if source is not None and position[source[0]] < end:
-            example = dynamo_graph.example_value(source[0])
-            return self._input(expression, source, example if source[1] is None else example.shape[source[1]])
-        parts = [self._made(part) for part in expression.args] if compound else [None]
+        if source is not None and position[source.node] < end:
+            example = dynamo_graph.example_value(source.node)
+            return self._input(expression, source, example if source.axis is None else example.shape[source.axis])
+        parts = [self._computed(part) for part in expression.args] if compound else [None]
         if any(part is None for part in parts):
             return None
         return functools.reduce(operator.add if expression.is_Add else operator.mul, parts)
@@ -120,6 +132,7 @@ class Replacement:
         return not self._trace.overwrite(term.value, self._fusion.root.value)
 
     def _argument(self, arg: Any) -> Any:
+        """What the fusion's function gets for one of its operands: a number, or a tensor with the wanted axes."""
         if not isinstance(arg, Operand):
             return self._number(arg)
         if arg.written or arg.as_is:
@@ -159,7 +172,7 @@ class Replacement:
         return leaf
 
     def _reshaped(self, tensor: Any, old: Sequence[Axis], new: Sequence[Axis]) -> Any:
-        """Axes of size 1 come and go by indexing, which needs no symbolic size."""
+        """Regroups the same digits into other axes. Axes of size 1 come and go without a symbolic size."""
         if list(old) == list(new):
             return tensor
         if list(filter(None, old)) != list(filter(None, new)):
@@ -171,6 +184,10 @@ class Replacement:
         return tensor
 
     def _arranged(self, tensor: Any, have: Sequence[Axis], want: Sequence[Axis]) -> Any:
+        """Slices, permutes and reshapes a tensor labelled `have` into one labelled `want`.
+
+        Indices that it does not have are left out, so it has size 1 where it is broadcast.
+        """
         have = [atoms(axis) for axis in have]
         held = indices(digit for axis in have for digit in axis)
         wanted = [tuple(index for index in indices(axis) if index in held) for axis in want]
@@ -178,12 +195,13 @@ class Replacement:
         require(set(order) == set(held), "an operand's axes do not line up with the others'")
         if have == wanted:
             return tensor
-        tensor, digits = self._one_index_an_axis(tensor, have)
+        tensor, digits = self._one_index_per_axis(tensor, have)
         if digits != order:
             tensor = tensor.permute([digits.index(index) for index in order])
         return self._reshaped(tensor, [(index,) for index in order], wanted)
 
-    def _one_index_an_axis(self, tensor: Any, axes: Sequence[Axis]) -> tuple[Any, list[Digit]]:
+    def _one_index_per_axis(self, tensor: Any, axes: Sequence[Axis]) -> tuple[Any, list[Digit]]:
+        """Splits the axes and takes the slices until each axis is one index. Gives the tensor and those indices."""
         digits = [digit for axis in axes for digit in axis]
         tensor = self._reshaped(tensor, axes, [(digit,) for digit in digits])
         if all(isinstance(digit, Index) for digit in digits):
@@ -193,18 +211,19 @@ class Replacement:
                 step = self._sizes.fixed(digit.step)
                 start, end = map(self._number, (digit.start, digit.start + (extent(digit.inner) - 1) * step + 1))
                 tensor = torch.ops.aten.slice.Tensor(tensor, dim, start, end, step)
-        return self._one_index_an_axis(tensor, [atoms(d.inner) if isinstance(d, Window) else (d,) for d in digits])
+        return self._one_index_per_axis(tensor, [atoms(d.inner) if isinstance(d, Window) else (d,) for d in digits])
 
     def _as_root(self, result: Any, term: Term) -> Any:
-        """Later views, and the caller, may depend on eager's memory order."""
+        """Gives a result the root's axes and memory order, on which later views and the caller may depend."""
         result = self._snapshots[term.value](result) if term.value in self._snapshots else result
         root, result = term.value, self._arranged(result, self._fusion.axes, term.axes)
-        if self.has_layout_of(root, self.evaluate(result.node)):
+        if self.has_layout(self.evaluate(result.node), root):
             return result
         order = sorted(range(len(root.shape)), key=lambda dim: -self._sizes.hint(root.strides[dim]))
         return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
-    def has_layout_of(self, root: Value, tensor: torch.Tensor) -> bool:
+    def has_layout(self, tensor: torch.Tensor, root: Value) -> bool:
+        """Whether a fake result has the root's shape, and its strides as far as they matter."""
         sizes = self._sizes
         if tensor.ndim != len(root.shape) or not all(map(sizes.equal, tensor.shape, root.shape)):
             return False

@@ -1,7 +1,5 @@
 """What a call changes in place, where the shadow trace cannot see it by running the call."""
 
-from __future__ import annotations
-
 import inspect
 from collections import defaultdict
 from typing import Any
@@ -20,7 +18,10 @@ RESHAPES = frozenset({
 
 
 def reshaped_in_place(module: GraphModule) -> dict[int, set[Graph]]:
-    """The ids of Dynamo's example values that show only their last layout, and the graphs that change each."""
+    """The ids of the example values that a call such as `unsqueeze_` reshapes, and the graphs that do it.
+
+    Such an example value shows only its last layout.
+    """
     graphs = defaultdict(set)
     for node in calls(module):
         if call_name(node) in RESHAPES and isinstance(example := dynamo_graph.example_value(node), Tensor):
@@ -29,11 +30,11 @@ def reshaped_in_place(module: GraphModule) -> dict[int, set[Graph]]:
 
 
 def written_by(node: Node) -> list[Any]:
-    """The arguments, as Dynamo's example values."""
+    """The arguments that an opaque node may write, as Dynamo's example values."""
     arguments: Any = map_arg((node.args, node.kwargs), dynamo_graph.example_value)
     args, kwargs = arguments
     if schemas := dispatcher.schemas(node.target):
-        return _declared(schemas, args, kwargs)
+        return _declared_writes(schemas, args, kwargs)
     if call_name(node) == dynamo_graph.TRITON_LAUNCH:
         return dynamo_graph.written_by_kernel(kwargs)
     tensors = _tensors(arguments)
@@ -47,7 +48,8 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _declared(schemas: list[Any], args: Any, kwargs: Any) -> list[Any]:
+def _declared_writes(schemas: list[Any], args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that any of the schemas marks as written."""
     return [
         args[at] if at < len(args) else kwargs.get(parameter.name)
         for schema in schemas
@@ -57,6 +59,7 @@ def _declared(schemas: list[Any], args: Any, kwargs: Any) -> list[Any]:
 
 
 def _is_foreign(function: Any) -> bool:
+    """Whether it is a Python function from outside torch."""
     return inspect.isfunction(function) and str(function.__module__).partition(".")[0] != "torch"
 
 
@@ -69,7 +72,7 @@ def written_in_backward(arguments: Any, result: Any, first: int) -> set[int]:
     nodes = [node for node in autograd.nodes_since(first, results) if _is_custom(node)]
     if not nodes or not all(map(fake_tensor.is_plain, inputs + results)):
         return set()
-    keys, watcher = set(map(fake_tensor.storage_key, inputs)), _Watcher(inputs)
+    keys, watcher = set(map(fake_tensor.storage_key, inputs)), _WriteWatcher(inputs)
     try:
         with torch.no_grad(), watcher:
             for node in nodes:
@@ -84,7 +87,9 @@ def _is_custom(node: Any) -> bool:
     return isinstance(node, BackwardCFunction) or "CppNode" in node.name()
 
 
-class _Watcher(dispatcher.TorchDispatchMode):
+class _WriteWatcher(dispatcher.TorchDispatchMode):
+    """Collects the keys of the storages that the ops inside write."""
+
     def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
         self.inputs = inputs
@@ -94,5 +99,6 @@ class _Watcher(dispatcher.TorchDispatchMode):
         kwargs = kwargs or {}
         if func.overloadpacket.__name__ in RESHAPES and any(args[0] is tensor for tensor in self.inputs):
             raise RuntimeError("the rest of the trace needs this input as it is")
-        self.written.update(map(fake_tensor.storage_key, _tensors(_declared(dispatcher.schemas(func), args, kwargs))))
+        targets = _tensors(_declared_writes(dispatcher.schemas(func), args, kwargs))
+        self.written.update(map(fake_tensor.storage_key, targets))
         return func(*args, **kwargs)

@@ -1,9 +1,8 @@
 """Writes out `nn.MultiheadAttention`, which is one node in Dynamo's graph, so that a match can end inside it.
 
-The node stays in the graph, unused, until it is known whether anything in its expansion fuses.
+Without this, the attention of SigLIP's pooling head and the cross-attention of Mask2Former's decoder do not fuse. The
+node stays in the graph, unused, until it is known whether anything in its expansion fuses.
 """
-
-from __future__ import annotations
 
 import inspect
 import math
@@ -26,12 +25,14 @@ UNEVALUATED = "fusepass_unevaluated"  # in a node's meta: the shadow has to work
 
 @dataclass
 class Expansion:
+    """A call of `multi_head_attention_forward`, and the nodes that compute the same step by step."""
+
     original: fx.Node
     nodes: list[fx.Node]
     results: dict[fx.Node, fx.Node]  # for each `getitem` of the original, what stands for it
 
 
-def settle(expansions: list[Expansion], fused: Collection[fx.Node]) -> None:
+def keep_where_fused(expansions: list[Expansion], fused: Collection[fx.Node]) -> None:
     """Keeps each expansion that has a fused node, and the original of every other."""
     for expansion in reversed(expansions):
         keeps = any(node in fused for node in expansion.nodes)
@@ -45,7 +46,7 @@ def settle(expansions: list[Expansion], fused: Collection[fx.Node]) -> None:
 
 
 def expand(module: fx.GraphModule) -> list[Expansion]:
-    """Without `need_weights` the call is one of SDPA, and is left as it is."""
+    """Writes out each call that computes its weights. Without `need_weights` it calls SDPA, and is left as it is."""
     expansions, reshaped = [], reshaped_in_place(module)
     for node in (node for node in calls(module) if node.target is F.multi_head_attention_forward):
         bound = inspect.signature(F.multi_head_attention_forward).bind(*node.args, **node.kwargs)
@@ -54,24 +55,25 @@ def expand(module: fx.GraphModule) -> list[Expansion]:
         sized = all(isinstance(given[name], int) for name in ("embed_dim_to_check", "num_heads"))
         unpacked = all(user.target is operator.getitem for user in node.users)
         plain = fake_tensor.is_plain(dynamo_graph.example_value(node)[0])
-        known = not any(
-            id(dynamo_graph.example_value(near)) in reshaped for near in (*node.all_input_nodes, *node.users)
-        )
+        neighbours = *node.all_input_nodes, *node.users
+        known = not any(id(dynamo_graph.example_value(near)) in reshaped for near in neighbours)
         if given["need_weights"] is True and sized and unpacked and plain and known:
             expansions.append(_expansion(node, given))
     return expansions
 
 
 def _expansion(node: fx.Node, given: dict[str, Any]) -> Expansion:
+    """Inserts the written-out nodes after the call, and moves the call's users over to them."""
     graph, following = node.graph, node.next
     tracer = fx.proxy.GraphAppendingTracer(graph)
     proxies: dict[fx.Node, Any] = {source: fx.Proxy(source, tracer) for source in node.all_input_nodes}
     with graph.inserting_before(following):
-        outputs = _attend(SimpleNamespace(**fx.map_arg(given, proxies.__getitem__)))
-    nodes: list[fx.Node] = []
-    while (new := (nodes or [node])[-1].next) is not following:
+        outputs = _written_out(SimpleNamespace(**fx.map_arg(given, proxies.__getitem__)))
+    nodes, new = [], node.next
+    while new is not following:
         new.meta = {key: node.meta[key] for key in PROVENANCE if key in node.meta} | {UNEVALUATED: True}
         nodes.append(new)
+        new = new.next
     results = {user: outputs[user.args[1]].node for user in node.users}  # type: ignore[index]
     for old, new in results.items():
         dynamo_graph.set_example_value(new, dynamo_graph.example_value(old))  # the next expansion may ask for its rank
@@ -79,8 +81,8 @@ def _expansion(node: fx.Node, given: dict[str, Any]) -> Expansion:
     return Expansion(node, nodes, results)
 
 
-def _attend(call: Any) -> tuple[Any, Any]:
-    """The result and the weights. The inputs are [L, B, E] or [L, E], and Dynamo has checked their shapes."""
+def _written_out(call: Any) -> tuple[Any, Any]:
+    """The call's result and weights, on proxies. The inputs are [L, B, E] or [L, E], as Dynamo has checked."""
     heads = call.num_heads
     q, k, v = (x.unflatten(-1, (heads, -1)).movedim(0, -2) for x in _projections(call))
     batched = dynamo_graph.example_value(call.query.node).ndim == 3
@@ -108,6 +110,8 @@ def _attend(call: Any) -> tuple[Any, Any]:
 
 
 def _projections(call: Any) -> list[Any]:
+    """q, k and v, each [L, B, E] or [L, E], with the rows of `bias_k` and `bias_v` appended."""
+
     def thirds(tensor: Any, dim: int = 0) -> list[Any]:
         return [tensor.narrow(dim, at * call.embed_dim_to_check, call.embed_dim_to_check) for at in range(3)]
 
@@ -126,6 +130,7 @@ def _projections(call: Any) -> list[Any]:
 
 
 def _additive(mask: Any, query: Any) -> Any:
+    """A mask as a bias of the scores: a boolean one becomes -inf where it is true."""
     if dynamo_graph.example_value(mask.node).is_floating_point():
         return mask
     return torch.zeros_like(mask, dtype=dynamo_graph.example_value(query.node).dtype).masked_fill(mask, -math.inf)

@@ -1,9 +1,7 @@
-"""Runs Dynamo's graph once on its fake tensors, and records the ATen ops behind every node.
+"""Makes the shadow trace: runs Dynamo's graph once on fake tensors, and records the ATen ops behind every node.
 
 There casts are explicit, einsum, matmul and linear are all mm or bmm, and layer_norm and softmax are whole.
 """
-
-from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Iterator
@@ -16,7 +14,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from fusepass._torch import autograd, dispatcher, distributed, dynamo_graph, fake_tensor, pytree, symbolic
 from fusepass.graph.trace.effects import reshaped_in_place, written_by, written_in_backward
 from fusepass.graph.trace.expansion import UNEVALUATED
-from fusepass.graph.trace.ir import Op, Storage, Trace, Value, call_name, calls
+from fusepass.graph.trace.ir import NumberSource, Op, Storage, Trace, Value, call_name, calls
 from fusepass.graph.trace.sharding import is_boundary
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -36,19 +34,22 @@ def shadow(module: GraphModule) -> list[Trace]:
 
 
 def called_names(module: GraphModule) -> set[str]:
+    """The `call_name` of everything that the module calls."""
     return set(map(call_name, calls(module)))
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
+    """The tensors in a nested container, with this rank's shard for a DTensor."""
     return [distributed.local_shard(leaf) for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _keys(argument: Any) -> set[int]:
+def _storage_keys(argument: Any) -> set[int]:
+    """The keys of the storages behind a node's argument, in Dynamo's example values."""
     return set(map(fake_tensor.storage_key, _tensors(map_arg(argument, dynamo_graph.example_value))))
 
 
 def _follow_history(ours: torch.Tensor, theirs: torch.Tensor) -> None:
-    """A write that we did not run may have made the tensor, and its other views, need a gradient."""
+    """Makes our tensor and its views need a gradient, if a write that we did not run made Dynamo's need one."""
     if theirs.requires_grad and not ours.requires_grad and not ours.is_inference():
         with torch.enable_grad():
             base = ours if (base := autograd.base_of(ours)) is None else base
@@ -62,6 +63,7 @@ def _autocast_depth() -> int:
 
 @contextmanager
 def _modes_restored() -> Iterator[None]:
+    """Puts the grad mode and the autocast state back afterwards, since the graph's nodes switch them."""
     autocast = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
     cache, depth = torch.is_autocast_cache_enabled(), _autocast_depth()
     try:
@@ -77,36 +79,45 @@ def _modes_restored() -> Iterator[None]:
 
 
 class _Shadow(dispatcher.TorchDispatchMode):
+    """Builds the `Trace` of one graph: it evaluates the nodes in order, and as a dispatch mode sees their ATen ops.
+
+    There are two fake tensors for most nodes. "Theirs" is Dynamo's example value, which shows the tensor as it was at
+    the end of the graph. "Ours" comes from running the node again.
+    """
+
     def __init__(self, module: GraphModule, reshaped: dict[int, set[Graph]]) -> None:
         super().__init__()
         self.reshaped = reshaped
         self.trace = Trace(module)
-        self.inner_traces: list[Trace] = []
-        self.results: dict[Node, Any] = {}
-        self.latest: dict[int, tuple[torch.Tensor, Value]] = {}  # by id; holding the tensor keeps its id taken
-        self.storages: dict[int, Storage] = {}
+        self.inner_traces: list[Trace] = []  # of checkpointed regions
+        self.results: dict[Node, Any] = {}  # our own fake tensors, or Dynamo's where a node is not run
+        self.latest: dict[int, Value] = {}  # for each tensor object, by its id
+        self.tensors: list[torch.Tensor] = []  # held so that no id is used twice
+        self.storages: dict[int, Storage] = {}  # by storage key
         self.bodies: dict[GraphModule, set[int]] = {}  # with the storage keys that each writes
         self.written: list[torch.Tensor] = []  # by the present node
-        self.node: Node
+        self.node: Node  # the present one
 
     def run(self) -> list[Trace]:
-        self.trace.forward_mode = autograd.in_forward_mode() or dynamo_graph.MAKE_DUAL in called_names(
-            self.trace.module
-        )
+        trace, graph = self.trace, self.trace.module.graph
+        trace.forward_mode = autograd.in_forward_mode() or dynamo_graph.MAKE_DUAL in called_names(trace.module)
         with autograd.watching_saved_tensors() as saved:
-            for position, node in enumerate(self.trace.module.graph.nodes):
-                self.node, self.trace.position[node], earlier = node, position, len(saved)
+            for position, node in enumerate(graph.nodes):
+                self.node, trace.position[node] = node, position
+                saved_before = len(saved)
                 self.results[node] = self._evaluate(node)
                 self._name_result(node)
-                known = (self.latest.get(id(tensor)) for tensor in _tensors(saved[earlier:]))
-                self.trace.saved[node] = [value for _, value in filter(None, known)]
+                saved_ids = map(id, _tensors(saved[saved_before:]))
+                trace.saved[node] = [self.latest[key] for key in saved_ids if key in self.latest]
         self._mark_live()
-        if any(map(dynamo_graph.has_unguarded_sizes, self.trace.module.graph.find_nodes(op="placeholder"))):
-            for trace in (self.trace, *self.inner_traces):
-                trace.sizes_hold = False
-        return [self.trace, *self.inner_traces]
+        traces = [trace, *self.inner_traces]
+        if any(map(dynamo_graph.has_unguarded_sizes, graph.find_nodes(op="placeholder"))):
+            for each in traces:
+                each.sizes_hold = False
+        return traces
 
     def _evaluate(self, node: Node) -> Any:
+        """Gives a node's result, and records its ops. A node that cannot be run safely becomes one opaque op."""
         example, name = dynamo_graph.example_value(node), call_name(node)
         args, kwargs = map_arg((node.args, node.kwargs), self.results.__getitem__)
         if node.op in ("placeholder", "get_attr"):
@@ -146,12 +157,16 @@ class _Shadow(dispatcher.TorchDispatchMode):
         return self._opaque(node, example, _tensors((args, kwargs)), self._written_by(node))
 
     def _knows_layout(self, node: Node) -> bool:
-        """Whether its result is our own tensor, and we run every call that reshapes it in place."""
+        """Whether we know the present layout of its result.
+
+        If that is ever reshaped in place, it must be our own tensor, and we must run every call that reshapes it.
+        """
         example = dynamo_graph.example_value(node)
         graphs = self.reshaped.get(id(example))
         return not graphs or (self.results[node] is not example and graphs == {node.graph})
 
     def _run(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """Runs a node and records its ops. If its backward writes an input, an opaque op follows them."""
         first = autograd.next_node_number()
         with self:
             result = self._call(node, args, kwargs)
@@ -161,7 +176,7 @@ class _Shadow(dispatcher.TorchDispatchMode):
         return self._opaque(node, result, _tensors((args, kwargs)), written) if written else result
 
     def _written_by(self, node: Node) -> set[int]:
-        """The keys of Dynamo's storages. A custom function's bodies include its backward."""
+        """The keys of Dynamo's storages that an opaque node may write. A custom function's backward counts too."""
         attributes = (source.target for source in node.all_input_nodes if source.op == "get_attr")
         parts = (getattr(self.trace.module, str(name), None) for name in attributes)
         if bodies := [part for part in parts if isinstance(part, GraphModule)]:
@@ -169,6 +184,7 @@ class _Shadow(dispatcher.TorchDispatchMode):
         return set(map(fake_tensor.storage_key, _tensors(written_by(node))))
 
     def _written_in(self, body: GraphModule, node: Node) -> set[int]:
+        """The keys of the storages that one of a node's bodies writes, as a trace of that body shows."""
         name = call_name(node)
         reshaping = (self.reshaped.get(id(dynamo_graph.example_value(source)), ()) for source in node.all_input_nodes)
         if name == dynamo_graph.CUSTOM_FUNCTION and any(body.graph in graphs for graphs in reshaping):
@@ -176,18 +192,18 @@ class _Shadow(dispatcher.TorchDispatchMode):
         if body not in self.bodies:
             inner = _Shadow(body, self.reshaped)
             inner.trace.is_recomputed = True
-            with (
-                _modes_restored(),
-                torch.set_grad_enabled(name != dynamo_graph.CUSTOM_FUNCTION and torch.is_grad_enabled()),
-            ):
+            grad_enabled = name != dynamo_graph.CUSTOM_FUNCTION and torch.is_grad_enabled()
+            with _modes_restored(), torch.set_grad_enabled(grad_enabled):
                 traces = inner.run()
-            self.inner_traces += traces if name in dynamo_graph.CHECKPOINTS else []
+            if name in dynamo_graph.CHECKPOINTS:
+                self.inner_traces += traces
             self.bodies[body] = {key for key, storage in inner.storages.items() if storage.writes}
         if name != dynamo_graph.REGION:
             return self.bodies[body]
         # Its calls share one body, whose example values are those of the first.
         pairs = zip(body.graph.find_nodes(op="placeholder"), node.args[2:], strict=True)
-        return {key for inside, given in pairs if _keys(inside) & self.bodies[body] for key in _keys(given)}
+        written = [given for inside, given in pairs if _storage_keys(inside) & self.bodies[body]]
+        return _storage_keys(written)
 
     @staticmethod
     def _call(node: Node, args: Any, kwargs: Any) -> Any:
@@ -197,19 +213,23 @@ class _Shadow(dispatcher.TorchDispatchMode):
         return node.target(*args, **kwargs)
 
     def _boundary(self, result: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
-        """A value of its own, even where the shard is the same tensor object, by an op that no query sees through."""
+        """Records a DTensor's making, unwrapping or redistribution as an op that no query sees through.
+
+        The result gets a value of its own, even where the shard is the same tensor object.
+        """
         result = torch.ops.aten.alias.default(result)
         self._new_value(distributed.local_shard(result), self._new_op(inputs))
         return result
 
     @staticmethod
     def _is_metadata(example: Any) -> bool:
+        """Whether a result is only numbers, such as a size or a shape."""
         leaves = example if isinstance(example, tuple | list) else [example]
         return bool(leaves) and all(isinstance(leaf, (*_SYMBOLIC, int, float)) for leaf in leaves)
 
     @staticmethod
     def _can_run(node: Node, example: Any) -> bool:
-        """Whatever else a node without a tensor result does, it must not happen an extra time."""
+        """Whether a node may be run once more. One that gives no tensor is there for a side effect, and may not."""
         if node.op == "call_module" or isinstance(node.target, dispatcher.HigherOrderOperator):
             return False
         tensors = _tensors(example)
@@ -218,7 +238,10 @@ class _Shadow(dispatcher.TorchDispatchMode):
         return bool(tensors) or call_name(node) in ("setitem", "__setitem__")
 
     def _opaque(self, node: Node, example: Any, inputs: list[torch.Tensor], written: Collection[int] = ()) -> Any:
-        """Takes Dynamo's word for the result, and for which inputs it aliases. `written` are storage keys."""
+        """Records a node as one op that may do anything. `written` are the keys of the storages that it writes.
+
+        Dynamo's word is taken for the result, and for which inputs it aliases.
+        """
         op = self._new_op(inputs)
         op.opaque = op.live = True
         self.trace.opaque.append(op)
@@ -226,9 +249,8 @@ class _Shadow(dispatcher.TorchDispatchMode):
             value.storage.exposed = True
         targets = []
         for source in node.all_input_nodes:
-            for theirs, ours in zip(
-                _tensors(dynamo_graph.example_value(source)), _tensors(self.results[source]), strict=False
-            ):
+            examples = _tensors(dynamo_graph.example_value(source))
+            for theirs, ours in zip(examples, _tensors(self.results[source]), strict=False):
                 self.storages[fake_tensor.storage_key(theirs)] = self._storage(ours)
                 if fake_tensor.storage_key(theirs) in written or fake_tensor.storage_key(ours) in written:
                     targets.append(ours)
@@ -237,6 +259,7 @@ class _Shadow(dispatcher.TorchDispatchMode):
         return example
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Runs one ATen op of the present node, and records it."""
         if distributed.dtensor_type() in types:
             return NotImplemented  # it then calls us with the ops on its shard
         kwargs = kwargs or {}
@@ -245,10 +268,8 @@ class _Shadow(dispatcher.TorchDispatchMode):
             with self:
                 return func.decompose(*args, **kwargs)
         parameters = dispatcher.schema(func).arguments
-        defaults = {
-            parameter.name: parameter.default_value for parameter in parameters if parameter.has_default_value()
-        }
-        given = {**defaults, **dict(zip((parameter.name for parameter in parameters), args, strict=False)), **kwargs}
+        defaults = {p.name: p.default_value for p in parameters if p.has_default_value()}
+        given = {**defaults, **dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
         written = [p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write]
         name = func.overloadpacket.__name__
         bound = pytree.tree_map(lambda leaf: self._read(leaf) if isinstance(leaf, torch.Tensor) else leaf, given)
@@ -267,7 +288,7 @@ class _Shadow(dispatcher.TorchDispatchMode):
         return result
 
     def _record(self, op: Op, result: Any, targets: list[torch.Tensor], left: Collection[Storage] = ()) -> None:
-        """Its writes and its outputs. `left` are the storages that the targets had before."""
+        """Notes an op's writes and its outputs. `left` are the storages that the targets had before."""
         for storage in {*left, *map(self._storage, targets)}:
             storage.writes.append(op)
         for tensor in {id(tensor): tensor for tensor in _tensors(result) + targets}.values():
@@ -289,19 +310,21 @@ class _Shadow(dispatcher.TorchDispatchMode):
 
     def _new_value(self, tensor: torch.Tensor, op: Op) -> Value:
         plain, storage = fake_tensor.is_plain(tensor), self._storage(tensor)
-        handles = self.latest[id(tensor)][1].handles if id(tensor) in self.latest else []
+        handles = self.latest[id(tensor)].handles if id(tensor) in self.latest else []
         shape, strides = tuple(tensor.shape), tensor.stride() if plain else (0,) * tensor.ndim
         layout = shape, strides, tensor.storage_offset() if plain else 0
         value = Value(*layout, tensor.dtype, tensor.device, plain, storage, op, len(storage.writes), handles)
-        self.latest[id(tensor)] = tensor, value
+        self.latest[id(tensor)] = value
+        self.tensors.append(tensor)
         op.outputs.append(value)
         storage.states[value.writes_seen].append(value)
         return value
 
     def _read(self, tensor: torch.Tensor) -> Value:
+        """The value that a tensor holds now. It is a new one if the storage was written through another view."""
         if id(tensor) not in self.latest:
             return self._new_value(tensor, self._append([]))
-        value = self.latest[id(tensor)][1]
+        value = self.latest[id(tensor)]
         missed = value.storage.writes[value.writes_seen :]
         if missed:
             written = [output for write in missed for output in write.outputs if output.storage is value.storage]
@@ -311,9 +334,10 @@ class _Shadow(dispatcher.TorchDispatchMode):
         return value
 
     def _name_result(self, node: Node) -> None:
+        """Notes what Dynamo's graph can name by this node: its result, and the symbolic sizes of that."""
         while self.written:  # autograd has only now seen the write, and an assignment has no result
             tensor = self.written.pop()
-            value = self.latest[id(tensor)][1]
+            value = self.latest[id(tensor)]
             value.requires_grad = tensor.requires_grad
             value.visible |= value.op.opaque and bool(value.handles)
         result = self.results[node]
@@ -323,11 +347,12 @@ class _Shadow(dispatcher.TorchDispatchMode):
             value.visible, value.requires_grad = True, result.requires_grad
             for axis, size in enumerate(result.shape):
                 if isinstance(size, torch.SymInt) and id(dynamo_graph.example_value(node)) not in self.reshaped:
-                    self.trace.numbers.setdefault(symbolic.expression(size), (node, axis))
+                    self.trace.numbers.setdefault(symbolic.expression(size), NumberSource(node, axis))
         elif isinstance(result, torch.SymInt | torch.SymFloat):
-            self.trace.numbers.setdefault(symbolic.expression(result), (node, None))
+            self.trace.numbers.setdefault(symbolic.expression(result), NumberSource(node))
 
     def _mark_live(self) -> None:
+        """Marks the ops on which the graph's results, or its writes to the caller's tensors, depend."""
         for op in reversed(self.trace.ops):
             escapes = any(value.storage.external and op in value.storage.writes for value in op.outputs)
             op.live = op.live or escapes or any(user.live for value in op.outputs for user in value.users)

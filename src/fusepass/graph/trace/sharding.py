@@ -4,8 +4,6 @@ No pattern sees through a collective, and a match is thus exactly what eager com
 get right is the gradients: a replicated operand of a sharded result gets a partial sum from each rank.
 """
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Sequence
@@ -22,25 +20,26 @@ _NEARBY = 48  # ops; more than a site has
 
 
 def is_distributed(node: fx.Node) -> bool:
-    return any(
-        isinstance(leaf, distributed.dtensor_type()) for leaf in pytree.tree_leaves(dynamo_graph.example_value(node))
-    )
+    """Whether a node gives a DTensor."""
+    leaves = pytree.tree_leaves(dynamo_graph.example_value(node))
+    return any(isinstance(leaf, distributed.dtensor_type()) for leaf in leaves)
 
 
 def is_boundary(node: fx.Node) -> bool:
     """Whether it makes, unwraps or redistributes a DTensor. Its backward may communicate even if it does not."""
     if not distributed.dtensor_type() or not isinstance(dynamo_graph.example_value(node), torch.Tensor):
         return False
-    if node.target is operator.getitem and isinstance(
-        dynamo_graph.example_value(node.all_input_nodes[0]), tuple | list
-    ):
+    is_item = node.target is operator.getitem
+    if is_item and isinstance(dynamo_graph.example_value(node.all_input_nodes[0]), tuple | list):
         return False  # it only picks a piece, and there may be thousands to look through
     return "redistribute" in str(node.target) or is_distributed(node) != any(map(is_distributed, node.all_input_nodes))
 
 
 def collective_before(anchor: Op) -> str:
-    """What to add to a refusal, since a pattern cannot tell why it has lost the trail."""
-    ops = [anchor] * is_distributed(anchor.node)
+    """Words to add to a refusal if a collective comes shortly before the anchor. No pattern can tell that itself."""
+    if not is_distributed(anchor.node):
+        return ""
+    ops = [anchor]
     for op in itertools.islice(ops, _NEARBY):  # the list grows
         if op.communicates:
             return f"; DTensor moves data between ranks at {op.source}, and no site reaches across that"
@@ -48,24 +47,27 @@ def collective_before(anchor: Op) -> str:
     return ""
 
 
-def _whole(value: Value) -> Any:
+def _dtensor_of(value: Value) -> Any:
     """The DTensor of which it is the shard, or None."""
-    return dynamo_graph.example_value(value.handles[0]) if value.handles and is_distributed(value.handles[0]) else None
+    is_shard = value.handles and is_distributed(value.handles[0])
+    return dynamo_graph.example_value(value.handles[0]) if is_shard else None
 
 
 def _sharded_dims(tensor: Any) -> tuple[int | None, ...]:
-    """For each axis of its mesh; None where it is replicated."""
+    """For each axis of a DTensor's mesh, the dimension that is sharded along it; None where it is replicated."""
     return tuple(placement.dim if placement.is_shard() else None for placement in tensor.placements)
 
 
 def check_placements(roots: Sequence[Value], leaves: Sequence[Value], writes: bool) -> None:
-    results, operands = ([tensor for tensor in map(_whole, values) if tensor is not None] for values in (roots, leaves))
+    """Declines a site on DTensors unless each rank can compute its shard of the results from its own shards."""
+    results = [tensor for tensor in map(_dtensor_of, roots) if tensor is not None]
+    operands = [tensor for tensor in map(_dtensor_of, leaves) if tensor is not None]
     if not results and not operands:
         return
     from torch.distributed.tensor import Replicate, Shard
 
     require(not writes, "it writes into a DTensor")
-    plain = [leaf for leaf in leaves if _whole(leaf) is None]
+    plain = [leaf for leaf in leaves if _dtensor_of(leaf) is None]
     together = len(results) == len(roots) and operands and not any(leaf.requires_grad for leaf in plain)
     require(together, "it mixes DTensors and plain tensors")
     mesh = results[0].device_mesh
@@ -85,18 +87,19 @@ def check_placements(roots: Sequence[Value], leaves: Sequence[Value], writes: bo
 
 
 def unwrapped(node: fx.Node, value: Value, root: Value) -> fx.Node:
-    """Adds what gives a replacement this rank's shard of `node`, which holds `value`."""
-    if (whole := _whole(value)) is None:
+    """The node that gives a replacement this rank's shard of `node`, which holds `value`. It is added if need be."""
+    if (whole := _dtensor_of(value)) is None:
         return node
-    pairs = zip(_sharded_dims(whole), _sharded_dims(_whole(root)), strict=True)
-    local = node.graph.call_function(to_shard, (node, [own is None and result is not None for own, result in pairs]))
+    pairs = zip(_sharded_dims(whole), _sharded_dims(_dtensor_of(root)), strict=True)
+    summed = [own is None and result is not None for own, result in pairs]
+    local = node.graph.call_function(to_shard, (node, summed))
     dynamo_graph.set_example_value(local, distributed.local_shard(whole))
     return local
 
 
 def wrapped(node: fx.Node, root: Value, operands: Sequence[fx.Node]) -> fx.Node:
-    """Adds what makes a replacement's result the DTensor that `root` is the shard of."""
-    if (whole := _whole(root)) is None:
+    """The node that makes a replacement's result the DTensor whose shard `root` is. It is added if need be."""
+    if (whole := _dtensor_of(root)) is None:
         return node
     result = node.graph.call_function(from_shard, (node, next(filter(is_distributed, operands)), _sharded_dims(whole)))
     dynamo_graph.set_example_value(result, whole)
@@ -104,6 +107,7 @@ def wrapped(node: fx.Node, root: Value, operands: Sequence[fx.Node]) -> fx.Node:
 
 
 def to_shard(tensor: Any, summed: Sequence[bool]) -> torch.Tensor:
+    """Unwraps a DTensor in the rewritten graph. Its gradient is a partial sum on the mesh axes that are `summed`."""
     from torch.distributed.tensor import Partial
 
     pairs = zip(tensor.placements, summed, strict=True)
@@ -111,7 +115,7 @@ def to_shard(tensor: Any, summed: Sequence[bool]) -> torch.Tensor:
 
 
 def from_shard(shard: torch.Tensor, like: Any, dims: Sequence[int | None]) -> torch.Tensor:
-    """A graph cannot hold a mesh or a placement, hence `like` and `dims`."""
+    """Wraps a shard in the rewritten graph. A graph cannot hold a mesh or a placement, hence `like` and `dims`."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     placements = [Replicate() if dim is None else Shard(dim) for dim in dims]

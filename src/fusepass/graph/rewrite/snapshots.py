@@ -5,8 +5,6 @@ through numpy. An inference tensor cannot be saved at all. So a replacement may 
 it replaces save it too.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 
