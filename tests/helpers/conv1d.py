@@ -1,10 +1,10 @@
-"""conv1d's operands and its written-out reference."""
+"""conv1d's operands and a comparison with the reference."""
 
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 
+from fusepass.kernels.conv1d import reference
 from fusepass.ops import conv1d
 from helpers.support import DEVICE, FP32, check, check_training
 
@@ -19,12 +19,6 @@ def operands(batch, channels, length, taps, inputs=1, outputs=None, dtype=FP32, 
     return x, randn(results, inputs, taps, dtype=dtype), randn(results, dtype=dtype)
 
 
-def written_out(x, weight, bias=None, *, padding, dilation=1, activation=None, channels_last=False):
-    y = F.conv1d(F.pad(x, padding), weight, bias, dilation=dilation, groups=x.shape[1] // weight.shape[1])
-    y = F.silu(y) if activation else y
-    return y.mT.contiguous().mT if channels_last else y
-
-
 def compare(*args, train=True, view=lambda x: x, channels_last=False, **settings):
     """`view` is taken of x inside the call, where no copy can undo it."""
 
@@ -32,4 +26,6 @@ def compare(*args, train=True, view=lambda x: x, channels_last=False, **settings
         return function(view(x), *rest, channels_last=channels_last, **settings)
 
     args = [arg.requires_grad_() for arg in args] if train else args
-    (check_training if train else check)(partial(call, written_out), *args, compiler=lambda _: partial(call, conv1d))
+    (check_training if train else check)(
+        partial(call, reference.conv1d), *args, compiler=lambda _: partial(call, conv1d)
+    )

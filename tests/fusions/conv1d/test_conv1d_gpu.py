@@ -4,11 +4,12 @@ from functools import partial
 
 import pytest
 import torch
-from helpers.conv1d import compare, operands, randn, written_out
+from helpers.conv1d import compare, operands, randn
 from helpers.conv1d_spellings import causal, mamba
 from helpers.support import BF16, FP16, FP32, check, check_training, kernels, through_inductor
 
 import fusepass
+from fusepass.kernels.conv1d import reference
 from fusepass.ops import conv1d
 from fusepass.tools.demo.conv1d import IntoOutput
 from fusepass.tools.measure import relative_error
@@ -56,7 +57,7 @@ def test_offsets_past_2_to_the_31(shape, channels_last):
     x, weight = (x.mT if channels_last else x).requires_grad_(), randn(shape[1], 1, 4, dtype=BF16).requires_grad_()
     tail = x[-1:, :, -100:].detach().double().requires_grad_(), weight.detach().double().requires_grad_()
     with torch.enable_grad():
-        result, truth = conv1d(x, weight, padding="causal"), written_out(*tail, padding=(0, 0))
+        result, truth = conv1d(x, weight, padding="causal"), reference.conv1d(*tail, padding=(0, 0))
         assert relative_error(result[-1:, :, -97:], truth) < 4e-3
         seed = result.detach().zero_()
         seed[-1, :, -97:] = 1

@@ -6,10 +6,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers.conv1d import compare, operands, randn, written_out
+from helpers.conv1d import compare, operands, randn
 from helpers.support import BF16, FP16, FP32, check_training, rewritten
 
 import fusepass
+from fusepass.kernels.conv1d import reference
 from fusepass.kernels.conv1d.spec import MOST_DILATION
 from fusepass.ops import _conv1d, conv1d
 
@@ -75,7 +76,7 @@ def test_strided_weights_and_a_gradient_of_stride_zero():
     leaves = [t.requires_grad_() for t in (randn(2, 6, 9), randn(3, 2, 6), randn(12))]
     with torch.enable_grad():
         args = leaves[0], leaves[1].permute(2, 1, 0), leaves[2][::2]
-        ours, theirs = (torch.autograd.grad(f(*args, padding=(1, 1)).sum(), leaves) for f in (conv1d, written_out))
+        ours, theirs = (torch.autograd.grad(f(*args, padding=(1, 1)).sum(), leaves) for f in (conv1d, reference.conv1d))
     torch.testing.assert_close(ours, theirs)
 
 
@@ -85,7 +86,7 @@ def test_one_gradient_alone(needed, activation):
     args = operands(2, 3, 9, 3)
     args[needed].requires_grad_()
     with torch.enable_grad():
-        results = [f(*args, padding=(2, 0), activation=activation).square().sum() for f in (conv1d, written_out)]
+        results = [f(*args, padding=(2, 0), activation=activation).square().sum() for f in (conv1d, reference.conv1d)]
         torch.testing.assert_close(*(torch.autograd.grad(result, args[needed]) for result in results))
 
 
@@ -130,8 +131,8 @@ def test_the_stepwise_paths_are_right_for_the_finite_channels(inputs, dilation, 
     """One infinite tap sends all the channels of its program there."""
     x, weight, bias = operands(2, 6, 19, 3, inputs, channels_last=channels_last)
     settings, runs = {"padding": (4, 1), "dilation": dilation, "activation": "silu"}, []
-    seed = torch.randn_like(written_out(x, weight, bias, **settings))
-    for function, tap in ((conv1d, torch.inf), (written_out, 0.0)):
+    seed = torch.randn_like(reference.conv1d(x, weight, bias, **settings))
+    for function, tap in ((conv1d, torch.inf), (reference.conv1d, 0.0)):
         weight[0, 0, 0] = tap
         with torch.enable_grad():
             leaves = [tensor.detach().requires_grad_() for tensor in (x, weight, bias)]
@@ -158,13 +159,13 @@ def test_empty_input(batch, length, padding):
 @pytest.mark.parametrize(("padding", "sides"), [("causal", (6, 0)), ("same", (3, 3)), ("valid", (0, 0)), (2, (2, 2))])
 def test_named_padding_and_a_plain_depthwise_weight(padding, sides):
     x, weight, _ = operands(1, 3, 10, 4)
-    expected = written_out(x, weight, padding=sides, dilation=2)
+    expected = reference.conv1d(x, weight, padding=sides, dilation=2)
     torch.testing.assert_close(conv1d(x, weight[:, 0], padding=padding, dilation=2), expected)
 
 
 def test_same_puts_the_odd_zero_where_torch_does():
     x, weight, _ = operands(1, 3, 10, 4)
-    torch.testing.assert_close(conv1d(x, weight, padding="same"), written_out(x, weight, padding=(1, 2)))
+    torch.testing.assert_close(conv1d(x, weight, padding="same"), reference.conv1d(x, weight, padding=(1, 2)))
 
 
 def test_the_result_follows_the_order_and_dtype_of_x():
@@ -176,7 +177,7 @@ def test_the_result_follows_the_order_and_dtype_of_x():
 def test_it_compiles_whole_with_dynamic_shapes():
     fast = torch.compile(partial(conv1d, padding="causal"), backend="aot_eager", fullgraph=True, dynamic=True)
     args = [t.requires_grad_() for t in operands(2, 5, 9, 3)]
-    check_training(partial(written_out, padding=(2, 0)), *args, compiler=lambda _: fast)
+    check_training(partial(reference.conv1d, padding=(2, 0)), *args, compiler=lambda _: fast)
 
 
 def test_the_same_shapes_with_and_without_a_bias():

@@ -51,8 +51,8 @@ def test_large_and_ragged(model, width, dtype):
 def test_the_most_segments():
     spans = [(3 * at, 3 * at + 2, at % 5) for at in range(MOST_SEGMENTS)]
     x, u, shift, gate = args(rows=3 * MOST_SEGMENTS)
-    form = encode(Spec(BF16, order=(0, 1), choice="bounds", addend=True, fused=True, scale_steps="b", gaps="addend"))
-    result = torch.ops.fusepass.segments([u, x, gate], form, [number for span in spans for number in span])
+    spec = encode(Spec(BF16, order=(0, 1), choice="bounds", addend=True, fused=True, scale_steps="b", gaps="addend"))
+    result = torch.ops.fusepass.segments([u, x, gate], spec, [number for span in spans for number in span])
     assert_same_bits(result, gate_(x, u, shift, gate, spans))
 
 

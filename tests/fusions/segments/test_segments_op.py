@@ -4,25 +4,14 @@ from functools import partial
 
 import pytest
 import torch
+from helpers import offline
 from helpers.segments import REFERENCE, randn, with_special_values
 from helpers.support import BF16, DEVICE, FP16, FP32, assert_same_bits, check_bits, check_training, through_inductor
 
 from fusepass.kernels.codec import encode
+from fusepass.kernels.segments.reference import gate_add_, modulate_
 from fusepass.kernels.segments.spec import Spec
 from fusepass.ops import fused_gate_add_, fused_modulate_, segment_index
-
-
-def rows_of(table, index, x):
-    table, index = table.expand(*x.shape[:-2], -1, -1), index.expand(x.shape[:-1])
-    return table.take_along_dim(index[..., None].long(), -2).to(x.dtype)
-
-
-def modulate_(x, shift, scale, index):
-    return x.mul_(1 + rows_of(scale, index, x)).add_(rows_of(shift, index, x))
-
-
-def gate_(x, update, gate, index):
-    return x.addcmul_(update, rows_of(gate, index, x))
 
 
 def compare(x, shift, scale, index, view=lambda x: x):
@@ -31,7 +20,7 @@ def compare(x, shift, scale, index, view=lambda x: x):
 
     update = torch.randn_like(view(x))
     check_bits(on_the_view(modulate_), x, shift, scale, index, compiler=lambda _: on_the_view(fused_modulate_))
-    check_bits(on_the_view(gate_), x, update, scale, index, compiler=lambda _: on_the_view(fused_gate_add_))
+    check_bits(on_the_view(gate_add_), x, update, scale, index, compiler=lambda _: on_the_view(fused_gate_add_))
 
 
 @pytest.mark.parametrize("special", [False, True], ids=["finite", "NaN and inf"])
@@ -73,12 +62,12 @@ def test_any_strides(view):
 
 def test_operands_that_share_the_targets_memory():
     x, gate, index = randn(41, 16), randn(3, 16), segment_index(40, [(0, 40, 1)], DEVICE)
-    expected = gate_(x[1:].clone(), x[:-1], gate, index)
+    expected = gate_add_(x[1:].clone(), x[:-1], gate, index)
     assert_same_bits(fused_gate_add_(x[1:], x[:-1], gate, index), expected)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("eager", "ours"), [(modulate_, fused_modulate_), (gate_, fused_gate_add_)])
+@pytest.mark.parametrize(("eager", "ours"), [(modulate_, fused_modulate_), (gate_add_, fused_gate_add_)])
 @pytest.mark.parametrize(
     "compiler", [lambda f: f, partial(through_inductor, fullgraph=True)], ids=["plain", "compiled"]
 )
@@ -88,7 +77,11 @@ def test_gradients_and_torch_compile(eager, ours, compiler):
         function(y, second, table, segment_index(12, [(0, 5, 2), (5, 12, 0)], x.device))
         return y
 
-    args = randn(2, 12, 20, dtype=BF16), randn(2, 12, 20, dtype=BF16) if eager is gate_ else randn(3, 20), randn(3, 20)
+    args = (
+        randn(2, 12, 20, dtype=BF16),
+        randn(2, 12, 20, dtype=BF16) if eager is gate_add_ else randn(3, 20),
+        randn(3, 20),
+    )
     fast = compiler(partial(model, function=ours))
     check_bits(model, *args, compiler=lambda _: fast)
     check_training(model, *(t.requires_grad_() for t in args), compiler=lambda _: fast)
@@ -111,6 +104,15 @@ def test_the_ops_are_registered_correctly():
     with torch.enable_grad():
         tensors = [t.requires_grad_() for t in (x, table, table + 1)]
         torch.library.opcheck(ops.segments.default, (tensors, encode(Spec(FP32, **settings)), bounds))
+
+
+def test_a_batch_stride_of_one_compiles():
+    """Triton makes a constant of it, which the backward must still see after its loop."""
+    x, vectors = torch.empty(2, 9, 1), [torch.empty(2, 1, 1, requires_grad=True) for _ in range(2)]
+    spec = encode(Spec(FP32, (0, 1, 2), "bounds", scales=2))
+    with offline.recording(90) as launches, torch.enable_grad():
+        torch.ops.fusepass.segments([x, *vectors], spec, [0, 4, 0, 4, 9, 1]).sum().backward()
+    assert launches[1].name == "fusepass_segments_bwd" and offline.lowered({90: launches[1]})
 
 
 def test_segment_index():

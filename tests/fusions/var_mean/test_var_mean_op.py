@@ -5,12 +5,13 @@ from functools import partial
 
 import pytest
 import torch
+from helpers import offline
 from helpers.support import BF16, DEVICE, FP16, FP32, check_training, rewritten, through_inductor
 from helpers.var_mean import compare, randn
 
 import fusepass
 from fusepass.kernels.runtime import launch_plan
-from fusepass.kernels.var_mean import plan
+from fusepass.kernels.var_mean import forward, reference
 from fusepass.ops import var_mean
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
@@ -58,11 +59,36 @@ def test_any_strides(view, dim):
     ],
 )
 def test_every_kind_of_tile(shape, dim, dtype, splits, monkeypatch):
-    walks, walk = [], plan.walk
+    schedules, schedule = [], forward.schedule
     monkeypatch.setattr(launch_plan, "processors", lambda device: 1)
-    monkeypatch.setattr(plan, "walk", lambda *args: walks.append(walk(*args)) or walks[-1])
+    monkeypatch.setattr(forward, "schedule", lambda *args: schedules.append(schedule(*args)) or schedules[-1])
     compare(randn(shape, dtype=dtype) + 3, dim)
-    assert (walks[0].splits > 1) == splits
+    assert (schedules[0].splits > 1) == splits
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "warps"),
+    [
+        ((1031, 3, 11), (0, 1), [4, 1]),
+        ((1, 70001), 1, [8, 1]),
+        ((3, 11), 1, [1]),
+        ((16, 11), 0, [1]),
+        ((2**28,), 0, [8, 4]),
+        ((8, 2**24), 1, [8, 4]),
+        ((65536, 2048), 0, [4, 4]),
+    ],
+)
+def test_a_small_tile_is_reduced_by_one_warp(shape, dim, warps):
+    """With more, lanes race to store copies of a sum that differ in the last bit."""
+    with offline.recording(90) as launches:
+        var_mean(torch.empty(shape), dim)
+    assert [launch.options["num_warps"] for launch in launches] == warps
+
+
+def test_combining_a_few_splits_takes_no_shared_memory():
+    with offline.recording(90) as launches:
+        var_mean(torch.empty(1031, 3, 11), (0, 1))
+    assert not offline.compiled(launches[1], 90).metadata.shared
 
 
 @pytest.mark.parametrize(
@@ -70,7 +96,7 @@ def test_every_kind_of_tile(shape, dim, dtype, splits, monkeypatch):
 )
 def test_far_from_zero(shape, dim):
     x = randn(shape) + 1e4
-    (var, mean), (true_var, true_mean) = var_mean(x, dim), torch.var_mean(x.double(), dim)
+    (var, mean), (true_var, true_mean) = var_mean(x, dim), reference.var_mean(x.double(), dim)
     assert (var / true_var - 1).abs().max() < 1e-4 and (mean - true_mean).abs().max() < 1e-3
 
 
@@ -92,7 +118,8 @@ def test_equal_elements_have_no_variance(value, dim):
 def test_any_correction(correction):
     x = randn(4, 3)
     x[0] = 1
-    assert_same(var_mean(x, 1, correction=correction), torch.var_mean(x, 1, correction=correction))
+    for oracle in (torch.var_mean, reference.var_mean):
+        assert_same(var_mean(x, 1, correction=correction), oracle(x, 1, correction=correction))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from functools import partial
 import torch.nn.functional as F
 
 from fusepass import ops
+from fusepass.kernels.conv1d import reference
 from fusepass.kernels.conv1d.spec import MOST_TAPS, WIDEST_GROUP, Spec
 from fusepass.ops import _conv1d
 from helpers.cases import (
@@ -17,7 +18,6 @@ from helpers.cases import (
     random,
     with_and_without_gradients,
 )
-from helpers.conv1d import written_out as written_conv1d
 from helpers.support import (
     BF16,
     FP16,
@@ -30,7 +30,7 @@ def conv1d(name, dtype, length, taps, group=1, stored_last=False, batch=3, **set
         return function(x.mT if stored_last else x, *others, **settings)
 
     shapes = (batch, length, 18) if stored_last else (batch, 18, length), (18, group, taps), (18,)
-    functions = partial(call, written_conv1d), partial(call, ops.conv1d)
+    functions = partial(call, reference.conv1d), partial(call, ops.conv1d)
     return Scenario(f"conv1d {name}", *functions, partial(random, dtype, *shapes))
 
 
@@ -82,13 +82,16 @@ SWEEPS = {"conv1d": conv1d_calls}
 
 
 def _described(launch):
-    plan, lanes = launch.P, launch.P.channel_lanes * launch.P.time_lanes
-    demand = launch.x[0].meta.element_size(), plan.taps, lanes * plan.steps, launch.X.tile, plan.inputs
-    return picked(plan, "steps", "along_time") | {"lanes": lanes, "tile": launch.X.tile}, demand
+    config, lanes = launch.config, launch.config.channel_lanes * launch.config.time_lanes
+    demand = launch.x.pointer.meta.element_size(), config.taps, lanes * config.steps, launch.X.tile, config.inputs
+    return picked(config, "steps", "along_time") | {"lanes": lanes, "tile": launch.X.tile}, demand
 
 
 DESCRIPTIONS = {
     **dict.fromkeys(("fusepass_conv1d_fwd", "fusepass_conv1d_bwd"), _described),
-    "fusepass_conv1d_bwd_nonfinite": lambda launch: (picked(launch.P, "along_time", "time_lanes"), (launch.P.inputs,)),
+    "fusepass_conv1d_bwd_nonfinite": lambda launch: (
+        picked(launch.config, "along_time", "time_lanes"),
+        (launch.config.inputs,),
+    ),
     "fusepass_conv1d_wgrad_reduce": by_constants,
 }

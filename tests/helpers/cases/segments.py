@@ -85,9 +85,9 @@ SWEEPS = {"segments": segments_calls}
 
 
 def _described(launch):
-    plan = launch.P
-    demand = launch.x[0].meta.element_size(), launch.F.norm, (plan.stages - 1) * plan.width, plan.width
-    return picked(plan, "rows", "columns", "chunks", "stages"), demand
+    config = launch.config
+    demand = launch.x.pointer.meta.element_size(), launch.spec.norm, (config.stages - 1) * config.width, config.width
+    return picked(config, "rows", "columns", "chunks", "stages"), demand
 
 
 DESCRIPTIONS = {

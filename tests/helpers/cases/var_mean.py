@@ -55,9 +55,12 @@ SWEEPS = {"var_mean": var_mean_calls}
 
 
 def _described(launch):
-    plan = launch.P
-    demand = plan.stages * plan.unroll * plan.kept * plan.reduced * launch.x.meta.element_size(), not plan.once
-    return picked(plan, "rows", "kept", "reduced", "unroll", "stages"), demand
+    config = launch.config
+    demand = (
+        config.stages * config.unroll * config.kept * config.reduced * launch.x.meta.element_size(),
+        not config.once,
+    )
+    return picked(config, "rows", "kept", "reduced", "unroll", "stages"), demand
 
 
 DESCRIPTIONS = {

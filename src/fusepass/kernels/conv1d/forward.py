@@ -1,26 +1,64 @@
-"""The forward kernel and its launch. A lane's channel is one of the result's."""
+"""The forward kernel and its launch: y = after · silu(bias + weight ∗ (before · x)). Both gates are optional.
 
-from __future__ import annotations
+x and before are [B, C, L], y and after [B, D, T]. A lane's channel is one of y's.
+"""
 
 import triton
 import triton.language as tl
 
-from fusepass.kernels.conv1d import plan, tuning
-from fusepass.kernels.conv1d.runs import (
-    filtered,
-    first_step,
-    lanes,
-    multiple,
-    read,
-    read_bias,
-    read_taps,
-    repeated,
-    write,
-)
+from fusepass.kernels.conv1d import runs
+from fusepass.kernels.conv1d.config import access, configure, gate_access, strided, time_last
+from fusepass.kernels.conv1d.runs import Row
 from fusepass.kernels.conv1d.spec import Spec
-from fusepass.kernels.conv1d.stepwise import add_product, any_not_finite, read_step, read_tap, write_step
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
+
+
+@triton.jit(do_not_specialize=["length", "outputs", "shift", "stretches"])
+def fusepass_conv1d_fwd(
+    x, weight, bias, y, before, after, length, outputs, shift, stretches,
+    X: tl.constexpr, Y: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr, config: tl.constexpr,
+):  # fmt: skip
+    """One stretch of a block of channels. Each name in capitals is that tensor's `Access`, or None if it is absent.
+
+    The padding on the left is `shift + X.phase`.
+    """
+    program = tl.program_id(0)
+    if config.along_time:
+        stretch, block = program % stretches, program // stretches % config.blocks
+    else:
+        stretch, block = program // config.blocks % stretches, program % config.blocks
+    batch = program // (stretches * config.blocks)
+    channel, place = runs.lanes(block, config)
+    row = Row(batch, channel, channel < config.channels)
+    start = runs.first_step(stretch, place, config)
+    totals = runs.repeated(runs.load_bias(bias, channel, row.live, config), config.steps)
+    for member in range(config.inputs):
+        source = Row(batch, channel // config.outputs * config.inputs + member, row.live)
+        begin = start - runs.multiple(shift, X.unit)
+        run = runs.load_run(x, source, begin, length, -X.phase, config.steps + config.taps - 1, X, config)
+        if BEFORE is not None:
+            run = _times(run, runs.load_run(before, source, begin, length, -X.phase, len(run), BEFORE, config))
+        taps, sums = runs.load_taps(weight, channel, member, row.live, config), ()
+        for step in tl.static_range(len(totals)):
+            sums += (runs.filtered(totals[step], taps, run, step, 1),)
+        totals = sums
+    if config.silu:
+        gated = ()
+        for step in tl.static_range(len(totals)):
+            gated += (totals[step] * sigmoid_of_exponent(totals[step] * NEGATIVE_LOG2E),)
+        totals = gated
+    if AFTER is not None:
+        totals = _times(totals, runs.load_run(after, row, start, outputs, 0, config.steps, AFTER, config))
+    runs.store_run(y, row, start, outputs, totals, Y, config)
+    if config.skips_padding:
+        left = shift + X.phase
+        span = config.time_lanes * config.steps + (2 * config.steps + config.taps) * config.dilation
+        earliest = runs.first_step(stretch, 0, config) - left
+        if (earliest < 0) | (earliest + span > length):  # it may reach the padding
+            if _has_a_tap_that_is_not_finite(weight, row, config):
+                tl.debug_barrier()  # another thread may have written the same elements
+                _redo(x, weight, bias, y, before, after, length, outputs, left, row, start, BEFORE, AFTER, config)
 
 
 @triton.jit
@@ -32,113 +70,65 @@ def _times(run, factors):
 
 
 @triton.jit
-def _has_a_tap_that_is_not_finite(weight, channel, P: tl.constexpr):
-    total = tl.zeros_like(channel).to(tl.float32)
-    for n in range(P.inputs * P.taps):
-        total += read_tap(weight, channel, n // P.taps, channel < P.channels, n % P.taps, P)
-    return any_not_finite(total)
+def _has_a_tap_that_is_not_finite(weight, row, config: tl.constexpr):
+    total = tl.zeros_like(row.channel).to(tl.float32)
+    for n in range(config.inputs * config.taps):
+        total += runs.load_tap(weight, row.channel, n // config.taps, row.live, n % config.taps, config)
+    return runs.any_not_finite(total)
 
 
 @triton.jit
-def _convolve_stepwise(
-    x, weight, bias, y, before, after, length, outputs, left, batch, channel, start,
-    BEFORE: tl.constexpr, AFTER: tl.constexpr, P: tl.constexpr,
+def _redo(
+    x, weight, bias, y, before, after, length, outputs, left, row, start,
+    BEFORE: tl.constexpr, AFTER: tl.constexpr, config: tl.constexpr,
 ):  # fmt: skip
-    live = channel < P.channels
-    for step in range(P.steps):
-        time, total = start + step * P.dilation, read_bias(bias, channel, live, P)
-        for n in range(P.inputs * P.taps):
-            member, k = n // P.taps, n % P.taps
-            source, at = channel // P.outputs * P.inputs + member, time - left + k * P.dilation
-            value = read_step(x, batch, source, live, at, length, P)
+    """Computes the program's results again, one step at a time and with no product of the padding."""
+    for step in range(config.steps):
+        time, total = start + step * config.dilation, runs.load_bias(bias, row.channel, row.live, config)
+        for n in range(config.inputs * config.taps):
+            member, k = n // config.taps, n % config.taps
+            source = Row(row.batch, row.channel // config.outputs * config.inputs + member, row.live)
+            at = time - left + k * config.dilation
+            value = runs.load_step(x, source, at, length, config)
             if BEFORE is not None:
-                value *= read_step(before, batch, source, live, at, length, P)
-            total = add_product(total, read_tap(weight, channel, member, live, k, P), value, at, length, P)
-        if P.silu:
+                value *= runs.load_step(before, source, at, length, config)
+            tap = runs.load_tap(weight, row.channel, member, row.live, k, config)
+            total = runs.add_product(total, tap, value, at, length, config)
+        if config.silu:
             total *= sigmoid_of_exponent(total * NEGATIVE_LOG2E)
         if AFTER is not None:
-            total *= read_step(after, batch, channel, live, time, outputs, P)
-        write_step(y, batch, channel, live, time, outputs, total, P)
-
-
-@triton.jit(do_not_specialize=["length", "outputs", "shift", "stretches"])
-def fusepass_conv1d_fwd(
-    x, weight, bias, y, before, after, length, outputs, shift, stretches,
-    X: tl.constexpr, Y: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr, P: tl.constexpr,
-):  # fmt: skip
-    """The convolution, with its bias, activation and gates.
-
-    The padding on the left is `shift + X.phase`. A gate whose access is None is absent.
-    """
-    program = tl.program_id(0)
-    if P.along_time:
-        stretch, block = program % stretches, program // stretches % P.blocks
-    else:
-        stretch, block = program // P.blocks % stretches, program % P.blocks
-    batch = program // (stretches * P.blocks)
-    channel, place = lanes(block, P)
-    live = channel < P.channels
-    start = first_step(stretch, place, P)
-    totals = repeated(read_bias(bias, channel, live, P), P.steps)
-    for member in range(P.inputs):
-        source, begin = channel // P.outputs * P.inputs + member, start - multiple(shift, X.unit)
-        run = read(x, batch, source, live, begin, length, -X.phase, P.steps + P.taps - 1, X, P)
-        if BEFORE is not None:
-            run = _times(run, read(before, batch, source, live, begin, length, -X.phase, len(run), BEFORE, P))
-        taps, sums = read_taps(weight, channel, member, live, P), ()
-        for step in tl.static_range(len(totals)):
-            sums += (filtered(totals[step], taps, run, step, 1),)
-        totals = sums
-    if P.silu:
-        gated = ()
-        for step in tl.static_range(len(totals)):
-            gated += (totals[step] * sigmoid_of_exponent(totals[step] * NEGATIVE_LOG2E),)
-        totals = gated
-    if AFTER is not None:
-        totals = _times(totals, read(after, batch, channel, live, start, outputs, 0, P.steps, AFTER, P))
-    write(y, batch, channel, live, start, outputs, totals, Y, P)
-    if P.skips_padding:
-        left, span = shift + X.phase, P.time_lanes * P.steps + (2 * P.steps + P.taps) * P.dilation
-        earliest = first_step(stretch, 0, P) - left
-        if (earliest < 0) | (earliest + span > length):  # it may reach the padding
-            if _has_a_tap_that_is_not_finite(weight, channel, P):
-                tl.debug_barrier()  # another thread may have written the same elements
-                _convolve_stepwise(
-                    x, weight, bias, y, before, after, length, outputs, left, batch, channel, start, BEFORE, AFTER, P
-                )
+            total *= runs.load_step(after, row, time, outputs, config)
+        runs.store_step(y, row, time, outputs, total, config)
 
 
 @planned
-def forward(program: LaunchPlan, buffers: list[Buffer], spec: Spec, left: int, outputs: int, gap: int) -> Buffer:
+def forward(plan: LaunchPlan, buffers: list[Buffer], spec: Spec, left: int, outputs: int, gap: int) -> Buffer:
+    """Launches the forward into a new tensor."""
     shape, strides = spec.result(buffers[0].shape[0], buffers[1].shape[0], outputs, gap)
-    y = program.empty(shape, spec.dtype, strides)
-    _launch(program, buffers, y, spec, left)
+    y = plan.empty(shape, spec.dtype, strides)
+    _launch(plan, buffers, y, spec, left)
     return y
 
 
 @planned
-def forward_into(program: LaunchPlan, buffers: list[Buffer], spec: Spec, left: int) -> Buffer:
+def forward_into(plan: LaunchPlan, buffers: list[Buffer], spec: Spec, left: int) -> Buffer:
     """Launches the forward into the last buffer."""
-    _launch(program, buffers[:-1], buffers[-1], spec, left)
+    _launch(plan, buffers[:-1], buffers[-1], spec, left)
     return buffers[-1]
 
 
-def _launch(program: LaunchPlan, operands: list[Buffer], y: Buffer, spec: Spec, left: int) -> None:
-    x, y = plan.time_last(operands[0], spec), plan.time_last(y, spec)
-    first_gate = len(operands) - len(spec.gates)
-    gates = {side: plan.time_last(gate, spec) for side, gate in zip(spec.gates, operands[first_gate:], strict=True)}
-    operands = [x, *operands[1:first_gate]]
+def _launch(plan: LaunchPlan, operands: list[Buffer], y: Buffer, spec: Spec, left: int) -> None:
     if not y.meta.numel():
         return
-    task = plan.task(operands, y, spec)
-    tiles = tuning.forward(task)
-    P = plan.plan(operands, spec, task, tiles, y.shape[1], left)
-    X, Y = plan.access(x, tiles, P, left), plan.access(y, tiles, P)
-    before, after = gates.get("before"), gates.get("after")
-    accesses = X, Y, *(gate and plan.gate_access(gate, tiles, P) for gate in (before, after))
-    stretches = P.stretches(y.shape[2])
-    tensors = plan.argument(x), operands[1], operands[-1], plan.argument(y)
-    tensors += tuple(plan.argument(gate) if gate else 0 for gate in (before, after))
+    first_gate = len(operands) - len(spec.gates)
+    x, parameters, y = time_last(operands[0], spec), operands[1:first_gate], time_last(y, spec)
+    given = {side: time_last(gate, spec) for side, gate in zip(spec.gates, operands[first_gate:], strict=True)}
+    gates = given.get("before"), given.get("after")
+    config, tiles = configure(x, parameters, y, spec, left, backward=False)
+    X, Y = access(x, tiles, config, left), access(y, tiles, config)
+    accesses = X, Y, *(gate and gate_access(gate, tiles, config) for gate in gates)
+    tensors = strided(x), parameters[0], parameters[-1], strided(y), *(strided(gate) if gate else 0 for gate in gates)
+    stretches = config.stretches(y.shape[2])
     numbers = x.shape[2], y.shape[2], left - X.phase, stretches
-    programs = x.shape[0] * stretches * P.blocks
-    program.launch(fusepass_conv1d_fwd, [programs], *tensors, *numbers, *accesses, P, num_warps=tiles.warps)
+    grid = [x.shape[0] * stretches * config.blocks]
+    plan.launch(fusepass_conv1d_fwd, grid, *tensors, *numbers, *accesses, config, num_warps=tiles.warps)

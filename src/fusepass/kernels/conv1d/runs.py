@@ -1,36 +1,46 @@
-"""Where each lane works, and its runs: tuples with one vector of lanes for each step in time.
+"""Where each lane works, and its loads and stores: of whole runs, and of single steps for data that is not finite.
 
-A tensor arrives as (pointer, batch stride, channel stride, time stride). The steps of a run lie one dilation apart.
+A run is a tuple with one vector of lanes for each step. Its steps lie one dilation apart.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 
+class Row(NamedTuple):
+    """Each lane's sequence in a tensor of [B, C, L]."""
+
+    batch: Any
+    channel: Any
+    live: Any  # whether the channel exists
+
+
 @triton.jit
 def multiple(number, OF: tl.constexpr):
-    """The same number. Triton only learns whether an argument divides by 16, but it follows this."""
+    """The same number, known to divide by `OF`. Of an argument, Triton only learns whether it divides by 16."""
     return number // OF * OF
 
 
 @triton.jit
-def lanes(block, P: tl.constexpr):
+def lanes(block, config: tl.constexpr):
     """Each lane's channel, and its place among the program's runs."""
-    lane = tl.arange(0, P.channel_lanes * P.time_lanes)
-    if P.time_lanes == 1:
+    lane = tl.arange(0, config.channel_lanes * config.time_lanes)
+    if config.time_lanes == 1:
         channel, place = lane, 0
-    elif P.channel_lanes == 1:
+    elif config.channel_lanes == 1:
         channel, place = 0, lane
-    elif P.along_time:
-        channel, place = lane // P.time_lanes, lane % P.time_lanes
+    elif config.along_time:
+        channel, place = lane // config.time_lanes, lane % config.time_lanes
     else:
-        channel, place = lane % P.channel_lanes, lane // P.channel_lanes
-    return block * P.channel_lanes + channel, place
+        channel, place = lane % config.channel_lanes, lane // config.channel_lanes
+    return block * config.channel_lanes + channel, place
 
 
 @triton.jit
-def spread(value, P: tl.constexpr):
-    return tl.broadcast_to(value, [tl.constexpr(P.channel_lanes * P.time_lanes)])
+def per_lane(value, config: tl.constexpr):
+    return tl.broadcast_to(value, [tl.constexpr(config.channel_lanes * config.time_lanes)])
 
 
 @triton.jit
@@ -42,12 +52,12 @@ def repeated(value, COUNT: tl.constexpr):
 
 
 @triton.jit
-def first_step(stretch, place, P: tl.constexpr):
+def first_step(stretch, place, config: tl.constexpr):
     """The time at which a lane's run starts. With a dilation of d, d runs interleave."""
-    if P.long:
+    if config.long:
         stretch = stretch.to(tl.int64)
-    run = stretch * P.time_lanes + place
-    return run // P.dilation * (P.dilation * P.steps) + run % P.dilation
+    run = stretch * config.time_lanes + place
+    return run // config.dilation * (config.dilation * config.steps) + run % config.dilation
 
 
 @triton.jit
@@ -56,24 +66,22 @@ def within(time, length):
 
 
 @triton.constexpr_function
-def _pieces(first, count, access):
-    """The (first step, steps) of the tiles that cover a run. Each is a power of two, and a whole number of units."""
-    at, end = first // access.unit * access.unit, -(-(first + count) // access.unit) * access.unit
-    pieces = []
-    while at < end:
-        pieces.append((at, min(access.tile, 1 << (end - at).bit_length() - 1)))
-        at += pieces[-1][1]
-    return pieces
+def _tile_edges(first, count, access):
+    """The steps between which lie the tiles that cover a run. Each is a power of two, and a whole number of units."""
+    edges, end = [first // access.unit * access.unit], -(-(first + count) // access.unit) * access.unit
+    while edges[-1] < end:
+        edges.append(edges[-1] + min(access.tile, 1 << (end - edges[-1]).bit_length() - 1))
+    return edges
 
 
 @triton.constexpr_function
-def _piece_count(first, count, access):
-    return len(_pieces(first, count, access))
+def _tile_count(first, count, access):
+    return len(_tile_edges(first, count, access)) - 1
 
 
 @triton.constexpr_function
-def _piece(first, count, access, number, field):
-    return _pieces(first, count, access)[number][field]
+def _tile_edge(first, count, access, number):
+    return _tile_edges(first, count, access)[number]
 
 
 @triton.constexpr_function
@@ -99,6 +107,7 @@ def _columns(tile):
 
 @triton.jit
 def joined(run, FIRST: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr):
+    """`WIDTH` steps of a run as the columns of one tile."""
     parts = ()
     for n in tl.static_range(WIDTH):
         parts += (tl.reshape(run[FIRST + n].to(DTYPE), [run[0].shape[0], 1]),)
@@ -111,69 +120,66 @@ def joined(run, FIRST: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _addresses(
-    tensor, batch, channel, live, start, length,
-    AT: tl.constexpr, WIDTH: tl.constexpr, A: tl.constexpr, P: tl.constexpr,
-):  # fmt: skip
-    """A tile's pointers and mask. Triton spreads its threads over the lanes, unless the steps are contiguous."""
-    apart = A.time_stride if A.time_stride else multiple(tensor[3], A.across)
-    offset = batch.to(tl.int64) * tensor[1] + channel.to(tl.int64) * tensor[2]
-    offset = tl.multiple_of(spread(offset, P) + start.to(tl.int64) * apart, A.unit * A.across)
-    steps = (AT + tl.arange(0, WIDTH)[None, :]) * P.dilation
-    inside = spread(live, P)[:, None] & within(spread(start, P)[:, None] + steps, multiple(length, A.unit))
-    return (tensor[0] + offset)[:, None] + steps.to(tl.int64) * apart, inside
+def _tile(tensor, row, start, length, AT: tl.constexpr, END: tl.constexpr, access: tl.constexpr, config: tl.constexpr):
+    """The pointers and the mask of a run's steps [AT, END). Threads take a lane each, unless steps are contiguous."""
+    apart = access.time_stride if access.time_stride else multiple(tensor.time_stride, access.across)
+    offset = row.batch.to(tl.int64) * tensor.batch_stride + row.channel.to(tl.int64) * tensor.channel_stride
+    offset = tl.multiple_of(per_lane(offset, config) + start.to(tl.int64) * apart, access.unit * access.across)
+    steps = (AT + tl.arange(0, END - AT)[None, :]) * config.dilation
+    live = per_lane(row.live, config)[:, None]
+    inside = live & within(per_lane(start, config)[:, None] + steps, multiple(length, access.unit))
+    return (tensor.pointer + offset)[:, None] + steps.to(tl.int64) * apart, inside
 
 
 @triton.jit
-def read(
-    tensor, batch, channel, live, start, length,
-    FIRST: tl.constexpr, COUNT: tl.constexpr, A: tl.constexpr, P: tl.constexpr,
-):  # fmt: skip
+def load_run(
+    tensor, row, start, length, FIRST: tl.constexpr, COUNT: tl.constexpr, access: tl.constexpr, config: tl.constexpr
+):
     """`COUNT` steps in fp32, from step `FIRST` on. They are zero outside the tensor, and in lanes that are not live."""
     run = ()
-    for n in tl.static_range(_piece_count(FIRST, COUNT, A)):
-        pointers, inside = _addresses(
-            tensor, batch, channel, live, start, length,
-            _piece(FIRST, COUNT, A, n, 0), _piece(FIRST, COUNT, A, n, 1), A, P,
+    for n in tl.static_range(_tile_count(FIRST, COUNT, access)):
+        pointers, inside = _tile(
+            tensor, row, start, length, _tile_edge(FIRST, COUNT, access, n), _tile_edge(FIRST, COUNT, access, n + 1),
+            access, config,
         )  # fmt: skip
         run += _columns(tl.load(pointers, inside, 0.0))
-    return run[FIRST % A.unit : FIRST % A.unit + COUNT]
+    return run[FIRST % access.unit : FIRST % access.unit + COUNT]
 
 
 @triton.jit
-def write(tensor, batch, channel, live, start, length, run, A: tl.constexpr, P: tl.constexpr):
-    WIDTH: tl.constexpr = min(A.tile, P.steps)
+def store_run(tensor, row, start, length, run, access: tl.constexpr, config: tl.constexpr):
+    WIDTH: tl.constexpr = min(access.tile, config.steps)
     for first in tl.static_range(0, len(run), WIDTH):
-        pointers, inside = _addresses(tensor, batch, channel, live, start, length, first, WIDTH, A, P)
-        tl.store(pointers, joined(run, first, WIDTH, tensor[0].dtype.element_ty), inside)
+        pointers, inside = _tile(tensor, row, start, length, first, first + WIDTH, access, config)
+        tl.store(pointers, joined(run, first, WIDTH, tensor.pointer.dtype.element_ty), inside)
 
 
 @triton.jit
-def read_taps(weight, channel, member, live, P: tl.constexpr):
+def load_taps(weight, channel, member, live, config: tl.constexpr):
     """The weights between each lane's channel and one member of its group, in the order of time."""
-    pointers = weight + channel.to(tl.int64) * P.weight_strides[0] + tl.cast(member, tl.int64) * P.weight_strides[1]
+    pointers = weight + channel.to(tl.int64) * config.weight_strides[0]
+    pointers += tl.cast(member, tl.int64) * config.weight_strides[1]
     if len(pointers.shape):
-        k = tl.arange(0, tl.constexpr(P.padded_taps))[None, :]
-        taps = _columns(
-            tl.load(pointers[:, None] + k.to(tl.int64) * P.weight_strides[2], live[:, None] & (k < P.taps), 0.0)
-        )
-    else:
+        k = tl.arange(0, triton.next_power_of_2(config.taps))[None, :]
+        pointers = pointers[:, None] + k.to(tl.int64) * config.weight_strides[2]
+        taps = _columns(tl.load(pointers, live[:, None] & (k < config.taps), 0.0))
+    else:  # all the lanes have one channel
         taps = ()
-        for k in tl.static_range(tl.constexpr(P.taps)):
-            taps += (spread(tl.load(pointers + k * P.weight_strides[2]).to(tl.float32), P),)
+        for k in tl.static_range(tl.constexpr(config.taps)):
+            taps += (per_lane(tl.load(pointers + k * config.weight_strides[2]).to(tl.float32), config),)
     ordered = ()
-    for k in tl.static_range(tl.constexpr(P.taps)):
-        ordered += (taps[P.taps - 1 - k if P.flipped else k],)
+    for k in tl.static_range(tl.constexpr(config.taps)):
+        ordered += (taps[config.taps - 1 - k if config.flipped else k],)
     return ordered
 
 
 @triton.jit
-def read_bias(bias, channel, live, P: tl.constexpr):
-    if P.biased:
-        value = tl.load(bias + channel.to(tl.int64) * P.bias_stride, live, 0.0).to(tl.float32)
+def load_bias(bias, channel, live, config: tl.constexpr):
+    if config.biased:
+        value = tl.load(bias + channel.to(tl.int64) * config.bias_stride, live, 0.0).to(tl.float32)
     else:
         value = tl.zeros([], tl.float32)
-    return spread(value, P)
+    return per_lane(value, config)
 
 
 @triton.jit
@@ -182,3 +188,46 @@ def filtered(total, taps, run, FIRST: tl.constexpr, DIRECTION: tl.constexpr):
     for k in tl.static_range(len(taps)):
         total = tl.fma(taps[k], run[FIRST + DIRECTION * k], total)
     return total
+
+
+@triton.jit
+def any_not_finite(values):
+    finite = (tl.abs(values) < float("inf")).to(tl.int32)
+    if len(finite.shape):
+        finite = tl.min(finite)
+    return finite == 0
+
+
+@triton.jit
+def _step(tensor, row, time, length, config: tl.constexpr):
+    """The pointers and the mask of one step."""
+    inside = per_lane(row.live & within(time, length), config)
+    offset = row.batch.to(tl.int64) * tensor.batch_stride + row.channel.to(tl.int64) * tensor.channel_stride
+    return tensor.pointer + per_lane(offset + time.to(tl.int64) * tensor.time_stride, config), inside
+
+
+@triton.jit
+def load_step(tensor, row, time, length, config: tl.constexpr):
+    pointers, inside = _step(tensor, row, time, length, config)
+    return tl.load(pointers, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_step(tensor, row, time, length, value, config: tl.constexpr):
+    pointers, inside = _step(tensor, row, time, length, config)
+    tl.store(pointers, value.to(tensor.pointer.dtype.element_ty), inside)
+
+
+@triton.jit
+def load_tap(weight, channel, member, live, k, config: tl.constexpr):
+    """Tap `k` of each lane's filter, in fp32. It is one number if all the lanes have one channel."""
+    offset = channel.to(tl.int64) * config.weight_strides[0] + tl.cast(member, tl.int64) * config.weight_strides[1]
+    offset += tl.cast(config.taps - 1 - k if config.flipped else k, tl.int64) * config.weight_strides[2]
+    return tl.load(weight + offset, live, 0.0).to(tl.float32)
+
+
+@triton.jit
+def add_product(total, a, b, time, length, config: tl.constexpr):
+    """total + a · b, unless x's step at this time is padding that the convolution leaves out."""
+    more = tl.fma(per_lane(a, config), b, total)
+    return tl.where(within(time, length), more, total) if config.skips_padding else more

@@ -3,8 +3,6 @@
 Tensors come in this order: x [B, C, L], the weight [D, C / groups, K], perhaps the bias [D], and any gates.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +27,7 @@ class Spec:
     gates: tuple[str, ...] = ()  # "before" multiplies x, and "after" the result. Only in inference
 
     def result(self, batch: Any, channels: Any, steps: Any, gap: Any) -> tuple[list[Any], list[Any]]:
-        """Its shape and strides, where `gap` unused steps follow its last in memory."""
+        """The result's shape and strides, where `gap` unused steps follow its last in memory."""
         shape, strides = (batch, channels, steps), dense_strides((batch, channels, steps + gap), self.order)
         axes = (0, 2, 1) if self.transposed else (0, 1, 2)
         return [shape[axis] for axis in axes], [strides[axis] for axis in axes]

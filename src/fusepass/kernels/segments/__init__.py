@@ -7,7 +7,6 @@
 `spec.py` has the roundings between these operations. The forward is launched without fp fusion: the compiler
 would otherwise fold a product, its rounding and the sum into one fma.
 
-A program holds a tile of rows as a tuple of chunks of columns, since H is seldom a power of two. `rows` reads and
-normalises them, `plan` turns tensors into arguments and chooses the tiles, and `forward` and `backward` hold the
-kernels and their launches.
+A program holds a tile of rows as a tuple of chunks of columns, since H is seldom a power of two. `rows` loads and
+normalises them. `bounds` is the way in: it decides how many launches the segments of a call need.
 """

@@ -1,6 +1,7 @@
-"""The forward kernel and its launch."""
+"""The forward kernel and its launch: y = (norm(x) · scale[i] + addend) + shift[i].
 
-from __future__ import annotations
+x, the addend and y are [B, S, H], and the tables [B, T, H]. The `chooser` gives each row's i.
+"""
 
 import math
 
@@ -9,92 +10,80 @@ import triton.language as tl
 
 from fusepass._torch.strides import dense_strides
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
-from fusepass.kernels.segments import plan
-from fusepass.kernels.segments.rows import (
-    choose,
-    chunk_columns,
-    normalised,
-    places,
-    read_rows,
-    read_table,
-    read_vector,
-    stepped,
-)
+from fusepass.kernels.segments import rows
+from fusepass.kernels.segments.config import chooser, forward_config, strided, tables, vector
 from fusepass.kernels.segments.spec import Operands, Segment, Spec, table_rows
 
 
 @triton.jit(do_not_specialize=["length", "tiles", "count"])
 def fusepass_segments_fwd(
-    y, x, addend, scale, shift, weight, bias, chooser, length, tiles, count, F: tl.constexpr, P: tl.constexpr
+    y, x, addend, scale, shift, weight, bias, chooser, length, tiles, count, spec: tl.constexpr, config: tl.constexpr
 ):
     """Normalises, scales and shifts one tile of rows, each by its own table row."""
-    block, tile = tl.program_id(0) % P.blocks, tl.program_id(0) // P.blocks
-    batch, first = tile // tiles, (tile % tiles).to(tl.int64 if P.long else tl.int32) * P.rows
-    row = first + tl.arange(0, P.rows)
+    block, tile = tl.program_id(0) % config.blocks, tl.program_id(0) // config.blocks
+    batch, first = tile // tiles, (tile % tiles).to(tl.int64 if config.long else tl.int32) * config.rows
+    row = first + tl.arange(0, config.rows)
     live = row < length
-    if F.choice == "bounds" and F.gaps == "target":
-        chosen = choose(chooser, batch, first, live, count, F)
+    if spec.choice == "bounds" and spec.gaps == "target":
+        chosen = rows.table_row_of(chooser, batch, first, live, count, spec)
         live &= chosen >= 0
-    chunks = read_rows(x, batch, row, live, block, P)
-    if F.addend:
-        addends = read_rows(addend, batch, row, live, block, P)
-    if F.choice != "bounds" or F.gaps != "target":
-        chosen = choose(chooser, batch, first, live, count, F)  # while those loads are under way
+    chunks = rows.load_rows(x, batch, row, live, block, config)
+    if spec.addend:
+        addends = rows.load_rows(addend, batch, row, live, block, config)
+    if spec.choice != "bounds" or spec.gaps != "target":
+        chosen = rows.table_row_of(chooser, batch, first, live, count, spec)  # while those loads are under way
     covered, safe = chosen[:, None] >= 0, tl.maximum(chosen, 0)[:, None]
-    if F.norm != "":
-        chunks, _ = normalised(chunks, F, P)
+    if spec.norm != "":
+        chunks, _ = rows.normalised(chunks, spec, config)
     for chunk in tl.static_range(len(chunks)):
-        columns, value = chunk_columns(block, chunk, P), chunks[chunk]
-        if F.weight:
-            value *= read_vector(weight, columns, P)
-        if F.bias:
-            value += read_vector(bias, columns, P)
-        value = stepped(value, tl.constexpr(F.x_steps))
-        factor = read_table(scale, batch, safe, columns, tl.constexpr(F.scale_steps), P)
-        result = stepped(value * factor, tl.constexpr(F.product_steps))
-        if F.addend:
-            other = stepped(addends[chunk], tl.constexpr(F.addend_steps))
-            result = stepped(tl.fma(value, factor, other) if F.fused else result + other, tl.constexpr(F.sum_steps))
-        if F.shifts > 0:
-            offset = read_table(shift, batch, safe, columns, tl.constexpr(F.shift_steps), P)
-            result = tl.fma(value, factor, offset) if F.fused and not F.addend else result + offset
-            result = stepped(result, tl.constexpr(F.last_steps))
-        result = result.to(y[0].dtype.element_ty)
-        if F.choice == "bounds" and F.gaps != "target":
-            kept = value if F.gaps == "x" else other if F.gaps == "addend" else tl.zeros_like(value)
+        columns, value = rows.chunk_columns(block, chunk, config), chunks[chunk]
+        if spec.weight:
+            value *= rows.load_vector(weight, columns, config)
+        if spec.bias:
+            value += rows.load_vector(bias, columns, config)
+        value = rows.apply_steps(value, tl.constexpr(spec.x_steps))
+        factor = rows.load_table(scale, batch, safe, columns, tl.constexpr(spec.scale_steps), config)
+        result = rows.apply_steps(value * factor, tl.constexpr(spec.product_steps))
+        if spec.addend:
+            other = rows.apply_steps(addends[chunk], tl.constexpr(spec.addend_steps))
+            result = tl.fma(value, factor, other) if spec.fused else result + other
+            result = rows.apply_steps(result, tl.constexpr(spec.sum_steps))
+        if spec.shifts > 0:
+            offset = rows.load_table(shift, batch, safe, columns, tl.constexpr(spec.shift_steps), config)
+            result = tl.fma(value, factor, offset) if spec.fused and not spec.addend else result + offset
+            result = rows.apply_steps(result, tl.constexpr(spec.last_steps))
+        result = result.to(y.pointer.dtype.element_ty)
+        if spec.choice == "bounds" and spec.gaps != "target":
+            kept = value if spec.gaps == "x" else other if spec.gaps == "addend" else tl.zeros_like(value)
             result = tl.where(covered, result, kept.to(result.dtype))
-        tl.store(places(y, batch, row, columns), result, live[:, None] & (columns < P.width))
+        tl.store(rows.addresses(y, batch, row, columns), result, live[:, None] & (columns < config.width))
 
 
 @planned
-def forward(program: LaunchPlan, buffers: list[Buffer], spec: Spec, segments: tuple[Segment, ...]) -> Buffer:
+def forward(plan: LaunchPlan, buffers: list[Buffer], spec: Spec, segments: tuple[Segment, ...]) -> Buffer:
+    """Launches the forward into a new tensor."""
     shape = buffers[0].shape
-    y = program.empty(shape, spec.dtype, dense_strides(shape, spec.order))
-    _launch(program, spec.operands(buffers), y, spec, segments)
+    y = plan.empty(shape, spec.dtype, dense_strides(shape, spec.order))
+    _launch(plan, spec.operands(buffers), y, spec, segments)
     return y
 
 
 @planned
-def forward_into(program: LaunchPlan, buffers: list[Buffer], spec: Spec, segments: tuple[Segment, ...]) -> Buffer:
+def forward_into(plan: LaunchPlan, buffers: list[Buffer], spec: Spec, segments: tuple[Segment, ...]) -> Buffer:
     """Launches the forward into the last buffer. It may be x or the addend as well."""
-    _launch(program, spec.operands(buffers[:-1]), buffers[-1], spec, segments)
+    _launch(plan, spec.operands(buffers[:-1]), buffers[-1], spec, segments)
     return buffers[-1]
 
 
-def _launch(program: LaunchPlan, operands: Operands, y: Buffer, spec: Spec, segments: tuple[Segment, ...]) -> None:
+def _launch(plan: LaunchPlan, operands: Operands, y: Buffer, spec: Spec, segments: tuple[Segment, ...]) -> None:
     if not y.meta.numel():
         return
-    P, length = plan.forward_tiles(operands.x, spec), y.shape[-2]
-    tiles = triton.cdiv(length, P.rows)
-    program.launch(
-        fusepass_segments_fwd,
-        [math.prod(y.shape[:-2]) * tiles * P.blocks],
-        *(plan.strided(tensor) for tensor in (y, operands.x, operands.addend)),
-        *(plan.tables(program, tables, P.width) for tables in (operands.scales, operands.shifts)),
-        *(plan.strided(vector, 1) for vector in (operands.weight, operands.bias)),
-        *(plan.chooser(operands, segments), length, tiles, table_rows(operands), spec, P),
-        num_warps=P.warps,
-        enable_fp_fusion=False,
-        debug=spec.choice != "bounds",  # keeps the assert on the index
-        sanitize_overflow=False,
-    )
+    config, length = forward_config(operands.x, spec), y.shape[-2]
+    tiles = triton.cdiv(length, config.rows)
+    scale, shift = (tables(plan, buffers, config.width) for buffers in (operands.scales, operands.shifts))
+    tensors = strided(y), strided(operands.x), strided(operands.addend), scale, shift
+    norm = vector(operands.weight), vector(operands.bias)
+    arguments = *tensors, *norm, chooser(operands, segments), length, tiles, table_rows(operands), spec, config
+    grid = [math.prod(y.shape[:-2]) * tiles * config.blocks]
+    asserts = {"debug": spec.choice != "bounds", "sanitize_overflow": False}  # only the one on the index is kept
+    plan.launch(fusepass_segments_fwd, grid, *arguments, num_warps=config.warps, enable_fp_fusion=False, **asserts)

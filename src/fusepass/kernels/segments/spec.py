@@ -6,8 +6,6 @@ A string of steps says what happens to a value on its way: "b" rounds it to bflo
 "1" adds one. Everything between steps is in fp32, as it is inside one of eager's ops.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -69,6 +67,7 @@ class Spec:
     updated: tuple[str, ...] = ()  # of "x" and "addend", those that are read from the result so far
 
     def operands(self, tensors: Sequence[Any]) -> Operands:
+        """The inverse of `Operands.flat`."""
         scales = 1 + self.addend
         shifts = scales + self.scales
         vectors = shifts + self.shifts

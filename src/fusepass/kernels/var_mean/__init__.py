@@ -6,6 +6,4 @@ x is read as vectors along its contiguous axis, whether that is kept or reduced.
 all reduced axes another, so no layout needs a copy. Each lane keeps its own mean and sum of squared distances
 (Welford), and lanes and splits are merged by M = Σ Mi + Σ ni · (meani − mean)². Raw second moments are never
 subtracted, and nothing is atomic, so every run has the same bits.
-
-`plan` sorts the axes and chooses the tiles. `forward` and `backward` hold the kernels and their launches.
 """

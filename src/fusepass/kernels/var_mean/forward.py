@@ -1,8 +1,11 @@
-"""The forward kernels and their launch."""
+"""The forward kernels and their launch: mean = Σ x / n, and var = Σ (x − mean)² / max(0, n − correction).
 
-from __future__ import annotations
+x is seen as [kept, reduced]. The spread is the variance, or with `ROOT` the standard deviation. With `EARLY`, the
+kernel that combines the splits is launched while the first one still runs.
+"""
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -10,17 +13,23 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
-from fusepass.kernels.var_mean import plan
+from fusepass.kernels.var_mean.config import reduction_warps, schedule
 from fusepass.kernels.var_mean.spec import Spec
 from fusepass.kernels.var_mean.tiles import addresses, offset, result_of, tile_of
 
 LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 
-@triton.jit(do_not_specialize=["kept_count", "reduced_count", "span"])
+class Results(NamedTuple):
+    spread: Any
+    mean: Any
+    saved: Any = None  # both in fp32, for the backward
+
+
+@triton.jit
 def fusepass_var_mean_fwd(
-    results, parts, x, kept_axes, reduced_axes, places, kept_count, reduced_count, span, correction,
-    ROOT: tl.constexpr, EARLY: tl.constexpr, P: tl.constexpr,
+    results, parts, x, kept_axes, reduced_axes, places, extent, correction,
+    ROOT: tl.constexpr, EARLY: tl.constexpr, config: tl.constexpr,
 ):  # fmt: skip
     """The mean and the variance of one tile of results, or of one split of their elements.
 
@@ -28,20 +37,20 @@ def fusepass_var_mean_fwd(
     """
     if EARLY:
         gdc_launch_dependents()
-    split, kept, first, end = tile_of(kept_count, reduced_count, span, P)
-    live, length = kept < kept_count, end - split * span
+    split, kept, first, end = tile_of(extent, config)
+    live, length = kept < extent.kept, end - split * extent.span
     tile = offset(kept, kept_axes), live, first, end, length
-    dtype: tl.constexpr = results[0].dtype.element_ty
-    mean, variance = _walk(x, tile, reduced_axes, None, dtype, P)
+    dtype: tl.constexpr = results.spread.dtype.element_ty
+    mean, variance = _moments(x, tile, reduced_axes, None, dtype, config)
     unit = tl.full(mean.shape, 1.0, tl.float32)
-    if dtype != tl.float16 and (ROOT or not P.once):  # a square, or a sum of them, may have left fp32's range
+    if dtype != tl.float16 and (ROOT or not config.once):  # a square, or a sum of them, may have left fp32's range
         is_faint = (variance < 2.0**-100) & (tl.abs(mean) < 2.0**-20) & live & ROOT
         unit = tl.where(variance < LARGEST, tl.where(is_faint, 2.0**-90, 1.0), 2.0**84)
         if tl.max((unit != 1.0).to(tl.int32)) != 0:
-            scaled_mean, variance = _walk(x, tile, reduced_axes, 1.0 / unit, dtype, P)
+            scaled_mean, variance = _moments(x, tile, reduced_axes, 1.0 / unit, dtype, config)
             mean = scaled_mean * unit
-    index = result_of(kept, P)
-    size = kept_count * (1 if P.rows else P.vector)
+    index = result_of(kept, config)
+    size = extent.kept * (1 if config.rows else config.vector)
     if parts is None:
         spread = tl.sqrt_rn(variance * correction) * unit if ROOT else variance * correction * unit * unit
         _store(results, index, live, places, size, mean, spread)
@@ -52,21 +61,25 @@ def fusepass_var_mean_fwd(
 
 
 @triton.jit
-def _walk(x, tile, axes, scale, DTYPE: tl.constexpr, P: tl.constexpr):
-    """The mean and the mean squared distance from it, of this program's elements times any `scale`."""
+def _moments(x, tile, axes, scale, DTYPE: tl.constexpr, config: tl.constexpr):
+    """The mean and the mean squared distance from it, of this program's elements times any `scale` (Welford)."""
     start, live, first, end, length = tile
-    along: tl.constexpr = P.reduced // P.vector if P.rows else P.reduced
-    if P.once:
-        means = _scaled(_read(x, start, live, first, end, axes, along, 1, P)[0], scale, DTYPE)
+    along: tl.constexpr = config.reduced // config.vector if config.rows else config.reduced
+    if config.once:
+        means = tl.load(addresses(x, start + offset(first, axes), config), live & (first < end), 0.0)
+        means = _scaled(means, scale, DTYPE)
         squares, counts, centres = tl.zeros_like(means), (first < end).to(tl.float32), None
     else:
         means = tl.zeros((start + first).shape, tl.float32)
         squares = tl.zeros_like(means)
         centres = tl.zeros_like(means) if x.dtype.element_ty == tl.float32 else None
-        UNROLL: tl.constexpr = P.unroll if scale is None else 1
-        STAGES: tl.constexpr = P.stages if scale is None else 1  # the second walk is rare, so it is kept small
+        UNROLL: tl.constexpr = config.unroll if scale is None else 1
+        STAGES: tl.constexpr = config.stages if scale is None else 1  # the second pass is rare, so it is kept small
         for step in tl.range(0, tl.cdiv(length, along).to(tl.int32), UNROLL, num_stages=STAGES):
-            values = _read(x, start, live, first + step * along, end, axes, along, UNROLL, P)
+            values, current = (), first + step * along
+            for ahead in tl.static_range(UNROLL):
+                reduced = current + ahead * along
+                values += (tl.load(addresses(x, start + offset(reduced, axes), config), live & (reduced < end), 0.0),)
             if centres is not None:  # a mean far from zero is too coarse in fp32, so it is held as centre + mean
                 moved = tl.where(step == 0, values[0] if scale is None else values[0] * scale, centres + means)
                 moved = tl.where(tl.abs(moved) < LARGEST / 4, moved, centres)
@@ -80,8 +93,8 @@ def _walk(x, tile, axes, scale, DTYPE: tl.constexpr, P: tl.constexpr):
                 means += distance * (1.0 / (step + ahead + 1))
                 squares += distance * (value - means)
         counts = tl.cdiv(tl.maximum(end - first, 0), along).to(tl.float32)
-    share = 1.0 / (length.to(tl.float32) * (P.vector if P.rows else 1))
-    return _merged(centres, means, squares * share, counts * share, 1 if P.rows else 0)
+    share = 1.0 / (length.to(tl.float32) * (config.vector if config.rows else 1))
+    return _combined(centres, means, squares * share, counts * share, 1 if config.rows else 0)
 
 
 @triton.jit
@@ -91,16 +104,7 @@ def _scaled(values, scale, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _read(x, start, live, first, end, axes, ALONG: tl.constexpr, TILES: tl.constexpr, P: tl.constexpr):
-    tiles = ()
-    for ahead in tl.static_range(TILES):
-        reduced = first + ahead * ALONG
-        tiles += (tl.load(addresses(x, start + offset(reduced, axes), P), live & (reduced < end), 0.0),)
-    return tiles
-
-
-@triton.jit
-def _merged(centres, means, squares, shares, AXIS: tl.constexpr):
+def _combined(centres, means, squares, shares, AXIS: tl.constexpr):
     """Combines partial means and squared distances along `AXIS`.
 
     The second look at the mean removes the first one's rounding, so that equal elements have no variance.
@@ -119,13 +123,12 @@ def _distances(centres, means, mean):
 
 @triton.jit
 def _store(results, index, live, places, size, mean, spread):
-    """Stores one tile of results. `results` are the spread, the mean and perhaps both in fp32."""
     place = offset(index, places)
-    tl.store(results[0] + place, spread, live)
-    tl.store(results[1] + place, mean, live)
-    if len(results) > 2:
-        tl.store(results[2] + place, spread, live)
-        tl.store(results[2] + size + place, mean, live)
+    tl.store(results.spread + place, spread, live)
+    tl.store(results.mean + place, mean, live)
+    if results.saved is not None:
+        tl.store(results.saved + place, spread, live)
+        tl.store(results.saved + size + place, mean, live)
 
 
 @triton.jit(do_not_specialize=["size", "count", "span"])
@@ -133,7 +136,7 @@ def fusepass_var_mean_combine(
     results, parts, places, size, count, span, correction,
     ROOT: tl.constexpr, EARLY: tl.constexpr, SPLITS: tl.constexpr, KEPT: tl.constexpr,
 ):  # fmt: skip
-    """Combines the splits' means and variances into the results, in fp64."""
+    """Combines the splits' means and variances [splits, 2, size] into the results, in fp64."""
     index = (tl.program_id(0).to(size.dtype) * KEPT + tl.arange(0, KEPT))[None, :]
     split = tl.arange(0, SPLITS).to(tl.int64)[:, None]
     shares = tl.minimum(tl.maximum(count - split * span, 0), span).to(tl.float64) / count
@@ -141,35 +144,34 @@ def fusepass_var_mean_combine(
     inside = live & (shares > 0)
     if EARLY:
         gdc_wait()
-    mean, variance = _merged(None, tl.load(means, inside, 0.0), tl.load(means + size, inside, 0.0) * shares, shares, 0)
+    mean, variance = tl.load(means, inside, 0.0), tl.load(means + size, inside, 0.0)
+    mean, variance = _combined(None, mean, variance * shares, shares, 0)
     spread = tl.sqrt(variance * correction) if ROOT else variance * correction
     _store(results, index, live, places, size, mean.to(tl.float32), spread.to(tl.float32))
 
 
 @planned
-def forward(program: LaunchPlan, buffers: list[Buffer], spec: Spec, for_backward: bool) -> list[Buffer]:
+def forward(plan: LaunchPlan, buffers: list[Buffer], spec: Spec, for_backward: bool) -> list[Buffer]:
+    """Gives the spread, the mean and, `for_backward`, both in fp32."""
     (x,) = buffers
     shape, count = spec.shape(x.shape), spec.count(x.shape)
-    results = [program.empty(shape, spec.dtype) for _ in range(2)]
-    results += [program.empty((2, *shape), torch.float32)] if for_backward else []
+    results = [plan.empty(shape, spec.dtype) for _ in range(2)]
+    results += [plan.empty((2, *shape), torch.float32)] if for_backward else []
     if not x.meta.numel():
         for result in results:
-            program.call(lambda tensor: tensor.fill_(math.nan), result)
+            plan.call(lambda tensor: tensor.fill_(math.nan), result)
         return results
-    walk, size = plan.walk([x], spec.dims, program.processors), math.prod(shape)
+    work, size = schedule([x], spec.dims, plan.processors), math.prod(shape)
     correction = count / (count - spec.correction) if count > spec.correction else math.inf
-    parts = program.empty((walk.splits, 2, size), torch.float64) if walk.splits > 1 else None
-    numbers = *walk.indices(0), walk.places, *walk.counts, walk.span, correction
-    early = program.hopper and parts is not None  # the merge is then launched while the moments still run
-    flags = spec.root, early
-    tensors = tuple(results), parts
-    program.launch(
-        fusepass_var_mean_fwd, [walk.programs], *tensors, x, *numbers, *flags, walk.plan, num_warps=walk.warps
-    )
+    parts = plan.empty((work.splits, 2, size), torch.float64) if work.splits > 1 else None
+    early = plan.hopper and parts is not None
+    arguments = Results(*results), parts, x, *work.axes, work.places, work.extent, correction, spec.root, early
+    plan.launch(fusepass_var_mean_fwd, [work.programs], *arguments, work.config, num_warps=work.warps)
     if parts:
-        splits = max(16, triton.next_power_of_2(walk.splits))
+        splits = max(16, triton.next_power_of_2(work.splits))
         kept = max(1, min(triton.next_power_of_2(size), 1024 // splits))
-        numbers = walk.places, size, count, walk.span * (count // walk.counts[1]), correction
-        grid = [triton.cdiv(size, kept)]
-        program.launch(fusepass_var_mean_combine, grid, *tensors, *numbers, *flags, splits, kept, launch_pdl=early)
+        span = work.extent.span * (count // work.extent.reduced)  # in elements
+        arguments = Results(*results), parts, work.places, size, count, span, correction, spec.root, early
+        options = {"num_warps": reduction_warps(splits * kept), "launch_pdl": early}
+        plan.launch(fusepass_var_mean_combine, [triton.cdiv(size, kept)], *arguments, splits, kept, **options)
     return results

@@ -1,7 +1,5 @@
 """What one var_mean call computes, apart from its tensor. The op and the kernels share it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
