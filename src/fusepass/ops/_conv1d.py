@@ -1,7 +1,5 @@
 """The ops behind `fusepass.ops.conv1d` and the conv1d pattern. `kernels/conv1d/spec.py` has the tensors' order."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -15,7 +13,7 @@ from fusepass.ops._library import define_op, viewed_inputs
 
 
 def call(operands: list[Any], spec: Spec, left: Any, outputs: Any, gap: Any = 0) -> Any:
-    """So many `outputs`, after `left` steps of padding. A negative `left` skips steps of x."""
+    """The convolution's first `outputs` steps, after `left` steps of padding. A negative `left` skips steps of x."""
     return _CONV1D(operands, encode(spec), left, outputs, gap)
 
 
@@ -36,7 +34,7 @@ def _fake(operands: list[Tensor], encoded: str, left: int, outputs: int, gap: in
 
 
 def _run_into(operands: list[Tensor], out: Tensor, encoded: str, left: int) -> None:
-    """Dynamo does not guard against inputs that share memory, so a graph may meet some that it was not traced with."""
+    """Writes into `out`. Dynamo does not guard against inputs that share its memory, so those are copied first."""
     from fusepass.kernels.conv1d.forward import forward_into
 
     if any(autograd.share_storage(out, operand) for operand in operands):
@@ -63,6 +61,7 @@ def _fake_backward(
 
 
 def _forward(ctx: Any, operands: list[Tensor], encoded: str, *numbers: Any) -> Tensor:
+    """Saves the operands. The backward reads the bias only for SiLU."""
     reads_bias = len(operands) < 3 or decode(Spec, encoded).silu
     ctx.unread_bias = None if reads_bias else operands[2].dtype
     ctx.save_for_backward(*(operands if reads_bias else operands[:2]))

@@ -1,7 +1,5 @@
 """`fusepass.ops.conv1d`: the checks in front of the op."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -69,6 +67,7 @@ def conv1d(
 
 
 def _sides(padding: Any, reach: int) -> tuple[int, int]:
+    """The padding as (left, right), for a filter that reaches so many steps past its first."""
     if isinstance(padding, str):
         sides = {"causal": (reach, 0), "same": (reach // 2, reach - reach // 2), "valid": (0, 0)}.get(padding, ())
     else:

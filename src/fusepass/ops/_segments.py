@@ -3,8 +3,6 @@
 The bounds are a start, a stop and a table row for each segment, with starts and stops as in Python's slices.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -24,12 +22,12 @@ def call(operands: Operands, spec: Spec, bounds: Sequence[Any]) -> Any:
 
 
 def call_into(operands: Operands, target: Any, spec: Spec, bounds: Sequence[Any]) -> Any:
-    """The operands that the spec says are updated must be None: inductor copies a tensor that is read and written."""
+    """Writes into `target`. The updated operands must be None: inductor copies a tensor that is read and written."""
     return _INTO(operands.flat(), target, encode(spec), list(bounds))
 
 
 def _check_index(operands: Operands, spec: Spec) -> None:
-    """On a GPU the kernel asserts this."""
+    """Raises for an index on the CPU that is outside the table. On a GPU the kernel asserts this."""
     if operands.index is None or not operands.index.is_cpu or not operands.index.numel():
         return
     count = table_rows(operands)
@@ -48,7 +46,7 @@ def _run(tensors: list[Tensor], encoded: str, bounds: list[int]) -> Tensor:
 
 
 def _run_into(tensors: list[Tensor], target: Tensor, encoded: str, bounds: list[int]) -> None:
-    """Dynamo does not guard against inputs that share memory, so a graph may meet some that it was not traced with."""
+    """Writes into `target`. Dynamo does not guard against inputs that share its memory, so those are copied first."""
     from fusepass.kernels.segments.bounds import run_forward_into
 
     spec = decode(Spec, encoded)
@@ -93,7 +91,7 @@ def _fake_backward(
 
 
 def _forward(ctx: Any, tensors: list[Tensor], encoded: str, bounds: list[Any]) -> Tensor:
-    """The backward reads neither the addend nor the shifts, unless it must repeat overlapping updates."""
+    """Saves what the backward reads: not the addend, unless it must repeat overlapping updates."""
     spec = decode(Spec, encoded)
     operands, needs = spec.operands(tensors), spec.operands(ctx.needs)
     ctx.shapes = spec.operands([tensor.shape for tensor in tensors])
@@ -124,7 +122,7 @@ def _backward(ctx: Any, dy: Tensor) -> list[Tensor | None]:
 
 
 def _for_tables(sums: Tensor | None, shapes: Sequence[Any]) -> list[Any]:
-    """From [B, T + 1, H], whose last row is no table's."""
+    """The tables' gradients, from sums of [B, T + 1, H] whose last row is no table's."""
     if sums is None:
         return [None] * len(shapes)
     rows = [sums[:, :-1]] if len(shapes) == 1 else [sums[:, at : at + 1] for at in range(len(shapes))]

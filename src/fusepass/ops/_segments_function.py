@@ -1,7 +1,5 @@
 """`segment_index`, `fused_modulate_` and `fused_gate_add_`: the checks in front of the op."""
 
-from __future__ import annotations
-
 import functools
 import numbers
 from collections.abc import Iterable
@@ -46,9 +44,8 @@ def segment_index(rows: int, segments: Iterable[Iterable[int]], device: torch.de
 
 
 def _is_count(number: Any) -> bool:
-    return (
-        is_integer(number) or (isinstance(number, numbers.Integral) and not isinstance(number, bool))
-    ) and number >= 0
+    is_integral = is_integer(number) or isinstance(number, numbers.Integral)  # such as numpy's
+    return is_integral and not isinstance(number, bool) and number >= 0
 
 
 def _is_sequence(items: Any) -> bool:
@@ -76,6 +73,7 @@ def _checked_segments(rows: int, segments: Any) -> list[Segment]:
 
 
 def _numbered(device: Any) -> torch.device:
+    """The device, with its number if it is a GPU."""
     try:
         named = _available(torch.device(device))
     except TypeError:
@@ -87,7 +85,7 @@ def _numbered(device: Any) -> torch.device:
 
 @functools.cache
 def _available(device: torch.device) -> torch.device:
-    """Raises unless it is."""
+    """The device, if this machine has it. Otherwise it raises."""
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise RuntimeError(f"there are {torch.cuda.device_count()} CUDA devices")
     torch.empty(0, device=device)
@@ -103,15 +101,15 @@ def _filled(rows: int, segments: Iterable[Segment], device: Any) -> Tensor:
 
 @functools.lru_cache(maxsize=_MOST_INDICES)
 def _cached(rows: int, segments: tuple[Segment, ...], device: torch.device) -> Tensor:
-    """The copy is synchronous, so any stream may read the result. Autograd could not save an inference tensor."""
-    with torch.inference_mode(False):
+    """The shared index. Its copy is synchronous, so any stream may read it."""
+    with torch.inference_mode(False):  # autograd could not save an inference tensor
         index = _filled(rows, segments, "cpu").to(device)
     _made[index] = autograd.version(index), max((row for start, stop, row in segments if start < stop), default=0)
     return index
 
 
 def _highest_row(index: Tensor) -> int | None:
-    """If it is known without waiting for the GPU."""
+    """The highest table row in an index, if that is known without waiting for the GPU."""
     version, highest = _made.get(index, (None, None))
     return highest if version is not None and version == autograd.version(index) else None
 
@@ -151,7 +149,7 @@ def fused_gate_add_(residual: Tensor, update: Tensor, gate: Tensor, row_index: T
 
 
 def _update(target: Tensor, name: str, operands: Operands, steps: dict[str, Any]) -> Tensor:
-    """`target` is the operand called `name`."""
+    """Runs the op in place on `target`, which is the operand called `name`."""
     settings = {"order": tuple(range(target.ndim)), "choice": "index", **steps}
     differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands.flat())
     if differentiable:  # as in eager, the backward reads neither the caller's tables nor its index
@@ -166,7 +164,7 @@ def _update(target: Tensor, name: str, operands: Operands, steps: dict[str, Any]
 
 
 def _check(function: str, rows: dict[str, Any], tables: dict[str, Any], index: Any) -> None:
-    """The first of `rows` is the target."""
+    """Checks the arguments of a direct function. The first of `rows` is the target."""
     first, x = next(iter(rows.items()))
     for name, tensor in (rows | tables).items():
         check_dense(name, tensor, first, x)
@@ -202,7 +200,7 @@ def _check(function: str, rows: dict[str, Any], tables: dict[str, Any], index: A
 
 
 def _check_recordable(name: str, x: Tensor) -> None:
-    """Autograd would only refuse the copy that follows the launch."""
+    """Raises if autograd would refuse the write, which it would only do after the launch."""
     base = autograd.base_of(x)
     if autograd.is_read_only_view(x):
         what = "a view from `chunk`, `unbind` or the like, or one made without gradients"
@@ -214,6 +212,7 @@ def _check_recordable(name: str, x: Tensor) -> None:
 
 
 def _check_values(name: str, x: Tensor, index: Tensor, table: str, count: int) -> None:
+    """Raises if x cannot be written in place, or if the index is known to be outside the table."""
     if not x.numel():
         return
     if _may_overlap(x):

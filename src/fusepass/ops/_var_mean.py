@@ -1,7 +1,5 @@
 """The ops behind `fusepass.ops.var_mean` and the var_mean pattern."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from typing import Any
@@ -55,7 +53,7 @@ def _forward(ctx: Any, operands: list[Tensor], encoded: str) -> tuple[Tensor, Te
 
 
 def _backward(ctx: Any, dspread: Tensor | None, dmean: Tensor | None) -> list[Tensor]:
-    """Runs our kernel on real tensors. A traced backward is plain ops, for inductor."""
+    """x's gradient: our kernel on real tensors, and plain ops for inductor where the backward is traced."""
     (x, both), spec = ctx.saved_tensors, decode(Spec, *ctx.settings)
     count = spec.count(x.shape)
     undefined = len(spec.dims) == x.ndim and count <= spec.correction

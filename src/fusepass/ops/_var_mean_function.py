@@ -1,7 +1,5 @@
 """`fusepass.ops.var_mean`: the checks in front of the op."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -8,7 +8,7 @@ import torch
 from helpers.support import BF16, DEVICE, check, check_training, forms, rewritten, through_inductor
 
 import fusepass
-from fusepass.patterns import var_mean as pattern
+from fusepass.patterns.var_mean import match
 
 randn = partial(torch.randn, device=DEVICE)
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
@@ -161,7 +161,7 @@ def test_force_takes_a_normalisation():
 
 def test_a_site_takes_as_few_comparisons_among_many_slices_as_among_few():
     def comparisons(count):
-        with mock.patch.object(pattern, "_source", wraps=pattern._source) as source:
+        with mock.patch.object(match, "source_of", wraps=match.source_of) as source:
             report = fusepass.explain(lambda x: [(x[n].var(), x[n].mean()) for n in range(count)], randn(count, 4))
         assert len(report.declined) == count
         return source.call_count / count

@@ -20,7 +20,7 @@ from fusepass.backend.driver import decide
 from fusepass.graph.rewrite.edit import rewrite
 from fusepass.kernels.runtime.launch_plan import LaunchPlan
 from fusepass.options import Options
-from fusepass.patterns.segments import cuts
+from fusepass.patterns.segments.match import segments
 from fusepass.report import publish
 
 meta = partial(torch.empty, device="meta")
@@ -90,7 +90,7 @@ PATTERNS = {
 
 @pytest.fixture(autouse=True)
 def no_kernels(monkeypatch):
-    monkeypatch.setattr(LaunchPlan, "__init__", lambda *args: pytest.fail("a program was built"))
+    monkeypatch.setattr(LaunchPlan, "__init__", lambda *args: pytest.fail("a launch plan was built"))
 
 
 @pytest.mark.parametrize("name", PATTERNS)
@@ -137,7 +137,7 @@ def test_a_cat_of_513_segments_is_declined():
 
 
 def test_a_longer_loop_is_cut_at_the_limit(monkeypatch):
-    monkeypatch.setattr(cuts, "MOST_SEGMENTS", 4)  # Dynamo takes seconds to trace 513 steps
+    monkeypatch.setattr(segments, "MOST_SEGMENTS", 4)  # Dynamo takes seconds to trace 513 steps
     report = deciding(gate_)(*segments_args(7))
     assert [form.split(", ")[1] for form in forms(report)] == ["4 segments", "3 segments"]
 

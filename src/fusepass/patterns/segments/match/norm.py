@@ -33,7 +33,7 @@ class Norm:
 
 
 def narrowest(term: Term) -> Term:
-    """Before the casts that only widen it."""
+    """The term before the casts that only widen it."""
     while term.op.name == "_to_copy" and term.value.dtype == torch.float32:
         before = term.before_move()
         if before is None or before.value.dtype not in FLOATS:
@@ -43,12 +43,13 @@ def narrowest(term: Term) -> Term:
 
 
 def read_norm(term: Term, channels: Axis) -> Norm | None:
+    """Reads a term as norm(x) · weight + bias, if a row fits in registers."""
     norm = _affine(term, channels, ("add", "mul"))
     return norm if norm and term.sizes.at_most(term.value.shape[-1], WIDEST_NORM) else None
 
 
 def _uncast(term: Term) -> Term:
-    """Before views, and casts between the dtypes that the kernels take."""
+    """The term before views, and before casts between the dtypes that the kernels take."""
     for earlier in term.history():
         if earlier.value.dtype not in FLOATS:
             break
@@ -66,7 +67,7 @@ def _pairs(term: Term, name: str) -> list[tuple[Term, Term]]:
 
 
 def _affine(term: Term, channels: Axis, outer: Sequence[str]) -> Norm | None:
-    """`outer` are the ops with a vector that may still stand between the term and the norm."""
+    """A norm behind some of the `outer` ops with a vector: a product for the weight, and a sum for the bias."""
     term = _uncast(term)
     if norm := _layer_norm(term, channels) or _rms_norm(term, channels):
         return norm

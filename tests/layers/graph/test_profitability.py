@@ -10,7 +10,7 @@ from sweep_cases import Shape
 import fusepass
 from fusepass.backend.driver import fuse
 from fusepass.options import Options
-from fusepass.patterns import var_mean
+from fusepass.patterns.var_mean import profitability
 from fusepass.report import publish
 
 
@@ -96,7 +96,7 @@ def rows(length, width=10, **limits):
 
 @pytest.fixture
 def small_threshold(monkeypatch):
-    monkeypatch.setattr(var_mean, "_LEAST_ELEMENTS", 200)
+    monkeypatch.setattr(profitability, "_LEAST_ELEMENTS", 200)
 
 
 @pytest.mark.parametrize("lengths", [(5, 30, 19, 20, 6, 40), (30, 5, 20, 19, 40, 6)])

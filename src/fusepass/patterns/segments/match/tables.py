@@ -23,6 +23,8 @@ Stop = tuple[str, Term]  # a term, and the steps that lead from it to the vector
 
 @dataclass(frozen=True)
 class Vectors:
+    """The tensors that hold a scale or a shift, and the steps from them to the arithmetic."""
+
     steps: str
     tables: Sequence[Term]  # one table, or one vector for each table row
     axis: Axis = ()  # the table's rows
@@ -32,6 +34,8 @@ class Vectors:
 
 @dataclass(frozen=True)
 class Lookup:
+    """A gather from a table, or a `where` between two vectors."""
+
     choice: str
     index: Term
     steps: str  # after the lookup
@@ -48,12 +52,13 @@ class Lookup:
 
 
 def rounding(source: torch.dtype, target: torch.dtype) -> str:
+    """The spec's step for a cast."""
     require_float(target)
     return "" if source == target else ROUNDINGS[target]
 
 
 def _chain(term: Term) -> Iterator[Stop]:
-    """Back through views, casts and additions of one."""
+    """The term, and each earlier one behind views, casts and additions of one."""
     steps = ""
     while True:
         yield steps, term
@@ -69,17 +74,18 @@ def _chain(term: Term) -> Iterator[Stop]:
 
 
 def _stops(term: Term) -> list[Stop]:
+    """The terms of the chain that Dynamo's graph can name."""
     stops = [stop for stop in _chain(term) if stop[1].value.visible]
     return found(stops or None, f"a vector exists only inside `{term.op.node.name}`")
 
 
 def _most_steps(stop: Stop) -> tuple[int, int]:
-    """A cast that only widens is no step, and is still worth taking in."""
+    """Ranks stops by the work that they take in. A cast that only widens is no step, but still counts."""
     return len(stop[0]), -stop[1].value.dtype.itemsize
 
 
 def separately(terms: Sequence[Term], deep: bool) -> Vectors:
-    """Each as a tensor of its own."""
+    """The vectors, each as a tensor of its own. If `deep`, from before as many steps as they share."""
     chains = list(map(_stops, terms))
     nearest = [chain[0] for chain in chains]
     for stops in [[max(chain, key=_most_steps) for chain in chains]] * deep + [nearest]:
@@ -89,7 +95,7 @@ def separately(terms: Sequence[Term], deep: bool) -> Vectors:
 
 
 def in_one_table(terms: Sequence[Term]) -> Vectors | None:
-    """If each is a row of one table, or all are the same vector."""
+    """The vectors as one tensor, if each is a row of one table or all are the same."""
     first, *others = map(_stops, terms)
     for steps, term in sorted(first, key=_most_steps, reverse=True):
         twins = [next((t for s, t in chain if s == steps and same(t.value, term.value)), None) for chain in others]
@@ -99,6 +105,7 @@ def in_one_table(terms: Sequence[Term]) -> Vectors | None:
 
 
 def _as_table(terms: list[Term], steps: str) -> Vectors | None:
+    """Views of one tensor as its rows, if they differ only in the entry that they select on one axis."""
     first, labels = terms[0], [list(map(atoms, term.axes)) for term in terms]
     if any(list(map(len, axes)) != list(map(len, labels[0])) for axes in labels):
         return None
@@ -115,7 +122,7 @@ def _as_table(terms: list[Term], steps: str) -> Vectors | None:
 
 
 def lookup(term: Term, channels: Axis) -> Lookup | None:
-    """A vector along the `channels` for each row, chosen by an index or a condition that does not vary along them."""
+    """Reads a term as a vector along the `channels` for each row, chosen by an index or a condition for that row."""
     *_, (steps, term) = _chain(term)
     op, axes, along = term.op, list(term.axes), set(indices(channels))
 

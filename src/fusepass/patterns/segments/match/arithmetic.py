@@ -1,6 +1,4 @@
-"""Reads the arithmetic of all of a site's pieces in step, with every rounding that eager does."""
-
-from __future__ import annotations
+"""Reads (x · scale + addend) + shift from all of a site's pieces in step, with every rounding that eager does."""
 
 import enum
 from collections.abc import Sequence
@@ -16,10 +14,9 @@ from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, found, require, require_float
 from fusepass.graph.trace.ir import Op, Size, Value
 from fusepass.kernels.segments.spec import MOST_SEGMENTS
-from fusepass.patterns.segments.cuts import Cut, Group, cut
-from fusepass.patterns.segments.norm import Norm, read_norm
-from fusepass.patterns.segments.places import Place
-from fusepass.patterns.segments.vectors import Lookup, lookup, rounding
+from fusepass.patterns.segments.match.norm import Norm, narrowest, read_norm
+from fusepass.patterns.segments.match.segments import Candidate, Slice, Update, slice_of
+from fusepass.patterns.segments.match.tables import Lookup, lookup, rounding
 
 Pieces = list[Term]  # the same step in each piece
 _UNLIKE = "the segments are not all computed alike"
@@ -36,16 +33,19 @@ class Reach(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Rows:
-    """x or the addend."""
+    """x or the addend: a tensor with a row for each of the result's."""
 
     term: Term  # the whole tensor
     steps: str = ""
     updated: bool = False  # it is the tensor that is being written
-    norm: Norm | None = None  # of each slice by itself
+    norm: Norm | None = None
+    skipped: Sequence[Op] = ()  # the copy and the norm before it, which the op makes needless
 
 
 @dataclass
 class Formula:
+    """What a site computes."""
+
     root: Term
     x: Rows = field(init=False)
     scale: Pieces = field(init=False)
@@ -67,39 +67,37 @@ class Formula:
         return tuple(name for name, rows in self.sides.items() if rows.updated)
 
 
-def read_formula(place: Place, reach: Reach) -> Formula:
-    require(len(place.pieces) <= MOST_SEGMENTS, f"it has over {MOST_SEGMENTS} segments")
-    return _Reader(place, reach).read()
+class Reader:
+    """Walks back from each piece's result, and refuses where the pieces differ."""
 
-
-class _Reader:
-    def __init__(self, place: Place, reach: Reach) -> None:
-        self.place, self.reach = place, reach
-        self.root = root = Term.of(place.root)
+    def __init__(self, candidate: Candidate, reach: Reach) -> None:
+        require(len(candidate.pieces) <= MOST_SEGMENTS, f"it has over {MOST_SEGMENTS} segments")
+        self.candidate, self.reach = candidate, reach
+        self.root = root = Term.of(candidate.root)
         self.formula, self.channels = Formula(root), root.axes[-1]
-        self.groups: Sequence[Group | None] = place.groups or [None] * len(place.pieces)
+        self.updates: Sequence[Update | None] = candidate.updates or [None] * len(candidate.pieces)
         self.pieces, self.own_rows = [], []
-        for value in place.pieces:
+        for value in candidate.pieces:
             axes = list(root.axes)
-            if place.dim:
-                axes[place.dim] = root.sizes.new_axis(value.shape[place.dim])
-                self.own_rows.append(set(axes[place.dim]))
+            if candidate.dim:
+                axes[candidate.dim] = root.sizes.new_axis(value.shape[candidate.dim])
+                self.own_rows.append(set(axes[candidate.dim]))
             self.pieces.append(root if value is root.value else root.labelled(value, axes))
-        if place.dim and place.groups:
-            self.formula.bounds = [group.cut.bounds(place.dim) for group in place.groups]
-            self.formula.rows = root.axes[place.dim]
+        if candidate.dim and candidate.updates:
+            self.formula.bounds = [update.rows.bounds(candidate.dim) for update in candidate.updates]
+            self.formula.rows = root.axes[candidate.dim]
 
     def read(self) -> Formula:
-        """The scale comes first, since a shift is only one if its row is chosen in the same way."""
+        """The formula. The scale is read first, since a shift is only one if its row is chosen in the same way."""
         formula = self.formula
         sums: list[tuple[str, Pieces]] = []  # what is added, and the steps after that
         name, steps, arguments = self._operation(self.pieces)
         while name == "add":
-            products = [side for side in arguments if self._holds_product(side, 1 - len(sums))]
+            products = [side for side in arguments if self._is_product(side, 1 - len(sums))]
             require(products and len(sums) < 2, "the sum is not of a scaled tensor and a shift or a residual")
-            require(len(products) == 1 or not self._is_product(products[0]) or not self._is_product(products[1]),
-                    "both sides of the sum are scaled, as in a rotary embedding")  # fmt: skip
-            inner = next(filter(self._is_product, products), products[0])
+            bare = list(filter(self._is_product, products))
+            require(len(bare) < 2, "both sides of the sum are scaled, as in a rotary embedding")
+            inner = (bare or products)[0]
             sums.insert(0, (steps, next(side for side in arguments if side is not inner)))
             name, steps, arguments = self._operation(inner)
         if name == "addcmul":
@@ -108,7 +106,7 @@ class _Reader:
         else:
             formula.settings["product_steps"] = steps
         x, formula.scale = found(self._factors(arguments), "the product is not of rows and a vector for each segment")
-        formula.chooser = None if self.place.dim else lookup(formula.scale[0], self.channels)
+        formula.chooser = None if self.candidate.dim else lookup(formula.scale[0], self.channels)
         formula.x = self._rows(x, may_be_normed=True)
         for at, (steps, other) in enumerate(sums):
             if at == len(sums) - 1 and self._is_vector(other) and not self._is_target(other):
@@ -118,15 +116,17 @@ class _Reader:
                 formula.addend, formula.settings["sum_steps"] = self._rows(other, may_be_normed=False), steps
         return formula
 
-    def _settled(self, term: Term, group: Group | None) -> tuple[str, Term]:
-        """Back through casts, copies and this segment's earlier writes."""
+    def _settled(self, term: Term, update: Update | None) -> tuple[str, Term]:
+        """The term before any casts, copies and earlier writes of its segment, and the steps that those make."""
         steps = ""
         while True:
             value, op = term.value, term.op
-            if group and value.storage is self.root.value.storage and value.writes_seen > group.first:
+            if update and value.storage is self.root.value.storage and value.writes_seen > update.first:
                 written = value.storage.writes[value.writes_seen - 1].outputs[0]
                 if value is not written:
-                    require(cut(value).is_at(group.cut), "a segment reads other rows of the tensor that it writes")
+                    require(
+                        slice_of(value).is_at(update.rows), "a segment reads other rows of the tensor that it writes"
+                    )
                     term = term.labelled(written, term.axes)
                     continue
             if op.name not in ("copy", "_to_copy", "clone"):
@@ -137,12 +137,12 @@ class _Reader:
             steps, term = rounding(source.dtype, value.dtype) + steps, term.operand(source)
 
     def _settle(self, pieces: Pieces) -> tuple[str, Pieces]:
-        steps, terms = zip(*map(self._settled, pieces, self.groups), strict=True)
+        steps, terms = zip(*map(self._settled, pieces, self.updates), strict=True)
         require(len(set(steps)) == 1, _UNLIKE)
         return steps[0], list(terms)
 
     def _arguments(self, pieces: Pieces) -> list[Pieces] | None:
-        """Of a product or a sum of tensors."""
+        """The arguments of a product or a sum of tensors, if each piece is one."""
         name = pieces[0].op.name
         bound = [term.op.bind(*_ARGUMENTS.get(name, ())) if term.op.name == name else None for term in pieces]
         if name not in _ARGUMENTS or not all(values and all(isinstance(v, Value) for v in values) for values in bound):
@@ -151,7 +151,7 @@ class _Reader:
         return list(map(list, zip(*operands, strict=True)))
 
     def _operation(self, pieces: Pieces) -> tuple[str, str, list[Pieces]]:
-        """Its name, the steps after it, and its arguments."""
+        """The name of the op that computes the pieces, the steps after it, and its arguments."""
         steps, pieces = self._settle(pieces)
         op = pieces[0].op
         require(len({(term.op.name, term.value.dtype) for term in pieces}) == 1, _UNLIKE)
@@ -163,7 +163,8 @@ class _Reader:
         return op.name, rounding(torch.float32, pieces[0].value.dtype) + steps, arguments
 
     def _is_vector(self, pieces: Pieces) -> bool:
-        if not self.place.dim:
+        """Whether the pieces are the same for all the rows of a segment."""
+        if not self.candidate.dim:
             chosen = lookup(pieces[0], self.channels)
             return bool(chosen and (not self.formula.chooser or chosen.chooses_like(self.formula.chooser)))
         for term, rows in zip(pieces, self.own_rows, strict=True):
@@ -176,48 +177,50 @@ class _Reader:
     def _factors(self, arguments: list[Pieces]) -> tuple[Pieces, Pieces] | None:
         """x and the scale. Where every segment has one row, either could be a vector, and the slice is x."""
         a, b = arguments[-2:]
-        if self.place.dim and cut(a[0].value).dim != self.place.dim == cut(b[0].value).dim:
+        if self.candidate.dim and slice_of(a[0].value).dim != self.candidate.dim == slice_of(b[0].value).dim:
             a, b = b, a
         return (a, b) if self._is_vector(b) else (b, a) if self._is_vector(a) else None
 
-    def _is_product(self, pieces: Pieces) -> bool:
-        return self._holds_product(pieces, 0)
-
-    def _holds_product(self, pieces: Pieces, sums: int) -> bool:
-        """Behind at most so many sums."""
+    def _is_product(self, pieces: Pieces, sums: int = 0) -> bool:
+        """Whether the pieces are rows times a vector, behind at most so many sums."""
         if self._is_target(pieces):
             return False
-        pieces = [term for _, term in map(self._settled, pieces, self.groups)]
+        pieces = [term for _, term in map(self._settled, pieces, self.updates)]
         arguments, name = self._arguments(pieces), pieces[0].op.name
         if arguments is None or (name != "mul" and sums < 1):
             return False
         if name == "add":
-            return any(self._holds_product(side, sums - 1) for side in arguments)
+            return any(self._is_product(side, sums - 1) for side in arguments)
         return self._factors(arguments) is not None
 
     def _is_target(self, pieces: Pieces) -> bool:
         """Whether each piece is its segment as it was before its first write."""
         return all(
-            group and term.value.writes_seen == group.first and term.value.storage is group.cut.base.storage
-            and (cut(term.value) if self.place.dim else Cut([term.value])).is_at(group.cut)
-            for term, group in zip(pieces, self.groups, strict=True)
+            update and term.value.writes_seen == update.first and term.value.storage is update.rows.base.storage
+            and (slice_of(term.value) if self.candidate.dim else Slice([term.value])).is_at(update.rows)
+            for term, update in zip(pieces, self.updates, strict=True)
         )  # fmt: skip
 
     def _rows(self, pieces: Pieces, may_be_normed: bool) -> Rows:
+        """Reads the pieces as the slices of x or of the addend."""
         steps, norm = "", None
-        if self.place.dim and not self._is_target(pieces):
+        if self.candidate.dim and not self._is_target(pieces):
             steps, pieces = self._settle(pieces)
         if self._is_target(pieces):
             require(not steps, "the rows are rounded before they are updated")
-            return Rows(self.root.labelled(self.place.before, self.root.axes), updated=True)
-        if not self.place.dim:
+            return Rows(self.root.labelled(self.candidate.before, self.root.axes), updated=True)
+        if not self.candidate.dim:
             return Rows(pieces[0])
-        if may_be_normed and self.reach >= Reach.NORM and (norm := self._norm_of_slices(pieces)):
-            steps, pieces = rounding(torch.float32, pieces[0].value.dtype) + steps, norm[1]
-        return Rows(self._base(pieces, self.place.dim), steps, norm=norm[0] if norm else None)
+        if may_be_normed and self.reach >= Reach.NORM and (normed := self._norm_of_slices(pieces)):
+            steps = rounding(torch.float32, pieces[0].value.dtype) + steps
+            norm, pieces = normed
+        return Rows(self._base(pieces, self.candidate.dim), steps, norm=norm, skipped=norm.ops if norm else ())
 
     def _norm_of_slices(self, pieces: Pieces) -> tuple[Norm, Pieces] | None:
-        norms = [norm for term in pieces if len(cut(term.value).path) == 1 and (norm := read_norm(term, self.channels))]
+        """The norm and its inputs, if each slice is normalised by itself, and all alike."""
+        norms = [
+            norm for term in pieces if len(slice_of(term.value).path) == 1 and (norm := read_norm(term, self.channels))
+        ]
         if len(norms) < len(pieces) or not all(map(norms[0].is_like, norms)):
             return None
         reads = [term for norm in norms for term in (*norm.also_read, norm.weight, norm.bias) if term]
@@ -226,20 +229,20 @@ class _Reader:
 
     def _base(self, pieces: Pieces, dim: int) -> Term:
         """The tensor of which each piece is its segment's rows."""
-        formula, sizes, cuts = self.formula, self.root.sizes, [cut(term.value) for term in pieces]
-        base = cuts[0].base
-        for term, one in zip(pieces, cuts, strict=True):
+        formula, sizes, slices = self.formula, self.root.sizes, [slice_of(term.value) for term in pieces]
+        base = slices[0].base
+        for term, one in zip(pieces, slices, strict=True):
             if one.dim not in (dim, None) or len(one.base.shape) < -dim or not same(one.base, base):
                 raise Refusal("the segments do not read slices of one tensor")
             require(term.axes[-1] == self.channels or not term.axes[-1], "a segment's rows are transposed")
         if not formula.bounds:
-            formula.bounds, formula.rows = [one.bounds(dim) for one in cuts], sizes.new_axis(base.shape[dim])
-        theirs = (number for one in cuts for number in one.bounds(dim))
+            formula.bounds, formula.rows = [one.bounds(dim) for one in slices], sizes.new_axis(base.shape[dim])
+        theirs = (number for one in slices for number in one.bounds(dim))
         aligned = all(map(sizes.equal, theirs, (number for pair in formula.bounds for number in pair)))
         length = formula.rows[0].size if formula.rows else 1
         require(aligned and sizes.equal(base.shape[dim], length), "a segment reads other rows than it writes")
         terms = []
-        for term, one in zip(pieces, cuts, strict=True):
+        for term, one in zip(pieces, slices, strict=True):
             axes = list(term.axes)
             axes[dim] = formula.rows
             for value in one.path[1:]:
@@ -247,3 +250,25 @@ class _Reader:
             terms.append(replace(term, axes=tuple(axes)))
         formula.also_read += terms[1:]
         return terms[0]
+
+
+def read_sources(formula: Formula, reach: Reach) -> dict[str, Rows]:
+    """x and any addend, from as far back as the match is to reach."""
+    normed, channels = "x" if reach == Reach.NORM and len(formula.updated) < 2 else None, formula.root.axes[-1]
+    return {
+        name: rows if rows.norm or reach == Reach.NEAREST else _from_its_source(rows, channels, name == normed)
+        for name, rows in formula.sides.items()
+    }
+
+
+def _from_its_source(rows: Rows, channels: Axis, may_be_normed: bool) -> Rows:
+    """x or the addend from before a copy that the loop works on, a norm of the whole tensor, and widening casts."""
+    term, skipped = rows.term, []
+    if rows.updated and term.op.name in ("clone", "_to_copy"):
+        before = term.before_move() if term.op.name == "clone" else narrowest(term)
+        if before and before is not term:
+            term, skipped = before, [term.op]
+    if may_be_normed and (norm := read_norm(term, channels)):
+        steps = rounding(torch.float32, term.value.dtype) + rows.steps
+        return Rows(norm.input, steps, rows.updated, norm, [*skipped, *norm.ops])
+    return replace(rows, term=narrowest(term), skipped=skipped)
