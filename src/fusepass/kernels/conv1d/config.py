@@ -34,6 +34,8 @@ class Config:
     channels: int  # how many the lanes must cover
     inputs: int  # of a group
     outputs: int
+    input_lanes: int  # those two, up to a power of two
+    output_lanes: int
     taps: int
     dilation: int
     weight_strides: tuple[int, ...]
@@ -51,14 +53,6 @@ class Config:
     @property
     def blocks(self) -> int:
         return triton.cdiv(self.channels, self.channel_lanes)
-
-    @property
-    def input_lanes(self) -> int:
-        return triton.next_power_of_2(self.inputs)
-
-    @property
-    def output_lanes(self) -> int:
-        return triton.next_power_of_2(self.outputs)
 
     def stretches(self, length: int) -> int:
         """The number of stretches that cover this length."""
@@ -97,7 +91,8 @@ def configure(
     channels, inputs, taps = parameters[0].shape
     groups = x.shape[1] // inputs
     outputs = channels // groups
-    pairs = triton.next_power_of_2(inputs) * triton.next_power_of_2(outputs)  # a group's lanes in the backward
+    input_lanes, output_lanes = triton.next_power_of_2(inputs), triton.next_power_of_2(outputs)
+    pairs = input_lanes * output_lanes  # a group's lanes in the backward
     if backward:
         channels, tiles = groups * pairs, _backward_tiles(x, y, spec, taps, pairs)
     else:
@@ -108,6 +103,8 @@ def configure(
         channels=channels,
         inputs=inputs,
         outputs=outputs,
+        input_lanes=input_lanes,
+        output_lanes=output_lanes,
         taps=taps,
         dilation=spec.dilation,
         weight_strides=_strides(parameters[0]),
