@@ -1,30 +1,18 @@
 """Attention's operands and its written-out reference."""
 
-import math
 from functools import partial
 
 import torch
 from torch import nn
 
+from fusepass.kernels.attention import reference
 from fusepass.ops import attention
 from helpers.support import DEVICE, FP32, check, check_training
 
 
-def written_out(q, k, v, *, scale=None, bias=(), mask=None, causal=False, window=None, softcap=None, sinks=None, **_):
-    if q.ndim > 2 and k.ndim > 2 and 1 < k.shape[-3] < q.shape[-3]:
-        k, v = (x.repeat_interleave(q.shape[-3] // k.shape[-3], -3) for x in (k, v))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    scores = scores if softcap is None else (scores / softcap).tanh() * softcap
-    for term in bias:
-        scores = scores + term
-    queries, keys = scores.shape[-2:]
-    ahead = torch.arange(keys, device=q.device) - torch.arange(keys - queries, keys, device=q.device)[:, None]
-    before, after = (keys + queries if side is None else side for side in window or (None, None))
-    keep = (ahead >= -before) & (ahead <= (0 if causal else after)) & (True if mask is None else mask)
-    scores = scores.masked_fill(~keep, -math.inf)
-    if sinks is None:
-        return scores.softmax(-1).to(v.dtype) @ v
-    return torch.cat([scores, sinks[..., None, None].expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1] @ v
+def written_out(q, k, v, *, dropout=None, precision=None, **settings):
+    """The reference, which drops nothing and has one precision."""
+    return reference.attention(q, k, v, **settings)
 
 
 def randn(*shape, dtype=FP32):

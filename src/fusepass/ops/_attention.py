@@ -3,8 +3,6 @@
 `kernels/attention/spec.py` has the order of the tensors, numbers and limits.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -13,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass._torch import symbolic
+from fusepass._torch import fake_tensor, symbolic
 from fusepass._torch.precision import torch_precision
 from fusepass._torch.strides import dense_strides, order_of
 from fusepass.hardware import obstacle
@@ -37,7 +35,10 @@ def call(
     order: Sequence[int],
     trains: bool,
 ) -> Any:
-    """All tensors have one rank. q has every outer axis whole, and k and v have the same outer shape."""
+    """Calls the op, on tensors or on a graph's proxies. `Spec` explains the settings.
+
+    All tensors have one rank. q has every outer axis whole, and k and v have the same outer shape.
+    """
     operands = [q, k, v, *[tensor for tensor in (*[step.tensor for step in steps], sinks) if tensor is not None]]
     if dropout:  # torch's own generator makes them, so seeds, checkpointing and CUDA graphs work as for any dropout
         shape = [q.size(axis) for axis in range(len(order) - 2)] + [1, k.size(-2) + q.size(-2)]
@@ -46,8 +47,42 @@ def call(
         operands += drawn.narrow(-1, k.size(-2), q.size(-2)).transpose(-1, -2), drawn.narrow(-1, 0, k.size(-2))
     outlines = tuple([step.outline() for step in steps])
     spec = Spec(outlines, sinks is not None, bool(dropout), rounds, precision, tuple(order))
+    return _ATTENTION(operands, encode(spec), *_numbers_and_limits(steps, scale, dropout))
+
+
+def _numbers_and_limits(steps: Sequence[Step], scale: float, dropout: float) -> tuple[list[float], list[int]]:
     limits = [limit for step in steps for limit in step.band or (0, 0)]
-    return _ATTENTION(operands, encode(spec), [scale, dropout, *[step.number for step in steps]], limits or [0])
+    return [scale, dropout, *[step.number for step in steps]], limits or [0]
+
+
+def is_ahead_of_cudnn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    steps: Sequence[Step],
+    *,
+    scale: float,
+    rounds: bool,
+    order: Sequence[int],
+    trains: bool,
+) -> bool:
+    """Whether `call` would give these fake tensors to Gluon kernels that are faster than cuDNN's. It launches nothing.
+
+    The answer is no if any size, stride or offset is symbolic.
+    """
+    operands = [q, k, v, *[step.tensor for step in steps if step.tensor is not None]]
+    numbers, limits = _numbers_and_limits(steps, scale, 0.0)
+    sizes = [*limits, *(size for x in operands for size in (*x.shape, *x.stride(), x.storage_offset()))]
+    if obstacle(q.device, interpret=False) or not all(isinstance(size, int) for size in sizes):
+        return False
+    from fusepass.kernels.attention.call import Call, DryPlan
+    from fusepass.kernels.attention.hopper import config as hopper
+
+    spec = Spec(tuple(step.outline() for step in steps), False, False, rounds, None, tuple(order))
+    with fake_tensor.unfaked():
+        plan = DryPlan(operands)
+        bound = Call(plan, plan.inputs, spec, numbers, limits)
+        return hopper.is_ahead_of_cudnn(bound, trains, _gradient_orders(operands))
 
 
 def beats_cudnn(
@@ -56,16 +91,17 @@ def beats_cudnn(
     """Whether the Gluon kernels run, and are ahead, at so many matrices, queries and keys in half precision."""
     if obstacle(device, interpret=False):
         return False
-    from fusepass.kernels.attention.hopper import tuning
+    from fusepass.kernels.attention.hopper import config
     from fusepass.kernels.runtime import hopper, launch_plan
 
     if not hopper.runs_on(device.type, launch_plan.capability(device)):
         return False
-    work = tuning.Work(*sizes, launch_plan.processors(device))
-    return tuning.beats_cudnn(tuning.kind_of(dtype, trains), dim, causal, work)
+    work = config.Work(*sizes, launch_plan.processors(device))
+    return config.beats_cudnn(config.kind_of(dtype, trains), dim, causal, work)
 
 
 def _settled(encoded: str) -> Spec:
+    """The spec, with torch's present precision if it names none."""
     spec = decode(Spec, encoded)
     return spec if spec.precision else changed(spec, precision=torch_precision())
 
@@ -99,27 +135,32 @@ def _run_backward(operands: list[Tensor], encoded: str, *lists: list[Any]) -> li
 
 def _fake_backward(operands: list[Tensor], encoded: str, *lists: list[Any]) -> list[Tensor]:
     *_, wanted, orders, _unread = lists
-    q, sides = operands[0], [operands[3 + side] for side in wanted]
+    q, aux = operands[0], [operands[3 + n] for n in wanted]
     deltas = q.new_empty((*q.shape[:-2], 1, q.shape[-2]), dtype=torch.float32)
     gradients = (_in_order(x, x.shape, orders[n * x.ndim : (n + 1) * x.ndim]) for n, x in enumerate(operands[:3]))
-    return [deltas, *gradients, *(x.new_empty(x.shape) for x in sides)]
+    return [deltas, *gradients, *(x.new_empty(x.shape) for x in aux)]
 
 
 def _forward(ctx: Any, operands: list[Tensor], encoded: str, *lists: list[Any]) -> Tensor:
-    ctx.settings = encode(_settled(encoded)), *lists  # the backward must rebuild the same scores
+    ctx.settings = encode(_settled(encoded)), *lists  # the backward must recompute the same scores
     out, *saved = _FORWARD(operands, *ctx.settings)
     ctx.save_for_backward(*operands, *saved)
     return out
 
 
+def _gradient_orders(operands: Sequence[Tensor]) -> list[int]:
+    """The memory orders of dQ, dK and dV. Each is its input's with channels last, so the views behind need no copy."""
+    return [axis for x in operands[:3] for axis in (*order_of([*map(symbolic.hint, x.stride()[:-1])]), x.ndim - 1)]
+
+
 def _backward(ctx: Any, d_out: Tensor) -> list[Tensor | None]:
-    """Each gradient has its input's memory order, so that the views behind that need no copy. Channels come last."""
+    """The operands' gradients. That of the sinks needs no kernel, since δ and the statistics give it."""
     saved, spec = ctx.saved_tensors, decode(Spec, ctx.settings[0])
     count = sum(step.tensor for step in spec.steps)
-    wanted = [side for side in range(count) if ctx.needs[3 + side]]
-    orders = [axis for x in saved[:3] for axis in (*order_of([*map(symbolic.hint, x.stride()[:-1])]), x.ndim - 1)]
+    wanted = [n for n in range(count) if ctx.needs[3 + n]]
+    orders = _gradient_orders(saved)
     deltas, *results = _BACKWARD([*saved, d_out], *ctx.settings, wanted, orders, viewed_inputs(saved))
-    gradients = dict(zip([0, 1, 2, *(3 + side for side in wanted)], results, strict=True))
+    gradients = dict(zip([0, 1, 2, *(3 + n for n in wanted)], results, strict=True))
     if spec.sinks and ctx.needs[3 + count]:
         sinks, (row_max, log_sum) = saved[3 + count], saved[-1].mT.split(1, -1)
         weights = torch.exp2((sinks.float() - row_max) * math.log2(math.e) - log_sum)

@@ -1,7 +1,5 @@
 """`fusepass.ops.attention`: checks its arguments, and lines them up for the op."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -115,7 +113,7 @@ def _outer_sizes(tensor: Tensor, rank: int) -> tuple[int, ...]:
 
 
 def _expanded(tensor: Tensor, outer: Sequence[int]) -> Tensor:
-    """Even a view that changes nothing costs the host a few microseconds."""
+    """The tensor with these outer sizes. Even a view that changes nothing costs the host a few microseconds."""
     return tensor if tuple(tensor.shape)[:-2] == tuple(outer) else tensor.expand(*outer, -1, -1)
 
 
@@ -124,6 +122,7 @@ def _lifted(tensor: Tensor, rank: int) -> Tensor:
 
 
 def _band(causal: bool, window: Any, offset: int) -> tuple[int, int] | None:
+    """The limits of key − query, where the first query stands at the key `offset`. None if there are none."""
     before, after = window or (None, None)
     after = 0 if causal else after
     if before is None and after is None:
@@ -133,6 +132,7 @@ def _band(causal: bool, window: Any, offset: int) -> tuple[int, int] | None:
 
 
 def _check_tensors(query: Any, key: Any, value: Any, biases: list[Any], mask: Any, sinks: Any) -> None:
+    """Raises for a wrong type, dtype, device or size, and names the argument."""
     named = [("query", query), ("key", key), ("value", value), *(("bias", tensor) for tensor in biases)]
     named += [(name, tensor) for name, tensor in (("mask", mask), ("sinks", sinks)) if tensor is not None]
     for name, tensor in named:
@@ -159,6 +159,7 @@ def _check_tensors(query: Any, key: Any, value: Any, biases: list[Any], mask: An
 
 
 def _check_numbers(scale: Any, causal: Any, window: Any, softcap: Any, dropout: Any, precision: Any) -> None:
+    """Raises for a setting of the wrong type or out of its range."""
     for name, number in (("scale", scale), ("softcap", softcap), ("dropout", dropout)):
         if not isinstance(number, int | float) and (number is not None or name == "dropout"):
             raise TypeError(f"{name} must be a number, not {type(number).__name__}")
@@ -172,13 +173,14 @@ def _check_numbers(scale: Any, causal: Any, window: Any, softcap: Any, dropout: 
         raise ValueError(f"dropout must be from 0 to 1, not {dropout}")
     if window is not None:
         pair = isinstance(window, tuple | list) and len(window) == 2
-        if not pair or not all(side is None or (isinstance(side, int) and side >= 0) for side in window):
+        if not pair or not all(count is None or (isinstance(count, int) and count >= 0) for count in window):
             raise ValueError(f"window must be (before, after), each None or a count from 0, not {window!r}")
     if precision is not None:
         check_precision("precision", precision)
 
 
 def _outer_shape(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, ...]:
+    """The result's leading axes. It raises unless the three broadcast or form groups of heads."""
     rank = max(query.ndim, key.ndim, value.ndim)
     outer = []
     for axis, (q, k, v) in enumerate(zip(*[_outer_sizes(x, rank) for x in (query, key, value)], strict=True)):

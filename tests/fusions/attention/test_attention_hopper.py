@@ -15,9 +15,11 @@ from helpers.layouts import laid_out
 from helpers.offline import barriers_under_other_memory, compiled, float_tile_starts, needs_of, recording
 from helpers.sass import overwritten_operands
 from helpers.support import BF16, DEVICE, FLOOR, FP16, FP32, check, check_training, forms, rewritten
+from torch._subclasses import FakeTensorMode
 
 import fusepass
-from fusepass.kernels.attention.hopper import tile_scheduler, tuning
+from fusepass.kernels.attention.hopper import config, tile_scheduler
+from fusepass.kernels.attention.spec import UNLIMITED, Step
 from fusepass.kernels.runtime import hopper, launch_plan
 from fusepass.kernels.runtime.machine_code import is_at_risk
 from fusepass.ops import _attention, attention
@@ -26,7 +28,7 @@ from fusepass.patterns.attention import sdpa_call
 FORWARD, BACKWARD = "fusepass_attention_fwd_sm90", "fusepass_attention_bwd_dkdv_sm90"
 QUERY, PAIR = "fusepass_attention_bwd_dq_sm90", "fusepass_attention_bwd_dq_dbias_sm90"
 GLUON_KERNELS = {FORWARD, QUERY, PAIR, BACKWARD}
-BUILT_WITH_OTHERS = {"query_gradient", "key_gradients", "pair_gradient", "key_gradients_with_pairs"}
+BUILT_WITH_OTHERS = {"dq", "dkdv", "dq_dbias", "dkdv_with_pairs"}
 HALF = [(dtype, dim, causal) for dtype in (BF16, FP16) for dim in (64, 128) for causal in (False, True)]
 
 
@@ -84,7 +86,7 @@ def kernels_for(*tensors, train=False, **settings):
 @pytest.mark.slow
 @pytest.mark.skipif(not hopper.is_tested_release(), reason="needs a release of Triton whose Gluon is tested")
 @pytest.mark.usefixtures("at_any_size")
-@pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in tuning._TABLE if key[0] not in BUILT_WITH_OTHERS])
+@pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in config._TABLE if key[0] not in BUILT_WITH_OTHERS])
 def test_every_entry_of_the_table_builds(kind, dim, causal, tmp_path):
     dtype = {"split_fp16": FP32, "shifted": FP16}.get(kind, BF16)
     backward = {"saving": [QUERY, BACKWARD], "saving_with_pairs": [PAIR, BACKWARD]}.get(kind, [])
@@ -211,7 +213,7 @@ def test_sdpa_gives_way_only_where_the_gluon_kernels_run(at_any_size, monkeypatc
     monkeypatch.setattr(sdpa_call, "has_cudnn", lambda device: True)
     monkeypatch.setattr(sdpa_call, "_is_large", lambda *sizes: True)
     monkeypatch.setattr(_attention, "obstacle", lambda device, interpret: None)
-    monkeypatch.setattr(tuning, "beats_cudnn", lambda kind, dim, causal, *sizes: bool(tuning.tiles(kind, dim, causal)))
+    monkeypatch.setattr(config, "beats_cudnn", lambda kind, dim, causal, work: (kind, dim, causal) in config._TABLE)
     args = [x.detach().requires_grad_(train) for x in tensors()]
     with recording(90, gluon) as launches, fusepass.record() as report, torch.set_grad_enabled(train):
         result = rewritten(partial(written, causal=True), force=False)(*args)
@@ -222,22 +224,72 @@ def test_sdpa_gives_way_only_where_the_gluon_kernels_run(at_any_size, monkeypatc
     assert [launch.name for launch in launches] == expected
 
 
+CAUSAL = Step("fill", -math.inf, band=(-UNLIMITED, 0))
+
+
+def long(length=2048, heads=12, dim=64, dtype=BF16):
+    return empty(8, heads, length, dim, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "steps", "trains", "expected"),
+    [
+        (lambda: [long()] * 3, [], False, [FORWARD]),
+        (lambda: [long()] * 3, [CAUSAL], False, [FORWARD]),
+        (lambda: [long()] * 3, [CAUSAL], True, [FORWARD, QUERY, BACKWARD]),
+        (lambda: [long(1024)] * 3, [CAUSAL], True, [FORWARD, BACKWARD]),  # dQ can run, but does not pay yet
+        (lambda: empty(8, 2048, 3, 12, 64).permute(2, 0, 3, 1, 4), [CAUSAL], True, [FORWARD, QUERY, BACKWARD]),
+        (lambda: [long(), long(heads=1), long(heads=1)], [CAUSAL], False, [FORWARD]),
+        (lambda: [long(4096, dtype=FP16)] * 3, [CAUSAL], False, [FORWARD]),
+        (lambda: [long(4096, dtype=FP16)] * 3, [CAUSAL._replace(kind="penalty")], False, None),
+        (lambda: [long(1024)] * 3, [CAUSAL], False, None),  # they run, but cuDNN is ahead
+        (lambda: [long()] * 3, [], True, None),  # likewise
+        (lambda: [long(), long(heads=1), long(heads=1)], [CAUSAL], True, None),
+        (lambda: [long(2044)] * 3, [CAUSAL], True, None),
+        (lambda: [long(dim=96)] * 3, [], False, None),
+        (lambda: [long(dtype=FP32)] * 3, [], False, None),
+        (lambda: [long(dim=68)[..., :64]] * 3, [], False, None),
+        (lambda: [long(dim=72)[..., 4:68]] * 3, [], False, None),
+        (lambda: [long(), long(), long(1).expand_as(long())], [], False, None),
+    ],
+)
+def test_where_they_are_said_to_be_ahead_of_cudnn_they_run(monkeypatch, tensors, steps, trains, expected):
+    monkeypatch.setattr(_attention, "obstacle", lambda device, interpret: None)
+    settings = {"scale": 0.125, "rounds": True, "order": range(4), "trains": trains}
+    for gluon in (False, True):
+        with recording(90, gluon) as launches, FakeTensorMode():
+            assert _attention.is_ahead_of_cudnn(*tensors(), steps, **settings) == bool(gluon and expected)
+        assert not launches
+    if expected:
+        with recording(90, gluon=True) as launches, torch.enable_grad():
+            args = [x.detach().requires_grad_(trains) for x in tensors()]
+            result = _attention.call(*args, steps, precision=None, **settings)
+            if trains:
+                torch.autograd.grad(result, args, torch.empty_like(result))
+        assert [launch.name for launch in launches if launch.name in GLUON_KERNELS] == expected
+
+
+def test_they_are_not_ahead_where_no_kernel_runs():
+    with recording(90, gluon=True):
+        assert not _attention.is_ahead_of_cudnn(*[long()] * 3, [], scale=1, rounds=True, order=range(4), trains=False)
+
+
 @pytest.mark.parametrize("summed_first", [False, True])
 def test_the_portable_forward_rounds_two_biases_as_this_backward_does(at_any_size, monkeypatch, summed_first):
-    """Otherwise the rebuilt scores would not meet the saved maxima."""
-    monkeypatch.delitem(tuning._TABLE, ("saving_with_pairs", 32, False))
+    """Otherwise the recomputed scores would not meet the saved maxima."""
+    monkeypatch.delitem(config._TABLE, ("saving_with_pairs", 32, False))
     monkeypatch.setattr(_attention, "obstacle", lambda device, interpret: None)
     args = [x.requires_grad_() for x in (*(empty(6, 2, 72, 32) for _ in "qkv"), empty(6, 1, 1, 72), empty(2, 72, 72))]
     with recording(90, gluon=True) as launches, torch.enable_grad():
         result = rewritten(partial(with_biases, summed_first))(*args)
         result.backward(torch.empty_like(result))
     forward = next(launch for launch in launches if launch.name == "fusepass_attention_fwd")
-    assert [step.narrow for step in forward.P.steps.items] == [True, True]
+    assert [step.narrow for step in forward.C.steps] == [True, True]
     assert [launch.name for launch in launches if launch.name in GLUON_KERNELS] == [PAIR, BACKWARD]
 
 
 @pytest.mark.parametrize("programs", [1, 2, 7, 114, 132])
-def test_the_causal_rota_has_each_tile_once_and_is_even(monkeypatch, programs):
+def test_the_causal_schedule_has_each_tile_once_and_is_even(monkeypatch, programs):
     """It is integer arithmetic, so it runs as plain Python."""
     for name, function in list(vars(tile_scheduler).items()):
         if isinstance(function, triton.JITFunction):
@@ -324,7 +376,7 @@ class TestOnHopper:
         agree(q, k, v, train=True, causal=causal)
 
     @pytest.mark.parametrize("processors", [1, 2, 3, 5, 7, 132])
-    def test_every_causal_tile_is_dealt_out(self, agree, monkeypatch, processors):
+    def test_every_causal_tile_is_scheduled(self, agree, monkeypatch, processors):
         monkeypatch.setattr(launch_plan, "processors", lambda device: processors)
         for heads, length in ((3, 648), (5, 512), (23, 120), (1, 1672), (40, 904)):
             agree(*(heads_last(2, heads, length, 64) for _ in "qkv"), train=True, causal=True)
@@ -400,7 +452,7 @@ class TestOnHopper:
         assert (d_v.float().sum(-2) / q.shape[-2] - 1).abs().max() < 0.01 and PAIR in launches
 
     @pytest.mark.parametrize("processors", [8, 24, 132])
-    def test_the_pair_biases_gradient_in_pieces(self, agree, monkeypatch, processors):
+    def test_the_pair_biases_gradient_in_splits(self, agree, monkeypatch, processors):
         monkeypatch.setattr(launch_plan, "processors", lambda device: processors)
         agree(*triangle(29, 136), train=True)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers.support import BF16, DEVICE, FP16, FP32, check, check_training, forms, rewritten
 
-from fusepass.kernels.attention import tuning
+from fusepass.kernels.attention import call, config
 from fusepass.patterns.attention import sdpa_call
 
 LENGTH = 48
@@ -16,7 +16,7 @@ randn = partial(torch.randn, device=DEVICE)
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(tuning, "tiles", lambda work, capability: tuning.Tiles(16, 16, 4, 1))
+    monkeypatch.setattr(call, "choose_tiles", lambda work, capability: config.Tiles(16, 16, 4, 1))
 
 
 @pytest.fixture(params=["small", "large"])
@@ -75,7 +75,7 @@ def test_in_training(name, size):
 @pytest.mark.parametrize("given", [False, True], ids=["built", "data"])
 @pytest.mark.slow
 def test_the_product_lifts_a_masked_key(given, dtype, low, size):
-    """The other scores are far above the level at which a row counts as stranded."""
+    """The other scores are far above the level at which a row counts as fully masked."""
 
     def model(q, k, v, mask):
         return (q @ k.mT + (mask if given else penalty(low, dtype))).softmax(-1) @ v

@@ -9,14 +9,14 @@ import torch
 from helpers.attention import compare, qkv, randn, written_out
 from helpers.support import BF16, DEVICE, FP16, FP32, TF32_ERROR, check_training
 
-from fusepass.kernels.attention import tuning
+from fusepass.kernels.attention import config
 from fusepass.kernels.runtime import launch_plan
 from fusepass.ops import _attention, attention
 
 
 @pytest.fixture
 def launched(monkeypatch):
-    """Each launch's kernel name, plan and arguments."""
+    """Each launch's kernel name, config and arguments."""
     calls, launch = [], launch_plan.launch_slowly
 
     def spy(kernel, grid, device, args, options):
@@ -122,11 +122,11 @@ def test_bf16_starts_again_when_its_unshifted_sums_leave_the_range(as_if_large, 
     q, k, v = (randn(3, 1, length, 16, dtype=BF16) for length in (20, 70, 70))
     pair, padding = randn(1, 1, 20, 70, dtype=BF16), torch.full((3, 1, 1, 70), shift, device=DEVICE, dtype=BF16)
     compare(q, k, v, pair, padding, train=False)
-    assert [plan.unshifted for name, plan, _ in launched if name == "fusepass_attention_fwd"] == [True]
+    assert [C.unshifted for name, C, _ in launched if name == "fusepass_attention_fwd"] == [True]
 
 
 def test_heads_that_share_a_bias_share_a_program(as_if_large, launched, monkeypatch):
-    monkeypatch.setattr(tuning, "BLOCK_MASK_FROM_KEYS", 1000)
+    monkeypatch.setattr(config, "BLOCK_MASK_FROM_KEYS", 1000)
     q, k, v = (randn(5, 2, 21, 16, dtype=BF16) for _ in range(3))
     compare(q, k, v, randn(21, 21, 2, dtype=BF16).permute(2, 0, 1), bias=[-1e9 * (randn(5, 1, 1, 21) > 1).to(BF16)])
     assert launched[0][1].heads == 2
@@ -134,7 +134,7 @@ def test_heads_that_share_a_bias_share_a_program(as_if_large, launched, monkeypa
 
 @pytest.mark.parametrize("by_columns", [False, True])
 def test_a_shared_bias_is_transposed_across_ragged_tiles(as_if_large, launches, monkeypatch, by_columns):
-    monkeypatch.setattr(tuning, "BLOCK_MASK_FROM_KEYS", 1000)
+    monkeypatch.setattr(config, "BLOCK_MASK_FROM_KEYS", 1000)
     q, k, v = (randn(4, 2, 1, length, 16, dtype=BF16) for length in (70, 67, 67))
     bias = randn(2, 1, 67, 70, dtype=BF16).mT if by_columns else randn(2, 1, 70, 80, dtype=BF16)[..., :67]
     compare(q, k, v, bias=[bias])
@@ -156,7 +156,7 @@ def test_a_single_key_gives_exactly_its_value(as_if_large):
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
-def test_one_query_with_its_keys_in_pieces(monkeypatch, launched, dtype):
+def test_one_query_with_split_kv(monkeypatch, launched, dtype):
     monkeypatch.setattr(launch_plan, "processors", lambda device: 2)
     q, k, v = randn(1, 4, 1, 16, dtype=dtype), *(randn(1, 2, 530, 16, dtype=dtype) for _ in "kv")
     mask = torch.arange(530, device=DEVICE) > 200
@@ -164,9 +164,9 @@ def test_one_query_with_its_keys_in_pieces(monkeypatch, launched, dtype):
     assert [name for name, *_ in launched] == ["fusepass_attention_fwd", "fusepass_attention_combine"]
 
 
-def test_sums_of_a_bias_gradient_in_pieces(monkeypatch):
+def test_sums_of_a_bias_gradient_in_splits(monkeypatch):
     monkeypatch.setattr(launch_plan, "processors", lambda device: 2)
-    monkeypatch.setattr(tuning, "TILES_PER_SPLIT", 2)
+    monkeypatch.setattr(config, "TILES_PER_SPLIT", 2)
     compare(*(randn(7, 1, 9, 16) for _ in range(3)), randn(9, 9))
 
 
@@ -191,8 +191,8 @@ def test_fp32_over_its_range(as_if_large, launched, name):
     result, truth = attention(q, k, v, causal=True), written_out(q.double(), k.double(), v.double(), causal=True)
     for axis in (-1, -2):  # each row and each channel by itself
         assert ((result - truth).norm(dim=axis) <= 3e-6 * truth.norm(dim=axis)).all()
-    (unusual,) = (args[5] for kernel, _, args in launched if kernel == "fusepass_attention_split_fp16")
-    assert unusual.item() == (name != "ordinary")
+    (out_of_range,) = (args[5] for kernel, _, args in launched if kernel == "fusepass_attention_split_fp16")
+    assert out_of_range.item() == (name != "ordinary")
 
 
 def test_fp32_gradients_when_the_values_share_a_large_part():

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from fusepass import ops
-from fusepass.kernels.attention import tuning
-from fusepass.kernels.attention.hopper import tuning as hopper_tuning
+from fusepass.kernels.attention import config, forward
+from fusepass.kernels.attention.hopper import config as hopper_config
 from fusepass.kernels.attention.spec import WIDEST
 from fusepass.kernels.runtime import launch_plan
 from helpers.attention import written_out as written_attention
@@ -30,20 +30,20 @@ from helpers.support import (
     GLUON,
 )
 
-_LARGE = [(tuning, name, 0) for name in ("BLOCK_MASK_FROM_KEYS", "PREPARE_FROM_SCORES", "SPLIT_FP16_FROM_QUERIES")]
+_LARGE = [(config, name, 0) for name in ("BLOCK_MASK_FROM_KEYS", "PREPARE_FROM_SCORES", "SPLIT_FP16_FROM_QUERIES")]
 AS_IF_LARGE = [
     *_LARGE,
-    (tuning, "BOUND_PRODUCT_FROM_SCORES", 0),
-    (tuning, "unshifted_pays", lambda *sizes: True),
-    (tuning, "KEYS_PER_SPLIT", 1 << 20),
+    (config, "BOUND_PRODUCT_FROM_SCORES", 0),
+    (forward, "unshifted_pays", lambda *sizes: True),
+    (config, "KEYS_PER_SPLIT", 1 << 20),
 ]
 # Small calls take the Gluon kernels wherever they can run, with several tiles for each program.
 ON_HOPPER = [
-    (hopper_tuning, "pays", lambda *work: True),
+    (hopper_config, "pays", lambda *work: True),
     (launch_plan, "processors", lambda device: 4),
-    (tuning, "KEYS_PER_SPLIT", 1 << 20),
-    (tuning, "PREPARE_FROM_SCORES", 0),
-    (tuning, "SPLIT_FP16_FROM_QUERIES", 0),
+    (config, "KEYS_PER_SPLIT", 1 << 20),
+    (config, "PREPARE_FROM_SCORES", 0),
+    (config, "SPLIT_FP16_FROM_QUERIES", 0),
 ]
 _EVERYTHING = {"sides": True, "causal": True, "softcap": 3.0, "dropout": 1e-12}  # a rate that drops nothing
 
@@ -96,7 +96,7 @@ if GLUON:
 
 def attend(dtype, precision, dim, queries, keys, bias_bytes, key_mask=False, **settings):
     """The biases take so many bytes for each score. An odd one is a mask."""
-    batch = max(2, tuning.PREPARE_FROM_SCORES // (2 * queries * keys) + 1)
+    batch = max(2, config.PREPARE_FROM_SCORES // (2 * queries * keys) + 1)
     q, k = learned(batch, 2, queries, dim, dtype=dtype), learned(batch, 2, keys, dim, dtype=dtype)
     kinds = [FP32] * (bias_bytes // 4) + [BF16] * (bias_bytes // 2 % 2)
     biases = [learned(2, queries, keys, dtype=kind) for kind in kinds]
@@ -114,14 +114,14 @@ def attention_calls(dtype, precision):
             call(16, 1104, bias_bytes)
         call(1104, 1104, 0)  # the unshifted softmax
         call(1104, 1104, 0, key_mask=True)
-        call(1104, 528, 4)  # too few keys for a survey, so heads share the bias
+        call(1104, 528, 4)  # too few keys for a block mask, so heads share the bias
         call(1104, 1104, 0, softcap=3.0, dropout=0.1)
         call(1104, 1104, 4, softcap=3.0, dropout=0.1)
         for queries, keys, bias_bytes in itertools.product((16, 32, 64, 1104), (16, 32, 1104), (0, 4)):
             call(queries, keys, bias_bytes)
     with torch.no_grad():
         ops.attention(*[torch.empty(128, 256, 64, dtype=dtype)] * 3, precision=precision)  # tall tiles
-    for keys in powers(1024, 16384):  # a lone query's keys are cut into pieces
+    for keys in powers(1024, 16384):  # a lone query's keys are split
         k = torch.empty(1, 1, keys, WIDEST, dtype=dtype)
         ops.attention(torch.empty(1, 4, 1, WIDEST, dtype=dtype), k, k, precision=precision)
 
@@ -129,18 +129,22 @@ def attention_calls(dtype, precision):
 SWEEPS = {f"attention-{name}": partial(attention_calls, *ARITHMETICS[name]) for name in ("bf16", "tf32", "fp32")}
 
 
+def kernel_and_arithmetic(launch):
+    """The key of its row in `config._TABLE`."""
+    arithmetic = "split_fp16" if launch.C.split_fp16 else "fp32" if launch.C.parts > 1 else "half"
+    return launch.name.removeprefix("fusepass_attention_"), arithmetic
+
+
 def _described(launch):
     """The widest heads come closest to the rule's estimate, since it overstates what a bias takes."""
-    plan, width = launch.P, tuning.padded(launch.P.dim)
-    tiled = [step.side for step in plan.steps.items if step.side.along_queries and step.side.along_keys]
-    reads_sides = launch.name != "fusepass_attention_split_fp16"
-    tile_bytes = sum(launch.tensors[s.index].meta.element_size() for s in tiled) if reads_sides else 0
-    arithmetic = "split_fp16" if plan.split_fp16 else "fp32" if plan.parts > 1 else "half"
-    work = tuning.Work(launch.name, arithmetic, plan.parts, width, tile_bytes, queries=0, keys=0, light=False)
-    estimate = tuning._shared_bytes(work, tuning.Tiles(plan.block_q, plan.block_k, 0, plan.stages, heads=plan.heads))
-    loops = plan.has_clear + plan.has_edges + plan.strands
-    demands = (width, estimate, loops), (estimate, width), (plan.unshifted, plan.dropout, width, estimate)
-    return picked(plan, "parts", "split_fp16", "block_q", "block_k", "stages", "heads"), *demands
+    C, width, (kernel, arithmetic) = launch.C, config.padded(launch.C.dim), kernel_and_arithmetic(launch)
+    tiled = [step.aux for step in C.steps if step.aux >= 0 and C.along_queries[step.aux] and C.along_keys[step.aux]]
+    tile_bytes = 0 if kernel == "split_fp16" else sum(launch.info.aux[n].tensor[0].meta.itemsize for n in tiled)
+    work = config.Work(kernel, arithmetic, C.parts, width, tile_bytes, queries=0, keys=0, light=False)
+    estimate = config._shared_bytes(work, config.Tiles(C.block_q, C.block_k, 0, C.stages, heads=C.heads))
+    loops = C.has_clear + C.has_edges + C.has_masked_rows
+    demands = (width, estimate, loops), (estimate, width), (C.unshifted, C.dropout, width, estimate)
+    return picked(C, "parts", "split_fp16", "block_q", "block_k", "stages", "heads"), *demands
 
 
 DESCRIPTIONS = {
@@ -154,8 +158,8 @@ DESCRIPTIONS = {
         ),
         _described,
     ),
-    "fusepass_attention_block_mask": lambda launch: (picked(launch.P, "block_q", "block_k"), (launch.P.steps.count,)),
+    "fusepass_attention_block_mask": lambda launch: (picked(launch.C, "block_q", "block_k"), (len(launch.C.steps),)),
     "fusepass_attention_block_list": by_constants,
     "fusepass_attention_transpose_bias": by_constants,
-    "fusepass_attention_combine": lambda launch: ({"splits": launch.LENGTH}, (launch.P.value_dim,)),
+    "fusepass_attention_combine": lambda launch: ({"splits": launch.LENGTH}, (launch.C.value_dim,)),
 }

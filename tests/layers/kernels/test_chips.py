@@ -16,10 +16,11 @@ import sys
 import pytest
 import triton
 from helpers import configurations
+from helpers.cases.attention import kernel_and_arithmetic
 from helpers.offline import SHARED_BYTES, alike, as_launched, compiled, launched_kernels, lowered, needs_of
 from helpers.scenarios import SWEEPS
 
-from fusepass.kernels.attention import tuning
+from fusepass.kernels.attention import config
 
 pytestmark = pytest.mark.slow
 
@@ -27,14 +28,20 @@ DEPTH = os.environ.get("FUSEPASS_TEST_CHIPS")
 BRIEFLY = triton.__version__.startswith("3.6.") and not DEPTH
 SHARES = 32 if DEPTH else 8  # of a sweep, so that the workers can spread it
 RULES = {
-    "attention": ["attention.tuning"],
+    "attention": ["attention.config"],
     "trimul": ["trimul.plan", "trimul.backward.tiles"],
     "conv1d": ["conv1d.tuning"],
     "segments": ["segments.plan"],
     "var_mean": ["var_mean.plan"],
 }
 TENSOR_CORES = {90: "wgmma", 100: r"tcgen05\.mma"}
-NO_RULES = {"__repr__", "tables", "chooser"}  # functions in those modules that choose nothing
+NO_RULES = {
+    "__repr__",
+    "tables",
+    "chooser",
+    "Config",
+    "StaticStep",
+}  # functions and classes in those modules that choose nothing
 
 
 def lines_of_functions(code):
@@ -70,18 +77,14 @@ def test_the_sweeps_reach_every_kernel_and_every_line_of_the_rules(pattern):
 
 def test_the_sweeps_reach_every_entry_of_attentions_tables():
     def entry(launch):
-        plan, warps, registers = launch.P, launch.options["num_warps"], launch.options["maxnreg"]
-        arithmetic = "split_fp16" if plan.split_fp16 else "fp32" if plan.parts > 1 else "half"
-        return (
-            launch.name,
-            arithmetic,
-            tuning.Tiles(plan.block_q, plan.block_k, warps, plan.stages, registers, plan.heads),
-        )
+        C, warps, registers = launch.C, launch.options["num_warps"], launch.options["maxnreg"]
+        return *kernel_and_arithmetic(launch), config.Tiles(C.block_q, C.block_k, warps, C.stages, registers, C.heads)
 
-    rows = [*tuning._TABLE.items(), (("fusepass_attention_fwd", "half"), tuning._HALF_WITH_A_BIAS)]
-    entries = {(*key, tuning.Tiles(*tiles)) for key, row in rows for tiles in row}
+    rows = [*config._TABLE.items(), (("fwd", "half"), config._HALF_WITH_A_BIAS)]
+    entries = {(*key, config.Tiles(*tiles)) for key, row in rows for tiles in row}
     launches = [launch for sweep in SWEEPS for launch in configurations.every_configuration(sweep, 90).values()]
-    assert entries <= {entry(launch) for launch in launches if any(launch.name == name for name, *_ in entries)}
+    names = {f"fusepass_attention_{kernel}" for kernel, *_ in entries}
+    assert entries <= {entry(launch) for launch in launches if launch.name in names}
 
 
 def layouts(kernel):

@@ -3,8 +3,10 @@
     q [..., Lq, D]    k [..., Lk, D]    v [..., Lk, Dv]    out [..., Lq, Dv]
 
 The leading axes are the outer ones. There may be any number, and K and V may be shared along some: grouped heads.
-The steps are biases, masks, tensor scales and soft caps, applied in order to one tile of scores at a time.
+The steps are biases, masks, tensor scales and soft caps, applied in order to one tile of scores at a time. An aux
+tensor is any operand but q, k and v: a step's tensor, the sinks, or dropout's random numbers.
 
-`problem` holds one call, in the terms of `fusepass.kernels.attention.spec`. `launch`, `skipping` and `tuning` plan each
-launch, and `forward` and `backward` string those together. The other modules hold the kernels.
+Start with `forward` and `backward`, which have the launches and their kernels. On the host, `call` binds a `spec` to
+its tensors, `config` has the tuned numbers, and `launch` makes one kernel's config and arguments from both. On the
+device, `tiles` loads and multiplies, `scores` applies the steps, and `key_loop` orders the blocks.
 """

@@ -1,34 +1,37 @@
-"""The backward's launches."""
+"""The backward. With p the softmax's weights, δ each row's dO · O, and dS = p · (dO Vᵀ − δ):
 
-from __future__ import annotations
+    dQ = scale · dS K  [..., Lq, D]      dK = scale · dSᵀ Q  [..., Lk, D]      dV = pᵀ dO  [..., Lk, Dv]
+
+Every gradient has a kernel in which one program owns each element, and recomputes p for its tiles. So nothing is added
+atomically, and the bits are the same on every run.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 
-from fusepass._torch.strides import dense_strides
-from fusepass.kernels.attention import tuning
-from fusepass.kernels.attention.gradients import (
-    fusepass_attention_bwd_dbias,
-    fusepass_attention_bwd_dkdv,
-    fusepass_attention_bwd_dq,
-)
-from fusepass.kernels.attention.hopper.selection import for_key_gradients, for_pair_gradient, for_query_gradient
-from fusepass.kernels.attention.launch import prepare_launch
-from fusepass.kernels.attention.layout import View
-from fusepass.kernels.attention.plan import PlannedStep
-from fusepass.kernels.attention.problem import Problem
-from fusepass.kernels.attention.skipping import Skipping
+from fusepass.kernels.attention import scores, tiles
+from fusepass.kernels.attention.block_mask import Skipping
+from fusepass.kernels.attention.call import BackwardTensors, Call, View
+from fusepass.kernels.attention.config import dbias_splits
+from fusepass.kernels.attention.hopper import config as hopper
+from fusepass.kernels.attention.key_loop import block_at, block_info, expect_clear
+from fusepass.kernels.attention.launch import align_aux, prepare_launch
+from fusepass.kernels.attention.scores import RowStats, steps_backward
 from fusepass.kernels.attention.spec import Spec
+from fusepass.kernels.attention.tiles import load_parts, load_rows, matrix, positions, product, split, store_rows
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
+
+_INFINITY = tl.constexpr(float("inf"))
 
 
 @planned
 def backward(
-    program: LaunchPlan,
+    plan: LaunchPlan,
     buffers: list[Buffer],
     spec: Spec,
     numbers: Sequence[float],
@@ -36,88 +39,326 @@ def backward(
     wanted: Sequence[int],
     orders: Sequence[int],
 ) -> list[Buffer]:
-    """δ as [..., 1, Lq], the gradients of q, k and v, and those of the `wanted` sides.
+    """δ, dQ, dK and dV in these memory `orders`, and the gradients of the `wanted` aux tensors.
 
-    The buffers are the forward's operands, the two that it saved, and the result's gradient. `orders` has the
-    three gradients' memory orders, one after another.
+    The buffers are the forward's operands, the two that it saved, and the result's gradient.
     """
-    *operands, saved, statistics, incoming = buffers
-    problem = Problem(program, operands, spec, numbers, limits)
-    if incoming.strides[-1] != 1:
-        incoming = program.contiguous(incoming)
-    results = [program.empty((*problem.outer, 1, problem.queries), torch.float32)]
-    for n, x in enumerate(operands[:3]):
-        order = orders[n * len(x.shape) : (n + 1) * len(x.shape)]
-        results.append(program.empty(x.shape, problem.dtype, dense_strides(x.shape, order)))
-    deltas, d_q, d_k, d_v, exact, stats, d_out = map(View.of, (*results, saved, statistics, incoming))
-    inputs, rows = (problem.q, problem.k, problem.v, d_out), (stats, deltas)
-    problem.align_sides()
-
-    d_sides = {side: program.empty(operands[3 + side].shape, operands[3 + side].meta.dtype) for side in wanted}
-    results += d_sides.values()
-    done = _query_gradient(problem, inputs, (exact, *rows), d_q, d_sides)
-    steps = {step.side.index: step for step in problem.steps()}
-    for side, result in d_sides.items():
-        if side != done:
-            _side_gradient(problem, inputs, rows, steps[side], result)
-
-    if on_hopper := for_key_gradients(problem, (d_out, *rows, d_k, d_v)):
-        on_hopper.key_gradients(d_out, rows, (d_k, d_v))
-        return results
-    problem.align_sides(-2, but=Skipping(problem).seldom_read)
-    launch = prepare_launch(problem, "fusepass_attention_bwd_dkdv", (*inputs, d_k, d_v), rows)
-    tensors = (*launch.matrices(*inputs, d_k, d_v), *map(launch.axes.argument, rows), launch.lists)
-    shared = launch.axes.shared
-    programs = launch.axes.count // shared * triton.cdiv(problem.keys, launch.plan.block_k)
-    program.launch(
-        fusepass_attention_bwd_dkdv, (programs,), *tensors, *launch.scene, shared, launch.plan, **launch.options
-    )
-    return results
+    *operands, out_fp32, stats, d_out = buffers
+    call = Call(plan, operands, spec, numbers, limits)
+    if d_out.strides[-1] != 1:
+        d_out = plan.contiguous(d_out)
+    tensors = call.new_gradients(View.of(d_out), View.of(out_fp32), View.of(stats), orders)
+    align_aux(call)
+    d_aux = {n: plan.empty(operands[3 + n].shape, operands[3 + n].meta.dtype) for n in wanted}
+    done = _launch_dq(call, tensors, d_aux)
+    for index, step in enumerate(call.steps):
+        if step.tensor and (n := call.aux.index(step.tensor)) in d_aux and n != done:
+            _launch_dbias(call, tensors, index, d_aux[n])
+    _launch_dkdv(call, tensors)
+    return [view.buffer for view in (tensors.deltas, tensors.d_q, tensors.d_k, tensors.d_v)] + list(d_aux.values())
 
 
-def _query_gradient(
-    problem: Problem, inputs: Sequence[View], others: Sequence[View], d_q: View, d_sides: dict[int, Buffer]
-) -> int | None:
-    """Launches the kernel for dQ and δ. If a side's gradient comes with them, it says which."""
-    exact, stats, deltas = others
-    saved = inputs[3], exact, stats
-    if on_hopper := for_query_gradient(problem, saved, (d_q, deltas)):
-        on_hopper.query_gradient(saved, (d_q, deltas))
+def _launch_dq(call: Call, tensors: BackwardTensors, d_aux: dict[int, Buffer]) -> int | None:
+    """Launches the kernel for dQ and δ. If an aux tensor's gradient comes with them, it says which."""
+    if (on_hopper := hopper.for_dq(call, tensors)) and on_hopper.pays:
+        from fusepass.kernels.attention.hopper.backward.dq import launch_dq
+
+        launch_dq(on_hopper, tensors)
         return None
-    for side, result in d_sides.items():
-        targets = d_q, deltas, View.of(result)
-        if on_hopper := for_pair_gradient(problem, side, saved, targets):
-            on_hopper.pair_gradient(saved, targets)
-            return side
-    launch = prepare_launch(problem, "fusepass_attention_bwd_dq", (*inputs, exact, d_q), (stats, deltas))
-    tensors = (*launch.matrices(*inputs, exact, d_q), *map(launch.axes.argument, (stats, deltas)), launch.lists)
-    programs = launch.axes.count * triton.cdiv(problem.queries, launch.plan.block_q)
-    problem.program.launch(
-        fusepass_attention_bwd_dq, (programs,), *tensors, *launch.scene, launch.plan, **launch.options
-    )
+    for n, d_bias in d_aux.items():
+        if (on_hopper := hopper.for_dq_dbias(call, tensors, call.aux[n], View.of(d_bias))) and on_hopper.pays:
+            from fusepass.kernels.attention.hopper.backward.dq_dbias import launch_dq_dbias
+
+            launch_dq_dbias(on_hopper, tensors, View.of(d_bias))
+            return n
+    matrices = call.q, call.k, call.v, tensors.d_out, tensors.out_fp32, tensors.d_q
+    vectors = tensors.stats, tensors.deltas
+    launch = prepare_launch(call, "bwd_dq", matrices, vectors)
+    args = *launch.matrices(*matrices), *map(launch.axes.argument, vectors), launch.block_lists, launch.info
+    grid = (launch.axes.count * triton.cdiv(call.queries, launch.config.block_q),)
+    call.plan.launch(fusepass_attention_bwd_dq, grid, *args, launch.config, **launch.options)
     return None
 
 
-def _side_gradient(
-    problem: Problem, inputs: Sequence[View], rows: Sequence[View], step: PlannedStep, result: Buffer
-) -> None:
-    program, tiles, shape = problem.program, problem.tiles("fusepass_attention_bwd_dbias"), tuple(result.shape)
+def _launch_dkdv(call: Call, tensors: BackwardTensors) -> None:
+    if (on_hopper := hopper.for_dkdv(call, tensors)) and on_hopper.pays:
+        from fusepass.kernels.attention.hopper.backward.dkdv import launch_dkdv
+
+        launch_dkdv(on_hopper, tensors)
+        return
+    align_aux(call, -2, but=Skipping(call).seldom_read)
+    matrices = call.q, call.k, call.v, tensors.d_out, tensors.d_k, tensors.d_v
+    vectors = tensors.stats, tensors.deltas
+    launch = prepare_launch(call, "bwd_dkdv", matrices, vectors)
+    args = *launch.matrices(*matrices), *map(launch.axes.argument, vectors), launch.block_lists, launch.info
+    shared = launch.axes.shared
+    grid = (launch.axes.count // shared * triton.cdiv(call.keys, launch.config.block_k),)
+    call.plan.launch(fusepass_attention_bwd_dkdv, grid, *args, shared, launch.config, **launch.options)
+
+
+def _launch_dbias(call: Call, tensors: BackwardTensors, step: int, result: Buffer) -> None:
+    """Launches the kernel for the gradient of one step's tensor, and adds up its splits."""
+    plan, block, shape = call.plan, call.tiles("bwd_dbias"), tuple(result.shape)
     *outer, height, width = shape
-    programs = math.prod(outer) * triton.cdiv(height, tiles.queries) * triton.cdiv(width, tiles.keys)
-    work = (
-        math.prod(problem.outer) * triton.cdiv(problem.queries, tiles.queries) * triton.cdiv(problem.keys, tiles.keys)
-    )
-    splits = max(1, min(16 * program.processors // programs, work // programs // tuning.TILES_PER_SPLIT))
-    if splits > 1:  # they are added up anyway, so there may as well be enough to fill the GPU
-        splits = max(splits, min(2 * program.processors // programs, work // programs))
-    sums = program.empty((splits, *shape), torch.float32) if splits > 1 else result
-    target = View.of(sums, shape, result.strides)
+    programs = math.prod(outer) * triton.cdiv(height, block.queries) * triton.cdiv(width, block.keys)
+    count = math.prod(call.outer) * triton.cdiv(call.queries, block.queries) * triton.cdiv(call.keys, block.keys)
+    splits = dbias_splits(programs, count // programs, plan.processors)
+    sums = plan.empty((splits, *shape), torch.float32) if splits > 1 else result
+    matrices = call.q, call.k, call.v, tensors.d_out
+    others = View.of(sums, shape, result.strides), tensors.stats, tensors.deltas
     broadcast = [axis for axis, size in enumerate(outer) if size == 1]
-    launch = prepare_launch(problem, "fusepass_attention_bwd_dbias", inputs, (*rows, target), inner=broadcast)
-    tensors = (*launch.matrices(*inputs), *map(launch.axes.argument, (target, *rows)))
-    settings: tuple[Any, ...] = (launch.axes.shared, math.prod(shape), step, height > 1, width > 1, launch.plan)
-    program.launch(
-        fusepass_attention_bwd_dbias, (programs, splits), *tensors, *launch.scene, *settings, **launch.options
-    )
+    launch = prepare_launch(call, "bwd_dbias", matrices, others, inner=broadcast)
+    args = *launch.matrices(*matrices), *map(launch.axes.argument, others), launch.info
+    settings = launch.axes.shared, math.prod(shape), step, height > 1, width > 1, launch.config
+    plan.launch(fusepass_attention_bwd_dbias, (programs, splits), *args, *settings, **launch.options)
     if splits > 1:
-        program.call(lambda result, sums: result.copy_(sums.sum(0)), result, sums)
+        plan.call(lambda result, sums: result.copy_(sums.sum(0)), result, sums)
+
+
+@triton.jit
+def _sharing_head(home, first, head, sizes, C: tl.constexpr):
+    """The coordinates of a later one among the heads that share something, without dividing if they are one axis."""
+    if C.shared_axis:
+        at = home[: C.rank - 1] + (home[C.rank - 1] + head,)
+    else:
+        at = tiles.coordinates(first + head, sizes, C)
+    return at
+
+
+@triton.jit
+def _load_vector(base, i, queries, CHECK: tl.constexpr):
+    pointers = base + i.to(tl.int64)
+    return tl.load(pointers, i < queries, 0.0) if CHECK else tl.load(pointers)
+
+
+@triton.jit
+def _load_stats(stats, i, queries, CHECK: tl.constexpr):
+    """The maximum, and the binary logarithm of the sum."""
+    return _load_vector(stats.base, i, queries, CHECK), _load_vector(stats.base + stats.row_stride, i, queries, CHECK)
+
+
+@triton.jit
+def _has_masked_row(row_max, log_row_sum, info, C: tl.constexpr):
+    """Whether any of these rows needs the blocks that the masks remove.
+
+    Rows without a key, or with a NaN, count too: eager spreads their NaN over every key's gradient.
+    """
+    return tl.max((~((row_max > scores.masked_level(info, C)) & (log_row_sum > -1.0))).to(tl.int32)) != 0
+
+
+class Recomputed(NamedTuple):
+    """One tile of the forward, done again."""
+
+    weights: Any  # p
+    kept: Any  # what dropout leaves of it
+    d_scores: Any  # dS
+    operands: Any  # these two are for `steps_backward`
+    saved: Any
+
+
+@triton.jit
+def _recompute(s, d_weights, rows, aux, info, i, j, C: tl.constexpr):
+    """One tile's weights and dS, from Q Kᵀ, dO Vᵀ and the `RowStats`."""
+    operands = scores.load_operands(aux, info, i, j, C)
+    s, saved = scores.apply_steps(s, operands, info, C)
+    weights = tl.exp2(tl.fma(s - rows.row_max, info.scales.exponent, tl.broadcast_to(-rows.log_row_sum, s.shape)))
+    kept = weights
+    if C.dropout:
+        alive = scores.survives_dropout(aux, info, i, j, C)
+        kept, d_weights = tl.where(alive, weights, 0.0), tl.where(alive, d_weights * info.scales.dropout, 0.0)
+    return Recomputed(weights, kept, weights * (d_weights - rows.delta), operands, saved)
+
+
+class DqSums(NamedTuple):
+    """The sums over the keys for a block of dQ. The last two are taken only at fp32 accuracy: see `_corrected`."""
+
+    total: Any  # dS K
+    residue: Any  # each row's sum of dS
+    mean_key: Any  # p K, roughly
+
+
+@triton.jit
+def _add_to_dq(sums, queries, k, v, block, aux, info, C: tl.constexpr):
+    """Adds one block of keys to the sums. `queries` is the program's Q and dO, their `RowStats` and their indices."""
+    q, d_out, rows, i = queries
+    j = positions(block, C.block_k, C)
+    k_parts = load_parts(k, j, info.keys, C.dim, C.ragged_k, C)
+    s = product(q, tiles.transposed(k_parts), C)
+    d_weights = product(d_out, tiles.transposed(load_parts(v, j, info.keys, C.value_dim, C.ragged_k, C)), C)
+    weights, _, d_scores, operands, saved = _recompute(s, d_weights, rows, aux, info, i[:, None], j[None, :], C)
+    if C.ragged_k:
+        inside = j[None, :] < info.keys
+        weights, d_scores = tl.where(inside, weights, 0.0), tl.where(inside, d_scores, 0.0)
+    total, residue, mean_key = sums
+    total = tiles.add_product(total, split(steps_backward(d_scores, operands, saved, 0, C), C), k_parts, C)
+    if C.parts == 3:
+        mean_key = tl.dot(steps_backward(weights, operands, saved, 0, C).to(tl.bfloat16), k_parts[0], mean_key)
+        residue += tl.sum(d_scores, 1)
+    return DqSums(total, residue, mean_key)
+
+
+@triton.jit
+def _corrected(sums, delta, row_max, log_row_sum, aux, info, i, C: tl.constexpr):
+    """The sum for dQ, and δ, both corrected for the error in δ.
+
+    A row of dS, with its sink, sums to zero. What is left is δ's error, which all the row's keys would share.
+    At fp32 accuracy that shows in long rows. The correction is so small that one rough product does for it.
+    """
+    total, residue, mean_key = sums
+    if C.has_sinks:
+        sink = scores.load_sinks(aux, i, C)
+        residue -= delta * tl.sum(tl.exp2((sink - row_max[:, None]) * info.scales.exponent - log_row_sum[:, None]), 1)
+    correction = residue[:, None] * mean_key
+    total = tl.where(tl.abs(correction) < _INFINITY, total - correction, total)
+    return total, tl.where(tl.abs(residue) < _INFINITY, delta + residue, delta)
+
+
+@triton.jit
+def fusepass_attention_bwd_dq(q, k, v, d_out, out_fp32, d_q, stats, deltas, block_lists, info, C: tl.constexpr):
+    """dQ for one block of queries. It runs first, and leaves δ for the others."""
+    info = scores.as_values(info)
+    queries = info.queries
+    query_blocks = tl.cdiv(queries, C.block_q)
+    block = query_blocks - 1 - tl.program_id(0) % query_blocks
+    at = tiles.coordinates(tl.program_id(0) // query_blocks, info.sizes, C)
+    aux = scores.aux_at(info, at, C)
+    i = positions(block, C.block_q, C)
+    blocks = block_info(block, block_lists, at, info, True, C)
+    q_parts = load_parts(matrix(q, at, C.unit), i, queries, C.dim, C.ragged_q, C)
+    d_rows = load_rows(matrix(d_out, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
+    terms = d_rows.to(tl.float32) * load_rows(matrix(out_fp32, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
+    delta = tl.sum(terms, 1)
+    row_max, log_row_sum = _load_stats(matrix(stats, at, 1), i, queries, C.ragged_q)
+    own = q_parts, split(d_rows, C), RowStats(row_max[:, None], log_row_sum[:, None], delta[:, None]), i
+    k_rows, v_rows = matrix(k, at, C.unit), matrix(v, at, C.unit)
+    sums = DqSums(tiles.zeros(C.block_q, C.dim), tl.zeros_like(delta), tiles.zeros(C.block_q, C.dim))
+    if C.has_clear:
+        expect_clear(blocks, C)
+        for n in tl.range(0, blocks.clear_end, num_stages=C.stages):
+            sums = _add_to_dq(sums, own, k_rows, v_rows, block_at(blocks, n, True, C), aux, info, C.key_block(True))
+    if C.has_edges:
+        end = blocks.edge_end
+        if C.has_masked_rows:
+            end = tl.where(_has_masked_row(row_max, log_row_sum, info, C), blocks.end, end)
+        for n in tl.range(blocks.clear_end, end, num_stages=C.edge_stages):
+            sums = _add_to_dq(sums, own, k_rows, v_rows, block_at(blocks, n, False, C), aux, info, C)
+    total = sums.total
+    if C.parts == 3:
+        total, delta = _corrected(sums, delta, row_max, log_row_sum, aux, info, i, C)
+    tl.store(matrix(deltas, at, 1).base + i, delta, i < queries)
+    store_rows(matrix(d_q, at, C.unit), i, queries, total * info.scales.gradient, C.dim, C)
+
+
+@triton.jit
+def _add_to_dkdv(d_k, d_v, keys, head, block, aux, info, C: tl.constexpr):
+    """Adds one block of a head's queries to dK and dV. `keys` is the program's K and V, and their indices.
+
+    The tile is transposed, so that p and dS are left operands, which can stay in registers.
+    """
+    k, v, j = keys
+    q, d_out, stats, deltas = head
+    i, queries = positions(block, C.block_q, C), info.queries
+    q_parts = load_parts(q, i, queries, C.dim, C.ragged_q, C)
+    d_parts = load_parts(d_out, i, queries, C.value_dim, C.ragged_q, C)
+    row_max, log_row_sum = _load_stats(stats, i, queries, C.ragged_q)
+    rows = RowStats(row_max[None, :], log_row_sum[None, :], _load_vector(deltas.base, i, queries, C.ragged_q)[None, :])
+    s, d_weights = product(k, tiles.transposed(q_parts), C, True), product(v, tiles.transposed(d_parts), C, True)
+    tile = _recompute(s, d_weights, rows, aux, info, i[None, :], j[:, None], C)
+    weights, d_scores = tile.kept, steps_backward(tile.d_scores, tile.operands, tile.saved, 0, C)
+    if C.ragged_q:
+        weights, d_scores = tl.where(i[None, :] < queries, weights, 0.0), tl.where(i[None, :] < queries, d_scores, 0.0)
+    d_v = tiles.add_product(d_v, split(weights, C), d_parts, C)
+    return tiles.add_product(d_k, split(d_scores, C), q_parts, C), d_v
+
+
+@triton.jit
+def _head_has_masked_row(stats, info, C: tl.constexpr):
+    found = False
+    for first in range(0, info.queries, 1024):
+        row_max, log_row_sum = _load_stats(stats, first + tl.arange(0, 1024), info.queries, True)
+        found = found | _has_masked_row(row_max, log_row_sum, info, C)
+    return found
+
+
+@triton.jit
+def fusepass_attention_bwd_dkdv(q, k, v, d_out, d_k, d_v, stats, deltas, block_lists, info, shared, C: tl.constexpr):
+    """dK and dV for one block of keys, over the `shared` heads that read it."""
+    info = scores.as_values(info)
+    keys = info.keys
+    key_blocks = tl.cdiv(keys, C.block_k)
+    block, first = tl.program_id(0) % key_blocks, tl.program_id(0) // key_blocks * shared
+    home, j = tiles.coordinates(first, info.sizes, C), positions(block, C.block_k, C)
+    k_parts = load_parts(matrix(k, home, C.unit), j, keys, C.dim, C.ragged_k, C)
+    own = k_parts, load_parts(matrix(v, home, C.unit), j, keys, C.value_dim, C.ragged_k, C), j
+    k_sum, v_sum = tiles.zeros(C.block_k, C.dim), tiles.zeros(C.block_k, C.value_dim)
+    for h in range(shared):
+        at = _sharing_head(home, first, h, info.sizes, C)
+        aux = scores.aux_at(info, at, C)
+        head = matrix(q, at, C.unit), matrix(d_out, at, C.unit), matrix(stats, at, 1), matrix(deltas, at, 1)
+        blocks = block_info(block, block_lists, at, info, False, C)
+        end = blocks.edge_end
+        if C.has_masked_rows:
+            end = tl.where(_head_has_masked_row(matrix(stats, at, 1), info, C), blocks.end, end)
+        if C.has_clear:
+            expect_clear(blocks, C)
+            for n in tl.range(0, blocks.clear_end, num_stages=C.stages):
+                clear = block_at(blocks, n, True, C)
+                k_sum, v_sum = _add_to_dkdv(k_sum, v_sum, own, head, clear, aux, info, C.query_block(True))
+        if C.has_edges:
+            for n in tl.range(blocks.clear_end, end, num_stages=C.edge_stages):
+                k_sum, v_sum = _add_to_dkdv(k_sum, v_sum, own, head, block_at(blocks, n, False, C), aux, info, C)
+    store_rows(matrix(d_k, home, C.unit), j, keys, k_sum * info.scales.gradient, C.dim, C)
+    store_rows(matrix(d_v, home, C.unit), j, keys, v_sum * info.scales.dropout, C.value_dim, C)
+
+
+@triton.jit(do_not_specialize=["split_stride"])
+def fusepass_attention_bwd_dbias(
+    q, k, v, d_out, result, stats, deltas, info, shared, split_stride,
+    STEP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, C: tl.constexpr,
+):  # fmt: skip
+    """One tile of the gradient of step `STEP`'s tensor: a sum over all the tiles of scores to which it is broadcast.
+
+    Those are `shared` heads, and all queries or keys unless it has `ROWS` or `COLUMNS`. The grid's second axis cuts
+    the sum into splits.
+    """
+    info = scores.as_values(info)
+    queries, keys = info.queries, info.keys
+    row_blocks, column_blocks = tl.cdiv(queries, C.block_q), tl.cdiv(keys, C.block_k)
+    own_rows, own_columns = row_blocks if ROWS else 1, column_blocks if COLUMNS else 1
+    more_rows, more_columns = 1 if ROWS else row_blocks, 1 if COLUMNS else column_blocks
+    program = tl.program_id(0)
+    row, column = program // own_columns % own_rows, program % own_columns
+    first = program // own_columns // own_rows * shared
+    home = tiles.coordinates(first, info.sizes, C)
+    count = shared * more_rows * more_columns
+    each = tl.cdiv(count, tl.num_programs(1))
+    total = tiles.zeros(C.block_q, C.block_k)
+    for n in tl.range(tl.program_id(1) * each, tl.minimum((tl.program_id(1) + 1) * each, count), num_stages=C.stages):
+        at = _sharing_head(home, first, n // more_columns // more_rows, info.sizes, C)
+        i = positions(row if ROWS else n // more_columns % more_rows, C.block_q, C)
+        j = positions(column if COLUMNS else n % more_columns, C.block_k, C)
+        aux = scores.aux_at(info, at, C, home, 1 << C.steps[STEP].aux)  # its own tile is loaded ahead of the loop
+        q_parts = load_parts(matrix(q, at, C.unit), i, queries, C.dim, C.ragged_q, C)
+        s = product(q_parts, tiles.transposed(load_parts(matrix(k, at, C.unit), j, keys, C.dim, C.ragged_k, C)), C)
+        d_parts = load_parts(matrix(d_out, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
+        v_parts = load_parts(matrix(v, at, C.unit), j, keys, C.value_dim, C.ragged_k, C)
+        row_max, log_row_sum = _load_stats(matrix(stats, at, 1), i, queries, C.ragged_q)
+        delta = _load_vector(matrix(deltas, at, 1).base, i, queries, C.ragged_q)
+        rows = RowStats(row_max[:, None], log_row_sum[:, None], delta[:, None])
+        d_weights = product(d_parts, tiles.transposed(v_parts), C)
+        tile = _recompute(s, d_weights, rows, aux, info, i[:, None], j[None, :], C)
+        gradient = steps_backward(tile.d_scores, tile.operands, tile.saved, STEP + 1, C)
+        if C.steps[STEP].kind == "times":
+            gradient *= tile.saved[STEP]
+        if (C.ragged_q and not ROWS) or (C.ragged_k and not COLUMNS):
+            gradient = tl.where((i[:, None] < queries) & (j[None, :] < keys), gradient, 0.0)
+        total += gradient
+    if not ROWS:
+        total = tl.sum(total, 0, keep_dims=True)
+    if not COLUMNS:
+        total = tl.sum(total, 1, keep_dims=True)
+    own_i, own_j = positions(row, total.shape[0], C)[:, None], positions(column, total.shape[1], C)[None, :]
+    base, row_stride, column_stride = matrix(result, home, 1)
+    pointers = base + tl.program_id(1).to(tl.int64) * split_stride + own_i * row_stride + own_j * column_stride
+    total *= info.steps[STEP].number
+    tl.store(pointers, total.to(pointers.dtype.element_ty), (own_i < queries) & (own_j < keys))

@@ -1,153 +1,169 @@
-"""The plan and the common arguments of one kernel's launch."""
-
-from __future__ import annotations
+"""Prepares a portable kernel's launch: its config and common arguments, and the copies and lists that it reads."""
 
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 import torch
+import triton
 
-from fusepass.kernels.attention import tuning
-from fusepass.kernels.attention.layout import Axes, View
+from fusepass.kernels.attention.block_mask import Skipping
+from fusepass.kernels.attention.call import Axes, Call, View
+from fusepass.kernels.attention.config import FITS_L2, Config, StaticStep, Tiles, preparing_pays
 from fusepass.kernels.attention.lifting import check_lifts
-from fusepass.kernels.attention.plan import SPLIT_FP16_SCALE, Plan, PlannedStep, Side, Steps
-from fusepass.kernels.attention.problem import Problem
-from fusepass.kernels.attention.skipping import Skipping
+from fusepass.kernels.attention.scores import CallInfo
+from fusepass.kernels.attention.tiles import fusepass_attention_transpose_bias
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan
+
+_TRANSPOSE_TILE = 64
 
 
 @dataclass(frozen=True)
 class Launch:
-    plan: Plan
+    """All of a launch but its grid and its own tensors."""
+
+    config: Config
     axes: Axes
-    scene: tuple[Any, ...]
-    lists: tuple[Any, ...]
+    info: CallInfo
+    block_lists: tuple[Any, ...]
     options: dict[str, Any]
 
     def matrices(self, *views: View) -> list[tuple[Any, ...]]:
-        return [self.axes.argument(view, self.plan.unit) for view in views]
+        return [self.axes.argument(view, self.config.unit) for view in views]
 
 
 def prepare_launch(
-    problem: Problem,
+    call: Call,
     kernel: str,
     matrices: Sequence[View],
     others: Sequence[View] = (),
     inner: Collection[int] | None = None,
     split_fp16: bool = False,
 ) -> Launch:
-    """Plans a kernel's launch, and builds the block mask if that pays.
+    """Configures a kernel's launch, and builds the block mask if that pays.
 
-    `matrices` are q, k, v and their like, and `others` any further views.
+    `matrices` are q, k, v and their like, and `others` any further views. The `inner` axes are those of `Axes`.
     """
-    tiles, over_keys = problem.tiles(kernel, split_fp16), kernel != "fusepass_attention_bwd_dkdv"
-    skipping = Skipping(
-        problem,
-        kernel in ("fusepass_attention_fwd", "fusepass_attention_bwd_dq", "fusepass_attention_bwd_dkdv"),
-        over_keys,
-    )
-    plan = _plan(problem, tiles, skipping, over_keys, split_fp16, matrices, others)
-    lists = skipping.lists(plan, over_keys) if plan.listed else problem.q
-    heads = 1 if plan.listed or problem.scores < tuning.PREPARE_FROM_SCORES else tiles.heads
-    near = _sharing_a_side(problem, 0 if heads > 1 else tuning.FITS_L2)
-    views = (*matrices, *others, *problem.sides, lists)
-    axes = Axes(problem.outer, views, problem.groups if inner is None else inner, near)
-    plan = replace(plan, rank=len(axes.sizes), shared_axis=axes.sizes[-1] % axes.shared == 0)
+    tiles = call.tiles(kernel, split_fp16)
+    skipping = Skipping(call, enabled=kernel in ("fwd", "bwd_dq", "bwd_dkdv"), over_keys=kernel != "bwd_dkdv")
+    config = _config(call, tiles, skipping, split_fp16, matrices, others)
+    block_lists = skipping.block_lists(config) if config.listed else call.q
+    heads = tiles.heads if preparing_pays(call.scores) and not config.listed else 1
+    near = _axes_that_share_aux(call, 0 if heads > 1 else FITS_L2)
+    axes = Axes(call.outer, (*matrices, *others, *call.aux, block_lists), call.groups if inner is None else inner, near)
+    config = replace(config, rank=len(axes.sizes), shared_axis=axes.sizes[-1] % axes.shared == 0)
     if heads > 1 and near:
-        common = sum((not axes.strides(view)[-3]) << n for n, view in enumerate(problem.sides))
-        plan = replace(plan, heads=heads, common_sides=common)
+        common = sum((not axes.outer_strides(view)[-1]) << n for n, view in enumerate(call.aux))
+        config = replace(config, heads=heads, common_aux=common)
     # Contracting a product into a later sum would let a score differ from the maximum that was taken of it.
     options = {"num_warps": tiles.warps, "num_stages": 1, "maxnreg": tiles.registers, "enable_fp_fusion": False}
-    if plan.may_lift and problem.masked_stay_low is None:
-        problem.masked_stay_low = check_lifts(problem, Skipping(problem).lifts)
-    scene = problem.scene(axes, skipping.band, plan.late_scale, split_fp16)
-    return Launch(plan, axes, scene, axes.unspecialized_argument(lists), options)
+    if config.may_lift and call.masked_stay_low is None:
+        call.masked_stay_low = check_lifts(call, Skipping(call).lifts)
+    info = call.info(axes, skipping.band, config.late_scale, split_fp16)
+    return Launch(config, axes, info, axes.unspecialized_argument(block_lists), options)
 
 
-def _plan(
-    problem: Problem,
-    tiles: tuning.Tiles,
-    skipping: Skipping,
-    over_keys: bool,
-    split_fp16: bool,
-    matrices: Sequence[View],
-    others: Sequence[View],
-) -> Plan:
-    spec, steps, sides = problem.spec, problem.steps(), len(problem.sides)
-    length, block = (problem.keys, tiles.keys) if over_keys else (problem.queries, tiles.queries)
+def _config(
+    call: Call, tiles: Tiles, skipping: Skipping, split_fp16: bool, matrices: Sequence[View], others: Sequence[View]
+) -> Config:
+    """The part of the config that does not depend on the order of the outer axes."""
+    spec, steps = call.spec, list(map(call.static_step, range(len(call.steps))))
+    length, block = (call.keys, tiles.keys) if skipping.over_keys else (call.queries, tiles.queries)
     masked, short = bool(skipping.banded or skipping.block_masked), length <= 2 * block
     has_edges = masked or length % block != 0
     aligned = all(view.strides[-1] == 1 for view in matrices)
-    absorbs = problem.dtype == torch.float16 and spec.rounds and Steps(tuple(steps)).adds
-    return Plan(
+    return Config(
         unit=math.gcd(8, *(stride for view in matrices for stride in view.strides[:-1])) if aligned else 1,
-        wide=any(view.span >= 2**31 for view in (*matrices, *others, *problem.sides)),
-        dim=problem.q.shape[-1],
-        value_dim=problem.v.shape[-1],
+        wide=any(view.span >= 2**31 for view in (*matrices, *others, *call.aux)),
+        dim=call.q.shape[-1],
+        value_dim=call.v.shape[-1],
         block_q=tiles.queries,
         block_k=tiles.keys,
-        even_q=problem.queries % tiles.queries == 0,
-        even_k=problem.keys % tiles.keys == 0,
+        ragged_q=call.queries % tiles.queries != 0,
+        ragged_k=call.keys % tiles.keys != 0,
         stages=tiles.stages,
         edge_stages=tiles.stages if masked or short else 1,
-        part_name="float16" if split_fp16 or problem.dtype == torch.float16 else "bfloat16",
-        parts=problem.parts(split_fp16),
+        part_name="float16" if split_fp16 or call.dtype == torch.float16 else "bfloat16",
+        parts=call.parts(split_fp16),
         split_fp16=split_fp16,
-        sides=sides,
-        steps=paired(problem, steps),
-        clear_steps=paired(problem, skipping.in_a_clear_block(steps)),
-        late_scale=may_scale_late(problem, steps, split_fp16) and not absorbs,
-        rounds=spec.rounds and problem.dtype != torch.float32,
-        sinks=problem.side(sides - 1 - 2 * spec.dropout) if spec.sinks else Side(),
-        row_keys=problem.side(sides - 2) if spec.dropout else Side(),
-        column_keys=problem.side(sides - 1) if spec.dropout else Side(),
+        along_queries=tuple(view.strides[-2] != 0 for view in call.aux),
+        along_keys=tuple(view.strides[-1] != 0 for view in call.aux),
+        steps=paired(call, steps),
+        clear_steps=paired(call, skipping.in_a_clear_block(steps)),
+        late_scale=call.may_scale_late(split_fp16),
+        rounds=spec.rounds and call.dtype != torch.float32,
+        has_sinks=spec.sinks,
+        dropout=spec.dropout,
         banded=bool(skipping.banded),
         listed=bool(skipping.block_masked),
         has_clear=not (short and has_edges),
         has_edges=has_edges,
-        strands=skipping.strands,
+        has_masked_rows=skipping.has_masked_rows,
         may_lift=bool(skipping.lifts),
     )
 
 
-def may_scale_late(problem: Problem, steps: list[PlannedStep], split_fp16: bool) -> bool:
-    """Whether the scale can wait until the softmax's exponent.
-
-    The masks' numbers are then divided by the scale. One may be cut to fp32's range, but two would become equal.
-    """
-    if not 2**-40 < problem.scale < 2**40 or problem.spec.sinks or not all(step.is_mask for step in steps):
-        return False
-    limit = torch.finfo(torch.float32).max / 16 * problem.scale / (SPLIT_FP16_SCALE**2 if split_fp16 else 1)
-    return sum(limit < abs(number) < math.inf for number in problem.numbers) <= 1
-
-
-def paired(problem: Problem, steps: list[PlannedStep]) -> Steps:
+def paired(call: Call, steps: list[StaticStep]) -> tuple[StaticStep, ...]:
     """Adds two bfloat16 biases to each other first, which takes one instruction for two scores.
 
     The `steps` may lack those that change nothing in a clear block. The pairs are chosen among all of them, so that a
     score is rounded alike in every block and kernel. In float16 such a sum could overflow where eager's does not.
     """
-
-    def is_plain(step: PlannedStep) -> bool:
-        adds = step.kind in ("add", "hold") and not step.scaled
-        return adds and problem.sides[step.side.index].buffer.meta.dtype == problem.dtype == torch.bfloat16
-
+    if not call.spec.rounds or call.dtype != torch.bfloat16:
+        return tuple(steps)
+    plain = [s.kind in ("add", "hold") and s.number == 1 and s.tensor.dtype == torch.bfloat16 for s in call.steps]
     result, last_paired = {step.index: step for step in steps}, None
-    for first, second in pairwise(problem.steps() if problem.spec.rounds else ()):
-        if is_plain(first) and is_plain(second) and second.kind == "add" and not (first.joins or first == last_paired):
+    for first in range(len(call.steps) - 1):
+        second, is_free = first + 1, first != last_paired and not call.follows_a_hold(first)
+        if is_free and plain[first] and plain[second] and call.steps[second].kind == "add":
             last_paired = second
-            if first.index in result and second.index in result:
-                result[first.index] = replace(first, kind="hold", narrow=True)
-                result[second.index] = replace(second, joins=True, narrow=True)
-    return Steps(tuple(result.values()))
+            if first in result and second in result:
+                result[first] = replace(call.static_step(first), kind="hold", narrow=True)
+                result[second] = replace(call.static_step(second), joins=True, narrow=True)
+    return tuple(result.values())
 
 
-def _sharing_a_side(problem: Problem, least_bytes: int) -> list[int]:
-    """The outer axes along which the largest side repeats, if it is larger than `least_bytes`."""
-    sizes = {view: math.prod(view.distinct) * view.buffer.meta.element_size() for view in problem.sides}
+def _axes_that_share_aux(call: Call, least_bytes: int) -> list[int]:
+    """The outer axes along which the largest aux tensor repeats, if it is larger than `least_bytes`."""
+    sizes = {view: math.prod(view.distinct) * view.dtype.itemsize for view in call.aux}
     largest = max(sizes, key=sizes.__getitem__, default=None)
     if largest is None or sizes[largest] <= least_bytes:
         return []
-    return [axis for axis, size in enumerate(problem.outer) if size > 1 and not largest.strides[axis]]
+    return [axis for axis, size in enumerate(call.outer) if size > 1 and not largest.strides[axis]]
+
+
+def align_aux(call: Call, axis: int = -1, but: Collection[View] = ()) -> None:
+    """Copies each aux tensor that several heads share, unless 16 bytes at a time can be read along `axis` as it is.
+
+    Only such loads are pipelined.
+    """
+
+    def aligned(aux: View) -> View:
+        view = aux.transposed(axis, -1)
+        *outer, rows, columns = shape = view.distinct
+        numbers = (*view.strides[:-1], columns + aux.padding[axis])
+        is_aligned = view.strides[-1] == 1 and not any(number % 16 for number in numbers)
+        shared = preparing_pays(call.scores) and call.scores >= 4 * math.prod(shape)
+        if is_aligned or columns == 1 or not shared or aux in but or math.prod(shape) > view.reach:
+            return aux
+        padding = -columns % 16
+        copy = call.plan.empty((*outer, rows, columns + padding), view.dtype)
+        _copy(call.plan, View(view.buffer, shape, view.strides), copy)
+        return replace(View.of(copy, shape).transposed(axis, -1), padding=(0, padding) if axis == -1 else (padding, 0))
+
+    call.replace_aux(aligned)
+
+
+def _copy(plan: LaunchPlan, source: View, target: Buffer) -> None:
+    """Copies a view into the first columns of a buffer."""
+    *outer, rows, columns = shape = source.shape
+    strides = source.strides
+    if strides[-2] != 1:
+        plan.call(lambda to, tensor: to[..., :columns].copy_(tensor.as_strided(shape, strides)), target, source.buffer)
+        return
+    views = source, View.of(target, shape)
+    axes = Axes(outer, views)
+    grid = (axes.count * triton.cdiv(rows, _TRANSPOSE_TILE) * triton.cdiv(columns, _TRANSPOSE_TILE),)
+    tensors = map(axes.argument, views)
+    plan.launch(fusepass_attention_transpose_bias, grid, *tensors, axes.sizes, rows, columns, _TRANSPOSE_TILE)

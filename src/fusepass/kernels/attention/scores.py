@@ -1,71 +1,146 @@
-"""One tile of scores: the steps between Q Kᵀ and the softmax, their derivatives, and dropout.
+"""One tile of scores: the steps between Q Kᵀ and the softmax, their derivatives, the softmax's weights, and dropout.
 
 The query index `i` and the key index `j` are a column and a row, or the other way round for a transposed tile.
-A `scene` is (sides, numbers, limits, queries, keys), and a side is any tensor other than q, k and v.
+`aux` is one head's matrix of each aux tensor: those of the steps, then the sinks, then dropout's two.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from fusepass.kernels.attention.spec import MASKED_OUT
+from fusepass.kernels.attention.tiles import matrix
 
-SCALE, EXPONENT, COARSE, STRANDED, KEPT_SCALE, GRADIENT_SCALE = map(tl.constexpr, range(6))  # among the numbers
-FIRST_STEP = tl.constexpr(6)
-LOWER, UPPER, DROP_BELOW = map(tl.constexpr, range(3))  # among the limits
-FIRST_BAND = tl.constexpr(3)
+NO_SCORE = tl.constexpr(float("-inf"))
+SPLIT_FP16_SHIFT = tl.constexpr(15.0)  # split-fp16's weights are 2¹⁵ times too large, to use fp16's range
 _MASKED_OUT = tl.constexpr(MASKED_OUT)
 
 
+class Scales(NamedTuple):
+    """A call's factors, in the units in which a kernel holds its scores."""
+
+    product: Any  # of Q Kᵀ
+    exponent: Any  # of a score under exp2: log₂e, times the above if the scale is late
+    coarse_exponent: Any  # a power of two that stands in for it
+    masked_level: Any  # a row whose highest score is no higher is fully masked
+    dropout: Any  # of the weights that it keeps
+    gradient: Any  # of dQ and dK
+
+
+class StepValues(NamedTuple):
+    """A step's number and band."""
+
+    number: Any
+    lower: Any
+    upper: Any
+
+
+class Aux(NamedTuple):
+    """An aux tensor, and how many queries and keys of it may be read."""
+
+    tensor: Any
+    queries: Any
+    keys: Any
+
+
+class CallInfo(NamedTuple):
+    """The run-time argument that the portable kernels share."""
+
+    sizes: Any  # of the outer axes
+    queries: Any
+    keys: Any
+    aux: Any  # an `Aux` for each
+    steps: Any  # `StepValues` for each
+    scales: Scales
+    lower: Any  # the band outside which blocks are skipped
+    upper: Any
+    drop_below: Any  # dropout drops a weight whose hash is less
+    masked_stay_low: Any  # points to what `check_lifts` found
+
+
+class Softmax(NamedTuple):
+    """The state of the online softmax for a block of queries."""
+
+    total: Any  # the weighted sum of V
+    row_max: Any
+    row_sum: Any
+
+
+class RowStats(NamedTuple):
+    """What the backward knows of each query in a tile."""
+
+    row_max: Any
+    log_row_sum: Any
+    delta: Any
+
+
 @triton.jit
-def stranded_level(numbers, P: tl.constexpr):
-    """The score that marks a row as stranded. A row whose highest score is no higher needs the removed blocks too."""
-    level = numbers[STRANDED]
-    if P.may_lift:
-        level = tl.where(tl.load(numbers[len(numbers) - 1]), level, float("inf"))
+def as_values(info):
+    """The `CallInfo` with values for its constants, which a kernel needs before its first loop or branch.
+
+    After one, Triton 3.6 has forgotten each 1 that it specialized in a nested tuple.
+    """
+    return info
+
+
+@triton.jit
+def masked_level(info, C: tl.constexpr):
+    """The highest maximum of a row that counts as fully masked, and so needs the removed blocks too."""
+    level = info.scales.masked_level
+    if C.may_lift:
+        level = tl.where(tl.load(info.masked_stay_low), level, float("inf"))
     return level
 
 
 @triton.jit
-def side(tensors, layouts, at, N: tl.constexpr):
-    """Side `N`'s base, its query and key strides, and how many of each may be read."""
-    first: tl.constexpr = N * (len(at) + 4)
-    base = tensors[N]
-    for axis in tl.static_range(len(at)):
-        base += at[axis] * layouts[first + axis]
-    rest: tl.constexpr = first + len(at)
-    return base, layouts[rest], layouts[rest + 1], layouts[rest + 2], layouts[rest + 3]
+def aux_at(info, at, C: tl.constexpr, other_at=0, AT_OTHER: tl.constexpr = 0):
+    """Each `Aux` with its matrix at these coordinates. Those with a bit in `AT_OTHER` are taken at `other_at`."""
+    aux = ()
+    for n in tl.static_range(tl.constexpr(C.aux_count)):
+        own = matrix(info.aux[n].tensor, other_at if (AT_OTHER >> n) & 1 else at, 1)
+        aux += ((own, info.aux[n].queries, info.aux[n].keys),)
+    return aux
 
 
 @triton.jit
-def sides_at(tensors, layouts, at, P: tl.constexpr):
-    sides = ()
-    for n in tl.static_range(tl.constexpr(P.sides)):
-        sides += (side(tensors, layouts, at, n),)
-    return sides
-
-
-@triton.jit
-def load_side(scene, i, j, SIDE: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr):
-    """Loads a side's tile. It is no larger than it must be: a column, a row or one number if that is all there is.
+def _load_aux(aux, N: tl.constexpr, i, j, C: tl.constexpr):
+    """Loads a tile of aux tensor `N`. It is no larger than it must be: perhaps a column, a row or one number.
 
     Offsets into a vector have 64 bits, which lets the compiler fold them into the loads.
     """
-    base, query_stride, key_stride, rows, columns = scene[0][SIDE.index]
+    source, queries, keys = aux[N]
+    base, query_stride, key_stride = source
     pointers = base + tl.zeros((1, 1), tl.int32)
     inside = tl.full((1, 1), True, tl.int1)
-    if SIDE.along_queries:
-        pointers = pointers + (i if SIDE.along_keys else i.to(tl.int64)) * query_stride
-        if CHECK_I:
-            inside = inside & (i < rows)
-    if SIDE.along_keys:
-        pointers = pointers + (j if SIDE.along_queries else j.to(tl.int64)) * key_stride
-        if CHECK_J:
-            inside = inside & (j < columns)
-    if (SIDE.along_queries and CHECK_I) or (SIDE.along_keys and CHECK_J):
+    if C.along_queries[N]:
+        pointers = pointers + (i if C.along_keys[N] else i.to(tl.int64)) * query_stride
+        if C.ragged_q:
+            inside = inside & (i < queries)
+    if C.along_keys[N]:
+        pointers = pointers + (j if C.along_queries[N] else j.to(tl.int64)) * key_stride
+        if C.ragged_k:
+            inside = inside & (j < keys)
+    if (C.along_queries[N] and C.ragged_q) or (C.along_keys[N] and C.ragged_k):
         tile = tl.load(pointers, inside, 0)
     else:
         tile = tl.load(pointers)
     return tile
+
+
+@triton.jit
+def load_sinks(aux, i, C: tl.constexpr):
+    """The sinks of a vector of queries, as a column or one number."""
+    return _load_aux(aux, C.aux_count - 1 - 2 * C.dropout, i[:, None], 0, C.ragged()).to(tl.float32)
+
+
+@triton.jit
+def survives_dropout(aux, info, i, j, C: tl.constexpr):
+    """Dropout's mask: a hash of the query's and the key's random numbers, so any kernel can make any tile of it."""
+    bits = _load_aux(aux, C.aux_count - 2, i, j, C) ^ _load_aux(aux, C.aux_count - 1, i, j, C)
+    bits = bits.to(tl.uint32, bitcast=True) * 0x7FEB352D
+    bits = (bits ^ (bits >> 15)) * 0x2C1B3C6D
+    return bits.to(tl.int32, bitcast=True) >= info.drop_below
 
 
 @triton.jit
@@ -81,35 +156,37 @@ def widened(x):
 
 
 @triton.jit
-def _operand(scene, i, j, STEP: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr):
-    """What a mask keeps, or what another step adds or multiplies by."""
-    tile = scene[1][FIRST_STEP + STEP.index]
+def _operand(aux, info, i, j, N: tl.constexpr, C: tl.constexpr):
+    """What step `N` keeps if it is a mask, or else what it adds or multiplies by."""
+    STEP: tl.constexpr = C.steps[N]
+    tile, lower, upper = info.steps[STEP.index]
     if STEP.is_mask:
         keep = tl.full((1, 1), True, tl.int1)
-        if STEP.has_side:
-            keep = load_side(scene, i, j, tl.constexpr(STEP.side), CHECK_I, CHECK_J) != STEP.inverted
+        if STEP.aux >= 0:
+            keep = _load_aux(aux, STEP.aux, i, j, C) != STEP.inverted
         if STEP.has_lower:
-            keep = keep & (j >= i + scene[2][FIRST_BAND + 2 * STEP.index])
+            keep = keep & (j >= i + lower)
         if STEP.has_upper:
-            keep = keep & (j <= i + scene[2][FIRST_BAND + 2 * STEP.index + 1])
+            keep = keep & (j <= i + upper)
         tile = keep
-    elif STEP.has_side:
-        loaded = load_side(scene, i, j, tl.constexpr(STEP.side), CHECK_I, CHECK_J)
+    elif STEP.aux >= 0:
+        loaded = _load_aux(aux, STEP.aux, i, j, C)
         tile = loaded if STEP.narrow else widened(loaded) * tile if STEP.scaled else widened(loaded)
     return tile
 
 
 @triton.jit
-def operands(scene, i, j, STEPS: tl.constexpr, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr):
-    tiles = ()
-    for n in tl.static_range(tl.constexpr(STEPS.count)):
-        tiles += (_operand(scene, i, j, STEPS.at(n), CHECK_I, CHECK_J),)
-    return tiles
+def load_operands(aux, info, i, j, C: tl.constexpr):
+    """Each step's operand for one tile."""
+    operands = ()
+    for n in tl.static_range(len(C.steps)):
+        operands += (_operand(aux, info, i, j, n, C),)
+    return operands
 
 
 @triton.jit
-def _tanh(x, P: tl.constexpr):
-    if P.parts == 1:
+def _tanh(x, C: tl.constexpr):
+    if C.parts == 1:
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
     else:  # Taylor's series near zero, where the closed form cancels
         square = x * x
@@ -122,72 +199,82 @@ def _tanh(x, P: tl.constexpr):
 
 
 @triton.jit
-def _apply(s, tile, held, scene, STEP: tl.constexpr, SCALE_FIRST: tl.constexpr, P: tl.constexpr):
-    """The new scores, the terms held, and what the step's derivative needs."""
-    number = scene[1][FIRST_STEP + STEP.index]
-    if SCALE_FIRST and STEP.kind != "add" and STEP.kind != "hold":
-        s *= scene[1][SCALE]
+def _apply_step(s, operand, held, info, N: tl.constexpr, C: tl.constexpr):
+    """The scores after step `N`, the terms held, and what the step's derivative needs."""
+    STEP: tl.constexpr = C.steps[N]
+    SCALE_FIRST: tl.constexpr = C.first_step == N and not C.late_scale
+    number = info.steps[STEP.index].number
+    if SCALE_FIRST and STEP.kind != "add":
+        s *= info.scales.product
     saved = s
     if STEP.joins:
-        tile = widened(held + tile)
+        operand = widened(held + operand)
     if STEP.kind == "hold":
-        held = tile
+        held = operand
     elif STEP.kind == "add":
-        s = tl.fma(s, scene[1][SCALE], tl.broadcast_to(tile, s.shape)) if SCALE_FIRST else s + tile
+        s = tl.fma(s, info.scales.product, tl.broadcast_to(operand, s.shape)) if SCALE_FIRST else s + operand
     elif STEP.kind == "times":
-        s *= tile
+        s *= operand
     elif STEP.kind == "cap":
-        saved = _tanh(s, P)
+        saved = _tanh(s, C)
         s = saved * number
     elif STEP.kind == "fill":
-        s = tl.where(tile, s, number)
+        s = tl.where(operand, s, number)
     else:
-        s += tl.where(tile, 0.0, number)
+        s += tl.where(operand, 0.0, number)
     return s, held, saved
 
 
 @triton.jit
-def adjusted(s, tiles, scene, STEPS: tl.constexpr, P: tl.constexpr):
-    """The scores, from Q Kᵀ and the steps' operands. With a late scale, the exponent holds it instead."""
+def apply_steps(s, operands, info, C: tl.constexpr):
+    """From Q Kᵀ, the scores and what each step's derivative needs. A late scale is left to the exponent."""
     held, saved = 0.0, ()
-    if STEPS.count == 0 and not P.late_scale:
-        s *= scene[1][SCALE]
-    for n in tl.static_range(tl.constexpr(STEPS.count)):
-        s, held, kept = _apply(s, tiles[n], held, scene, STEPS.at(n), n == STEPS.first and not P.late_scale, P)
+    if len(C.steps) == 0 and not C.late_scale:
+        s *= info.scales.product
+    for n in tl.static_range(len(C.steps)):
+        s, held, kept = _apply_step(s, operands[n], held, info, n, C)
         saved += (kept,)
-    if P.absorbs and STEPS.adds:
+    if C.absorbs:
         s = tl.where(s <= _MASKED_OUT, s.to(tl.float16).to(tl.float32), s)
     return s, saved
 
 
 @triton.jit
-def _undo(gradient, tile, saved, STEP: tl.constexpr):
-    if STEP.kind == "times":
-        gradient *= tile
-    elif STEP.kind == "cap":
-        gradient *= tl.fma(-saved, saved, 1.0) * tile
-    elif STEP.kind == "fill":
-        gradient = tl.where(tile, gradient, 0.0)
+def steps_backward(gradient, operands, saved, FIRST: tl.constexpr, C: tl.constexpr):
+    """From the gradient of the finished scores to that of the scores which step `FIRST` is given."""
+    for n in tl.static_range(len(C.steps) - 1, FIRST - 1, -1):
+        if C.steps[n].kind == "times":
+            gradient *= operands[n]
+        elif C.steps[n].kind == "cap":
+            gradient *= tl.fma(-saved[n], saved[n], 1.0) * operands[n]
+        elif C.steps[n].kind == "fill":
+            gradient = tl.where(operands[n], gradient, 0.0)
     return gradient
 
 
 @triton.jit
-def back_through(gradient, tape, STEPS: tl.constexpr, FIRST: tl.constexpr):
-    """From the gradient of the finished scores to that of the scores which step `FIRST` is given.
+def finite(row_max):
+    """The maximum to subtract, which is 0 in a row that has no key yet."""
+    return tl.where(row_max == NO_SCORE, 0.0, row_max)
 
-    The `tape` holds the steps' operands, and what `adjusted` saved.
+
+@triton.jit
+def shifted_exp(s, shift, scales, C: tl.constexpr):
+    """exp(s − shift). Half-precision scores can afford one fma, which is off by the rounding of shift · log₂e.
+
+    Past 2²², where fp32 holds no fraction of a score anyway, a power of two stands in for log₂e and nothing rounds.
     """
-    for n in tl.static_range(tl.constexpr(STEPS.count - 1), FIRST - 1, -1):
-        gradient = _undo(gradient, tape[0][n], tape[1][n], STEPS.at(n))
-    return gradient
+    if C.split_fp16:
+        power = tl.fma(s - shift, scales.exponent, SPLIT_FP16_SHIFT)
+    elif not C.rounds:
+        power = (s - shift) * scales.exponent
+    else:
+        factor = tl.where(tl.abs(shift * scales.exponent) < 4194304.0, scales.exponent, scales.coarse_exponent)
+        power = tl.fma(s, tl.broadcast_to(factor, s.shape), tl.broadcast_to(-shift * factor, s.shape))
+    return tl.exp2(power)
 
 
 @triton.jit
-def survives(scene, i, j, CHECK_I: tl.constexpr, CHECK_J: tl.constexpr, P: tl.constexpr):
-    """Dropout's mask: a hash of the query's and the key's random numbers, so any kernel can make any tile of it."""
-    bits = load_side(scene, i, j, tl.constexpr(P.row_keys), CHECK_I, CHECK_J) ^ load_side(
-        scene, i, j, tl.constexpr(P.column_keys), CHECK_I, CHECK_J
-    )
-    bits = bits.to(tl.uint32, bitcast=True) * 0x7FEB352D
-    bits = (bits ^ (bits >> 15)) * 0x2C1B3C6D
-    return bits.to(tl.int32, bitcast=True) >= scene[2][DROP_BELOW]
+def in_unshifted_range(row_sum, total_size):
+    """Whether sums that were taken without a maximum lost nothing to overflow or underflow."""
+    return (row_sum > 2.0**-64) & (row_sum < 2.0**120) & (total_size > 2.0**-100) & (total_size < 2.0**127)

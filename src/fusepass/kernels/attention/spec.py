@@ -1,8 +1,8 @@
 """What one attention call computes, apart from its tensors and numbers. The op and the kernels share it.
 
-Tensors come in this order: q, k, v, one for each step that has one, the sinks, and dropout's row and column keys.
-All have the same rank, and broadcast. The numbers are the scale, the dropout rate and one for each step. The limits
-are a lower and an upper one for each step.
+Tensors come in this order: q, k, v, one for each step that has one, the sinks, and dropout's random numbers for the
+queries and for the keys. All have the same rank, and broadcast. The numbers are the scale, the dropout rate and one for
+each step. The limits are a lower and an upper one for each step.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Step(NamedTuple):
     for which lower ≤ key − query ≤ upper.
 
     The matcher puts the graph's terms in these fields, and the op's caller tensors and sizes. A spec keeps only
-    their `outline`, since the op takes the values as arguments.
+    their `outline`, since the op takes the values as arguments. `call.Call` puts those back, each tensor as a `View`.
     """
 
     kind: str
@@ -55,6 +55,8 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, eq=False)  # `decode` makes each once, and hashing it is on every call's path
 class Spec:
+    """The part of a call that is fixed when its graph is compiled."""
+
     steps: tuple[Step, ...]
     sinks: bool
     dropout: bool

@@ -7,17 +7,10 @@ for values outside it. If it finds one, the split-fp16 launch does nothing and t
 import triton
 import triton.language as tl
 
-from fusepass.kernels.attention.tiles import (
-    coordinates,
-    load_rows,
-    matrix,
-    positions,
-    split_scaled,
-    store_rows,
-)
+from fusepass.kernels.attention import tiles
+from fusepass.kernels.attention.tiles import coordinates, load_rows, matrix, positions
 
-LARGEST = 500.0  # times SPLIT_FP16_SCALE, it fits fp16
-_LARGEST = tl.constexpr(LARGEST)
+LARGEST = tl.constexpr(500.0)  # times SPLIT_FP16_SCALE, it fits fp16
 _FAINT = tl.constexpr(2.0**-11)  # parts are exact to 2⁻³², which leaves a value of this size 21 bits
 
 
@@ -32,36 +25,36 @@ def _faint(largest):
 
 
 @triton.jit
-def _store_parts(target, rows, count, tile, P: tl.constexpr):
-    parts = split_scaled(tile, P)
+def _store_parts(target, rows, count, tile, C: tl.constexpr):
+    parts = tiles.split_scaled(tile, C)
     for n in tl.static_range(len(parts)):
-        store_rows((target[0] + n * tile.shape[1], target[1], target[2]), rows, count, parts[n], tile.shape[1], P)
+        tiles.store_rows(tiles.from_column(target, n * tile.shape[1]), rows, count, parts[n], tile.shape[1], C)
 
 
 @triton.jit
 def fusepass_attention_split_fp16(
-    q, k, v, k_parts, v_parts, unusual, sizes, queries, keys, shared, bound, P: tl.constexpr
+    q, k, v, k_parts, v_parts, out_of_range, sizes, queries, keys, shared, bound, C: tl.constexpr
 ):
     """Splits one block of K and V, and checks it with a share of the queries. `bound` is for q and k.
 
     A faint q or k only moves a score by a faint amount. A faint row or channel of V may be all that a result holds.
     """
-    blocks = tl.cdiv(keys, P.block_k)
+    blocks = tl.cdiv(keys, C.block_k)
     own, first = tl.program_id(0) % blocks, tl.program_id(0) // blocks * shared
-    at = coordinates(first, sizes, P)
-    j = positions(own, P.block_k, P)
-    if not P.even_k:  # a few rows alone could be faint by chance
-        j -= tl.maximum((own + 1) * P.block_k - tl.maximum(keys, P.block_k), 0)
-    k_tile = load_rows(matrix(k, at, P.unit), j, keys, P.dim, not P.even_k, P)
-    v_tile = load_rows(matrix(v, at, P.unit), j, keys, P.value_dim, not P.even_k, P)
-    _store_parts(matrix(k_parts, at, P.unit), j, keys, k_tile, P)
-    _store_parts(matrix(v_parts, at, P.unit), j, keys, v_tile, P)
+    at = coordinates(first, sizes, C)
+    j = positions(own, C.block_k, C)
+    if C.ragged_k:  # a few rows alone could be faint by chance
+        j -= tl.maximum((own + 1) * C.block_k - tl.maximum(keys, C.block_k), 0)
+    k_tile = load_rows(matrix(k, at, C.unit), j, keys, C.dim, C.ragged_k, C)
+    v_tile = load_rows(matrix(v, at, C.unit), j, keys, C.value_dim, C.ragged_k, C)
+    _store_parts(matrix(k_parts, at, C.unit), j, keys, k_tile, C)
+    _store_parts(matrix(v_parts, at, C.unit), j, keys, v_tile, C)
     beyond = ~(tl.abs(k_tile) < bound)
-    query_blocks = tl.cdiv(queries, P.block_k)
+    query_blocks = tl.cdiv(queries, C.block_k)
     for n in range(own, shared * query_blocks, blocks):
-        q_rows = matrix(q, coordinates(first + n // query_blocks, sizes, P), P.unit)
-        q_tile = load_rows(q_rows, positions(n % query_blocks, P.block_k, P), queries, P.dim, True, P)
+        q_rows = matrix(q, coordinates(first + n // query_blocks, sizes, C), C.unit)
+        q_tile = load_rows(q_rows, positions(n % query_blocks, C.block_k, C), queries, C.dim, True, C)
         beyond = beyond | ~(tl.abs(q_tile) < bound)
     v_tile = tl.abs(v_tile)
-    if _any(beyond) | _any(~(v_tile < _LARGEST)) | _faint(tl.max(v_tile, 0)) | _faint(tl.max(v_tile, 1)):
-        tl.store(unusual, 1)
+    if _any(beyond) | _any(~(v_tile < LARGEST)) | _faint(tl.max(v_tile, 0)) | _faint(tl.max(v_tile, 1)):
+        tl.store(out_of_range, 1)

@@ -1,26 +1,33 @@
 """Addresses, loads and products of tiles, for every attention kernel.
 
-A tensor arrives as (pointer, *outer strides, row stride, column stride). An operand of a product is a tuple of
-parts that sum to it: itself in half precision, and for fp32 two or three half-precision numbers.
+An operand of a product is a tuple of parts that sum to it: itself in half precision, and for fp32 two or three
+half-precision numbers. `at` is a matrix's coordinates on the outer axes.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from fusepass.kernels.attention import plan
+from fusepass.kernels.attention import config
 
-SPLIT_FP16_SCALE = tl.constexpr(plan.SPLIT_FP16_SCALE)
+SPLIT_FP16_SCALE = tl.constexpr(128.0)  # fp16 parts hold this multiple of a value, so that small ones keep their bits
+_padded = triton.constexpr_function(config.padded)
 
 
-@triton.constexpr_function
-def _padded(width):
-    return max(16, 1 << (width - 1).bit_length())
+class Matrix(NamedTuple):
+    """One matrix of a tensor."""
+
+    base: Any
+    row_stride: Any
+    column_stride: Any
 
 
 @triton.jit
-def coordinates(outer, sizes, P: tl.constexpr):
+def coordinates(outer, sizes, C: tl.constexpr):
+    """The coordinates of the matrix that has the number `outer`."""
     at = ()
-    for axis in tl.static_range(tl.constexpr(P.rank - 1), 0, -1):
+    for axis in tl.static_range(tl.constexpr(C.rank - 1), 0, -1):
         at = ((outer % sizes[axis]).to(tl.int64),) + at
         outer = outer // sizes[axis]
     return (outer.to(tl.int64),) + at
@@ -28,37 +35,44 @@ def coordinates(outer, sizes, P: tl.constexpr):
 
 @triton.jit
 def matrix(tensor, at, UNIT: tl.constexpr):
-    """The base, the row stride and the column stride of the matrix at the outer coordinates `at`.
+    """The `Matrix` at these coordinates, of a tensor that arrives as (pointer, *outer strides, row and column stride).
 
     Triton only learns whether an argument divides by 16, so strides come in units that it can see.
     """
     base = tensor[0]
     for axis in tl.static_range(len(at)):
         base += at[axis] * tensor[1 + axis] * UNIT
-    return base, tensor[len(at) + 1] * UNIT, tensor[len(at) + 2]
+    return Matrix(base, tensor[len(at) + 1] * UNIT, tensor[len(at) + 2])
 
 
 @triton.jit
-def positions(block, SIZE: tl.constexpr, P: tl.constexpr):
+def from_column(source, COLUMN: tl.constexpr):
+    """A matrix with dense rows, without the columns before `COLUMN`."""
+    return Matrix(source.base + COLUMN, source.row_stride, source.column_stride)
+
+
+@triton.jit
+def positions(block, SIZE: tl.constexpr, C: tl.constexpr):
+    """The indices in one block."""
     index = block * SIZE + tl.arange(0, SIZE)
-    if P.wide:
+    if C.wide:
         index = index.to(tl.int64)
     return index
 
 
 @triton.jit
-def _addresses(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, P: tl.constexpr):
-    columns = positions(0, _padded(WIDTH), P)[None, :]
+def _addresses(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, C: tl.constexpr):
+    columns = positions(0, _padded(WIDTH), C)[None, :]
     inside = columns < WIDTH
     if CHECK:
         inside = inside & (rows[:, None] < count)
-    return source[0] + rows[:, None] * source[1] + columns * source[2], inside
+    return source.base + rows[:, None] * source.row_stride + columns * source.column_stride, inside
 
 
 @triton.jit
-def load_rows(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, P: tl.constexpr):
+def load_rows(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, C: tl.constexpr):
     """Loads these rows, padded with zeros to a power of two, and past `count` rows if `CHECK`."""
-    pointers, inside = _addresses(source, rows, count, WIDTH, CHECK, P)
+    pointers, inside = _addresses(source, rows, count, WIDTH, CHECK, C)
     if CHECK or pointers.shape[1] != WIDTH:
         tile = tl.load(pointers, inside, 0.0)
     else:
@@ -67,8 +81,8 @@ def load_rows(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, P: 
 
 
 @triton.jit
-def store_rows(target, rows, count, tile, WIDTH: tl.constexpr, P: tl.constexpr):
-    pointers, inside = _addresses(target, rows, count, WIDTH, True, P)
+def store_rows(target, rows, count, tile, WIDTH: tl.constexpr, C: tl.constexpr):
+    pointers, inside = _addresses(target, rows, count, WIDTH, True, C)
     tl.store(pointers, tile.to(pointers.dtype.element_ty), inside)
 
 
@@ -84,42 +98,43 @@ def _leading(x, BITS: tl.constexpr):
 
 
 @triton.jit
-def split(x, P: tl.constexpr):
-    if P.parts == 1:
-        parts = (x.to(P.part_type),)
+def split(x, C: tl.constexpr):
+    """The parts of a tile, the largest first."""
+    if C.parts == 1:
+        parts = (x.to(C.part_type),)
     else:
-        high = _leading(x, 11 if P.split_fp16 else 8)
-        parts, rest = (high.to(P.part_type),), x - high
-        if P.parts == 3:
+        high = _leading(x, 11 if C.split_fp16 else 8)
+        parts, rest = (high.to(C.part_type),), x - high
+        if C.parts == 3:
             middle = _leading(rest, 8)
-            parts, rest = parts + (middle.to(P.part_type),), rest - middle
-        parts += (rest.to(P.part_type),)
+            parts, rest = parts + (middle.to(C.part_type),), rest - middle
+        parts += (rest.to(C.part_type),)
     return parts
 
 
 @triton.jit
-def split_scaled(x, P: tl.constexpr):
+def split_scaled(x, C: tl.constexpr):
     """The split-fp16 parts of q, k or v. Rounding to nearest leaves the second part a bit more."""
     x *= SPLIT_FP16_SCALE
     parts = (x.to(tl.float16),)
-    if P.parts == 2:
+    if C.parts == 2:
         parts += ((x - parts[0].to(tl.float32)).to(tl.float16),)
     return parts
 
 
 @triton.jit
-def load_parts(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, P: tl.constexpr):
+def load_parts(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, C: tl.constexpr):
     """Loads these rows as the parts that `product` takes.
 
-    With split-fp16 the parts are made already, and lie side by side in each row.
+    With split-fp16 the parts are made already, and lie one after another in each row.
     """
-    if P.split_fp16:
+    if C.split_fp16:
         PADDED: tl.constexpr = _padded(WIDTH)
         parts = ()
-        for n in tl.static_range(tl.constexpr(P.parts)):
-            parts += (load_rows((source[0] + n * PADDED, source[1], source[2]), rows, count, PADDED, CHECK, P),)
+        for n in tl.static_range(tl.constexpr(C.parts)):
+            parts += (load_rows(from_column(source, n * PADDED), rows, count, PADDED, CHECK, C),)
     else:
-        parts = split(load_rows(source, rows, count, WIDTH, CHECK, P), P)
+        parts = split(load_rows(source, rows, count, WIDTH, CHECK, C), C)
     return parts
 
 
@@ -132,7 +147,7 @@ def transposed(parts):
 
 
 @triton.jit
-def product(a, b, P: tl.constexpr, MIRRORED: tl.constexpr = False):
+def product(a, b, C: tl.constexpr, MIRRORED: tl.constexpr = False):
     """The matrix product of two operands that come in parts.
 
     The smallest terms come first, since tensor cores cut their sums off instead of rounding them.
@@ -143,16 +158,33 @@ def product(a, b, P: tl.constexpr, MIRRORED: tl.constexpr = False):
     for order in tl.static_range(len(a) - 1, 0, -1):
         for n in tl.static_range(order + 1):
             total = tl.dot(a[n if MIRRORED else order - n], b[order - n if MIRRORED else n], total)
-    if len(a) > 1 and not P.split_fp16:
+    if len(a) > 1 and not C.split_fp16:
         total = tl.where(total == total, total, 0.0)  # the lesser parts of an infinity are NaN
     return tl.dot(a[0], b[0], total)
 
 
 @triton.jit
-def add_product(total, a, b, P: tl.constexpr):
+def add_product(total, a, b, C: tl.constexpr):
     """total + a · b. A long fp32 sum is kept out of the tensor cores, where it would drift towards zero."""
     if len(a) == 1:
         total = tl.dot(a[0], b[0], total)
     else:
-        total += product(a, b, P)
+        total += product(a, b, C)
     return total
+
+
+@triton.jit
+def fusepass_attention_transpose_bias(source, target, sizes, rows, columns, TILE: tl.constexpr):
+    """Copies one tile of a bias into the other memory order. torch's own copy reads one element of each sector."""
+    down, across = tl.cdiv(rows, TILE), tl.cdiv(columns, TILE)
+    program = tl.program_id(0)
+    i = (program % down * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
+    j = (program // down % across * TILE + tl.arange(0, TILE)).to(tl.int64)[None, :]
+    outer, origin, destination = program // (down * across), source[0], target[0]
+    for axis in tl.static_range(len(sizes) - 1, -1, -1):
+        at, outer = (outer % sizes[axis]).to(tl.int64), outer // sizes[axis]
+        origin, destination = origin + at * source[1 + axis], destination + at * target[1 + axis]
+    ROW: tl.constexpr = len(sizes) + 1
+    inside = (i < rows) & (j < columns)
+    tile = tl.load(origin + i * source[ROW] + j * source[ROW + 1], inside)
+    tl.store(destination + i * target[ROW] + j * target[ROW + 1], tile, inside)

@@ -1,24 +1,32 @@
 """The tile scheduler: which tiles each program takes.
 
-A tile is a block of rows in one matrix, or in `P.matrices` neighbours on the last of the three outer axes. A program's
+A tile is a block of rows in one matrix, or in `C.matrices` neighbours on the last of the three outer axes. A program's
 tiles have consecutive numbers, and those that share a block of the pair bias make a run.
-
-`work` is (outer sizes, rows, the loop's length, the highest diagonal that is kept).
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-
-@gluon.jit
-def run_length(work, P: gl.constexpr):
-    return gl.cdiv(work[0][2], P.matrices) if P.pair_steps else 1
+from fusepass.kernels.attention.hopper.config import Outer
 
 
 @gluon.jit
-def key_steps(first, work, P: gl.constexpr):
+def with_fast(at, fast):
+    """The coordinates `at`, with another one on the last axis."""
+    return Outer(at.slow, at.middle, fast)
+
+
+@gluon.jit
+def run_length(shape, C: gl.constexpr):
+    """The number of tiles in a run."""
+    return gl.cdiv(shape.outer.fast, C.matrices) if C.pair_blocks else 1
+
+
+@gluon.jit
+def key_blocks(first, shape, C: gl.constexpr):
     """The number of key blocks for the tile that begins with the query `first`."""
-    return gl.cdiv(gl.minimum(work[2], first + P.rows + work[3]) if P.causal else work[2], P.step)
+    end = gl.minimum(shape.loop_length, first + C.rows + shape.diagonal) if C.causal else shape.loop_length
+    return gl.cdiv(end, C.block)
 
 
 @gluon.jit
@@ -36,18 +44,18 @@ def even_share(total, shares, share):
 
 
 @gluon.jit
-def own_tiles(work, P: gl.constexpr):
+def own_tiles(shape, C: gl.constexpr):
     """The range [first, end) of this program's tile numbers.
 
     With a pair bias a program keeps to one block of queries. The others in its group take the other blocks of the same
     matrices at the same time, so that K and V come from memory once.
     """
-    sizes, blocks = work[0], gl.cdiv(work[1], P.rows)
-    if P.pair_steps:
+    sizes, blocks = shape.outer, gl.cdiv(shape.rows, C.rows)
+    if C.pair_blocks:
         program_groups, program_group = gl.num_programs(0) // blocks, gl.program_id(0) // blocks
-        first, end = even_share(sizes[0] * sizes[1] * run_length(work, P), program_groups, program_group)
+        first, end = even_share(sizes.slow * sizes.middle * run_length(shape, C), program_groups, program_group)
     else:
-        total = sizes[0] * sizes[1] * sizes[2] * blocks
+        total = sizes.slow * sizes.middle * sizes.fast * blocks
         rounds = total // gl.num_programs(0)
         first, end = gl.to_tensor(0), rounds + (_scheduled_tile(rounds) < total).to(gl.int32)
     return first, end
@@ -80,16 +88,16 @@ def _by_length(number, matrices, blocks):
 
 
 @gluon.jit
-def run_at(run, work, OWNS_KEYS: gl.constexpr, P: gl.constexpr):
+def run_at(run, shape, OWNS_KEYS: gl.constexpr, C: gl.constexpr):
     """The outer coordinates of a run's first tile, and its first row."""
-    sizes, blocks = work[0], gl.cdiv(work[1], P.rows)
-    if P.pair_steps:
+    sizes, blocks = shape.outer, gl.cdiv(shape.rows, C.rows)
+    if C.pair_blocks:
         outer, last, block = run, gl.to_tensor(0), gl.program_id(0) % blocks
     else:
-        if P.causal:
-            matrix, rank = _by_length(run, sizes[0] * sizes[1] * sizes[2], blocks)
+        if C.causal:
+            matrix, rank = _by_length(run, sizes.slow * sizes.middle * sizes.fast, blocks)
             block = rank if OWNS_KEYS else blocks - 1 - rank
         else:
             matrix, block = _scheduled_tile(run) // blocks, _scheduled_tile(run) % blocks
-        outer, last = matrix // sizes[2], matrix % sizes[2]
-    return (outer // sizes[1], outer % sizes[1], last), block * P.rows
+        outer, last = matrix // sizes.fast, matrix % sizes.fast
+    return Outer(outer // sizes.middle, outer % sizes.middle, last), block * C.rows

@@ -27,6 +27,7 @@ _TRANSPOSE = gl.constexpr(  # four registers in each of four lanes
 
 @gluon.constexpr_function
 def sums_layout(columns):
+    """The register layout of a product that has so many columns."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
@@ -55,12 +56,13 @@ def _row_by_row(columns):
 
 
 @gluon.jit
-def no_sums(COLUMNS: gl.constexpr):
+def zeros(COLUMNS: gl.constexpr):
     return gl.full((64, COLUMNS), 0.0, gl.float32, sums_layout(COLUMNS))
 
 
 @gluon.jit
 def beside(vector, tile):
+    """A vector as a column, in the layout of the tile's rows."""
     return gl.convert_layout(vector, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)[:, None]
 
 
@@ -72,6 +74,7 @@ def in_eights(tile):
 
 @gluon.jit
 def eight_sums(tile):
+    """Eight columns that add up to each row's sum, without a shuffle."""
     return gl.convert_layout(gl.sum(in_eights(tile), 1), sums_layout(8), assert_trivial=True)
 
 
@@ -86,28 +89,28 @@ def columns_up_to(last, COLUMNS: gl.constexpr):
 
 
 @gluon.jit
-def without_unread(tile, filling, first, block, work, P: gl.constexpr):
+def masked(tile, filling, first, block, shape, C: gl.constexpr):
     """Fills in for a block's keys that are past the end or masked. `first` is the tile's first query."""
-    keys, diagonal = work[2], first + work[3]
-    if (block + 1) * P.step > (gl.minimum(keys, diagonal + 1) if P.causal else keys):
-        last = gl.full((64,), keys - 1, gl.int32, rows_layout(P.step))
-        if P.causal:
-            last = gl.minimum(last, diagonal + gl.arange(0, 64, rows_layout(P.step)))
-        tile = gl.where(columns_up_to(last - block * P.step, P.step), tile, filling)
+    keys, diagonal = shape.loop_length, first + shape.diagonal
+    if (block + 1) * C.block > (gl.minimum(keys, diagonal + 1) if C.causal else keys):
+        last = gl.full((64,), keys - 1, gl.int32, rows_layout(C.block))
+        if C.causal:
+            last = gl.minimum(last, diagonal + gl.arange(0, 64, rows_layout(C.block)))
+        tile = gl.where(columns_up_to(last - block * C.block, C.block), tile, filling)
     return tile
 
 
 @gluon.jit
-def as_left(tile, P: gl.constexpr):
-    """A tile's parts, as the left operand of a product with `P.dim` columns."""
-    parts, left = split(tile, P), ()
+def as_left(tile, C: gl.constexpr):
+    """A tile's parts, as the left operand of a product with `C.dim` columns."""
+    parts, left = split(tile, C), ()
     for n in gl.static_range(len(parts)):
-        left += (gl.convert_layout(parts[n], left_layout(P.dim), assert_trivial=True),)
+        left += (gl.convert_layout(parts[n], left_layout(C.dim), assert_trivial=True),)
     return left
 
 
 @gluon.jit
-def start_product(left, tiles, stage, total, TRANSPOSED: gl.constexpr, ADDS: gl.constexpr):
+def start(left, tiles, stage, total, TRANSPOSED: gl.constexpr, ADDS: gl.constexpr):
     """Starts an asynchronous matrix product.
 
     The terms of the portable `product`, in its order. The right operand's parts lie one after another in `tiles`.
@@ -123,10 +126,17 @@ def start_product(left, tiles, stage, total, TRANSPOSED: gl.constexpr, ADDS: gl.
 
 
 @gluon.jit
+def start_scores(left, tiles, stage, C: gl.constexpr):
+    """Starts the product of `left` with a transposed block, as Q Kᵀ and dO Vᵀ are."""
+    return start(left, tiles, stage, zeros(C.block), True, False)
+
+
+@gluon.jit
 def matrix_at(tensor, at, UNIT: gl.constexpr):
-    """The base and the row stride, from (pointer, three outer strides, row stride)."""
-    offset = at[0].to(gl.int64) * tensor[1] + at[1].to(gl.int64) * tensor[2] + at[2].to(gl.int64) * tensor[3]
-    return tensor[0] + offset * UNIT, tensor[4].to(gl.int64) * UNIT
+    """The base and the row stride of one matrix of a `Strided` tensor."""
+    slow, middle, fast = tensor.outer_strides
+    offset = at.slow.to(gl.int64) * slow + at.middle.to(gl.int64) * middle + at.fast.to(gl.int64) * fast
+    return tensor.base + offset * UNIT, tensor.row_stride.to(gl.int64) * UNIT
 
 
 @gluon.jit

@@ -1,0 +1,206 @@
+"""Which of a call's masks let a kernel skip blocks, and the two kernels that list those blocks for a data mask.
+
+The block mask is [..., query blocks, key blocks], and says whether each tile is clear, an edge, or removed.
+A block list is one program's row of it, sorted into the runs of `key_loop.py`.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+
+from fusepass.kernels.attention.call import Axes, Call, View
+from fusepass.kernels.attention.config import Config, StaticStep, block_mask_pays
+from fusepass.kernels.attention.lifting import Lift
+from fusepass.kernels.attention.scores import aux_at, load_operands
+from fusepass.kernels.attention.spec import BELOW_ANY_PRODUCT, MASKED_OUT, MASKS
+from fusepass.kernels.attention.tiles import coordinates, matrix, positions
+
+_CLEAR, _EDGE, _REMOVED = map(tl.constexpr, range(3))
+_AT_ONCE = tl.constexpr(128)  # blocks that one warp sorts into runs
+
+
+class Skipping:
+    """The steps by which one kernel skips blocks, as indices into `call.steps`.
+
+    The `banded` ones do so by their common `band`, and the `block_masked` ones by their tensors.
+    """
+
+    def __init__(self, call: Call, enabled: bool = True, over_keys: bool = True) -> None:
+        self._call, self._steps, self.over_keys = call, call.steps, over_keys
+        self._biases = [n for n, step in enumerate(call.steps) if step.kind == "add" and not call.follows_a_hold(n)]
+        self._cut = self._choose_cut()
+        self._removers = self._find_removers() if enabled else []
+        whole = -call.queries, call.keys
+        self.banded = [n for n in self._removers if self._steps[n].band not in (None, whole)]
+        self.block_masked = self._worth_a_block_mask()
+        bands = [self._steps[n].band for n in self.banded] or [whole]
+        self.band = max(lower for lower, _ in bands), min(upper for _, upper in bands)
+
+    def _choose_cut(self) -> float:
+        """The highest value by which a bias masks a key out. One above fp32's lowest costs a pass over Q and K."""
+        in_fp16 = any(self._steps[n].tensor.dtype == torch.float16 for n in self._biases)
+        cut = MASKED_OUT if in_fp16 else BELOW_ANY_PRODUCT
+        return cut if all(Lift(self._call, n, cut).can_be_ruled_out for n in self._biases) else -math.inf
+
+    def _lift(self, n: int) -> Lift:
+        return Lift(self._call, n, self._cut if n in self._biases else self._steps[n].number)
+
+    def _find_removers(self) -> list[int]:
+        """The steps that can mask a key out, and that no other step is left to undo."""
+        removers = []
+        for n, step in reversed(list(enumerate(self._steps))):
+            masks = (step.kind in MASKS and step.number <= MASKED_OUT) or n in self._biases
+            if masks and self._lift(n).can_be_ruled_out:
+                removers.append(n)
+            elif step.kind in ("times", "cap", "fill") or (step.kind == "penalty" and not step.number <= 0):
+                break
+        return removers[::-1]
+
+    def _heads(self, n: int) -> int:
+        """The number of heads over which a step's tensor varies.
+
+        What all heads share is likely a mask. A bias for each head would leave no block clear.
+        """
+        return math.prod(self._steps[n].tensor.distinct[-3:-2])
+
+    def _joint_shape(self, *steps: int) -> list[int]:
+        """The shape to which these steps' tensors broadcast."""
+        return [max(sizes) for sizes in zip(*(self._steps[n].tensor.distinct for n in steps), strict=True)]
+
+    def _worth_a_block_mask(self) -> list[int]:
+        """Every mask that varies along the keys, and such biases as keep the block mask small."""
+        call, steps = self._call, self._steps
+        if not block_mask_pays(call.keys, call.scores):
+            return []
+        chosen: list[int] = []
+        candidates = [n for n in self._removers if steps[n].tensor and steps[n].tensor.strides[-1]]
+        for n in sorted(candidates, key=lambda n: (n in self._biases, self._heads(n), math.prod(self._joint_shape(n)))):
+            is_small = 2 * math.prod(self._joint_shape(*chosen, n)) <= call.scores
+            if n not in self._biases or (is_small and not (chosen and self._heads(n) > 1)):
+                chosen.append(n)
+        # A list slows a wide head's loop over the queries by a quarter, and a key mask tells it nothing about those.
+        is_flat = not any(steps[n].tensor.strides[-2] for n in chosen)
+        return [] if is_flat and not self.over_keys and call.width > 64 else chosen
+
+    @property
+    def lifts(self) -> list[Lift]:
+        """The lifts that the GPU must rule out. A fill counts even if it skips nothing, as it replaces a −inf."""
+        used = [*self.banded, *self.block_masked]
+        lifts = (self._lift(n) for n in self._removers if used and (n in used or self._steps[n].kind == "fill"))
+        return [lift for lift in lifts if lift.needs_a_check]
+
+    @property
+    def seldom_read(self) -> list[View]:
+        """The tensors that are likely needed only in a few blocks."""
+        return [self._steps[n].tensor for n in self.block_masked if self._heads(n) == 1]
+
+    @property
+    def has_masked_rows(self) -> bool:
+        """Whether a row might need the removed blocks. It cannot if −inf removes them and no later fill undoes that."""
+        call, (lower, upper) = self._call, self.band
+        every_row_has_a_key = lower <= min(upper, call.keys - call.queries) and upper >= 0
+        deciding = [self._steps[n] for n in self._removers if n in self.banded or self._steps[n].kind == "fill"]
+        certain = every_row_has_a_key and all(step.number == -math.inf for step in deciding)
+        return bool(self.block_masked or (self.banded and not certain))
+
+    def in_a_clear_block(self, steps: list[StaticStep]) -> list[StaticStep]:
+        """The steps without the bands and tensors that change nothing there."""
+        left = []
+        for step in steps:
+            if step.index in self.banded:
+                step = replace(step, has_lower=False, has_upper=False)
+            if step.index in self.block_masked:
+                step = replace(step, aux=-1)
+            if step.aux >= 0 or step.has_lower or step.has_upper or step.kind == "cap":
+                left.append(step)
+        return left
+
+    def block_lists(self, config: Config) -> View:
+        """Launches the kernels that list each program's blocks. Heads that share the masks share the lists."""
+        call, plan = self._call, self._call.plan
+        *outer, mask_rows, _ = self._joint_shape(*self.block_masked)
+        flat = mask_rows == 1 and not self.banded
+        rows = 1 if flat else triton.cdiv(call.queries, config.block_q)
+        columns = triton.cdiv(call.keys, config.block_k)
+        length, block = (call.keys, config.block_k) if self.over_keys else (call.queries, config.block_q)
+        owners, total = rows if self.over_keys else columns, triton.cdiv(length, block)
+        table = View.of(plan.empty((*outer, rows, columns), torch.int8))
+        lists = View.of(plan.empty((*outer, owners, 2 + total), torch.int32))
+        axes = Axes(outer, (table, lists, *(self._steps[n].tensor for n in self.block_masked)))
+        read = [call.static_step(n) for n in self.block_masked]
+        read += [replace(call.static_step(n), aux=-1) for n in self.banded if n not in self.block_masked]
+        config = replace(config.without_loop(), rank=len(axes.sizes), steps=tuple(read))
+
+        args = axes.unspecialized_argument(table), call.info(axes, self.band), rows, columns, self._cut, config
+        plan.launch(fusepass_attention_block_mask, (axes.count * rows * columns,), *args, num_warps=1 if flat else 4)
+        tensors = map(axes.unspecialized_argument, (table if self.over_keys else table.transposed(-2, -1), lists))
+        sizes = axes.sizes, owners, length // block, total
+        plan.launch(fusepass_attention_block_list, (axes.count * owners,), *tensors, *sizes, config, num_warps=1)
+        return lists
+
+
+@triton.jit
+def _all(flags):
+    return tl.min(flags.to(tl.int32)) != 0
+
+
+@triton.jit(do_not_specialize=["rows", "columns"])
+def fusepass_attention_block_mask(table, info, rows, columns, cut, C: tl.constexpr):
+    """Writes one entry of the block mask. A bias removes a key with `cut` or less."""
+    tile = tl.program_id(0)
+    row, column = tile // columns % rows, tile % columns
+    at = coordinates(tile // columns // rows, info.sizes, C)
+    aux = aux_at(info, at, C)
+    i, j = positions(row, C.block_q, C)[:, None], positions(column, C.block_k, C)[None, :]
+    operands = load_operands(aux, info, i, j, C)
+    clear = tl.full((1, 1), True, tl.int1)
+    kept = clear
+    for n in tl.static_range(len(C.steps)):
+        if C.steps[n].is_mask:
+            clear, kept = clear & operands[n], kept & operands[n]
+        else:
+            clear, kept = clear & (operands[n] == 0), kept & ~(operands[n] <= cut)
+    outside = tl.full((1, 1), False, tl.int1)
+    if clear.shape[0] > 1:
+        outside = outside | (i >= info.queries)
+    if clear.shape[1] > 1:
+        outside = outside | (j >= info.keys)
+    kind = tl.where(_all(~kept | outside), _REMOVED, tl.where(_all(clear | outside), _CLEAR, _EDGE))
+    base, row_stride, column_stride = matrix(table, at, 1)
+    tl.store(base + row.to(tl.int64) * row_stride + column * column_stride, kind.to(tl.int8))
+
+
+@triton.jit
+def _flags(kinds, stride, block, whole, total):
+    """Which of these blocks are clear, and which are not removed."""
+    kind = tl.load(kinds + block.to(tl.int64) * stride, block < total, _REMOVED)
+    return ((kind == _CLEAR) & (block < whole)).to(tl.int32), (kind != _REMOVED).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["owners", "whole", "total"])
+def fusepass_attention_block_list(table, lists, sizes, owners, whole, total, C: tl.constexpr):
+    """Writes one program's list from its row of the block mask: where two runs end, then the blocks.
+
+    It has `total` blocks, of which `whole` are not ragged.
+    """
+    own, at = (tl.program_id(0) % owners).to(tl.int64), coordinates(tl.program_id(0) // owners, sizes, C)
+    kinds, own_stride, other_stride = matrix(table, at, 1)
+    base, stride, _ = matrix(lists, at, 1)
+    entries, kinds = base + own * stride, kinds + own * own_stride
+    clear_end, kept_end = 0, 0
+    for first in range(0, total, _AT_ONCE):
+        clear, kept = _flags(kinds, other_stride, first + tl.arange(0, _AT_ONCE), whole, total)
+        clear_end, kept_end = clear_end + tl.sum(clear), kept_end + tl.sum(kept)
+    tl.store(entries, clear_end)
+    tl.store(entries + 1, kept_end)
+    clear_done, kept_done = 0, 0
+    for first in range(0, total, _AT_ONCE):
+        block = first + tl.arange(0, _AT_ONCE)
+        clear, kept = _flags(kinds, other_stride, block, whole, total)
+        clear_before, kept_before = clear_done + tl.cumsum(clear, 0) - clear, kept_done + tl.cumsum(kept, 0) - kept
+        place = tl.where(kept != 0, clear_end + kept_before - clear_before, kept_end + block - kept_before)
+        tl.store(entries + 2 + tl.where(clear != 0, clear_before, place), block, block < total)
+        clear_done, kept_done = clear_done + tl.sum(clear), kept_done + tl.sum(kept)

@@ -1,0 +1,254 @@
+"""dK = scale · dSᵀ Q and dV = pᵀ dO on Hopper. The shapes are those of the portable `backward.py`.
+
+A consumer holds 64 keys and values, and loops over the queries.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
+
+from fusepass.kernels.attention.call import BackwardTensors
+from fusepass.kernels.attention.hopper import mma, pipeline, smem
+from fusepass.kernels.attention.hopper.backward.recompute import recompute
+from fusepass.kernels.attention.hopper.config import Launch
+from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles, run_at, run_length, with_fast
+from fusepass.kernels.attention.scores import RowStats
+
+
+class Shared(NamedTuple):
+    """The tiles in shared memory."""
+
+    kv: Any  # each consumer's K, and then its V
+    q: Any
+    d_out: Any
+    rows: Any  # the three vectors of each stage's `RowStats`
+    pair_bias: Any
+    key_bias: Any
+
+
+class Keys(NamedTuple):
+    """A consumer's 64 keys in its registers."""
+
+    k: Any  # these two are operands
+    v: Any
+    bias: Any
+
+
+def launch_dkdv(launch: Launch, tensors: BackwardTensors) -> None:
+    call, descriptor, block = launch.call, launch.descriptor, launch.config.block
+    sources = (
+        descriptor(call.q, block),
+        descriptor(call.k, 64),
+        descriptor(call.v, 64),
+        descriptor(tensors.d_out, block),
+    )
+    rows = descriptor(tensors.stats, 1, block), descriptor(tensors.deltas, 1, block)
+    biases = descriptor(launch.pair_bias, block, 64), descriptor(launch.key_bias, 1, 64)
+    targets = descriptor(tensors.d_k, 64), descriptor(tensors.d_v, 64)
+    launch.add(fusepass_attention_bwd_dkdv_sm90, *sources, *rows, *biases, *targets)
+
+
+@gluon.jit
+def _query_blocks(first_key, shape, C: gl.constexpr):
+    """The range [first, end) of the query blocks that read a tile of keys.
+
+    Keys that no query reads still take one block, in which they are masked.
+    """
+    begin = gl.minimum(gl.maximum(first_key - shape.diagonal, 0), shape.loop_length - 1) // C.block if C.causal else 0
+    return begin, gl.cdiv(shape.loop_length, C.block)
+
+
+@gluon.jit
+def _load_keys(k, v, key_bias, shared, pipe, state, at, first, C: gl.constexpr):
+    """Copies each consumer's K, V and key bias."""
+    BYTES: gl.constexpr = 2 * k.block_type.nbytes + C.key_bias * key_bias.block_type.nbytes
+    filled = pipeline.acquire(pipe, state, C.consumers * BYTES)
+    for g in gl.static_range(gl.constexpr(C.consumers)):
+        smem.load(k, at, first + 64 * g, 0, filled, shared.kv.index(2 * g))
+        smem.load(v, at, first + 64 * g, 0, filled, shared.kv.index(2 * g + 1))
+        if C.key_bias:
+            smem.load(key_bias, at, 0, first + 64 * g, filled, shared.key_bias.index(g))
+
+
+@gluon.jit
+def _load_queries(q, d_out, stats, deltas, shared, pipe, state, at, first):
+    """Fills one stage with a block of queries."""
+    filled = pipeline.acquire(pipe, state, 2 * q.block_type.nbytes + 3 * stats.block_type.nbytes)
+    smem.load(q, at, first, 0, filled, shared.q.index(state.stage))
+    smem.load(d_out, at, first, 0, filled, shared.d_out.index(state.stage))
+    for n in gl.static_range(3):
+        smem.load(stats if n < 2 else deltas, at, n % 2, first, filled, shared.rows.index(3 * state.stage + n))
+
+
+@gluon.jit
+def _produce(sources, shared, pipes, shape, C: gl.constexpr):
+    """Loads each run's pair bias, each tile's keys, and then its blocks of queries."""
+    q, k, v, d_out, stats, deltas, pair_bias, key_bias = sources
+    key_state, state, pair_state = pipeline.start(), pipeline.start(), pipeline.start()
+    begin, end = own_tiles(shape, C)
+    each = run_length(shape, C)
+    PAIR_TILES: gl.constexpr = C.pair_blocks * C.consumers
+    for run in range(begin // each, gl.cdiv(end, each)):
+        home, first = run_at(run, shape, True, C)
+        if C.pair_blocks:
+            filled = pipeline.acquire(pipes.pair_bias, pair_state, PAIR_TILES * pair_bias.block_type.nbytes)
+            for n in range(PAIR_TILES):
+                row, column = n // C.consumers * C.block, first + n % C.consumers * 64
+                smem.load(pair_bias, home, row, column, filled, shared.pair_bias.index(n))
+            pair_state = pipeline.advance(pair_state, 1)
+        first_block, end_block = _query_blocks(first, shape, C)
+        for tile in range(gl.maximum(begin, run * each), gl.minimum(end, (run + 1) * each)):
+            at = with_fast(home, home.fast + tile - run * each)
+            _load_keys(k, v, key_bias, shared, pipes.own, key_state, at, first, C)
+            key_state = pipeline.advance(key_state, 1)
+            for block in range(first_block, end_block):
+                _load_queries(q, d_out, stats, deltas, shared, pipes.loop, state, at, block * C.block)
+                state = pipeline.advance(state, C.stages)
+
+
+@gluon.jit
+def _own_keys(shared, G: gl.constexpr, C: gl.constexpr):
+    k = shared.kv.index(2 * G).load(mma.left_layout(C.block))
+    v = shared.kv.index(2 * G + 1).load(mma.left_layout(C.block))
+    return Keys((k,), (v,), shared.key_bias.index(G).load(mma.rows_layout(C.block)) if C.key_bias else 0.0)
+
+
+@gluon.jit
+def _start_scores(own, shared, stage, C: gl.constexpr):
+    """Starts K Qᵀ and V dOᵀ."""
+    return mma.start_scores(own.k, shared.q, stage, C), mma.start_scores(own.v, shared.d_out, stage, C)
+
+
+@gluon.jit
+def _load_bias(own, shared, block, G: gl.constexpr, C: gl.constexpr):
+    """One block's pair bias plus the key bias. The two are added in half precision, as in the forward."""
+    bias = 0.0
+    if C.pair_blocks:
+        bias = shared.pair_bias.index(block * C.consumers + G).permute((1, 0)).load(mma.sums_layout(C.block))
+        if C.key_bias:
+            bias += own.bias[:, None]
+    return bias
+
+
+@gluon.jit
+def _row_stat(shared, stage, N: gl.constexpr, C: gl.constexpr):
+    return shared.rows.index(3 * stage + N).load(mma.columns_layout(C.block))[None, :]
+
+
+@gluon.jit
+def _recompute_transposed(s, d_weights, bias, shared, stage, block, limits, scales, C: gl.constexpr):
+    """pᵀ and dSᵀ. The `limits` are the last query that does not read the first key, and the last of all."""
+    unread, last = limits
+    unread, last = unread - block * C.block, last - block * C.block
+    rows = RowStats(_row_stat(shared, stage, 0, C), _row_stat(shared, stage, 1, C), _row_stat(shared, stage, 2, C))
+    weights, d_scores = recompute(s, d_weights, bias, rows, scales, C)
+    if C.causal:
+        if unread + 63 >= 0:
+            removed = mma.columns_up_to(unread + gl.arange(0, 64, mma.rows_layout(C.block)), C.block)
+            weights, d_scores = gl.where(removed, 0.0, weights), gl.where(removed, 0.0, d_scores)
+    if C.ragged:  # a query past the end reads as zeros, which an infinite key would turn into NaN
+        if last + 1 < C.block:
+            inside = mma.columns_up_to(last + gl.zeros((64,), gl.int32, mma.rows_layout(C.block)), C.block)
+            weights, d_scores = gl.where(inside, weights, 0.0), gl.where(inside, d_scores, 0.0)
+    return weights, d_scores
+
+
+@gluon.jit
+def _start_adding(p, d_s, d_k, d_v, shared, stage):
+    """Starts adding one block to dK and to dV."""
+    adding_to_v = mma.start(p, shared.d_out, stage, d_v, False, True)
+    return mma.start(d_s, shared.q, stage, d_k, False, True), adding_to_v
+
+
+@gluon.jit
+def _query_loop(own, shared, pipes, state, first, shape, scales, G: gl.constexpr, C: gl.constexpr):
+    """dK without its scale, dV, and the pipeline's next state. `first` is the tile's first key.
+
+    One block's weights are recomputed while the tensor cores add the block before it.
+    """
+    begin, end = _query_blocks(first, shape, C)
+    limits = first + 64 * G - shape.diagonal - 1, shape.loop_length - 1
+    pipeline.wait(pipes.loop, state)
+    pipeline.pingpong_wait(G, C)
+    started = _start_scores(own, shared, state.stage, C)
+    pipeline.pingpong_arrive(G, C)
+    bias = _load_bias(own, shared, begin, G, C)
+    s, d_weights = warpgroup_mma_wait(0, deps=started)
+    weights, d_scores = _recompute_transposed(s, d_weights, bias, shared, state.stage, begin, limits, scales, C)
+    p, d_s = mma.as_left(weights, C), mma.as_left(d_scores, C)
+    d_k, d_v = mma.zeros(C.dim), mma.zeros(C.dim)
+    pipeline.release_loaded(pipes.own, 0)
+    for block in range(begin + 1, end):
+        before, state = state.stage, pipeline.advance(state, C.stages)
+        pipeline.wait(pipes.loop, state)
+        pipeline.pingpong_wait(G, C)
+        next_scores = _start_scores(own, shared, state.stage, C)
+        adding = _start_adding(p, d_s, d_k, d_v, shared, before)
+        pipeline.pingpong_arrive(G, C)
+        bias = _load_bias(own, shared, block, G, C)
+        s, d_weights = warpgroup_mma_wait(2, deps=next_scores)
+        weights, d_scores = _recompute_transposed(s, d_weights, bias, shared, state.stage, block, limits, scales, C)
+        d_scores = pipeline.pinned(d_scores, pipes.loop, state)
+        d_k, d_v = warpgroup_mma_wait(0, deps=adding)
+        pipeline.release(pipes.loop, before)
+        p, d_s = mma.as_left(weights, C), mma.as_left(d_scores, C)
+    d_k, d_v = warpgroup_mma_wait(0, deps=_start_adding(p, d_s, d_k, d_v, shared, state.stage))
+    pipeline.release(pipes.loop, state.stage)
+    return d_k, d_v, pipeline.advance(state, C.stages)
+
+
+@gluon.jit
+def _consume(outputs, shared, pipes, shape, scales, G: gl.constexpr, C: gl.constexpr):
+    """Computes 64 rows of each of this program's tiles."""
+    key_state, state, pair_state = pipeline.start(), pipeline.start(), pipeline.start()
+    begin, end = own_tiles(shape, C)
+    each = run_length(shape, C)
+    pipeline.pingpong_start(G, C)
+    for run in range(begin // each, gl.cdiv(end, each)):
+        home, first = run_at(run, shape, True, C)
+        if C.pair_blocks:
+            pipeline.wait(pipes.pair_bias, pair_state)
+        for tile in range(gl.maximum(begin, run * each), gl.minimum(end, (run + 1) * each)):
+            pipeline.wait(pipes.own, key_state)
+            own = _own_keys(shared, G, C)
+            key_state = pipeline.advance(key_state, 1)
+            d_k, d_v, state = _query_loop(own, shared, pipes, state, first, shape, scales, G, C)
+            at = with_fast(home, home.fast + tile - run * each)
+            smem.start_stores(outputs, (d_k * scales.gradient, d_v), (at, at), first + 64 * G, G)
+        if C.pair_blocks:
+            pipeline.release(pipes.pair_bias, 0)
+            pair_state = pipeline.advance(pair_state, 1)
+    pipeline.pingpong_finish(G, C)
+    smem.wait_for_stores()
+
+
+@gluon.jit
+def _new_shared(dtype: gl.constexpr, C: gl.constexpr):
+    kv = smem.new_tiles(dtype, 2 * C.consumers, 64, C.dim)
+    q = smem.new_tiles(dtype, C.stages, C.block, C.dim)
+    d_out = smem.new_tiles(dtype, C.stages, C.block, C.dim)
+    rows = smem.new_vectors(gl.float32, 3 * C.stages, C.block)
+    pair_bias, key_bias = kv, kv  # stand-ins
+    if C.pair_blocks:
+        pair_bias = smem.new_tiles(dtype, C.pair_blocks * C.consumers, C.block, 64)
+    if C.key_bias:
+        key_bias = smem.new_vectors(dtype, C.consumers, 64)
+    return Shared(kv, q, d_out, rows, pair_bias, key_bias)
+
+
+@gluon.jit
+def fusepass_attention_bwd_dkdv_sm90(
+    q, k, v, d_out, stats, deltas, pair_bias, key_bias, d_k, d_v, shape, scales, C: gl.constexpr
+):
+    """dK and dV on Hopper. The first ten arguments are descriptors."""
+    shared, pipes = _new_shared(k.dtype, C), pipeline.new_pipelines(C.pair_blocks, C)
+    sources = q, k, v, d_out, stats, deltas, pair_bias if C.pair_blocks else k, key_bias if C.key_bias else k
+    outputs = smem.new_output(d_k, C), smem.new_output(d_v, C)
+    fence_async_shared()
+    gl.warp_specialize([
+        (_consume, (outputs, shared, pipes, shape, scales, 0, C)),
+        (_consume, (outputs, shared, pipes, shape, scales, 1, C)),
+        (_produce, (sources, shared, pipes, shape, C)),
+    ], [4, 1], [232, 40])  # fmt: skip

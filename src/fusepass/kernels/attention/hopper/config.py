@@ -1,0 +1,329 @@
+"""Which calls the Gluon kernels take, with what tiles, and from what size. The numbers were measured on an H100."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fusepass.kernels.attention.call import Axes, BackwardTensors, Call, Results, View
+from fusepass.kernels.attention.spec import acts_as_minus_infinity
+from fusepass.kernels.runtime.launcher import Descriptor, unspecialized
+
+PAIR_LENGTH = 512  # at which the pair bias of a tile's rows fills the shared memory that the pipelines leave
+_LONGEST_STRIDE = 1 << 38  # a descriptor has 40 bits for one, in bytes
+_MOST_ROWS = 1 << 30  # in all matrices together, so that tiles can be counted in 32 bits
+_REGISTERS = {2: 168, 3: 128, 4: 96}  # for each thread at the start, by the number of consumers
+
+
+@dataclass(frozen=True)
+class Config:
+    """A Gluon kernel's compile-time constants, which it calls `C`. No length is among them."""
+
+    block: int  # keys in one iteration of the loop, or queries for dK and dV
+    stacked: int  # consumers that share a matrix
+    matrices: int  # in one tile
+    stages: int
+    own_stages: int = 1  # for the rows that the consumers own
+    in_registers: bool = True  # they keep those rows there
+    pingpong: bool = True  # they alternate at the tensor cores
+    order: str = "together"  # of an iteration's two products in the forward: see `softmax.key_loop`
+    # The table leaves the rest to the call.
+    dim: int = 0
+    part_name: str = ""
+    causal: bool = False
+    rounds: bool = False  # the model holds its scores in half precision
+    ragged: bool = False  # the blocks do not divide the loop's length
+    split_fp16: bool = False
+    pair_blocks: int = 0  # for which the pair bias has room
+    key_bias: bool = False
+    saves: bool = False
+    unshifted: bool = False
+
+    @property
+    def consumers(self) -> int:
+        return self.stacked * self.matrices
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.stacked
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.split_fp16 else 1
+
+    @property
+    def part_type(self) -> Any:
+        return getattr(tl, self.part_name)
+
+
+class Work(NamedTuple):
+    """The sizes on which it depends whether a launch pays. See `Shape`."""
+
+    matrices: int
+    rows: int
+    loop_length: int
+    processors: int
+    sharing: int = 1  # matrices that follow one another with the same pair bias
+
+
+class _Entry(NamedTuple):
+    tiles: Config
+    pays_from: int  # the shorter length, from which it is ahead of the portable kernel
+    beats_cudnn_from: float = math.inf
+    least_scores: int = 1 << 26  # below which encoding the descriptors costs more than it gains
+    least_fill: float = 0.8  # the portable kernels have smaller tiles, and lose less to ragged ones
+    least_sharing: int = 1
+
+
+_NARROW, _WIDE, _FOR_KEYS = Config(128, 2, 1, stages=4), Config(128, 2, 1, stages=3), Config(64, 2, 1, stages=6)
+_OF_THREE = Config(128, 3, 1, stages=4, own_stages=2, in_registers=False)
+_OF_FOUR = Config(64, 4, 1, stages=8, own_stages=2, in_registers=False, pingpong=False)
+_TRIANGLE = _Entry(replace(_FOR_KEYS, pingpong=False), 256, least_fill=0.9, least_sharing=64)
+_OF_TWO_MATRICES = Config(64, 2, 2, stages=4, pingpong=False, order="apart")
+# By kind, head size and whether there is a causal mask.
+_TABLE = {
+    ("triangle", 32, False): _TRIANGLE._replace(tiles=_OF_TWO_MATRICES, least_scores=1 << 27),
+    ("saving_with_pairs", 32, False): _TRIANGLE._replace(tiles=Config(64, 1, 3, stages=4, pingpong=False)),
+    ("dq_dbias", 32, False): _TRIANGLE._replace(tiles=Config(64, 2, 1, stages=2), least_fill=0.8),
+    ("dkdv_with_pairs", 32, False): _TRIANGLE,
+    ("split_fp16", 64, False): _Entry(_WIDE, 512, least_scores=1 << 24),
+    ("unshifted", 64, False): _Entry(_OF_FOUR, 1024, 1024, 1 << 27, least_fill=0.9),
+    ("unshifted", 64, True): _Entry(replace(_NARROW, order="overlapped"), 1024, 1536),
+    ("unshifted", 128, False): _Entry(_WIDE, 1024, 4096),
+    ("unshifted", 128, True): _Entry(_WIDE, 1024, 2048),
+    ("shifted", 64, False): _Entry(_OF_THREE, 2048, least_fill=0.9),
+    ("shifted", 64, True): _Entry(_NARROW, 2048, 4096),
+    ("shifted", 128, False): _Entry(_WIDE, 1024),
+    ("shifted", 128, True): _Entry(_WIDE, 1024),
+    ("saving", 64, False): _Entry(replace(_OF_THREE, stages=3), 1024, least_fill=0.9),
+    ("saving", 64, True): _Entry(_NARROW, 1024, 1024),
+    ("dq", 64, False): _Entry(_NARROW, 1024, least_fill=0.9),
+    ("dq", 64, True): _Entry(_NARROW, 2048),
+    ("dkdv", 64, False): _Entry(_FOR_KEYS, 1024, least_fill=0.9),
+    ("dkdv", 64, True): _Entry(_FOR_KEYS, 1024),
+}
+
+
+def kind_of(dtype: torch.dtype, saves: bool) -> str:
+    """The table's key for a forward in half precision without a pair bias."""
+    return "saving" if saves else "unshifted" if dtype == torch.bfloat16 else "shifted"
+
+
+def pays(kind: str, dim: int, causal: bool, work: Work) -> bool:
+    """Whether this entry of the table is ahead of the portable kernel."""
+    entry, scores = _TABLE[kind, dim, causal], work.matrices * work.rows * work.loop_length
+    large = min(work.rows, work.loop_length) >= entry.pays_from and scores >= entry.least_scores
+    return large and work.sharing >= entry.least_sharing and _fill(entry.tiles, causal, work) >= entry.least_fill
+
+
+def beats_cudnn(kind: str, dim: int, causal: bool, work: Work) -> bool:
+    entry = _TABLE.get((kind, dim, causal))
+    return bool(entry and min(work.rows, work.loop_length) >= entry.beats_cudnn_from and pays(kind, dim, causal, work))
+
+
+def _fill(tiles: Config, causal: bool, work: Work) -> float:
+    """The share of the processors' time that goes into scores that exist. Causal tiles even out only in pairs."""
+
+    def share(size: int, unit: int) -> float:
+        return size / (math.ceil(size / unit) * unit)
+
+    count = math.ceil(work.matrices / tiles.matrices) * math.ceil(work.rows / tiles.rows)
+    busy = min(1.0, count / (2 * work.processors)) if causal else share(count, work.processors)
+    return share(work.rows, tiles.rows) * share(work.loop_length, tiles.block) * busy
+
+
+class Outer(NamedTuple):
+    """The sizes of the three outer axes, or a matrix's coordinates on them."""
+
+    slow: Any
+    middle: Any
+    fast: Any
+
+
+class Shape(NamedTuple):
+    """A launch's sizes. A program owns `rows` and loops over the other length: queries and keys, but for dK and dV."""
+
+    outer: Outer
+    rows: Any
+    loop_length: Any
+    diagonal: Any  # the highest key − query that a causal mask keeps
+
+
+class Strided(NamedTuple):
+    """A tensor with dense rows that a kernel writes without TMA."""
+
+    base: Any
+    outer_strides: Outer
+    row_stride: Any
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A Gluon kernel's launch that can run. It is to be made only if it `pays`."""
+
+    call: Call
+    kind: str
+    config: Config
+    axes: Axes
+    work: Work
+    pair_bias: View | None
+    key_bias: View | None
+
+    @property
+    def pays(self) -> bool:
+        return pays(self.kind, self.config.dim, self.config.causal, self.work)
+
+    @property
+    def shape(self) -> Shape:
+        diagonal = self.call.steps[0].band[1] if self.config.causal else 0
+        outer = Outer(*unspecialized((1, 1, *self.axes.sizes)[-3:]))
+        return Shape(outer, *unspecialized((self.work.rows, self.work.loop_length, diagonal)))
+
+    def descriptor(self, view: View | None, rows: int, columns: int = 0) -> Descriptor | None:
+        """A view, if there is one, for TMA copies of so many rows and columns: by default a head's channels."""
+        if view is None:
+            return None
+        strides, sizes = (*self._outer_strides(view), *view.strides[-2:]), (*self.shape.outer, *view.shape[-2:])
+        shape = [int(size) if stride else 1 for size, stride in zip(sizes, strides, strict=True)]
+        block = [1, 1, 1, rows, columns or self.config.dim]
+        return Descriptor(view.buffer, shape, [stride or 8 for stride in strides], block)
+
+    def strided(self, view: View, unit: int = 1) -> Strided:
+        *outer, row = unspecialized([stride // unit for stride in (*self._outer_strides(view), view.strides[-2])])
+        return Strided(view.buffer, Outer(*outer), row)
+
+    def _outer_strides(self, view: View) -> tuple[int, ...]:
+        return (0, 0, *self.axes.outer_strides(view))[-3:]
+
+    def add(self, kernel: Any, *args: Any, programs: int = 0) -> None:
+        """Adds the launch to the call's plan, by default with the tile scheduler's grid."""
+        config, shape = self.config, self.shape
+        blocks = triton.cdiv(shape.rows, config.rows)
+        tiles = shape.outer.slow * shape.outer.middle * triton.cdiv(shape.outer.fast, config.matrices) * blocks
+        group_size = blocks if config.pair_blocks else 1
+        grid = (programs or min(self.work.processors // group_size * group_size, tiles),)
+        scales = self.call.scales(late=not config.pair_blocks, split_fp16=config.split_fp16)
+        options = {"num_warps": 4, "maxnreg": _REGISTERS[config.consumers], "enable_fp_fusion": False}
+        self.call.plan.launch(kernel, grid, *args, shape, scales, config, **options)
+
+
+def for_forward(call: Call, results: Results, saves: bool = False, kv_parts: Sequence[View] = ()) -> Launch | None:
+    """The forward's launch, or None if it cannot run. Split-fp16 reads `kv_parts` in place of K and V."""
+    split_fp16 = bool(kv_parts)
+    if split_fp16 and (call.steps or call.parts(split_fp16) != 2):
+        return None
+    if call.aux:
+        kind = "saving_with_pairs" if saves else "triangle"
+    else:
+        kind = "split_fp16" if split_fp16 else kind_of(call.dtype, saves)
+    dense = *(kv_parts or (call.k, call.v)), results.out, results.out_fp32
+    unshifted = call.dtype == torch.bfloat16 and not saves
+    return _select(call, kind, dense, [results.stats], split_fp16=split_fp16, saves=saves, unshifted=unshifted)
+
+
+def for_dq(call: Call, tensors: BackwardTensors) -> Launch | None:
+    """The launch for dQ and δ, or None if it cannot run."""
+    dense = call.k, call.v, tensors.d_out, tensors.out_fp32, tensors.stats, tensors.d_q
+    return None if call.aux else _select(call, "dq", dense, [tensors.deltas])
+
+
+def for_dq_dbias(call: Call, tensors: BackwardTensors, bias: View, d_bias: View) -> Launch | None:
+    """The launch for dQ, δ and the gradient of `bias`, or None if it cannot run. That must be the pair bias."""
+    dense = call.k, call.v, tensors.d_out, tensors.out_fp32, tensors.stats, tensors.d_q
+    launch = _select(call, "dq_dbias", dense, [tensors.deltas, d_bias])
+    if launch is None or launch.pair_bias is not bias or d_bias.shape != bias.distinct:
+        return None
+    return launch if launch.axes.shared == launch.axes.sizes[-1] else None
+
+
+def for_dkdv(call: Call, tensors: BackwardTensors) -> Launch | None:
+    """The launch for dK and dV, or None if it cannot run."""
+    dense = call.k, call.v, tensors.d_out, tensors.stats, tensors.deltas, tensors.d_k, tensors.d_v
+    return None if call.groups else _select(call, "dkdv_with_pairs" if call.aux else "dkdv", dense, over_keys=False)
+
+
+def is_ahead_of_cudnn(call: Call, trains: bool, orders: Sequence[int]) -> bool:
+    """Whether the forward goes to a Gluon kernel that beats cuDNN's, and in training both backward kernels can run.
+
+    Those need not pay: a causal step is ahead even at lengths that leave dQ to the portable kernel. The result's
+    gradient is taken to be laid out like the result, and `orders` is as for `Call.new_gradients`.
+    """
+    results = call.new_results(saves=trains)
+    launch = for_forward(call, results, saves=trains)
+    if launch is None or not beats_cudnn(launch.kind, launch.config.dim, launch.config.causal, launch.work):
+        return False
+    if not trains:
+        return True
+    tensors = call.new_gradients(*results, orders)
+    return bool(for_dq(call, tensors) and for_dkdv(call, tensors))
+
+
+def _select(
+    call: Call, kind: str, dense: Sequence[View], others: Sequence[View] = (), over_keys: bool = True, **settings: bool
+) -> Launch | None:
+    """The launch of this kind of kernel, or None if it cannot take the call's steps, layouts or sizes.
+
+    Like q and the biases, the `dense` views are read or written 16 bytes at a time. The `others` are not.
+    """
+    split_fp16, dim, dense = kind == "split_fp16", call.q.shape[-1], (call.q, *call.aux, *dense)
+    if not call.plan.hopper or call.spec.sinks or call.spec.dropout or (call.dtype == torch.float32) != split_fp16:
+        return None
+    if not (_has_triangle_biases(call) if call.aux else _is_plain_or_causal(call, split_fp16)):
+        return None
+    causal = bool(call.steps) and not call.aux
+    entry = _TABLE.get((kind, dim, causal))
+    if entry is None or dim != call.v.shape[-1] or not all(_has_aligned_rows(call, view) for view in dense):
+        return None
+    pair_bias = next((view for view in call.aux if view.strides[-2]), None)
+    key_bias = next((view for view in call.aux if not view.strides[-2]), None)
+    inner = [axis for axis, stride in enumerate(pair_bias.strides[:-2]) if not stride] if pair_bias else call.groups
+    axes = Axes(call.outer, (*dense, *others), inner)
+    longer, processors = max(call.queries, call.keys), call.plan.processors
+    if len(axes.sizes) > 3 or axes.count * longer > _MOST_ROWS:
+        return None
+    if pair_bias and (axes.outer_strides(pair_bias)[-1] or longer > min(PAIR_LENGTH, entry.tiles.rows * processors)):
+        return None
+    rows, loop_length = (call.queries, call.keys) if over_keys else (call.keys, call.queries)
+    config = replace(
+        entry.tiles,
+        dim=dim,
+        part_name="bfloat16" if call.dtype == torch.bfloat16 else "float16",
+        causal=causal,
+        rounds=call.spec.rounds and not split_fp16,
+        ragged=loop_length % entry.tiles.block != 0 and not (causal and over_keys),  # the mask ends at the last key
+        pair_blocks=PAIR_LENGTH // entry.tiles.block if pair_bias else 0,
+        key_bias=key_bias is not None,
+        **settings,  # type: ignore[arg-type]
+    )
+    work = Work(axes.count, rows, loop_length, processors, axes.sizes[-1])
+    return Launch(call, kind, config, axes, work, pair_bias, key_bias)
+
+
+def _is_plain_or_causal(call: Call, split_fp16: bool) -> bool:
+    """Whether there is no step, or only a causal mask that acts as −inf and leaves every row a key."""
+    if len(call.steps) > 1 or not call.may_scale_late(split_fp16):
+        return False
+    if not call.steps:
+        return True
+    step, static = call.steps[0], call.static_step(0)
+    low = acts_as_minus_infinity(step.kind, step.number, call.dtype if call.spec.rounds else torch.float32)
+    return low and static.has_upper and not static.has_lower and step.band[1] >= 0
+
+
+def _has_triangle_biases(call: Call) -> bool:
+    """Whether the steps only add a pair bias, and perhaps a key bias, all in bfloat16."""
+    plain = all(step.kind in ("add", "hold") and step.tensor and step.number == 1 for step in call.steps)
+    in_bf16 = all(view.dtype == torch.bfloat16 for view in (call.q, *call.aux))
+    most = 2 if call.spec.rounds else 1  # two are added in half precision, here as in `launch.paired`
+    return plain and in_bf16 and len(call.steps) <= most and sum(view.strides[-2] != 0 for view in call.aux) == 1
+
+
+def _has_aligned_rows(call: Call, view: View) -> bool:
+    """Whether each row is dense and starts at a multiple of 8 elements, and only a bias's rows repeat."""
+    aligned = all(stride % 8 == 0 and stride < _LONGEST_STRIDE for stride in view.strides[:-1])
+    distinct = view.strides[-2] or view.shape[-2] == 1 or view in call.aux
+    return bool(aligned and distinct and view.strides[-1] == 1 and call.plan.is_aligned(view.buffer))

@@ -1,0 +1,78 @@
+"""Shared memory: its tiles, and the TMA copies into and out of them.
+
+Training stores its results by TMA too, so that a consumer starts its next tile while the last one is written.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from fusepass.kernels.runtime.triton_compat import barrier, reinterpret, tma_load, tma_store
+
+UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+class Output(NamedTuple):
+    """A tensor that TMA writes, which drops whatever lies outside it."""
+
+    descriptor: Any
+    staged: Any  # a tile for each consumer
+
+
+@gluon.constexpr_function
+def swizzled(dtype, columns):
+    return gl.NVMMASharedLayout(min(128, columns * dtype.primitive_bitwidth // 8), dtype.primitive_bitwidth)
+
+
+@gluon.jit
+def new_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    return gl.allocate_shared_memory(dtype, [COUNT, ROWS, COLUMNS], swizzled(dtype, COLUMNS))
+
+
+@gluon.jit
+def new_vectors(dtype: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr):
+    """Allocates `COUNT` vectors in shared memory.
+
+    A copy's target must start at a multiple of 128 bytes, which Triton sees to only in the tensor cores' layouts.
+    """
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(0, dtype.primitive_bitwidth)
+    rows = gl.allocate_shared_memory(dtype, [COUNT, 1, LENGTH], LAYOUT)
+    return reinterpret(rows, dtype, [COUNT, LENGTH], UNSWIZZLED)
+
+
+@gluon.jit
+def new_output(descriptor, C: gl.constexpr):
+    return Output(descriptor, new_tiles(descriptor.dtype, C.consumers, 64, C.dim))
+
+
+@gluon.jit
+def load(source, at, row, column, filled, target):
+    """Starts the TMA copy of one tile into `target`. An axis along which the source repeats has the size 1."""
+    outer = ()
+    for axis in gl.static_range(3):
+        outer += (gl.minimum(at[axis], source.shape[axis] - 1),)
+    tile = reinterpret(target, source.dtype, source.block_shape, source.layout)
+    tma_load(source, outer + (row, column), filled, tile)
+
+
+@gluon.jit
+def wait_for_stores():
+    """Waits until this consumer's stores have read their shared memory, as they must have before it ends."""
+    tma.store_wait(0)
+
+
+@gluon.jit
+def start_stores(outputs, tiles, matrices, first, G: gl.constexpr):
+    """Stores each of the `tiles` in one of the `matrices` of its output, from the row `first` on."""
+    wait_for_stores()
+    barrier()  # one thread issues the stores, and so only it has waited
+    for n in gl.static_range(len(tiles)):
+        outputs[n].staged.index(G).store(tiles[n].to(outputs[n].descriptor.dtype))
+    fence_async_shared()
+    barrier()
+    for n in gl.static_range(len(tiles)):
+        descriptor, staged = outputs[n]
+        block = reinterpret(staged.index(G), descriptor.dtype, descriptor.block_shape, descriptor.layout)
+        tma_store(descriptor, matrices[n] + (first, 0), block)
