@@ -81,6 +81,7 @@ def _launch_dq(call: Call, tensors: BackwardTensors, d_aux: dict[int, Buffer]) -
 
 
 def _launch_dkdv(call: Call, tensors: BackwardTensors) -> None:
+    """Launches the kernel for dK and dV. The portable one reads the aux tensors along the queries."""
     if (on_hopper := hopper.for_dkdv(call, tensors)) and on_hopper.pays:
         from fusepass.kernels.attention.hopper.backward.dkdv import launch_dkdv
 
@@ -273,6 +274,7 @@ def _add_to_dkdv(d_k, d_v, keys, head, block, aux, info, C: tl.constexpr):
 
 @triton.jit
 def _head_has_masked_row(stats, info, C: tl.constexpr):
+    """As `_has_masked_row`, for all of a head's queries."""
     found = False
     for first in range(0, info.queries, 1024):
         row_max, log_row_sum = _load_stats(stats, first + tl.arange(0, 1024), info.queries, True)

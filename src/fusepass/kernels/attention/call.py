@@ -128,7 +128,7 @@ class DryPlan(LaunchPlan):
         self._offsets = {b: x.storage_offset() * x.itemsize for b, x in zip(self.inputs, tensors, strict=True)}
 
     def is_aligned(self, buffer: Buffer) -> bool:
-        return self._offsets.get(buffer, 0) % 16 == 0
+        return not self._offsets.get(buffer, 0) % 16
 
 
 class Call:
@@ -201,6 +201,7 @@ class Call:
         return n > 0 and self.steps[n - 1].kind == "hold"
 
     def static_step(self, n: int) -> StaticStep:
+        """The compile-time form of step `n`."""
         step = self.steps[n]
         lower, upper = step.band or (-self.queries, self.keys)
         return StaticStep(
@@ -219,6 +220,7 @@ class Call:
         return 1 if self.dtype != torch.float32 else 2 + (self.spec.precision == "highest") - split_fp16
 
     def work(self, kernel: str, split_fp16: bool = False) -> Work:
+        """What the choice of this kernel's tiles depends on."""
         varies_along_keys = any(step.tensor and step.tensor.strides[-1] for step in self.steps)
         return Work(
             kernel,

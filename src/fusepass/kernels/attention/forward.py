@@ -98,10 +98,10 @@ def _launch_portable(
     if splits > 1:
         totals, result = launch.matrices(out_fp32, out)
         length = max(8, triton.next_power_of_2(splits))
-        args = (totals, axes.unspecialized_argument(stats), result, axes.sizes, launch.info.scales.exponent)
-        args += call.queries, splits, length, config.without_loop()
-        warps = 1 if length * config.value_dim <= 2048 else 4
-        call.plan.launch(fusepass_attention_combine, (axes.count * call.queries, 1), *args, num_warps=warps)
+        tensors = totals, axes.unspecialized_argument(stats), result
+        settings = axes.sizes, launch.info.scales.exponent, call.queries, splits, length, config.without_loop()
+        grid, warps = (axes.count * call.queries, 1), 1 if length * config.value_dim <= 2048 else 4
+        call.plan.launch(fusepass_attention_combine, grid, *tensors, *settings, num_warps=warps)
 
 
 def _launch_split_kv(call: Call, out: View, splits: int) -> None:
@@ -181,7 +181,7 @@ def _heads(q, k, v, number, i, info, C: tl.constexpr):
 
 @triton.jit
 def _start(head, i, C: tl.constexpr):
-    """The softmax before any key. A sink counts in the first split."""
+    """The softmax before any key. A sink counts only in the first split of split-KV."""
     ROWS: tl.constexpr = C.block_q
     row_max, row_sum = tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
     if C.unshifted:

@@ -21,6 +21,7 @@ def _any(flags):
 
 @triton.jit
 def _faint(largest):
+    """Whether any of these magnitudes is too small for fp16 parts, and yet not zero."""
     return _any((largest < _FAINT) & (largest != 0))
 
 

@@ -62,6 +62,7 @@ def positions(block, SIZE: tl.constexpr, C: tl.constexpr):
 
 @triton.jit
 def _addresses(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, C: tl.constexpr):
+    """The pointers to these rows, padded to a power of two, and the mask of those that exist."""
     columns = positions(0, _padded(WIDTH), C)[None, :]
     inside = columns < WIDTH
     if CHECK:

@@ -121,6 +121,7 @@ def pays(kind: str, dim: int, causal: bool, work: Work) -> bool:
 
 
 def beats_cudnn(kind: str, dim: int, causal: bool, work: Work) -> bool:
+    """Whether this entry of the table, if there is one, is ahead of cuDNN's kernel too."""
     entry = _TABLE.get((kind, dim, causal))
     return bool(entry and min(work.rows, work.loop_length) >= entry.beats_cudnn_from and pays(kind, dim, causal, work))
 

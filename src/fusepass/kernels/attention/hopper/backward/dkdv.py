@@ -37,6 +37,7 @@ class Keys(NamedTuple):
 
 
 def launch_dkdv(launch: Launch, tensors: BackwardTensors) -> None:
+    """Adds the kernel to the plan."""
     call, descriptor, block = launch.call, launch.descriptor, launch.config.block
     sources = (
         descriptor(call.q, block),

@@ -35,6 +35,7 @@ class Inputs(NamedTuple):
 
 
 def launch_dq_dbias(launch: Launch, tensors: BackwardTensors, d_bias: View) -> None:
+    """Adds both kernels to the plan. The matrices are cut into as many splits as fill the GPU."""
     config, shape, plan = launch.config, launch.shape, launch.call.plan
     assert config.block == 64
     per_split = shape.outer.slow * shape.outer.middle * triton.cdiv(shape.rows, config.rows)  # programs
@@ -159,6 +160,7 @@ def _in_slab(tile):
 
 @gluon.jit
 def _add_to_slab(tile, slab, near, key, G: gl.constexpr):
+    """Adds a tile of dS to the slab's block that begins with this key."""
     flat, offsets = _in_slab(tile)
     if key < 64 * _NEAR:
         sums = near.index(_NEAR * G + key // 64)
