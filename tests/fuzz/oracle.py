@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 import fusepass
 from fusepass.graph.refusal import FallbackWarning
-from fusepass.patterns.attention import sdpa_call
+from fusepass.patterns.attention import profitability
 from fuzz.spellings import SPELLINGS
 
 DRAWS = 8  # of the inputs. The error of a few numbers scatters, so one that is over its bound is measured on more
@@ -206,7 +206,7 @@ def _compiled(program, fuses):
 
 def _sdpa_at_any_size():
     limits = {"_WIDTHS": range(129), "_LEAST_LENGTH": 2, "_LEAST_SCORES": 2}
-    return mock.patch.multiple(sdpa_call, has_cudnn=lambda device: True, **limits)
+    return mock.patch.multiple(profitability, has_cudnn=lambda device: True, **limits)
 
 
 def _check(program, fuses):

@@ -106,7 +106,7 @@ def compiled(launch, chip):
 
 
 def as_launched(launch, chip):
-    """Compiled a second time where `launch_plan.launch_slowly` would do so."""
+    """Compiled a second time where `launch_plan.launch_through_triton` would do so."""
     kernel = compiled(launch, chip)
     return (
         compiled(launch._replace(options=launch.options | WITHOUT_DESCRIPTORS), chip) if is_at_risk(kernel) else kernel

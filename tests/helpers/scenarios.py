@@ -21,13 +21,13 @@ every_scenario = pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scena
 
 
 def main(prefix):
-    names, launch = set(), launch_plan.launch_slowly
+    names, launch = set(), launch_plan.launch_through_triton
 
     def noting(kernel, *args, **options):
         names.add(kernel.__name__)
         return launch(kernel, *args, **options)
 
-    with mock.patch.object(launch_plan, "launch_slowly", noting), separate_workspaces():
+    with mock.patch.object(launch_plan, "launch_through_triton", noting), separate_workspaces():
         for scenario in (scenario for scenario in SCENARIOS if scenario.name.startswith(prefix)):
             with scenario.running() as function:
                 assert all(x.isfinite().all() for x in scenario.step(function, scenario.tensors()))

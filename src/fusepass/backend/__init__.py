@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fusepass._torch import compiler, symbolic
-from fusepass.backend.driver import fuse, has_candidates
+from fusepass.backend.driver import fuse
 from fusepass.backend.fallback import attempt
 from fusepass.backend.handover import compile_fused, with_cache_keys
 from fusepass.backend.retracing import join_graph
@@ -45,7 +45,7 @@ class Backend:
 
         def work() -> list[Site]:
             nonlocal compiled, split
-            split = join_graph(module, has_candidates)
+            split = join_graph(module)
             sites = fuse(module, our_options)
             if any(site.reason is None for site in sites):
                 for_fused = with_cache_keys(compiler.inductor(mode, inductor_options), module, earlier_guards)

@@ -12,7 +12,7 @@ from fusepass._torch import dynamo_graph, fake_tensor
 from fusepass._torch.precision import torch_precision
 from fusepass.graph.match.fusion import Context, Fusion, Pattern
 from fusepass.graph.match.profitability import Profitability, TooSmall
-from fusepass.graph.refusal import Refusal, require
+from fusepass.graph.refusal import Refusal, Superseded, require
 from fusepass.graph.rewrite.choice import choose
 from fusepass.graph.rewrite.edit import rewrite
 from fusepass.graph.rewrite.legality import Legal, check
@@ -66,7 +66,7 @@ def fuse(module: GraphModule, options: Options) -> list[Site]:
     return decision.sites
 
 
-def survey(module: GraphModule, options: Options) -> list[Site]:
+def sites_on_a_gpu(module: GraphModule, options: Options) -> list[Site]:
     """The sites as they would be decided if the tensors were on a GPU. What `module` computes does not change."""
     return decide(module, options, lambda device, _: obstacle(device, False) if device.type == "cuda" else None).sites
 
@@ -114,7 +114,7 @@ def _choose_and_record(findings: list[_Finding], trace: Trace, decision: Decisio
             decision.sites.append(decision.fused[legal])
         if winners[finding]:
             continue
-        if barrier := finding.pattern.to_conceal(finding.anchor):
+        if barrier := finding.pattern.find_pattern_barrier(finding.anchor):
             barriers.append(barrier)
         if (name, finding.anchor) not in replaced:  # otherwise it is a part of a site with another anchor
             reason = "it overlaps a larger fusion" if finding.legal else finding.reasons[0]
@@ -148,6 +148,8 @@ def _find(
                 legal = _accept(attempt(), pattern, trace, options, obstacle)
                 if not options.force:
                     profitability.require_gain(legal.fusion)
+            except Superseded:
+                continue
             except TooSmall as refusal:
                 finding.reasons.insert(0, str(refusal))
                 break

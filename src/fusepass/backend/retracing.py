@@ -13,11 +13,12 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fusepass._torch import distributed, dynamo
+from fusepass.backend.driver import has_candidates
 
 _PROBES = ("find_spec", "Import failure")  # Dynamo's words for a graph break at a probe for a package
 
 
-def join_graph(module: GraphModule, has_candidates: Callable[[GraphModule], bool]) -> Callable[..., Any] | None:
+def join_graph(module: GraphModule) -> Callable[..., Any] | None:
     """Makes sure that `module` has neither cut, or else raises Dynamo's signal to start over. Call it first.
 
     If DDP wants the graph in pieces, this gives the function that cuts and compiles it, for use after the rewrite.

@@ -13,6 +13,10 @@ class Refusal(Exception):
     """A site will not fuse. The message is the reason that its user reads."""
 
 
+class Superseded(Refusal):
+    """Another attempt of the pattern does the same site better. The user is told nothing of this one."""
+
+
 class FallbackWarning(RuntimeWarning):
     """fusepass or a user's pattern failed, and the work was left to inductor."""
 

@@ -85,21 +85,6 @@ def is_ahead_of_cudnn(
         return hopper.is_ahead_of_cudnn(bound, trains, _gradient_orders(operands))
 
 
-def beats_cudnn(
-    device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int], dim: int, causal: bool, trains: bool
-) -> bool:
-    """Whether the Gluon kernels run, and are ahead, at so many matrices, queries and keys in half precision."""
-    if obstacle(device, interpret=False):
-        return False
-    from fusepass.kernels.attention.hopper import config
-    from fusepass.kernels.runtime import hopper, launch_plan
-
-    if not hopper.runs_on(device.type, launch_plan.capability(device)):
-        return False
-    work = config.Work(*sizes, launch_plan.processors(device))
-    return config.beats_cudnn(config.kind_of(dtype, trains), dim, causal, work)
-
-
 def _settled(encoded: str) -> Spec:
     """The spec, with torch's present precision if it names none."""
     spec = decode(Spec, encoded)

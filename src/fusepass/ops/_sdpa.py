@@ -41,4 +41,4 @@ def _watch(result: Tensor) -> Tensor:
 
 
 # Gives SDPA's result back as it is, with the hook on its gradient.
-watched = define_composite("sdpa_result(Tensor(a) result) -> Tensor(a)", _watch)
+with_cudnn_safe_gradient = define_composite("sdpa_result(Tensor(a) result) -> Tensor(a)", _watch)

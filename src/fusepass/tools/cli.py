@@ -23,7 +23,7 @@ from torch.fx import GraphModule
 
 from fusepass._torch import dynamo
 from fusepass.backend import Backend, default_backend, options_for
-from fusepass.backend.driver import survey
+from fusepass.backend.driver import sites_on_a_gpu
 from fusepass.hardware import has_triton
 from fusepass.patterns import PATTERNS
 from fusepass.report import Report, counted, record, short, site_table, table
@@ -93,7 +93,7 @@ class _Watch:
 
         def watched(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
             on_gpu = any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs)
-            chosen = ours if ours and on_gpu else inspecting(survey, options_for(ours, settings.get("options")))
+            chosen = ours if ours and on_gpu else inspecting(sites_on_a_gpu, options_for(ours, settings.get("options")))
             compiled = chosen(module, inputs, **settings)
             self.graphs += 1
             if ending := dynamo.graph_break():

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from fusepass._torch import dynamo, pytree
 from fusepass.backend import options_for
-from fusepass.backend.driver import has_candidates, survey
+from fusepass.backend.driver import sites_on_a_gpu
 from fusepass.backend.fallback import attempt
 from fusepass.backend.retracing import join_graph
 from fusepass.options import Options
@@ -27,7 +27,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     the report is of those.
     """
     with record() as report:
-        trial_run(model, args, kwargs, survey)
+        trial_run(model, args, kwargs, sites_on_a_gpu)
     return report
 
 
@@ -36,7 +36,7 @@ def inspecting(inspector: Inspector, options: Options) -> Callable[..., Any]:
 
     def backend(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
         def work() -> list[Site]:
-            join_graph(module, has_candidates)
+            join_graph(module)
             return inspector(module, options)
 
         attempt(module, work).publish()

@@ -23,7 +23,7 @@ from fusepass.kernels.attention.spec import UNLIMITED, Step
 from fusepass.kernels.runtime import hopper, launch_plan
 from fusepass.kernels.runtime.machine_code import is_at_risk
 from fusepass.ops import _attention, attention
-from fusepass.patterns.attention import sdpa_call
+from fusepass.patterns.attention import profitability
 
 FORWARD, BACKWARD = "fusepass_attention_fwd_sm90", "fusepass_attention_bwd_dkdv_sm90"
 QUERY, PAIR = "fusepass_attention_bwd_dq_sm90", "fusepass_attention_bwd_dq_dbias_sm90"
@@ -210,8 +210,8 @@ def test_they_take_only_calls_that_fill_the_gpu(heads, length, causal, pays):
     ],
 )
 def test_sdpa_gives_way_only_where_the_gluon_kernels_run(at_any_size, monkeypatch, tensors, train, gluon, runner):
-    monkeypatch.setattr(sdpa_call, "has_cudnn", lambda device: True)
-    monkeypatch.setattr(sdpa_call, "_is_large", lambda *sizes: True)
+    monkeypatch.setattr(profitability, "has_cudnn", lambda device: True)
+    monkeypatch.setattr(profitability, "_is_large", lambda *sizes: True)
     monkeypatch.setattr(_attention, "obstacle", lambda device, interpret: None)
     monkeypatch.setattr(config, "beats_cudnn", lambda kind, dim, causal, work: (kind, dim, causal) in config._TABLE)
     args = [x.detach().requires_grad_(train) for x in tensors()]

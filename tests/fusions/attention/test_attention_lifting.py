@@ -8,7 +8,7 @@ import torch
 from helpers.support import BF16, DEVICE, FP16, FP32, check, check_training, forms, rewritten
 
 from fusepass.kernels.attention import call, config
-from fusepass.patterns.attention import sdpa_call
+from fusepass.patterns.attention import profitability
 
 LENGTH = 48
 randn = partial(torch.randn, device=DEVICE)
@@ -104,8 +104,8 @@ def test_blocks_are_still_skipped_beside_an_ordinary_bias(name, as_if_large):
     ],
 )
 def test_sdpa_gets_only_a_mask_that_acts_as_minus_infinity(dtype, low, fills, runner, monkeypatch):
-    monkeypatch.setattr(sdpa_call, "has_cudnn", lambda device: False)
-    monkeypatch.setattr(sdpa_call, "is_unmeasured", lambda device: True)
+    monkeypatch.setattr(profitability, "has_cudnn", lambda device: False)
+    monkeypatch.setattr(profitability, "is_unmeasured", lambda device: True)
 
     def model(q, k, v):
         scores = q @ k.mT * 0.25

@@ -17,13 +17,13 @@ from fusepass.ops import _attention, attention
 @pytest.fixture
 def launched(monkeypatch):
     """Each launch's kernel name, config and arguments."""
-    calls, launch = [], launch_plan.launch_slowly
+    calls, launch = [], launch_plan.launch_through_triton
 
     def spy(kernel, grid, device, args, options):
         calls.append((kernel.__name__, args[-1], args))
         return launch(kernel, grid, device, args, options)
 
-    monkeypatch.setattr(launch_plan, "launch_slowly", spy)
+    monkeypatch.setattr(launch_plan, "launch_through_triton", spy)
     return calls
 
 

@@ -13,7 +13,7 @@ from helpers.support import BF16, DEVICE, FP16, FP32, check, check_training, for
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusepass
-from fusepass.patterns.attention import sdpa_backends, sdpa_call
+from fusepass.patterns.attention import profitability, sdpa_backends
 from fusepass.tools.measure import relative_error
 
 FLASH, CUDNN = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION
@@ -42,8 +42,8 @@ def qkv(queries=9, keys=9, dim=64, dtype=BF16, kv_heads=4, train=False, batch=2)
 @pytest.fixture
 def off_hopper(monkeypatch):
     """An H100 then runs what an A100 would: SDPA's flash kernel."""
-    monkeypatch.setattr(sdpa_call, "has_cudnn", lambda device: False)
-    monkeypatch.setattr(sdpa_call, "is_unmeasured", lambda device: True)
+    monkeypatch.setattr(profitability, "has_cudnn", lambda device: False)
+    monkeypatch.setattr(profitability, "is_unmeasured", lambda device: True)
     with sdpa_kernel([FLASH, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH], set_priority=True):
         yield
 
@@ -52,7 +52,7 @@ def off_hopper(monkeypatch):
 def choosing(off_hopper, monkeypatch):
     """`choosing(backend)` makes that torch's choice, with a cuDNN that has every fault."""
     monkeypatch.setattr(sdpa_backends, "_CUDNN_MASKS_ITS_LAST_TILE", math.inf)
-    return lambda backend: monkeypatch.setattr(sdpa_call, "chosen_backend", lambda call: backend)
+    return lambda backend: monkeypatch.setattr(profitability, "chosen_backend", lambda call: backend)
 
 
 @pytest.mark.parametrize(
@@ -61,8 +61,8 @@ def choosing(off_hopper, monkeypatch):
 def test_only_hopper_is_measured(monkeypatch, capability, unmeasured):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert sdpa_call.is_unmeasured(torch.device("cuda", 0)) == unmeasured
-    assert not sdpa_call.is_unmeasured(torch.device("cpu"))
+    assert profitability.is_unmeasured(torch.device("cuda", 0)) == unmeasured
+    assert not profitability.is_unmeasured(torch.device("cpu"))
 
 
 @pytest.mark.usefixtures("off_hopper")
@@ -95,7 +95,7 @@ class TestOffHopper:
         q, v = qkv(32, dim=32)[0], torch.eye(32, dtype=BF16, device=DEVICE).repeat(2, 4, 1, 1)
         with pytest.MonkeyPatch.context() as patch, fusepass.record() as report:
             if DEVICE == "cpu":  # whose flash kernel has no dropout
-                patch.setattr(sdpa_call, "chosen_backend", lambda call: FLASH)
+                patch.setattr(profitability, "chosen_backend", lambda call: FLASH)
             kept = by_default(model)(q, v)
         assert forms(report) == ["SDPA: dropout"] and 0.25 < kept.eq(0).float().mean() < 0.35
         torch.testing.assert_close(kept, (q @ q.mT / 64).softmax(-1) * kept.ne(0) / 0.7, rtol=0.04, atol=0)

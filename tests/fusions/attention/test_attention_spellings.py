@@ -18,7 +18,7 @@ from fusepass.backend import driver
 from fusepass.graph.trace.shadow import called_names
 from fusepass.kernels.attention import launch
 from fusepass.options import Options
-from fusepass.patterns.attention import sdpa_call
+from fusepass.patterns.attention import profitability
 
 LOW = torch.finfo(FP32).min
 QKV = (1, 2, 9, 16), (1, 2, 11, 16), (1, 2, 11, 16)
@@ -391,9 +391,9 @@ def test_dropout_under_checkpointing_and_inductor_keeps_its_mask():
 class TestLoweringToSdpa:
     @pytest.fixture(autouse=True)
     def as_if_on_hopper(self, monkeypatch):
-        monkeypatch.setattr(sdpa_call, "has_cudnn", lambda device: True)
-        monkeypatch.setattr(sdpa_call, "_LEAST_LENGTH", 2)
-        monkeypatch.setattr(sdpa_call, "_LEAST_SCORES", 2)
+        monkeypatch.setattr(profitability, "has_cudnn", lambda device: True)
+        monkeypatch.setattr(profitability, "_LEAST_LENGTH", 2)
+        monkeypatch.setattr(profitability, "_LEAST_SCORES", 2)
 
     @staticmethod
     def model(q, k, v, diagonal=1, low=-math.inf, scale=0.1):
@@ -489,7 +489,7 @@ class TestLoweringToSdpa:
 
     @pytest.mark.parametrize(("length", "runner"), [(8, "SDPA"), (9, "Triton")])
     def test_only_where_it_is_faster(self, monkeypatch, length, runner):
-        monkeypatch.setattr(sdpa_call, "_OURS_FROM_LENGTH", 9)
+        monkeypatch.setattr(profitability, "_OURS_FROM_LENGTH", 9)
         args = tensors([(1, 2, length, 64)] * 3, BF16)
         report = check(lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, *args, compiler=partial(rewritten, force=False))
         assert forms(report) == [f"{runner}: plain"]
@@ -516,7 +516,7 @@ def test_only_a_plain_sum_of_two_biases_is_taken_in_bfloat16(monkeypatch, dtype,
     monkeypatch.setattr(launch, "paired", lambda *args: seen.add(steps := paired(*args)) or steps)
     args = [torch.randn(shape, device=DEVICE).to(dtype).requires_grad_(n < 5) for n, shape in enumerate(shapes)]
     assert forms(check_training(model, *args)) == ["Triton: " + ", ".join(["bias"] * len(narrow))]
-    assert [[step.narrow for step in steps.items] for steps in seen] == [[n and dtype == BF16 for n in narrow]]
+    assert [[step.narrow for step in steps] for steps in seen] == [[n and dtype == BF16 for n in narrow]]
 
 
 @pytest.mark.parametrize("added", [lambda s, a, b: s + a + b, lambda s, a, b: s.add_(a.float() + b.float())])

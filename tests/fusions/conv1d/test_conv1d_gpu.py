@@ -7,11 +7,11 @@ import torch
 from helpers.conv1d import compare, operands, randn
 from helpers.conv1d_spellings import causal, mamba
 from helpers.support import BF16, FP16, FP32, check, check_training, kernels, through_inductor
+from workloads.conv1d import IntoOutput
 
 import fusepass
 from fusepass.kernels.conv1d import reference
 from fusepass.ops import conv1d
-from fusepass.tools.demo.conv1d import IntoOutput
 from fusepass.tools.measure import relative_error
 
 pytestmark = pytest.mark.gpu

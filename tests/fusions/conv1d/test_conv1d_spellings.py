@@ -12,9 +12,9 @@ from helpers.support import BF16, DEVICE, check, check_training, forms, rewritte
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
+from workloads.conv1d import IntoOutput
 
 import fusepass
-from fusepass.tools.demo.conv1d import IntoOutput
 
 MOVES_DATA = {"constant_pad_nd", "convolution", "copy_", "flip", "cat", "silu", "silu_", "sigmoid", "add", "add_"}
 

@@ -91,13 +91,13 @@ def test_in_place_takes_one_kernel_and_no_memory(loop):
 
 
 def test_new_bounds_compile_no_kernel(monkeypatch):
-    built, launch = set(), launch_plan.launch_slowly
+    built, launch = set(), launch_plan.launch_through_triton
 
     def noting(*args, **options):
         built.add((kernel := launch(*args, **options)).hash)
         return kernel
 
-    monkeypatch.setattr(launch_plan, "launch_slowly", noting)
+    monkeypatch.setattr(launch_plan, "launch_through_triton", noting)
     fast = through_inductor(modulate_, dynamic=True)
     for rows, spans in list(calls())[:7]:
         check_bits(modulate_, *args(rows=rows), spans, compiler=lambda _: fast)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers.support import BF16, FLOOR, FP32, forms
 from helpers.trimul import operands
+from workloads.trimul import trained, trimul
 
 import fusepass
 from fusepass import ops
@@ -12,7 +13,6 @@ from fusepass.kernels.trimul.in_proj import fusepass_trimul_in_fwd
 from fusepass.kernels.trimul.out_proj import fusepass_trimul_out_fwd
 from fusepass.kernels.trimul.pack import fusepass_trimul_pack
 from fusepass.kernels.trimul.reference import reference
-from fusepass.tools.demo.trimul import trained, trimul
 from fusepass.tools.measure import matmul_precision, relative_error
 
 pytestmark = pytest.mark.gpu

@@ -18,7 +18,7 @@ from fusepass.graph.match import profitability
 from fusepass.graph.refusal import FallbackWarning
 from fusepass.graph.rewrite import edit
 from fusepass.graph.trace import shadow
-from fusepass.tools import explanation
+from fusepass.tools import explain
 
 randn = partial(torch.randn, device=DEVICE)
 STAGES = {
@@ -124,7 +124,7 @@ def test_a_mode_that_was_not_left_is_taken_off():
 
 @pytest.mark.parametrize("tool", [fusepass.explain, fusepass.verify])
 def test_the_tools_fall_back_too(tool, monkeypatch):
-    monkeypatch.setattr(explanation, "join_graph", lambda *args: 1 / 0)
+    monkeypatch.setattr(explain, "join_graph", lambda *args: 1 / 0)
     with pytest.warns(FallbackWarning, match="ZeroDivisionError"):
         assert "ZeroDivisionError" in tool(Model().to(DEVICE), randn(2, 4, 9)).declined[0].reason
 

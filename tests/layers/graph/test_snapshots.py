@@ -14,7 +14,7 @@ from fusepass import ops
 from fusepass.backend.driver import fuse
 from fusepass.ops._snapshot import snapshot
 from fusepass.options import Options
-from fusepass.patterns.attention import sdpa_call
+from fusepass.patterns.attention import profitability
 
 pytestmark = pytest.mark.usefixtures("large_tiles")
 randn = partial(torch.randn, device=DEVICE)
@@ -115,8 +115,8 @@ def test_a_tensor_that_the_graph_returns_may_be_overwritten():
 
 @pytest.mark.parametrize("compiler", [partial(rewritten, force=False), pytest.param(None, marks=pytest.mark.slow)])
 def test_the_result_of_sdpa_may_be_overwritten(compiler, monkeypatch):
-    monkeypatch.setattr(sdpa_call, "has_cudnn", lambda device: False)
-    monkeypatch.setattr(sdpa_call, "is_unmeasured", lambda device: True)
+    monkeypatch.setattr(profitability, "has_cudnn", lambda device: False)
+    monkeypatch.setattr(profitability, "is_unmeasured", lambda device: True)
     compiler = compiler or partial(torch.compile, backend=fusepass.make_backend(interpret=True))
 
     def model(q, k):

@@ -21,24 +21,20 @@ from helpers.offline import SHARED_BYTES, alike, as_launched, compiled, launched
 from helpers.scenarios import SWEEPS
 
 from fusepass.kernels.attention import config
+from fusepass.patterns import FUSIONS
 
 pytestmark = pytest.mark.slow
 
 DEPTH = os.environ.get("FUSEPASS_TEST_CHIPS")
 BRIEFLY = triton.__version__.startswith("3.6.") and not DEPTH
 SHARES = 32 if DEPTH else 8  # of a sweep, so that the workers can spread it
-RULES = {
-    "attention": ["attention.config"],
-    "trimul": ["trimul.plan", "trimul.backward.tiles"],
-    "conv1d": ["conv1d.tuning"],
-    "segments": ["segments.plan"],
-    "var_mean": ["var_mean.plan"],
-}
 TENSOR_CORES = {90: "wgmma", 100: r"tcgen05\.mma"}
 NO_RULES = {
     "__repr__",
     "tables",
     "chooser",
+    "__eq__",
+    "__hash__",
     "Config",
     "StaticStep",
 }  # functions and classes in those modules that choose nothing
@@ -52,11 +48,10 @@ def lines_of_functions(code):
             yield from lines_of_functions(inner)
 
 
-@pytest.mark.parametrize("pattern", RULES)
+@pytest.mark.parametrize("pattern", FUSIONS)
 def test_the_sweeps_reach_every_kernel_and_every_line_of_the_rules(pattern):
-    unreached = {}
-    for module in (importlib.import_module(f"fusepass.kernels.{name}") for name in RULES[pattern]):
-        unreached[module.__file__] = set(lines_of_functions(compile(inspect.getsource(module), "", "exec")))
+    rules = importlib.import_module(f"fusepass.kernels.{pattern}.config")
+    unreached = {rules.__file__: set(lines_of_functions(compile(inspect.getsource(rules), "", "exec")))}
 
     def trace(frame, event, arg):
         if not (lines := unreached.get(frame.f_code.co_filename)):
@@ -93,7 +88,7 @@ def layouts(kernel):
 
 @pytest.mark.skipif(BRIEFLY, reason="left to the newest Triton, and to `make chips`")
 @pytest.mark.parametrize(
-    ("pattern", "name"), [(pattern, name) for pattern in RULES for name in sorted(launched_kernels(pattern))]
+    ("pattern", "name"), [(pattern, name) for pattern in FUSIONS for name in sorted(launched_kernels(pattern))]
 )
 def test_every_kernel_builds_a_cubin_that_needs_what_lowering_foretold(pattern, name):
     launches = {chip: configurations.first_launch(pattern, name, chip) for chip in SHARED_BYTES}

@@ -112,13 +112,13 @@ def test_the_gluon_kernels_add_at_most_four(form):
     ],
 )
 def test_a_hundred_lengths_through_torch_compile(name, form, monkeypatch):
-    built, launch, fast = set(), launch_plan.launch_slowly, None
+    built, launch, fast = set(), launch_plan.launch_through_triton, None
 
     def noting(*args, **options):
         built.add(kernel := launch(*args, **options))
         return kernel
 
-    monkeypatch.setattr(launch_plan, "launch_slowly", noting)
+    monkeypatch.setattr(launch_plan, "launch_through_triton", noting)
     monkeypatch.setattr(triton.testing, "do_bench", lambda *args, **options: pytest.fail("something was tuned"))
     with fusepass.record() as report:
         for length in range(301, 601, 3) if form == "trimul" else HUNDRED:

@@ -12,7 +12,7 @@ from helpers.offline import as_launched, compiled, needs_of, recording
 from helpers.sass import overwritten_operands
 from helpers.support import BF16, FP32
 
-from fusepass.kernels.runtime.launch_plan import launch_slowly
+from fusepass.kernels.runtime.launch_plan import launch_through_triton
 from fusepass.kernels.runtime.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 from fusepass.ops import attention
 
@@ -32,7 +32,7 @@ def test_only_where_two_layouts_share_an_address(dim, value_dim, dtype, at_risk)
 def test_the_launch_takes_the_other_build(second, options):
     ptx = "wgmma; " + " ".join(f"add.s64 %rd2, %rd1, {layout << 32};" for layout in (0x40000040, second))
     kernel = mock.MagicMock(**{"run.return_value.asm": {"ptx": ptx}})
-    launch_slowly(kernel, (1,), torch.device("cuda"), (), {})
+    launch_through_triton(kernel, (1,), torch.device("cuda"), (), {})
     assert kernel.run.call_args == mock.call(grid=(1,), warmup=True, **options)
     kernel.run.return_value[1,].assert_called_once_with()
 

@@ -103,14 +103,14 @@ WIDE = [
 @pytest.mark.parametrize("scenario", SCENARIOS + WIDE, ids=lambda scenario: scenario.name)
 def test_the_tiles_and_instructions_of_sm_80(scenario, monkeypatch):
     """Triton writes them for that chip, and assembles them for this one. All chips but sm_90 take these tiles."""
-    launch, kernels = launch_plan.launch_slowly, []
+    launch, kernels = launch_plan.launch_through_triton, []
 
     def as_on_sm_80(*args, options):
         kernels.append(launch(*args, options=options | {"arch": "sm80"}))
         return kernels[-1]
 
     monkeypatch.setattr(launch_plan, "capability", lambda device: 80)
-    monkeypatch.setattr(launch_plan, "launch_slowly", as_on_sm_80)
+    monkeypatch.setattr(launch_plan, "launch_through_triton", as_on_sm_80)
     with scenario.running() as function:
         scenario.check(function, scenario.tensors())
     assert kernels and not any("wgmma" in kernel.asm["ptx"] for kernel in kernels)

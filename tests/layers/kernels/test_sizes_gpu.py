@@ -32,13 +32,13 @@ MANY = 70001
     ids=lambda scenario: scenario.name,
 )
 def test_grids_past_65535(scenario, monkeypatch):
-    launch, grids = launch_plan.launch_slowly, []
+    launch, grids = launch_plan.launch_through_triton, []
 
     def noting(kernel, grid, *args, **options):
         grids.append(grid)
         return launch(kernel, grid, *args, **options)
 
-    monkeypatch.setattr(launch_plan, "launch_slowly", noting)
+    monkeypatch.setattr(launch_plan, "launch_through_triton", noting)
     with scenario.running() as function:
         scenario.check(function, scenario.tensors())
     assert max(grids)[0] > 65535

@@ -58,7 +58,7 @@ def test_the_portable_kernels_need_nothing_of_gluon():
     code = """
 import sys
 import fusepass.kernels.attention.backward, fusepass.kernels.attention.forward
-import fusepass.kernels.trimul.backward.halves, fusepass.kernels.trimul.forward
+import fusepass.kernels.trimul.backward, fusepass.kernels.trimul.forward
 ours = [module for name, module in sys.modules.items() if name.startswith("fusepass")]
 print([module.__name__ for module in ours if {"gl", "gluon"} & vars(module).keys()])
 """
@@ -67,7 +67,9 @@ print([module.__name__ for module in ours if {"gl", "gluon"} & vars(module).keys
 
 def test_every_launch_says_whether_products_and_sums_may_fuse(monkeypatch):
     seen = []
-    monkeypatch.setattr(launch_plan, "launch_slowly", lambda *args, options: seen.append(options["enable_fp_fusion"]))
+    monkeypatch.setattr(
+        launch_plan, "launch_through_triton", lambda *args, options: seen.append(options["enable_fp_fusion"])
+    )
     x = torch.empty(2, 4, 9, 16, device=DEVICE)
     ops.var_mean(x, -1), ops.attention(x, x, x)
     assert seen == [True, False]

@@ -72,7 +72,7 @@ ALLOWED = {
 
 def tensor_names(function):
     parameters = inspect.signature(getattr(ops, function)).parameters
-    return [name for name, parameter in parameters.items() if "Tensor" in parameter.annotation]
+    return [name for name, parameter in parameters.items() if "Tensor" in str(parameter.annotation)]
 
 
 WITH_TENSORS = [function for function in ops.__all__ if tensor_names(function)]

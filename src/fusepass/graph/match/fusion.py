@@ -102,5 +102,5 @@ class Pattern:
     An anchor that does not even resemble the pattern has none, and is not reported.
     """
     has_hopper_kernels: bool = False  # in Gluon, which needs a tested release of Triton
-    to_conceal: Callable[[Op], Op | None] = lambda anchor: None
+    find_pattern_barrier: Callable[[Op], Op | None] = lambda anchor: None
     """For a declined anchor, the op to put a pattern barrier before, if inductor's own patterns must not match it."""

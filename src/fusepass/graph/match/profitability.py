@@ -32,7 +32,7 @@ def at_least(size: Any, least: Any, unit: str) -> Rule:
     return Rule(size >= least, f"{symbolic.hint(least):,} {unit}, and there are {symbolic.hint(size):,}")
 
 
-def fields(subject: str, rules: Sequence[Rule], saves_memory: Any = False) -> dict[str, Any]:
+def threshold_fields(subject: str, rules: Sequence[Rule], saves_memory: Any = False) -> dict[str, Any]:
     """The keywords for a `Fusion` that pays if it meets all the rules, or if it `saves_memory` that few GPUs have."""
     if not rules:
         return {}

@@ -233,7 +233,9 @@ def _without_repeats(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[int, ..
     return [tensors[at] for at in first.values()], repeats
 
 
-def launch_slowly(kernel: Any, grid: tuple[int, ...], device: torch.device, args: Sequence[Any], options: Any) -> Any:
+def launch_through_triton(
+    kernel: Any, grid: tuple[int, ...], device: torch.device, args: Sequence[Any], options: Any
+) -> Any:
     """Launches through Triton, which compiles if need be. Gives the compiled kernel, or None in the interpreter."""
     if device.type != "cuda":
         from fusepass.kernels.runtime.interpreter import interpret
@@ -264,7 +266,7 @@ class _Launch:
     def __init__(
         self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any], device: torch.device
     ) -> None:
-        self._through_triton = functools.partial(launch_slowly, kernel, grid, device, options=options)
+        self._through_triton = functools.partial(launch_through_triton, kernel, grid, device, options=options)
         self._grid, self._args, self._compiled = grid, args, None
 
     def __call__(self, tensors: list[Any], addresses: list[int], stream: int) -> None:

@@ -1,41 +1,41 @@
-"""softmax(scale · Q Kᵀ + biases) V, however it is spelled. A match starts at the second product."""
-
-from __future__ import annotations
+"""softmax(scale · Q Kᵀ + biases) V, however it is spelled. It runs on our kernels, or on SDPA where that is ahead."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from fusepass.graph.match.fusion import Context, Fusion, Pattern
 from fusepass.graph.match.queries import CONTRACTIONS, downstream, last_copy
+from fusepass.graph.refusal import Superseded
 from fusepass.graph.trace.ir import Op, Value
-from fusepass.patterns.attention import sdpa_call, triton_call
-from fusepass.patterns.attention.changes import Changes
-from fusepass.patterns.attention.near_miss import to_conceal
-from fusepass.patterns.attention.reading import find_softmax, read_attention
-from fusepass.patterns.attention.scores import without_own_scales
+from fusepass.patterns.attention import profitability
+from fusepass.patterns.attention.barrier import find_pattern_barrier
+from fusepass.patterns.attention.match.masks import with_proved_masks
+from fusepass.patterns.attention.match.written_out import find_softmax, read_attention
+from fusepass.patterns.attention.replacement import on_our_kernels, on_sdpa
 
 _MODULE = "multi_head_attention_forward"
 
 
 def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
-    """The second attempt takes every tensor as the model hands it over, so less can stand in its way."""
     if found := find_softmax(anchor):
+        _, side = found
         result = next(downstream(anchor.outputs[0], (), 0), anchor.outputs[0])
-        yield partial(_match, last_copy(result), found[1], context, proves=True)
-        yield partial(_match, result, found[1], context, proves=False)
+        yield partial(_ours, last_copy(result), side, context)
+        yield partial(_sdpa, last_copy(result), side, context)
+        # The last attempt takes every tensor as the model hands it over, so less can stand in its way.
+        yield lambda: on_our_kernels(read_attention(result, side, folds_scales=False), context)
 
 
-def _match(root: Value, side: int, context: Context, proves: bool) -> Fusion:
-    attention = read_attention(root, side)
-    scores = without_own_scales(attention.scores) if proves else attention.scores
-    for term in (scores.query, scores.key, attention.value):
-        term.core()  # so that the outer indices are split as finely as any of the three needs
-    changes = Changes(attention.axes, proves)
-    for edit in scores.edits:
-        changes.add(edit)
-    if proves and not context.force and sdpa_call.applies(attention, scores, changes, context):
-        return sdpa_call.fusion(attention, scores, changes)
-    return triton_call.fusion(attention, scores, changes, context)
+def _ours(root: Value, side: int, context: Context) -> Fusion:
+    attention = with_proved_masks(read_attention(root, side, folds_scales=True))
+    return on_our_kernels(attention, context, Superseded() if profitability.suits_sdpa(attention, context) else None)
+
+
+def _sdpa(root: Value, side: int, context: Context) -> Fusion:
+    attention = with_proved_masks(read_attention(root, side, folds_scales=True))
+    if not profitability.suits_sdpa(attention, context):
+        raise Superseded
+    return on_sdpa(attention)
 
 
 PATTERN = Pattern(
@@ -47,5 +47,5 @@ PATTERN = Pattern(
     anchors=CONTRACTIONS,
     attempts=_attempts,
     has_hopper_kernels=True,
-    to_conceal=to_conceal,
+    find_pattern_barrier=find_pattern_barrier,
 )

@@ -1,6 +1,4 @@
-"""Which of its kernels torch's scaled_dot_product_attention would run, and where those are wrong."""
-
-from __future__ import annotations
+"""Which sites torch's scaled_dot_product_attention can take, which kernel it would run, and where that is wrong."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +7,9 @@ from torch.nn.attention import SDPBackend
 
 from fusepass._torch import dispatcher, fake_tensor, symbolic
 from fusepass.graph.match.equivalence import same
-from fusepass.graph.match.indices import Sizes
+from fusepass.graph.match.indices import Axis, Sizes, extent
+from fusepass.kernels.attention.spec import UNLIMITED, Step, acts_as_minus_infinity
+from fusepass.patterns.attention.match import Attention
 
 _LARGEST_GRID = 65535  # the batch and the heads are the second and third axes of the kernels' grids
 _CUDNN_DROPOUT_STEPS = 16  # it rounds the probability to sixteenths
@@ -31,6 +31,49 @@ class Call(NamedTuple):
     causal: bool
     dropout: float
     trains: bool
+
+
+def as_call(attention: Attention, fallback_random: bool) -> Call | None:
+    """The site as a call of SDPA, if that computes just the same."""
+    root, dtype, steps = attention.root.value, attention.computed, attention.steps
+    queries, keys, dim = map(extent, (attention.queries, attention.keys, attention.dim))
+    if dtype == torch.float32 or any(attention.replaces[at].outputs[0].dtype != dtype for at in (0, -1)):
+        return None
+    if attention.sinks or attention.scale <= 0 or not _are_equal(dim, extent(attention.channels)):
+        return None
+    if attention.dropout and (fallback_random or attention.dropout >= 1):
+        return None
+    score_dtype = dtype if attention.rounds else torch.float32
+    causal = len(steps) == 1 and _is_causal(steps[0], score_dtype) and _are_equal(queries, keys)
+    if steps and not causal:
+        return None
+    if root.requires_grad and (root.storage.exposed or root.storage.writes[root.writes_seen :]):
+        return None  # SDPA's backward reads its result
+    operands = attention.query, attention.key, attention.value
+    of_query, of_key, of_value = (set(term.core().indices) & set(attention.outer) for term in operands)
+    aligned = all(same(term.value.offset % 8, 0) for operand in operands for term in operand.history())
+    if not (aligned and of_query == set(attention.outer) and of_key == of_value):
+        return None
+    batch, heads, group = map(extent, head_axes(attention))
+    sizes = batch, heads * group, heads, queries, keys, dim
+    return Call(root.device, dtype, *sizes, causal, attention.dropout, root.requires_grad)
+
+
+def head_axes(attention: Attention) -> tuple[Axis, Axis, Axis]:
+    """The batch, the heads of K and V, and the query heads that share each of those."""
+    held = attention.key.core().indices
+    own = tuple(index for index in attention.outer if index in held)
+    return own[:-1], own[-1:], tuple(index for index in attention.outer if index not in held)
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    """For all the sizes that the graph may get."""
+    return symbolic.is_settled(a == b) and symbolic.hint(a == b)
+
+
+def _is_causal(step: Step, score_dtype: torch.dtype) -> bool:
+    low = acts_as_minus_infinity(step.kind, step.number, score_dtype)
+    return step.band is not None and same(step.band, (-UNLIMITED, 0)) and step.tensor is None and low
 
 
 def chosen_backend(call: Call) -> SDPBackend:

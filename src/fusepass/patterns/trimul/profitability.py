@@ -10,7 +10,7 @@ import torch
 
 from fusepass._torch import symbolic
 from fusepass.graph.match.indices import Axis, extent
-from fusepass.graph.match.profitability import at_least, fields
+from fusepass.graph.match.profitability import at_least, threshold_fields
 
 _NARROW = 256 * 256  # weights in a layer. Each counts twice at fp32 accuracy, and twice again in training
 _WEIGHTS_FOR_A_PAIR = 32
@@ -28,4 +28,4 @@ def threshold(
     if weights <= _NARROW and dim * width < _NARROW:
         return {}
     least = weights // _WEIGHTS_FOR_A_PAIR * (16 if max(dim, width) > _WIDEST_TILE else 1)
-    return fields(f"{'training with ' * trains}a layer of {dim} × {width}", [at_least(pairs, least, "pairs")])
+    return threshold_fields(f"{'training with ' * trains}a layer of {dim} × {width}", [at_least(pairs, least, "pairs")])

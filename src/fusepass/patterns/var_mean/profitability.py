@@ -11,7 +11,7 @@ import torch
 from fusepass._torch import symbolic
 from fusepass.graph.match.equivalence import same
 from fusepass.graph.match.fusion import Context
-from fusepass.graph.match.profitability import Rule, at_least, fields
+from fusepass.graph.match.profitability import Rule, at_least, threshold_fields
 from fusepass.graph.match.terms import MOVES
 from fusepass.graph.refusal import require
 from fusepass.graph.trace.ir import Value
@@ -47,7 +47,7 @@ def threshold(x: Value, dims: list[int], results: list[Value], context: Context)
         rules.append(
             Rule(run % 4 == 0, f"runs of a multiple of 4 adjacent elements, and they have {symbolic.hint(run):,}")
         )
-    return fields("training" if trains else "inference", rules)
+    return threshold_fields("training" if trains else "inference", rules)
 
 
 def _contiguous_run(x: Value, dims: list[int]) -> Any:

@@ -1,7 +1,5 @@
 """From the weights that multiply V back to the scores: dropout, the softmax, its shift, and a sink column."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +11,8 @@ from fusepass.graph.trace.ir import Op, Value
 
 @dataclass(frozen=True)
 class Weights:
+    """dropout(softmax(scores, sinks))."""
+
     softmax: Op
     scores: Term
     sinks: Term | None
@@ -20,6 +20,7 @@ class Weights:
 
 
 def read_weights(term: Term, keys: Axis) -> Weights:
+    """Reads `term` as attention weights over the `keys`."""
     term, rate = _before_dropout(term.core())
     logits, dim = _before_softmax(term)
     axis = atoms(logits.axes[dim])
@@ -31,6 +32,7 @@ def read_weights(term: Term, keys: Axis) -> Weights:
 
 
 def _before_dropout(term: Term) -> tuple[Term, Any]:
+    """The input of a dropout and its rate, or the term itself and 0."""
     op, sizes = term.op, term.sizes
     if op.name == "native_dropout" and op.args["train"] is not False:
         return term.operand(op.args["input"]).core(), sizes.fixed(op.args["p"])
@@ -44,6 +46,7 @@ def _before_dropout(term: Term) -> tuple[Term, Any]:
 
 
 def _before_softmax(term: Term) -> tuple[Term, int]:
+    """The input of a softmax and its axis. It may be written out, or be exp(log_softmax)."""
     op = term.op
     if op.name == "exp" and (inner := term.operand(op.inputs[0]).core()).op.name == "_log_softmax":
         return inner.operand(inner.op.args["self"]), inner.op.args["dim"]
@@ -58,7 +61,7 @@ def _before_softmax(term: Term) -> tuple[Term, int]:
 
 
 def _before_shift(term: Term, axis: Axis) -> Term:
-    """Subtracting each row's maximum changes nothing."""
+    """The scores before each row's maximum was subtracted, which changes nothing."""
     core = term.core()
     bound = core.op.bind("self", "other") if core.op.name == "sub" else None
     if bound is None or not isinstance(bound[1], Value):
@@ -90,7 +93,7 @@ def _reduces(term: Term, names: tuple[str, ...], source: Term, axis: Axis, throu
 
 
 def _without_sinks(term: Term, axis: Axis) -> tuple[Term, Term]:
-    """The softmax was over the keys and one more column, which is then sliced off."""
+    """The scores and the sinks, where the softmax was over one more column, which is then sliced off."""
     reason = "the softmax is over more than the keys and one sink column"
     op, sizes, window = term.op, term.sizes, axis[0]
     if op.name != "cat" or len(op.args["tensors"]) != 2 or len(axis) != 1 or not isinstance(window, Window):

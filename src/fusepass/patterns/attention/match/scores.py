@@ -6,58 +6,54 @@ A number that multiplies the scores is handed down to everything before it, as f
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fusepass._torch import dynamo, symbolic
+from fusepass.graph.match.fusion import example
 from fusepass.graph.match.indices import Axis, Index, indices
 from fusepass.graph.match.masks import constant
 from fusepass.graph.match.queries import CONTRACTIONS, Contraction, scaled_contraction
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, found, require
 from fusepass.graph.trace.ir import Value
+from fusepass.kernels.attention.spec import Step
+from fusepass.patterns.attention.match import Computed
 
 _MOST_STEPS = 12
 
 
 @dataclass(frozen=True)
-class Edit:
-    """One change to the scores s.
-
-    add      s + number · term
-    times    s · term, or else a symbolic number
-    over     s / term, likewise
-    cap      number · tanh(s)
-    keep     s where the term is true, or false if `inverted`; elsewhere `number`, times `other` if there is one
-    """
-
-    kind: str
-    number: Any = 1.0
-    term: Term | None = None
-    inverted: bool = False
-    other: Term | None = None
-
-
-@dataclass(frozen=True)
 class Scores:
+    """steps(scale · query keyᵀ)."""
+
     product: Contraction
     query: Term
     key: Term
     queries: frozenset[Index]  # the indices that could serve as the query's
     scale: float
-    edits: tuple[Edit, ...] = ()
+    steps: tuple[Step, ...] = ()
     deduced: tuple[Term, ...] = ()  # read by the model, and not by us
 
-    def then(self, *edits: Edit, deduced: Any = None) -> Scores:
+    def then(self, *steps: Step, deduced: Any = None) -> Scores:
         known = (deduced,) if isinstance(deduced, Term) else ()
-        return replace(self, edits=self.edits + edits, deduced=self.deduced + known)
+        return replace(self, steps=self.steps + steps, deduced=self.deduced + known)
+
+
+class _Reading(NamedTuple):
+    """One way to see an op's result: as steps(factor · source)."""
+
+    source: Any
+    factor: float
+    steps: Sequence[Step] = ()
+    folded: Any = None  # a constant tensor that has become a number
 
 
 def read_scores(term: Term, keys: Axis, rows: Collection[Index]) -> Scores:
-    """`rows` are the indices of the weights that V does not have."""
+    """Reads `term` as scores. `rows` are the indices of the weights that V does not have."""
     return _Reader(set(indices(keys)), set(rows)).read(term, 1.0, 0)
 
 
@@ -78,20 +74,19 @@ class _Reader:
             source = term.operand(op.inputs[0])
             if op.name == "neg":
                 return self.read(source, -factor, depth + 1)
-            return self.read(source, 1.0, depth + 1).then(Edit("cap", factor))
+            return self.read(source, 1.0, depth + 1).then(Step("cap", factor))
         refusal = None
-        for source, inner, edit, deduced in self._readings(term, factor):
+        for source, inner, steps, folded in self._readings(term, factor):
             try:
                 if isinstance(source, Term) and self.keys <= set(source.indices):
-                    return self.read(source, inner, depth + 1).then(*filter(None, [edit]), deduced=deduced)
+                    return self.read(source, inner, depth + 1).then(*steps, deduced=folded)
             except Refusal as error:
                 refusal = refusal or error
         raise refusal or Refusal(
             f"`{op.name or op.node.name}` at {op.source} is not a step that the kernels can apply to the scores"
         )
 
-    def _readings(self, term: Term, factor: float) -> Iterator[tuple[Any, float, Edit | None, Any]]:
-        """Each operand that might be the scores, with its factor, the edit, and any constant that was folded."""
+    def _readings(self, term: Term, factor: float) -> Iterator[_Reading]:
         op, sizes = term.op, term.sizes
         args = {
             name: term.operand(arg) if isinstance(arg, Value) and op.name in _BINARY else arg
@@ -102,27 +97,28 @@ class _Reader:
             pairs = (args["self"], factor), (args["other"], factor * alpha)
             for (source, inner), (bias, number) in (pairs, pairs[::-1]):
                 if isinstance(bias, Term):
-                    yield source, inner, Edit("add", number, bias), None
+                    yield _Reading(source, inner, [Step("add", number, bias)])
                 elif sizes.fixed(bias) == 0:
-                    yield source, inner, None, None
+                    yield _Reading(source, inner)
         elif op.name in ("mul", "div") and op.bind("self", "other"):
             pair = args["self"], args["other"]
             for source, by in (pair, pair[::-1])[: 1 + (op.name == "mul")]:
                 if _varies(by, term):
-                    yield source, factor, Edit("times" if op.name == "mul" else "over", by), None
+                    yield _Reading(source, factor, [symbolic_scale(by, divides=op.name == "div")])
                 elif (number := constant(by, sizes)) is None:
-                    yield source, factor, Edit("times" if op.name == "mul" else "over", term=by), None
+                    tensor = by if op.name == "mul" else Computed(lambda q, by: by.float().reciprocal(), (by,))
+                    yield _Reading(source, factor, [Step("times", tensor=tensor)])
                 elif number:
-                    yield source, factor * number if op.name == "mul" else factor / number, None, by
+                    yield _Reading(source, factor * number if op.name == "mul" else factor / number, folded=by)
         elif op.name in ("masked_fill", "where"):
             choices = [(args["self"], args.get("other", args.get("value")), op.name == "masked_fill")]
             choices += [(args["other"], args["self"], True)] if op.name == "where" else []
             for source, filling, inverted in choices:
-                edit = Edit("keep", factor, args.get("mask") or args["condition"], inverted)
+                mask = args.get("mask") or args["condition"]
                 if (number := constant(filling, sizes)) is None:
-                    yield source, factor, replace(edit, other=filling), None
+                    yield _Reading(source, factor, _filled_from(filling, factor, mask, inverted))
                 else:
-                    yield source, factor, replace(edit, number=factor * number), filling
+                    yield _Reading(source, factor, [Step("fill", factor * number, mask, inverted)], filling)
 
     def _product(self, term: Term, factor: float) -> Scores:
         reason = "the first product does not pair each query with each key"
@@ -136,10 +132,30 @@ class _Reader:
         scores = Scores(product, query, key, frozenset(free & self.rows), factor * alpha)
         if product.addend is None or beta == 0:  # baddbmm then reads nothing, not even NaN
             return scores.then(deduced=product.addend)
-        return scores.then(Edit("add", factor * beta, product.addend))
+        return scores.then(Step("add", factor * beta, product.addend))
 
 
 _BINARY = frozenset({"add", "sub", "mul", "div", "masked_fill", "where"})
+
+
+def symbolic_scale(number: Any, divides: bool = False) -> Step:
+    """The step that multiplies the scores by a symbolic number, or divides them. It takes that as a tensor."""
+
+    def as_tensor(q: Any, number: Any) -> Any:
+        one = q.new_ones([1] * example(q).ndim, dtype=torch.float32)
+        return one / number if divides else one * number
+
+    return Step("times", tensor=Computed(as_tensor, (number,)))
+
+
+def _filled_from(filling: Any, factor: float, mask: Term, inverted: bool) -> list[Step]:
+    """Masked scores are replaced by a tensor's elements: zeroed, and then given a bias that is zero elsewhere."""
+
+    def bias(q: Any, mask: Any, filling: Any) -> Any:
+        return torch.where(mask, filling, 0.0) if inverted else torch.where(mask, 0.0, filling)
+
+    as_it_is = Computed(lambda q, mask: mask, (mask,))  # the bias needs it, so a proof would save nothing
+    return [Step("fill", 0.0, as_it_is, inverted), Step("add", factor, Computed(bias, (mask, filling)))]
 
 
 def _varies(number: Any, term: Term) -> bool:
@@ -155,13 +171,14 @@ def _varies(number: Any, term: Term) -> bool:
 def without_own_scales(scores: Scores) -> Scores:
     """Moves numbers that multiply Q or K into the scale, which saves a pass over them."""
     while peeled := _peeled(scores.query):
-        scores = replace(scores, query=peeled[0], scale=scores.scale * peeled[1]).then(deduced=peeled[2])
+        scores = replace(scores, query=peeled.source, scale=scores.scale * peeled.factor).then(deduced=peeled.folded)
     while peeled := _peeled(scores.key):
-        scores = replace(scores, key=peeled[0], scale=scores.scale * peeled[1]).then(deduced=peeled[2])
+        scores = replace(scores, key=peeled.source, scale=scores.scale * peeled.factor).then(deduced=peeled.folded)
     return scores
 
 
-def _peeled(term: Term) -> tuple[Term, float, Any] | None:
+def _peeled(term: Term) -> _Reading | None:
+    """The term before a moderate constant multiplied it."""
     *moves, core = term.history()
     op = core.op
     bound = op.bind("self", "other") if op.name in ("mul", "div") else None
@@ -172,5 +189,5 @@ def _peeled(term: Term) -> tuple[Term, float, Any] | None:
         number = None if _varies(by, core) else constant(by, term.sizes)
         moderate = isinstance(source, Term) and number and 2**-20 < abs(number) < 2**20 and source.axes == core.axes
         if number and moderate and all(step.value.dtype == source.value.dtype for step in (*moves, core)):
-            return source, number if op.name == "mul" else 1 / number, by
+            return _Reading(source, number if op.name == "mul" else 1 / number, folded=by)
     return None
