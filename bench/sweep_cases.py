@@ -14,7 +14,7 @@ import torch
 from sweep_blocks import in_a_block
 from torch import Tensor
 from workloads import Workload
-from workloads.attention import attention
+from workloads.attention import attention, sdpa_call
 from workloads.conv1d import conv1d
 from workloads.segments import segments
 from workloads.trimul import trained, trimul
@@ -57,8 +57,14 @@ def _trimul(shape: Shape, dtype: torch.dtype, train: bool) -> Workload:
 
 
 def _attention(shape: Shape, dtype: torch.dtype, train: bool) -> Workload:
-    """Batch × heads × keys × head size, and perhaps × queries. `triangle` has a key mask and a pair bias."""
+    """Batch × heads × keys × head size, and perhaps × queries. `triangle` has a key mask and a pair bias.
+
+    `sdpa` is a call of scaled_dot_product_attention, and the next word is its mask.
+    """
     words, (batch, heads, keys, dim, *queries) = shape.words, shape.sizes
+    if "sdpa" in words:
+        form = {"queries": 1 if "decode" in words else keys, "groups": 4 if "grouped" in words else 1}
+        return sdpa_call(words[1], batch, heads, keys, dim, dtype, train=train, **form)
     mask = "causal" if "causal" in words else "keys" if {"masked", "triangle"} & {*words} else "none"
     form = {"queries": 1 if "decode" in words else next(iter(queries), None), "groups": 4 if "grouped" in words else 1}
     workload = attention(batch, heads, keys, dim, dtype, mask=mask, pair_bias="triangle" in words, train=train, **form)
@@ -152,6 +158,20 @@ _FITTED = {
         "plain-block": "1x12x197x64",
         "plain-dynamic": "2x16x2048x128 16x16x512x64 4x8x1024x64 4x16x2048x64",
         "decode-dynamic": "8x32x1024x128",
+        "sdpa-dense-train": "1x12x64x64 8x12x256x64 2x8x1024x128 2x8x2048x256",
+        "sdpa-padded-train": "8x12x512x64 4x16x1024x128",
+        "sdpa-bias-train": "4x8x128x64 2x8x1024x128",
+        "sdpa-plain-train-fp32": "2x8x128x64 4x8x1024x64 4x8x1024x128",
+        "sdpa-causal-train": "8x12x2048x64",
+        "sdpa-dense": "1x12x64x64 8x12x256x64 2x8x1024x128 2x8x2048x256",
+        "sdpa-padded": "1x12x128x64 8x12x512x64 4x16x2048x80 4x16x2048x128",
+        "sdpa-bias": "4x8x128x64 2x16x2048x128",
+        "sdpa-plain-fp32": "1x4x64x32 4x12x197x64 4x8x1024x128",
+        "sdpa-padded-fp32": "8x12x128x64",
+        "sdpa-causal": "2x32x4096x64",
+        "sdpa-padded-decode": "1x8x256x64 16x32x1024x128",
+        "sdpa-padded-decode-grouped": "1x32x4096x128",
+        "sdpa-padded-dynamic": "8x12x500x64",
     },
     "conv1d": {
         "train": "1x16x64x4x1 2x512x1536x4x1 8x2048x2048x4x1 4x512x512x15x4",

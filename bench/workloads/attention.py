@@ -1,7 +1,8 @@
-"""Attention as models write it out, with inputs on the default device."""
+"""Attention as models write it out or call it, with inputs on the default device."""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -64,6 +65,39 @@ def attention(
     least_bytes = (2 * q.nbytes + 2 * k.nbytes + sum(bias.nbytes for bias in biases)) * (3 if train else 1)
     peers: dict[str, Callable[..., Tensor]] = {"flex": _flex()} if len(biases) == 2 else {"sdpa": partial(_sdpa, model)}
     return Workload(model, (q, k, v, *biases), least_bytes, int(flops), peers)
+
+
+class SdpaCall(nn.Module):
+    def __init__(self, causal: bool) -> None:
+        super().__init__()
+        self.causal = causal
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=self.causal, enable_gqa=k.size(1) < q.size(1))
+
+
+def sdpa_call(
+    mask: str,
+    batch: int,
+    heads: int,
+    length: int,
+    dim: int,
+    dtype: torch.dtype,
+    *,
+    queries: int,
+    groups: int,
+    train: bool,
+) -> Workload:
+    """A call of SDPA on random inputs. Its masks remove little, which is the hardest case for our kernels.
+
+    `mask` is "plain", "causal", "padded" (the last sixteenth of the keys), "dense" (the same, for each query) or
+    "bias" (for each head).
+    """
+    plain = attention(batch, heads, length, dim, dtype, queries=queries, groups=groups, train=train)
+    keep = (torch.arange(length) < length - length // 16).repeat(batch, 1, queries if mask == "dense" else 1, 1)
+    masks = [keep] if mask in ("padded", "dense") else []
+    masks += [torch.randn(1, heads, queries, length, dtype=dtype, requires_grad=train)] if mask == "bias" else []
+    return replace(plain, model=SdpaCall(mask == "causal"), args=(*plain.args, *masks), peers={})
 
 
 def _sdpa(model: Attention, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:

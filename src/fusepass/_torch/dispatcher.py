@@ -64,3 +64,22 @@ def is_observed() -> bool:
 def has_lazy_values(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether one is negated or zero without its memory showing it, which only the dispatcher resolves."""
     return any(map(torch.Tensor.is_neg, tensors)) or any(map(torch.Tensor._is_zerotensor, tensors))
+
+
+def names_sdpa_backend(allowed: set[str] | None = None) -> bool:
+    """Whether the user has chosen among SDPA's backends, by the present switches or by a graph that `allowed` these.
+
+    To turn off cuDNN's alone, as many programs do, is no choice.
+    """
+    present = {backend.name for backend in torch.nn.attention._cur_sdpa_kernel_backends()}
+    return allowed not in (None, present) or not {"FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"} <= present
+
+
+def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by the schema's names, with the defaults of those that it leaves out."""
+    names = [parameter.name for parameter in schema(op).arguments]
+    return {**defaults(op), **dict(zip(names, args, strict=False)), **kwargs}
+
+
+def defaults(op: OpOverload) -> dict[str, Any]:
+    return {one.name: one.default_value for one in schema(op).arguments if one.has_default_value()}

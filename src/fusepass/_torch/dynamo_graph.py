@@ -22,6 +22,9 @@ ASSERTIONS = frozenset({
 CHECKPOINTS = frozenset({"tag_activation_checkpoint", "wrap_activation_checkpoint"})
 CUSTOM_FUNCTION = "autograd_function_apply"
 REGION = "invoke_subgraph"  # its arguments are a body, a name, and the body's inputs
+SDPA = "scaled_dot_product_attention"
+SDPA_SWITCH = "_sdpa_kernel"  # on entering `sdpa_kernel`, and on leaving it
+ENCODER_LAYER = "_transformer_encoder_layer_fwd"
 MAKE_DUAL = "_make_dual"
 TRITON_LAUNCH = "triton_kernel_wrapper_mutation"
 
@@ -33,6 +36,11 @@ def example_value(node: torch.fx.Node) -> Any:
 
 def set_example_value(node: torch.fx.Node, value: Any) -> None:
     node.meta["example_value"] = value
+
+
+def sdpa_backends(switch: torch.fx.Node) -> set[str]:
+    """The names of the backends that an `SDPA_SWITCH` allows."""
+    return {str(backend.args[0]) for backend in switch.all_input_nodes}
 
 
 def fake_mode_of(graph: torch.fx.Graph) -> Any:

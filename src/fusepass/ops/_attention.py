@@ -15,7 +15,7 @@ from fusepass._torch import fake_tensor, symbolic
 from fusepass._torch.precision import torch_precision
 from fusepass._torch.strides import dense_strides, order_of
 from fusepass.hardware import obstacle
-from fusepass.kernels.attention.spec import LONGEST, Spec, Step
+from fusepass.kernels.attention.spec import CELL, LONGEST, Spec, Step
 from fusepass.kernels.codec import changed, decode, encode
 from fusepass.ops._library import define_op, viewed_inputs
 from fusepass.ops._snapshot import snapshot
@@ -34,6 +34,8 @@ def call(
     precision: str | None,
     order: Sequence[int],
     trains: bool,
+    safe_softmax: bool = False,
+    summarized: int | None = None,
 ) -> Any:
     """Calls the op, on tensors or on a graph's proxies. `Spec` explains the settings.
 
@@ -45,8 +47,10 @@ def call(
         drawn = torch.randint_like(q.new_empty(shape, dtype=torch.int32), -(2**31), 2**31 - 1)
         drawn = snapshot(drawn) if trains else drawn  # to save memory, inductor might draw them again
         operands += drawn.narrow(-1, k.size(-2), q.size(-2)).transpose(-1, -2), drawn.narrow(-1, 0, k.size(-2))
+    if summarized is not None:
+        operands.append(_SUMMARY([steps[summarized].tensor], steps[summarized].inverted))
     outlines = tuple([step.outline() for step in steps])
-    spec = Spec(outlines, sinks is not None, bool(dropout), rounds, precision, tuple(order))
+    spec = Spec(outlines, sinks is not None, bool(dropout), rounds, precision, tuple(order), safe_softmax, summarized)
     return _ATTENTION(operands, encode(spec), *_numbers_and_limits(steps, scale, dropout))
 
 
@@ -126,6 +130,18 @@ def _fake_backward(operands: list[Tensor], encoded: str, *lists: list[Any]) -> l
     return [deltas, *gradients, *(x.new_empty(x.shape) for x in aux)]
 
 
+def _run_summary(operands: list[Tensor], inverted: bool) -> Tensor:
+    from fusepass.kernels.attention.summary import summarize
+
+    return summarize(operands, inverted)
+
+
+def _fake_summary(operands: list[Tensor], inverted: bool) -> Tensor:
+    (mask,) = operands
+    outer = [size if symbolic.hint(stride) else 1 for size, stride in zip(mask.shape[:-2], mask.stride(), strict=False)]
+    return mask.new_empty([*outer, *((size + CELL - 1) // CELL for size in mask.shape[-2:])], dtype=torch.int8)
+
+
 def _forward(ctx: Any, operands: list[Tensor], encoded: str, *lists: list[Any]) -> Tensor:
     ctx.settings = encode(_settled(encoded)), *lists  # the backward must recompute the same scores
     out, *saved = _FORWARD(operands, *ctx.settings)
@@ -163,3 +179,5 @@ _BACKWARD = define_op(
     _run_backward,
     _fake_backward,
 )
+_SUMMARY = define_op("attention_mask_summary(Tensor[] operands, bool inverted) -> Tensor", _run_summary, _fake_summary)
+_SUMMARY.is_preparation = True  # so sites that read one mask share the call

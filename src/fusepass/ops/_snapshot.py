@@ -44,3 +44,4 @@ _COPY = define_op(
     forward=lambda ctx, operands: _compact_copy(operands),
     backward=lambda ctx, dy: [dy],
 )
+_SNAPSHOT.is_preparation = True  # so sites that copy one tensor share the copy

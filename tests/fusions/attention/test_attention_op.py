@@ -126,7 +126,7 @@ def test_bf16_starts_again_when_its_unshifted_sums_leave_the_range(as_if_large, 
 
 
 def test_heads_that_share_a_bias_share_a_program(as_if_large, launched, monkeypatch):
-    monkeypatch.setattr(config, "BLOCK_MASK_FROM_KEYS", 1000)
+    monkeypatch.setattr("fusepass.kernels.attention.spec.BLOCK_MASK_FROM_SCORES", 1 << 25)
     q, k, v = (randn(5, 2, 21, 16, dtype=BF16) for _ in range(3))
     compare(q, k, v, randn(21, 21, 2, dtype=BF16).permute(2, 0, 1), bias=[-1e9 * (randn(5, 1, 1, 21) > 1).to(BF16)])
     assert launched[0][1].heads == 2
@@ -134,7 +134,7 @@ def test_heads_that_share_a_bias_share_a_program(as_if_large, launched, monkeypa
 
 @pytest.mark.parametrize("by_columns", [False, True])
 def test_a_shared_bias_is_transposed_across_ragged_tiles(as_if_large, launches, monkeypatch, by_columns):
-    monkeypatch.setattr(config, "BLOCK_MASK_FROM_KEYS", 1000)
+    monkeypatch.setattr("fusepass.kernels.attention.spec.BLOCK_MASK_FROM_SCORES", 1 << 25)
     q, k, v = (randn(4, 2, 1, length, 16, dtype=BF16) for length in (70, 67, 67))
     bias = randn(2, 1, 67, 70, dtype=BF16).mT if by_columns else randn(2, 1, 70, 80, dtype=BF16)[..., :67]
     compare(q, k, v, bias=[bias])

@@ -1,15 +1,18 @@
 """The calls and launch descriptions of attention, for the tests that all kernels share."""
 
 import itertools
+import math
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 from fusepass import ops
-from fusepass.kernels.attention import config, forward
+from fusepass.kernels.attention import config, forward, spec
 from fusepass.kernels.attention.hopper import config as hopper_config
-from fusepass.kernels.attention.spec import WIDEST
+from fusepass.kernels.attention.spec import WIDEST, Step
 from fusepass.kernels.runtime import launch_plan
+from fusepass.ops import _attention
 from helpers.attention import written_out as written_attention
 from helpers.cases import (
     ARITHMETICS,
@@ -30,7 +33,10 @@ from helpers.support import (
     GLUON,
 )
 
-_LARGE = [(config, name, 0) for name in ("BLOCK_MASK_FROM_KEYS", "PREPARE_FROM_SCORES", "SPLIT_FP16_FROM_QUERIES")]
+_LARGE = [(config, name, 0) for name in ("PREPARE_FROM_SCORES", "SPLIT_FP16_FROM_QUERIES")]
+_LARGE += [
+    (spec, name, 0) for name in ("BLOCK_MASK_FROM_SCORES", "BLOCK_MASK_FROM_KEYS", "BOOLEAN_BLOCK_MASK_FROM_KEYS")
+]
 AS_IF_LARGE = [
     *_LARGE,
     (config, "BOUND_PRODUCT_FROM_SCORES", 0),
@@ -79,7 +85,18 @@ def triangle_attention(name, rows, length, trains):
     return Scenario(f"attention {name}", *functions, tensors, trains, ON_HOPPER)
 
 
+def _sdpa(q, k, v, keep):
+    return F.scaled_dot_product_attention(q, k, v, keep)
+
+
+def _with_a_dense_mask():
+    ahead = torch.arange(131, device=DEVICE) - torch.arange(75, device=DEVICE)[:, None]
+    keep = (ahead <= 70) & (ahead > torch.tensor([-99, 0], device=DEVICE).view(2, 1, 1, 1))
+    return [*random(FP32, (2, 2, 75, 24), (2, 2, 131, 24), (2, 2, 131, 24)), keep]
+
+
 SCENARIOS = [
+    Scenario("attention by SDPA with a dense mask", _sdpa, None, _with_a_dense_mask, rules=_LARGE),
     attention("with every step", FP16, 43, 131, 24, rules=(*_LARGE, *SPLITS), **_EVERYTHING),
     attention("in a window", FP32, 35, 77, 19, value_dim=16, window=(20, 3)),
     attention("in split-fp16", FP32, 33, 70, 40, trains=False, rules=_LARGE),
@@ -96,7 +113,7 @@ if GLUON:
 
 def attend(dtype, precision, dim, queries, keys, bias_bytes, key_mask=False, **settings):
     """The biases take so many bytes for each score. An odd one is a mask."""
-    batch = max(2, config.PREPARE_FROM_SCORES // (2 * queries * keys) + 1)
+    batch = max(2, spec.BLOCK_MASK_FROM_SCORES // (2 * queries * keys) + 1)
     q, k = learned(batch, 2, queries, dim, dtype=dtype), learned(batch, 2, keys, dim, dtype=dtype)
     kinds = [FP32] * (bias_bytes // 4) + [BF16] * (bias_bytes // 2 % 2)
     biases = [learned(2, queries, keys, dtype=kind) for kind in kinds]
@@ -104,6 +121,13 @@ def attend(dtype, precision, dim, queries, keys, bias_bytes, key_mask=False, **s
     mask = torch.empty(keys, dtype=torch.bool) if key_mask else mask
     call = partial(ops.attention, q, k, k, bias=biases, mask=mask, precision=precision, **settings)
     with_and_without_gradients(call, q, *biases[:1])
+
+
+def summarized(dtype, precision, dim):
+    """A call as the pattern makes it for SDPA with a dense mask."""
+    q, steps = learned(16, 2, 1104, dim, dtype=dtype), [Step("fill", -math.inf, torch.empty(1, 1, 1104, 1104).bool())]
+    settings = {"scale": 1.0, "rounds": dtype == BF16, "precision": precision, "order": range(4), "trains": True}
+    with_and_without_gradients(partial(_attention.call, q, q, q, steps, safe_softmax=True, summarized=0, **settings), q)
 
 
 def attention_calls(dtype, precision):
@@ -114,6 +138,7 @@ def attention_calls(dtype, precision):
             call(16, 1104, bias_bytes)
         call(1104, 1104, 0)  # the unshifted softmax
         call(1104, 1104, 0, key_mask=True)
+        summarized(dtype, precision, width)
         call(1104, 528, 4)  # too few keys for a block mask, so heads share the bias
         call(1104, 1104, 0, softcap=3.0, dropout=0.1)
         call(1104, 1104, 4, softcap=3.0, dropout=0.1)
@@ -160,6 +185,7 @@ DESCRIPTIONS = {
     ),
     "fusepass_attention_block_mask": lambda launch: (picked(launch.C, "block_q", "block_k"), (len(launch.C.steps),)),
     "fusepass_attention_block_list": by_constants,
+    "fusepass_attention_mask_summary": by_constants,
     "fusepass_attention_transpose_bias": by_constants,
     "fusepass_attention_combine": lambda launch: ({"splits": launch.LENGTH}, (launch.C.value_dim,)),
 }

@@ -16,7 +16,7 @@ from fusepass.graph.refusal import require
 from fusepass.graph.trace.ir import NumberSource, Size, Trace, Value
 from fusepass.graph.trace.sharding import is_distributed
 
-_PREPARATIONS = ("reshape", "squeeze", "unsqueeze", "permute", "contiguous")
+_PREPARATIONS = ("reshape", "squeeze", "unsqueeze", "permute", "contiguous", "to")
 
 Snapshot = Callable[[Any], Any]  # copies a tensor, by an op that inductor neither drops nor repeats
 
@@ -88,7 +88,7 @@ class Replacement:
             constant = isinstance(value, Value) and not (value.storage.writes or value.storage.exposed)
             shareable = constant and not is_distributed(value.handles[0])  # type: ignore[union-attr]
             return (value, self._fusion.root.op.grad_enabled) if shareable else None
-        prepares = node.target in _PREPARATIONS or any(copy.node is node for copy in self._copies.values())
+        prepares = node.target in _PREPARATIONS or getattr(node.target, "is_preparation", False)
         if not prepares or len(node.all_input_nodes) != 1 or node in self.results:
             return None
         source = self.recipe(node.all_input_nodes[0])

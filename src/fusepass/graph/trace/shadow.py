@@ -1,6 +1,6 @@
 """Makes the shadow trace: runs Dynamo's graph once on fake tensors, and records the ATen ops behind every node.
 
-There casts are explicit, einsum, matmul and linear are all mm or bmm, and layer_norm and softmax are whole.
+There casts are explicit, einsum, matmul and linear are all mm or bmm, and layer_norm, softmax and SDPA are whole.
 """
 
 import warnings
@@ -15,7 +15,7 @@ from fusepass._torch import autograd, dispatcher, distributed, dynamo_graph, fak
 from fusepass.graph.trace.effects import reshaped_in_place, written_by, written_in_backward
 from fusepass.graph.trace.expansion import UNEVALUATED
 from fusepass.graph.trace.ir import NumberSource, Op, Storage, Trace, Value, call_name, calls
-from fusepass.graph.trace.sharding import is_boundary
+from fusepass.graph.trace.sharding import is_boundary, is_distributed
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _READS_DATA = frozenset({"item", "tolist", "_local_scalar_dense", "_assert_async"})
@@ -96,6 +96,7 @@ class _Shadow(dispatcher.TorchDispatchMode):
         self.storages: dict[int, Storage] = {}  # by storage key
         self.bodies: dict[GraphModule, set[int]] = {}  # with the storage keys that each writes
         self.written: list[torch.Tensor] = []  # by the present node
+        self.names_sdpa_backend = dispatcher.names_sdpa_backend()  # the user does, at the present node
         self.node: Node  # the present one
 
     def run(self) -> list[Trace]:
@@ -107,14 +108,21 @@ class _Shadow(dispatcher.TorchDispatchMode):
                 saved_before = len(saved)
                 self.results[node] = self._evaluate(node)
                 self._name_result(node)
-                saved_ids = map(id, _tensors(saved[saved_before:]))
-                trace.saved[node] = [self.latest[key] for key in saved_ids if key in self.latest]
+                trace.saved[node] = self._saved_values(_tensors(saved[saved_before:]))
         self._mark_live()
         traces = [trace, *self.inner_traces]
         if any(map(dynamo_graph.has_unguarded_sizes, graph.find_nodes(op="placeholder"))):
             for each in traces:
                 each.sizes_hold = False
         return traces
+
+    def _saved_values(self, saved: list[torch.Tensor]) -> list[Value]:
+        """The values that the present node has saved for its backward. SDPA may save views of its inputs."""
+        values = [self.latest[id(tensor)] for tensor in saved if id(tensor) in self.latest]
+        if saved and self.trace.ops[-1].name == dynamo_graph.SDPA:
+            storages = set(map(self._storage, saved))
+            values += [value for value in self.trace.ops[-1].inputs if value.storage in storages]
+        return values
 
     def _evaluate(self, node: Node) -> Any:
         """Gives a node's result, and records its ops. A node that cannot be run safely becomes one opaque op."""
@@ -142,6 +150,13 @@ class _Shadow(dispatcher.TorchDispatchMode):
             self._opaque(node, args[0], _tensors(args))
         if is_boundary(node):
             return self._boundary(self._call(node, args, kwargs), _tensors((args, kwargs)))
+        if name == dynamo_graph.SDPA_SWITCH:
+            self.names_sdpa_backend = dispatcher.names_sdpa_backend(dynamo_graph.sdpa_backends(node))
+        if name == dynamo_graph.SDPA and self._is_plain_call(node, _tensors((args, kwargs))):
+            return self._run_sdpa(node, args, kwargs)
+        if name == dynamo_graph.SDPA:  # an op without arguments stands for it, so that it can be reported
+            marker = self._append([])
+            marker.name, marker.live = name, True
         if node.meta.pop(UNEVALUATED, False):
             with self:
                 dynamo_graph.set_example_value(node, self._call(node, args, kwargs))
@@ -175,6 +190,23 @@ class _Shadow(dispatcher.TorchDispatchMode):
         written = written_in_backward((args, kwargs), result, first)
         return self._opaque(node, result, _tensors((args, kwargs)), written) if written else result
 
+    def _is_plain_call(self, node: Node, tensors: list[torch.Tensor]) -> bool:
+        """Whether a node can be run, and no tensor of its has a subclass, a transform or a size from data."""
+        plain = all(map(fake_tensor.is_plain, tensors)) and not symbolic.depends_on_data(tensors)
+        return plain and not is_distributed(node) and all(map(self._knows_layout, node.all_input_nodes))
+
+    def _run_sdpa(self, node: Node, args: Any, kwargs: Any) -> torch.Tensor:
+        """Records a call of scaled_dot_product_attention as one op, whichever backend torch would run."""
+        result = self._call(node, args, kwargs)
+        if node.meta.pop(UNEVALUATED, False):
+            dynamo_graph.set_example_value(node, result)
+        given = dispatcher.named_arguments(torch.ops.aten.scaled_dot_product_attention.default, args, kwargs)
+        op = self._new_op(_tensors(given))
+        op.name, op.args = dynamo_graph.SDPA, pytree.tree_map_only(torch.Tensor, self._read, given)
+        op.args |= {"names_backend": self.names_sdpa_backend, "autocast": torch.is_autocast_enabled(result.device.type)}
+        self._new_value(result, op)
+        return result
+
     def _written_by(self, node: Node) -> set[int]:
         """The keys of Dynamo's storages that an opaque node may write. A custom function's backward counts too."""
         attributes = (source.target for source in node.all_input_nodes if source.op == "get_attr")
@@ -191,7 +223,7 @@ class _Shadow(dispatcher.TorchDispatchMode):
             raise ValueError("a custom function reshapes its input in place, so Dynamo's later shapes may be wrong")
         if body not in self.bodies:
             inner = _Shadow(body, self.reshaped)
-            inner.trace.is_recomputed = True
+            inner.trace.is_recomputed, inner.names_sdpa_backend = True, self.names_sdpa_backend
             grad_enabled = name != dynamo_graph.CUSTOM_FUNCTION and torch.is_grad_enabled()
             with _modes_restored(), torch.set_grad_enabled(grad_enabled):
                 traces = inner.run()
@@ -267,10 +299,8 @@ class _Shadow(dispatcher.TorchDispatchMode):
         if dispatcher.is_composite(func) and not fake_tensor.has_subclass(types):
             with self:
                 return func.decompose(*args, **kwargs)
-        parameters = dispatcher.schema(func).arguments
-        defaults = {p.name: p.default_value for p in parameters if p.has_default_value()}
-        given = {**defaults, **dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
-        written = [p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write]
+        given = dispatcher.named_arguments(func, args, kwargs)
+        written = [p.name for p in dispatcher.schema(func).arguments if p.alias_info and p.alias_info.is_write]
         name = func.overloadpacket.__name__
         bound = pytree.tree_map(lambda leaf: self._read(leaf) if isinstance(leaf, torch.Tensor) else leaf, given)
         targets = _tensors([given.get(parameter) for parameter in written])
@@ -279,7 +309,7 @@ class _Shadow(dispatcher.TorchDispatchMode):
         if not written and not _tensors(result):
             return result
         op = self._new_op([] if name in _FROM_METADATA else _tensors(given))
-        op.args, op.defaults, op.communicates = bound, defaults, "c10d" in func.namespace
+        op.args, op.defaults, op.communicates = bound, dispatcher.defaults(func), "c10d" in func.namespace
         if name == "lift_fresh":
             op.args["number"] = fake_tensor.known_number(args[0])
         if func.namespace == "aten" and written in ([], ["self"]):

@@ -1,7 +1,8 @@
 """Which of a call's masks let a kernel skip blocks, and the two kernels that list those blocks for a data mask.
 
 The block mask is [..., query blocks, key blocks], and says whether each tile is clear, an edge, or removed.
-A block list is one program's row of it, sorted into the runs of `key_loop.py`.
+A block list is one program's row of it, sorted into the runs of `key_loop.py`. A mask that has a summary is not read
+for either: the lists take in its summary.
 """
 
 import math
@@ -12,11 +13,13 @@ import triton
 import triton.language as tl
 
 from fusepass.kernels.attention.call import Axes, Call, View
-from fusepass.kernels.attention.config import Config, StaticStep, block_mask_pays
+from fusepass.kernels.attention.config import Config, StaticStep
 from fusepass.kernels.attention.lifting import Lift
 from fusepass.kernels.attention.scores import aux_at, load_operands
-from fusepass.kernels.attention.spec import BELOW_ANY_PRODUCT, MASKED_OUT, MASKS
-from fusepass.kernels.attention.tiles import coordinates, matrix, positions
+from fusepass.kernels.attention.spec import MASKED_OUT, MASKS
+from fusepass.kernels.attention.summary import KEEPS, TOUCHES, bits_of, cut_of
+from fusepass.kernels.attention.tiles import coordinates, coordinates_in, matrix, positions
+from fusepass.kernels.runtime.launcher import unspecialized
 
 _CLEAR, _EDGE, _REMOVED = map(tl.constexpr, range(3))
 _AT_ONCE = tl.constexpr(128)  # blocks that one warp sorts into runs
@@ -41,8 +44,7 @@ class Skipping:
 
     def _choose_cut(self) -> float:
         """The highest value by which a bias masks a key out. One above fp32's lowest costs a pass over Q and K."""
-        in_fp16 = any(self._steps[n].tensor.dtype == torch.float16 for n in self._biases)
-        cut = MASKED_OUT if in_fp16 else BELOW_ANY_PRODUCT
+        cut = max(map(cut_of, (torch.float32, *(self._steps[n].tensor.dtype for n in self._biases))))
         return cut if all(Lift(self._call, n, cut).can_be_ruled_out for n in self._biases) else -math.inf
 
     def _lift(self, n: int) -> Lift:
@@ -71,15 +73,15 @@ class Skipping:
         return [max(sizes) for sizes in zip(*(self._steps[n].tensor.distinct for n in steps), strict=True)]
 
     def _worth_a_block_mask(self) -> list[int]:
-        """Every mask that varies along the keys, and such biases as keep the block mask small."""
+        """Every mask that varies along the keys, and such biases as all heads share and keep the block mask small."""
         call, steps = self._call, self._steps
-        if not block_mask_pays(call.keys, call.scores):
+        if not call.block_mask_pays:
             return []
         chosen: list[int] = []
         candidates = [n for n in self._removers if steps[n].tensor and steps[n].tensor.strides[-1]]
         for n in sorted(candidates, key=lambda n: (n in self._biases, self._heads(n), math.prod(self._joint_shape(n)))):
             is_small = 2 * math.prod(self._joint_shape(*chosen, n)) <= call.scores
-            if n not in self._biases or (is_small and not (chosen and self._heads(n) > 1)):
+            if n not in self._biases or (is_small and self._heads(n) == 1):
                 chosen.append(n)
         # A list slows a wide head's loop over the queries by a quarter, and a key mask tells it nothing about those.
         is_flat = not any(steps[n].tensor.strides[-2] for n in chosen)
@@ -104,6 +106,9 @@ class Skipping:
         every_row_has_a_key = lower <= min(upper, call.keys - call.queries) and upper >= 0
         deciding = [self._steps[n] for n in self._removers if n in self.banded or self._steps[n].kind == "fill"]
         certain = every_row_has_a_key and all(step.number == -math.inf for step in deciding)
+        absolute = all(self._steps[n].kind in MASKS and self._steps[n].number == -math.inf for n in self._removers)
+        if call.spec.safe_softmax and absolute:  # a row without a key then gives zeros, whatever was removed
+            return False
         return bool(self.block_masked or (self.banded and not certain))
 
     def in_a_clear_block(self, steps: list[StaticStep]) -> list[StaticStep]:
@@ -118,6 +123,15 @@ class Skipping:
                 left.append(step)
         return left
 
+    @property
+    def _summarized(self) -> int | None:
+        """The block-masked step whose summary says what a pass over its tensor would."""
+        n = self._call.spec.summarized
+        if n is None or n not in self.block_masked:
+            return None
+        step = self._steps[n]
+        return n if step.kind in MASKS or (step.number == 1 and cut_of(step.tensor.dtype) == self._cut) else None
+
     def block_lists(self, config: Config) -> View:
         """Launches the kernels that list each program's blocks. Heads that share the masks share the lists."""
         call, plan = self._call, self._call.plan
@@ -127,18 +141,28 @@ class Skipping:
         columns = triton.cdiv(call.keys, config.block_k)
         length, block = (call.keys, config.block_k) if self.over_keys else (call.queries, config.block_q)
         owners, total = rows if self.over_keys else columns, triton.cdiv(length, block)
-        table = View.of(plan.empty((*outer, rows, columns), torch.int8))
+        summarized = self._summarized
+        unsummarized = [n for n in self.block_masked if n != summarized]
+        read = [call.static_step(n) for n in unsummarized]
+        read += [replace(call.static_step(n), aux=-1) for n in self.banded if n not in unsummarized]
+        table = View.of(plan.empty((*outer, rows, columns), torch.int8)) if read else None
+        summary = None if summarized is None else call.summary
         lists = View.of(plan.empty((*outer, owners, 2 + total), torch.int32))
-        axes = Axes(outer, (table, lists, *(self._steps[n].tensor for n in self.block_masked)))
-        read = [call.static_step(n) for n in self.block_masked]
-        read += [replace(call.static_step(n), aux=-1) for n in self.banded if n not in self.block_masked]
+        tensors = table, summary, lists, *(self._steps[n].tensor for n in self.block_masked)
+        axes = Axes(outer, list(filter(None, tensors)))
         config = replace(config.without_loop(), rank=len(axes.sizes), steps=tuple(read))
 
-        args = axes.unspecialized_argument(table), call.info(axes, self.band), rows, columns, self._cut, config
-        plan.launch(fusepass_attention_block_mask, (axes.count * rows * columns,), *args, num_warps=1 if flat else 4)
-        tensors = map(axes.unspecialized_argument, (table if self.over_keys else table.transposed(-2, -1), lists))
-        sizes = axes.sizes, owners, length // block, total
-        plan.launch(fusepass_attention_block_list, (axes.count * owners,), *tensors, *sizes, config, num_warps=1)
+        if table:
+            args = axes.unspecialized_argument(table), call.info(axes, self.band), rows, columns, self._cut, config
+            grid = (axes.count * rows * columns,)
+            plan.launch(fusepass_attention_block_mask, grid, *args, num_warps=1 if flat else 4)
+        if not self.over_keys:
+            table, summary = (view and view.transposed(-2, -1) for view in (table, summary))
+        cells = unspecialized(summary.shape[-2:]) if summary else None
+        views = (view and axes.unspecialized_argument(view) for view in (table, summary, lists))
+        sizes = cells, axes.sizes, owners, length // block, total
+        blocks = (config.block_q, config.block_k)[:: 1 if self.over_keys else -1]
+        plan.launch(fusepass_attention_block_list, (axes.count * owners,), *views, *sizes, *blocks, num_warps=1)
         return lists
 
 
@@ -174,32 +198,41 @@ def fusepass_attention_block_mask(table, info, rows, columns, cut, C: tl.constex
 
 
 @triton.jit
-def _flags(kinds, stride, block, whole, total):
-    """Which of these blocks are clear, and which are not removed."""
-    kind = tl.load(kinds + block.to(tl.int64) * stride, block < total, _REMOVED)
-    return ((kind == _CLEAR) & (block < whole)).to(tl.int32), (kind != _REMOVED).to(tl.int32)
+def _flags(table, summary, cells, at, own, block, whole, total, OWN: tl.constexpr, OTHER: tl.constexpr):
+    """Which of these blocks are clear, and which are not removed, by the block mask and by the summary."""
+    clear, kept = block < whole, block < total
+    if table is not None:
+        base, own_stride, other_stride = matrix(table, at, 1)
+        kind = tl.load(base + own * own_stride + block.to(tl.int64) * other_stride, kept, _REMOVED)
+        clear, kept = clear & (kind == _CLEAR), kind != _REMOVED
+    if summary is not None:
+        bits = bits_of(summary, at, cells, own, block, OWN, OTHER)
+        clear, kept = clear & (bits & TOUCHES == 0), kept & (bits & KEEPS != 0)
+    return clear.to(tl.int32), kept.to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["owners", "whole", "total"])
-def fusepass_attention_block_list(table, lists, sizes, owners, whole, total, C: tl.constexpr):
+def fusepass_attention_block_list(
+    table, summary, lists, cells, sizes, owners, whole, total, OWN: tl.constexpr, OTHER: tl.constexpr
+):
     """Writes one program's list from its row of the block mask: where two runs end, then the blocks.
 
-    It has `total` blocks, of which `whole` are not ragged.
+    It has `total` blocks of `OTHER` positions, of which `whole` are not ragged. `table` or `summary` may be None.
     """
-    own, at = (tl.program_id(0) % owners).to(tl.int64), coordinates(tl.program_id(0) // owners, sizes, C)
-    kinds, own_stride, other_stride = matrix(table, at, 1)
+    own = (tl.program_id(0) % owners).to(tl.int64)
+    at = coordinates_in(tl.program_id(0) // owners, sizes, len(sizes))
     base, stride, _ = matrix(lists, at, 1)
-    entries, kinds = base + own * stride, kinds + own * own_stride
+    entries = base + own * stride
     clear_end, kept_end = 0, 0
     for first in range(0, total, _AT_ONCE):
-        clear, kept = _flags(kinds, other_stride, first + tl.arange(0, _AT_ONCE), whole, total)
+        clear, kept = _flags(table, summary, cells, at, own, first + tl.arange(0, _AT_ONCE), whole, total, OWN, OTHER)
         clear_end, kept_end = clear_end + tl.sum(clear), kept_end + tl.sum(kept)
     tl.store(entries, clear_end)
     tl.store(entries + 1, kept_end)
     clear_done, kept_done = 0, 0
     for first in range(0, total, _AT_ONCE):
         block = first + tl.arange(0, _AT_ONCE)
-        clear, kept = _flags(kinds, other_stride, block, whole, total)
+        clear, kept = _flags(table, summary, cells, at, own, block, whole, total, OWN, OTHER)
         clear_before, kept_before = clear_done + tl.cumsum(clear, 0) - clear, kept_done + tl.cumsum(kept, 0) - kept
         place = tl.where(kept != 0, clear_end + kept_before - clear_before, kept_end + block - kept_before)
         tl.store(entries + 2 + tl.where(clear != 0, clear_before, place), block, block < total)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fusepass._torch.strides import dense_strides
-from fusepass.kernels.attention.config import StaticStep, Tiles, Work, block_mask_pays, choose_tiles, padded
+from fusepass.kernels.attention.config import StaticStep, Tiles, Work, choose_tiles, padded
 from fusepass.kernels.attention.scores import Aux, CallInfo, Scales, StepValues
-from fusepass.kernels.attention.spec import MASKED_OUT, MASKS, Spec
+from fusepass.kernels.attention.spec import MASKED_OUT, MASKS, Spec, block_mask_pays
 from fusepass.kernels.attention.tiles import SPLIT_FP16_SCALE
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan
 from fusepass.kernels.runtime.launcher import aligned_together, unspecialized
@@ -140,6 +140,7 @@ class Call:
         self.plan, self.spec = plan, spec
         self.scale, self.dropout_rate, *step_numbers = numbers
         self.q, self.k, self.v, *aux = map(View.of, buffers)
+        self.summary = None if spec.summarized is None else aux.pop()
         self.dtype, self.keys = self.q.dtype, self.k.shape[-2]
         limits = [min(max(limit, -self.queries), self.keys) for limit in limits]
         self.steps = []
@@ -165,6 +166,10 @@ class Call:
     @property
     def scores(self) -> int:
         return math.prod(self.outer) * self.queries * self.keys
+
+    @property
+    def block_mask_pays(self) -> bool:
+        return block_mask_pays(self.keys, self.scores, any(step.kind not in MASKS for step in self.steps))
 
     @property
     def width(self) -> int:
@@ -231,7 +236,7 @@ class Call:
             queries=self.queries,
             keys=self.keys,
             light=len(self.steps) <= 2 and not self.spec.dropout,
-            masks_keys=varies_along_keys and block_mask_pays(self.keys, self.scores),
+            masks_keys=varies_along_keys and self.block_mask_pays,
             tall=self.tall,
         )
 

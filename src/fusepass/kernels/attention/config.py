@@ -14,7 +14,6 @@ import triton.language as tl
 from fusepass.kernels.attention.spec import MASKS
 
 # Below these an extra launch costs more than it can save.
-BLOCK_MASK_FROM_KEYS = 1024
 PREPARE_FROM_SCORES = 1 << 24
 BOUND_PRODUCT_FROM_SCORES = 1 << 26  # an estimate: half of the key loop then outlasts the launches in `lifting.py`
 SPLIT_FP16_FROM_QUERIES = 256  # that read each block of K and V
@@ -69,6 +68,7 @@ class Config:
     late_scale: bool  # the scale waits until the softmax's exponent
     rounds: bool  # the model holds its scores in half precision
     has_sinks: bool
+    safe_softmax: bool
     dropout: bool
     banded: bool  # bands decide which blocks are skipped
     listed: bool  # a block mask does
@@ -164,7 +164,7 @@ _TABLE: dict[tuple[str, str], Sequence[tuple[int, ...]]] = {
     ("bwd_dbias", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
 }
 _HALF_WITH_A_BIAS: Sequence[Any] = [(64, 64, 4, 3, 168, 2), (64, 64, 4, 3, 128), (128, 64, 8, 2, 128), (128, 32, 8, 2)]
-_HALF_WITH_A_KEY_MASK = {  # by kernel and width
+_HALF_WITH_A_MASK = {  # by kernel and width
     ("fwd", 128): Tiles(128, 64, 8, 2, 128),
     ("bwd_dq", 128): Tiles(64, 64, 4, 2),
     ("bwd_dq", 256): Tiles(128, 32, 8, 2),
@@ -184,8 +184,8 @@ def choose_tiles(work: Work, capability: int) -> Tiles:
     chosen = Tiles(*row[max(work.width.bit_length() - 6, 0)])
     if work.tall:
         chosen = Tiles(128, 64, 8, 3, 128)
-    if work.masks_keys and work.arithmetic == "half" and not work.tile_bytes:
-        chosen = _HALF_WITH_A_KEY_MASK.get((work.kernel, work.width), chosen)
+    if work.masks_keys and work.arithmetic == "half" and work.tile_bytes <= 1:
+        chosen = _HALF_WITH_A_MASK.get((work.kernel, work.width), chosen)
     if work.kernel == "fwd" and work.queries <= 16 and work.keys > 32:  # decoding
         chosen = Tiles(16, 32, 2, 3)
     if not work.light or capability != 90 or (work.arithmetic == "split_fp16" and work.tile_bytes):
@@ -225,10 +225,6 @@ def _smaller(tiles: Tiles) -> Tiles | None:
 def preparing_pays(scores: int, bounds_product: bool = False) -> bool:
     """Whether a call is large enough for a launch that only speeds up the next one."""
     return scores >= (BOUND_PRODUCT_FROM_SCORES if bounds_product else PREPARE_FROM_SCORES)
-
-
-def block_mask_pays(keys: int, scores: int) -> bool:
-    return keys >= BLOCK_MASK_FROM_KEYS and preparing_pays(scores)
 
 
 def split_fp16_pays(readers: int, scores: int) -> bool:

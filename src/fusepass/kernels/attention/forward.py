@@ -275,6 +275,7 @@ def _finish(state, at, info, i, out, out_fp32, stats, C: tl.constexpr):
         store_rows(matrix(out_fp32, at, C.unit), first + i, first + queries, total * factor, C.value_dim, C)
         _store_stats(stats, at, first + i, i < queries, row_max, row_sum)
     else:
+        row_sum = scores.divisor(row_sum, C)
         total *= (factor / row_sum)[:, None]
         store_rows(matrix(out, at, C.unit), i, queries, total, C.value_dim, C)
         if C.saves:
@@ -345,5 +346,5 @@ def fusepass_attention_combine(
     row_sum = tl.load(base + stride + rows, split_index < splits, 0.0)
     rescale = tl.exp2((row_max - finite(tl.max(row_max))) * exponent)
     total = load_rows(matrix(totals, at, C.unit), rows, splits * queries, C.value_dim, True, C)
-    result = tl.sum(total * rescale[:, None], 0, keep_dims=True) / tl.sum(row_sum * rescale)
+    result = tl.sum(total * rescale[:, None], 0, keep_dims=True) / scores.divisor(tl.sum(row_sum * rescale), C)
     store_rows(matrix(out, at, C.unit), positions(query, 1, C), queries, result, C.value_dim, C)

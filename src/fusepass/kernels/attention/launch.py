@@ -94,6 +94,7 @@ def _config(
         late_scale=call.may_scale_late(split_fp16),
         rounds=spec.rounds and call.dtype != torch.float32,
         has_sinks=spec.sinks,
+        safe_softmax=spec.safe_softmax,
         dropout=spec.dropout,
         banded=bool(skipping.banded),
         listed=bool(skipping.block_masked),

@@ -260,6 +260,14 @@ def finite(row_max):
 
 
 @triton.jit
+def divisor(row_sum, C: tl.constexpr):
+    """What a row's total is divided by. A safe softmax takes 1 for a row without a key, whose weights are all 0."""
+    if C.safe_softmax:
+        row_sum += (row_sum == 0).to(tl.float32)
+    return row_sum
+
+
+@triton.jit
 def shifted_exp(s, shift, scales, C: tl.constexpr):
     """exp(s − shift). Half-precision scores can afford one fma, which is off by the rounding of shift · log₂e.
 

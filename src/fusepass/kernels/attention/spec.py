@@ -1,8 +1,8 @@
 """What one attention call computes, apart from its tensors and numbers. The op and the kernels share it.
 
 Tensors come in this order: q, k, v, one for each step that has one, the sinks, and dropout's random numbers for the
-queries and for the keys. All have the same rank, and broadcast. The numbers are the scale, the dropout rate and one for
-each step. The limits are a lower and an upper one for each step.
+queries and for the keys. All have the same rank, and broadcast. A mask's summary comes last. The numbers are the scale,
+the dropout rate and one for each step. The limits are a lower and an upper one for each step.
 """
 
 from __future__ import annotations
@@ -15,9 +15,19 @@ import torch
 WIDEST = 256  # channels in a head
 UNLIMITED = 2**30  # as a limit of a band
 LONGEST = UNLIMITED - 1  # queries or keys: a position plus a band's limit is a 32-bit number
+# Below these, the launches that find a mask's blocks cost more than skipping can save. Measured on an H100.
+BLOCK_MASK_FROM_SCORES = 1 << 25
+BLOCK_MASK_FROM_KEYS = 1024
+BOOLEAN_BLOCK_MASK_FROM_KEYS = 384  # where no bias is read too, whose tiles several heads could otherwise share
+CELL = 32  # queries and keys for one entry of a summary
 MASKS = ("fill", "penalty")
 MASKED_OUT = -6e4  # a score that gets this or less is masked out; fp16's lowest number is just beyond it
 BELOW_ANY_PRODUCT = -3e38  # as are the lowest numbers of bf16 and fp32: only an overflowing Q Kᵀ makes up for it
+
+
+def block_mask_pays(keys: int, scores: int, has_bias: bool) -> bool:
+    least_keys = BLOCK_MASK_FROM_KEYS if has_bias else BOOLEAN_BLOCK_MASK_FROM_KEYS
+    return keys >= least_keys and scores >= BLOCK_MASK_FROM_SCORES
 
 
 def acts_as_minus_infinity(kind: str, number: float, score_dtype: torch.dtype) -> bool:
@@ -63,3 +73,5 @@ class Spec:
     rounds: bool  # the model rounds its scores to the dtype of q after each step, so we may too
     precision: str | None  # for fp32; None follows torch's setting
     order: tuple[int, ...]  # the axes of the result, from the slowest in memory
+    safe_softmax: bool = False  # as in SDPA, a row whose scores are all −inf gives zeros, and not NaN
+    summarized: int | None = None  # the step whose tensor has a summary, which `summary.py` makes

@@ -26,8 +26,14 @@ class Matrix(NamedTuple):
 @triton.jit
 def coordinates(outer, sizes, C: tl.constexpr):
     """The coordinates of the matrix that has the number `outer`."""
+    return coordinates_in(outer, sizes, C.rank)
+
+
+@triton.jit
+def coordinates_in(outer, sizes, RANK: tl.constexpr):
+    """As `coordinates`, for a kernel without a config."""
     at = ()
-    for axis in tl.static_range(tl.constexpr(C.rank - 1), 0, -1):
+    for axis in tl.static_range(tl.constexpr(RANK - 1), 0, -1):
         at = ((outer % sizes[axis]).to(tl.int64),) + at
         outer = outer // sizes[axis]
     return (outer.to(tl.int64),) + at

@@ -3,37 +3,56 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from fusepass._torch.dynamo_graph import SDPA
 from fusepass.graph.match.fusion import Context, Fusion, Pattern
 from fusepass.graph.match.queries import CONTRACTIONS, downstream, last_copy
-from fusepass.graph.refusal import Superseded
+from fusepass.graph.refusal import Refusal, Superseded
+from fusepass.graph.trace.expansion import EXPANDED
 from fusepass.graph.trace.ir import Op, Value
 from fusepass.patterns.attention import profitability
 from fusepass.patterns.attention.barrier import find_pattern_barrier
-from fusepass.patterns.attention.match.masks import with_proved_masks
-from fusepass.patterns.attention.match.written_out import find_softmax, read_attention
+from fusepass.patterns.attention.match import Attention
+from fusepass.patterns.attention.match.sdpa import read_call
+from fusepass.patterns.attention.match.written_out import find_softmax, read_written_out
 from fusepass.patterns.attention.replacement import on_our_kernels, on_sdpa
 
-_MODULE = "multi_head_attention_forward"
+_WHOLE = {SDPA, *EXPANDED}  # calls that hold both products and the softmax
 
 
 def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
-    if found := find_softmax(anchor):
+    """The last attempt takes every tensor as the model hands it over, so less can stand in its way."""
+    read: Callable[[Value, bool], Attention]
+    if anchor.name == SDPA and not anchor.outputs:
+        yield _refuse_tensors
+        return
+    if anchor.name == SDPA:
+        read = read_call
+    elif found := find_softmax(anchor):
         _, side = found
-        result = next(downstream(anchor.outputs[0], (), 0), anchor.outputs[0])
-        yield partial(_ours, last_copy(result), side, context)
-        yield partial(_sdpa, last_copy(result), side, context)
-        # The last attempt takes every tensor as the model hands it over, so less can stand in its way.
-        yield lambda: on_our_kernels(read_attention(result, side, folds_scales=False), context)
+        read = partial(read_written_out, side)
+    else:
+        return
+    result = next(downstream(anchor.outputs[0], (), 0), anchor.outputs[0])
+    yield lambda: _ours(read(last_copy(result), True), context, may_yield_to_sdpa=True)
+    yield lambda: _sdpa(read(last_copy(result), True), context)
+    yield lambda: _ours(read(result, False), context, may_yield_to_sdpa=False)
 
 
-def _ours(root: Value, side: int, context: Context) -> Fusion:
-    attention = with_proved_masks(read_attention(root, side, folds_scales=True))
-    return on_our_kernels(attention, context, Superseded() if profitability.suits_sdpa(attention, context) else None)
+def _refuse_tensors() -> Fusion:
+    raise Refusal("SDPA gets a nested, distributed or transformed tensor, a subclass, or a size that depends on data")
 
 
-def _sdpa(root: Value, side: int, context: Context) -> Fusion:
-    attention = with_proved_masks(read_attention(root, side, folds_scales=True))
-    if not profitability.suits_sdpa(attention, context):
+def _ours(attention: Attention, context: Context, may_yield_to_sdpa: bool) -> Fusion:
+    unless_ahead = profitability.why_the_call_stays(attention) if attention.is_call and not context.force else None
+    if may_yield_to_sdpa and not unless_ahead and profitability.suits_sdpa(attention, context):
+        unless_ahead = Superseded()
+    return on_our_kernels(attention, context, unless_ahead)
+
+
+def _sdpa(attention: Attention, context: Context) -> Fusion:
+    """A call of the model's is replaced by another only if that saves it a mask, or the math backend."""
+    is_as_good = attention.is_call and profitability.why_the_call_stays(attention)
+    if is_as_good or not profitability.suits_sdpa(attention, context):
         raise Superseded
     return on_sdpa(attention)
 
@@ -41,10 +60,10 @@ def _sdpa(root: Value, side: int, context: Context) -> Fusion:
 PATTERN = Pattern(
     name="attention",
     needs=(
-        frozenset({"einsum", "matmul", "bmm", "mm", "__matmul__", "linalg_matmul", "tensordot", _MODULE}),
-        frozenset({"softmax", "_softmax", "special_softmax", "softmin", "exp", "exp_", _MODULE}),
+        frozenset({"einsum", "matmul", "bmm", "mm", "__matmul__", "linalg_matmul", "tensordot", *_WHOLE}),
+        frozenset({"softmax", "_softmax", "special_softmax", "softmin", "exp", "exp_", *_WHOLE}),
     ),
-    anchors=CONTRACTIONS,
+    anchors=CONTRACTIONS | {SDPA},
     attempts=_attempts,
     has_hopper_kernels=True,
     find_pattern_barrier=find_pattern_barrier,

@@ -7,6 +7,7 @@ that is plain softmax(scale · Q Kᵀ) V.
 
 import itertools
 
+from fusepass.graph.match.queries import CONTRACTIONS
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal
 from fusepass.graph.trace.ir import Op
@@ -15,7 +16,7 @@ from fusepass.patterns.attention.match.written_out import Chain, find_softmax, r
 
 def find_pattern_barrier(anchor: Op) -> Op | None:
     """The op of a declined chain that gets a pattern barrier, unless inductor's rewrite would get it right."""
-    found = find_softmax(anchor)
+    found = find_softmax(anchor) if anchor.name in CONTRACTIONS else None
     if found is None or found[0].node is anchor.node:
         return None
     softmax, side = found

@@ -9,9 +9,11 @@ from torch.nn.attention import SDPBackend
 from fusepass._torch import pytree, symbolic
 from fusepass.graph.match.equivalence import same
 from fusepass.graph.match.fusion import Context
-from fusepass.graph.match.indices import extent
+from fusepass.graph.match.indices import extent, indices
 from fusepass.graph.match.profitability import Rule, at_least, threshold_fields
 from fusepass.graph.match.terms import Term
+from fusepass.graph.refusal import Refusal, require
+from fusepass.kernels.attention.spec import MASKS, block_mask_pays
 from fusepass.patterns.attention.match import Attention
 from fusepass.patterns.attention.sdpa_backends import Call, as_call, chosen_backend, is_right
 
@@ -23,6 +25,7 @@ _WIDE_DECODING = 1 << 13  # likewise for one query, in float32
 _LONG_BAND = 2048  # keys, from which a band halves the work
 _MOST_BYTES = 1 << 34  # of the scores. Inductor keeps three such tensors, which few GPUs can
 
+_FP32_CALL_SCORES = 1 << 22  # below which an unmasked call in float32 waits for the host, and our launch is dearer
 # Below these, our portable kernels and their cheaper launch are level with cuDNN's or ahead.
 _WIDTHS = range(40, 257, 8)
 _LEAST_LENGTH = 192
@@ -38,7 +41,9 @@ def threshold(attention: Attention, precision: str | None) -> dict[str, Any]:
     `precision` is None if SDPA is to run, whose wide heads do not spill. These rules compare with stored scores.
     Where inductor calls SDPA instead, `suits_sdpa` chooses the faster kernel.
     """
-    if attention.inductor_calls_sdpa:
+    if attention.is_call and not _takes_the_math_backend(attention):
+        return _threshold_of_a_call(attention)
+    if attention.inductor_calls_sdpa and not attention.is_call:
         return {}
     *_, queries, keys = sizes = list(map(extent, attention.axes))
     scores, trains, dtype = math.prod(sizes), attention.trains, attention.computed
@@ -60,6 +65,16 @@ def threshold(attention: Attention, precision: str | None) -> dict[str, Any]:
         f"{'training' if trains else 'inference'} with {str(dtype).removeprefix('torch.')} heads of {dim} channels"
     )
     return threshold_fields(subject, rules, saves_memory=scores >= most)
+
+
+def _threshold_of_a_call(attention: Attention) -> dict[str, Any]:
+    """The same for a call that would run a fused kernel of torch's. One with a mask pays at any size."""
+    if attention.computed != torch.float32:
+        return {}
+    if attention.trains or attention.replaces[0].args["attn_mask"]:
+        return {}
+    scores = math.prod(map(extent, attention.axes))
+    return threshold_fields("a call of SDPA in float32 without a mask", [at_least(scores, _FP32_CALL_SCORES, "scores")])
 
 
 def _fills_the_gpu(attention: Attention, scores: Any, queries: Any, keys: Any, width: int, head_bytes: int) -> Rule:
@@ -136,3 +151,47 @@ def _is_large(sizes: list[Any], dim: int, trains: bool, grouped: bool, unshifted
     least = _LEAST_LENGTH if dim <= 64 else min(_LEAST_LENGTH, _LEAST_FOR_WIDE_HEADS)
     long = reaches(keys, least) and (trains or reaches(queries, least))
     return long and reaches(math.prod(sizes), _LEAST_SCORES)
+
+
+def precision_of(attention: Attention, context: Context) -> str:
+    """For float32. SDPA's fused kernel has fp32 accuracy at any setting, and only its math backend follows torch's."""
+    return "highest" if attention.is_call and not _takes_the_math_backend(attention) else context.precision
+
+
+def _takes_the_math_backend(attention: Attention) -> bool:
+    """Whether a call's ranks or batches leave SDPA no fused kernel. Three axes do so only before torch 2.14."""
+    q, k, v = (term.value.shape for term in (attention.query, attention.key, attention.value))
+    ranks = (3, 4) if torch.__version__ >= "2.14" else (4,)
+    return not (len(q) == len(k) == len(v) and len(q) in ranks and same(q[:-3], k[:-3]) and same(q[:-3], v[:-3]))
+
+
+def why_the_call_stays(attention: Attention) -> Refusal | None:
+    """Raises if torch's own kernel is to keep a call. Gives the refusal if that depends on our Hopper kernels."""
+    (call,), device = attention.replaces, attention.root.value.device
+    if _takes_the_math_backend(attention):
+        return None
+    dim = max(symbolic.hint(extent(axis)) for axis in (attention.dim, attention.channels))
+    spills = attention.computed == torch.float32 and dim * 4 > _WIDEST_BYTES
+    require(
+        not spills, "torch's own kernel takes it, since float32 heads of over 128 channels spill from our registers"
+    )
+    if call.args["attn_mask"]:
+        return None
+    require(not is_unmeasured(device), "torch's own kernel takes it, and ours have not been timed on this GPU")
+    return None if attention.computed == torch.float32 else Refusal("torch's own kernel is level with ours, or ahead")
+
+
+def step_to_summarize(attention: Attention) -> int | None:
+    """The step whose tensor is likely a mask with an element for each query and key, if skipping its blocks may pay."""
+    *_, queries, keys = attention.axes
+    sizes = [symbolic.hint(extent(axis)) for axis in attention.axes]
+    has_bias = any(step.kind not in MASKS for step in attention.steps)
+    if not (queries and block_mask_pays(sizes[-1], math.prod(sizes), has_bias)):
+        return None
+    for n, step in enumerate(attention.steps):
+        if isinstance(step.tensor, Term) and step.kind in (*MASKS, "add") and not step.tensor.value.requires_grad:
+            held = set(step.tensor.core().indices)
+            shared = step.kind in MASKS or not held >= set(attention.outer[-1:])  # a bias for each head is no mask
+            if shared and held >= set(indices((*queries, *keys))):
+                return n
+    return None

@@ -18,7 +18,7 @@ from fusepass.kernels.attention.spec import LONGEST, UNLIMITED, WIDEST, Step
 from fusepass.ops import _attention as ops
 from fusepass.ops._sdpa import with_cudnn_safe_gradient
 from fusepass.patterns.attention.match import Attention, Computed
-from fusepass.patterns.attention.profitability import threshold
+from fusepass.patterns.attention.profitability import precision_of, step_to_summarize, threshold
 from fusepass.patterns.attention.sdpa_backends import head_axes
 
 _WORDS = {"add": "bias", "hold": "bias", "times": "tensor scale", "cap": "soft cap"}
@@ -54,8 +54,10 @@ def on_our_kernels(attention: Attention, context: Context, unless_ahead: Refusal
         "sinks": attention.sinks and Operand(attention.sinks, (*outer, queries, ()), broadcasts=True),
     }
     order = memory_order(attention.root, axes)
-    function = partial(_call_op, attention, order, context.precision, unless_ahead)
-    return _fusion(attention, "Triton", context.precision, axes=axes, function=function, operands=operands)
+    function = partial(_call_op, attention, order, precision_of(attention, context), unless_ahead)
+    return _fusion(
+        attention, "Triton", precision_of(attention, context), axes=axes, function=function, operands=operands
+    )
 
 
 def on_sdpa(attention: Attention) -> Fusion:
@@ -109,6 +111,7 @@ def _call_op(
     matrices = math.prod(max(map(symbolic.hint, sizes)) for sizes in zip(*(x.shape[:-2] for x in fakes), strict=True))
     steps = [_with_tensor(step, tensors[0], matrices) for step in operands["steps"]]
     settings |= {"sinks": operands["sinks"], "dropout": attention.dropout, "precision": precision}
+    settings |= {"safe_softmax": attention.is_call, "summarized": step_to_summarize(attention)}
     result = ops.call(q, k, v, steps, trains=attention.trains, **settings)
     return result if attention.root.value.dtype == attention.computed else result.to(attention.root.value.dtype)
 

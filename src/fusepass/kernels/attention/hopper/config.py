@@ -36,6 +36,7 @@ class Config:
     part_name: str = ""
     causal: bool = False
     rounds: bool = False  # the model holds its scores in half precision
+    safe_softmax: bool = False
     ragged: bool = False  # the blocks do not divide the loop's length
     split_fp16: bool = False
     pair_blocks: int = 0  # for which the pair bias has room
@@ -295,6 +296,7 @@ def _select(
         part_name="bfloat16" if call.dtype == torch.bfloat16 else "float16",
         causal=causal,
         rounds=call.spec.rounds and not split_fp16,
+        safe_softmax=call.spec.safe_softmax,
         ragged=loop_length % entry.tiles.block != 0 and not (causal and over_keys),  # the mask ends at the last key
         pair_blocks=PAIR_LENGTH // entry.tiles.block if pair_bias else 0,
         key_bias=key_bias is not None,

@@ -19,7 +19,7 @@ from fusepass.kernels.attention.hopper import mma, pipeline, smem
 from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.softmax import key_loop
 from fusepass.kernels.attention.hopper.tile_scheduler import key_blocks, own_tiles, run_at, run_length, with_fast
-from fusepass.kernels.attention.scores import finite, in_unshifted_range
+from fusepass.kernels.attention.scores import divisor, finite, in_unshifted_range
 from fusepass.kernels.attention.tiles import SPLIT_FP16_SCALE, split_scaled
 from fusepass.kernels.runtime.launcher import unspecialized
 from fusepass.kernels.runtime.triton_compat import reinterpret
@@ -145,7 +145,7 @@ def _own_queries(shared, pipe, state, check, G: gl.constexpr, C: gl.constexpr):
 def _finish_shifted(sums, targets, at, first, end, G: gl.constexpr, C: gl.constexpr):
     """Normalises and stores a tile of the result, and with `C.saves` its statistics."""
     ROWS: gl.constexpr = mma.rows_layout(C.dim)
-    row_sum = gl.convert_layout(gl.sum(sums.row_sum, 1), ROWS, assert_trivial=True)
+    row_sum = divisor(gl.convert_layout(gl.sum(sums.row_sum, 1), ROWS, assert_trivial=True), C)
     total = sums.total * ((1.0 / SPLIT_FP16_SCALE if C.split_fp16 else 1.0) / row_sum)[:, None]
     if C.saves:
         smem.start_stores((targets.out, targets.out_fp32), (total, total), (at, at), first, G)

@@ -40,6 +40,7 @@ class Attention:
     replaces: Sequence[Op]
     deduced: Sequence[Term]  # read by the model, and not by us
     inductor_calls_sdpa: bool
+    is_call: bool = False  # the model itself calls SDPA
 
     @property
     def queries(self) -> Axis:

@@ -104,17 +104,14 @@ class _Reader:
             pair = args["self"], args["other"]
             for source, by in (pair, pair[::-1])[: 1 + (op.name == "mul")]:
                 if _varies(by, term):
-                    yield _Reading(source, factor, [symbolic_scale(by, divides=op.name == "div")])
+                    yield _Reading(source, factor, [_symbolic_scale(by, divides=op.name == "div")])
                 elif (number := constant(by, sizes)) is None:
                     tensor = by if op.name == "mul" else Computed(lambda q, by: by.float().reciprocal(), (by,))
                     yield _Reading(source, factor, [Step("times", tensor=tensor)])
                 elif number:
                     yield _Reading(source, factor * number if op.name == "mul" else factor / number, folded=by)
-        elif op.name in ("masked_fill", "where"):
-            choices = [(args["self"], args.get("other", args.get("value")), op.name == "masked_fill")]
-            choices += [(args["other"], args["self"], True)] if op.name == "where" else []
-            for source, filling, inverted in choices:
-                mask = args.get("mask") or args["condition"]
+        else:
+            for source, filling, mask, inverted in selections(term):
                 if (number := constant(filling, sizes)) is None:
                     yield _Reading(source, factor, _filled_from(filling, factor, mask, inverted))
                 else:
@@ -135,10 +132,21 @@ class _Reader:
         return scores.then(Step("add", factor * beta, product.addend))
 
 
-_BINARY = frozenset({"add", "sub", "mul", "div", "masked_fill", "where"})
+_BINARY = frozenset({"add", "sub", "mul", "div"})
 
 
-def symbolic_scale(number: Any, divides: bool = False) -> Step:
+def selections(term: Term) -> list[tuple[Any, Any, Term, bool]]:
+    """The readings of a `where` or `masked_fill`: what it keeps, its filling, its mask, and whether false keeps."""
+    if term.op.name not in ("where", "masked_fill"):
+        return []
+    args: Any = {name: term.operand(arg) if isinstance(arg, Value) else arg for name, arg in term.op.args.items()}
+    if term.op.name == "masked_fill":
+        return [(args["self"], args["value"], args["mask"], True)]
+    first, second, mask = args["self"], args["other"], args["condition"]
+    return [(first, second, mask, False), (second, first, mask, True)]
+
+
+def _symbolic_scale(number: Any, divides: bool = False) -> Step:
     """The step that multiplies the scores by a symbolic number, or divides them. It takes that as a tensor."""
 
     def as_tensor(q: Any, number: Any) -> Any:

@@ -11,6 +11,7 @@ from fusepass.graph.match.terms import MOVES, Term
 from fusepass.graph.refusal import found, require
 from fusepass.graph.trace.ir import Op, Value, call_name
 from fusepass.patterns.attention.match import Attention, outer_axes
+from fusepass.patterns.attention.match.masks import with_proved_masks
 from fusepass.patterns.attention.match.scores import Scores, read_scores, without_own_scales
 from fusepass.patterns.attention.match.softmax import Weights, read_weights
 
@@ -79,11 +80,11 @@ def read_chain(root: Value, side: int) -> Chain:
     return Chain(term, product, weights, scores, value, queries, indices(channels))
 
 
-def read_attention(root: Value, side: int, folds_scales: bool) -> Attention:
-    """With `folds_scales`, numbers that multiply Q or K become part of the scale."""
+def read_written_out(side: int, root: Value, proves: bool) -> Attention:
+    """Unless it `proves`, Q, K, masks and biases are taken as the model hands them over."""
     chain = read_chain(root, side)
     scores, weights, keys = chain.scores, chain.weights, chain.product.summed
-    scores = without_own_scales(scores) if folds_scales else scores
+    scores = without_own_scales(scores) if proves else scores
     for term in (scores.query, scores.key, chain.value):
         term.core()  # so that the outer indices are split as finely as any of the three needs
     axes = list(weights.scores.axes)
@@ -91,7 +92,7 @@ def read_attention(root: Value, side: int, folds_scales: bool) -> Attention:
         del axes[len(axes) - 1 - axes[::-1].index(())]
     working, computed = _dtypes(chain, scores)
     arithmetic = _arithmetic(chain)
-    return Attention(
+    attention = Attention(
         root=chain.root,
         query=scores.query,
         key=scores.key,
@@ -110,6 +111,7 @@ def read_attention(root: Value, side: int, folds_scales: bool) -> Attention:
         deduced=scores.deduced,
         inductor_calls_sdpa=_inductor_calls_sdpa(chain, arithmetic),
     )
+    return with_proved_masks(attention) if proves else attention
 
 
 def _dtypes(chain: Chain, scores: Scores) -> tuple[torch.dtype, torch.dtype]:
