@@ -48,14 +48,20 @@ def esmfold_block(n: int, train: bool = False) -> Workload:
     return _workload(block, lambda block, *args: block(*args), (*states, torch.ones(1, n, dtype=BF16)), train)
 
 
-def language_model(kind: str, batch: int, length: int, train: bool = False, **sizes: Any) -> Workload:
-    """Two layers of a Hugging Face model of this `kind`, with written-out attention."""
+def language_model(
+    kind: str, batch: int, length: int, train: bool = False, pads: bool = True, **sizes: Any
+) -> Workload:
+    """Two layers of a Hugging Face model of this `kind`, as it loads by default. Padded rows are up to 3/4 padding."""
     import transformers
 
     config = transformers.AutoConfig.for_model(kind, vocab_size=1000, num_hidden_layers=2, use_cache=False, **sizes)
     auto = transformers.AutoModelForTextEncoding if kind == "t5" else transformers.AutoModel
-    model = auto.from_config(config, attn_implementation="eager", dtype=BF16)
-    return _workload(model, lambda model, ids: model(ids)[0], (torch.randint(0, 1000, (batch, length)),), train)
+    model = auto.from_config(config, dtype=BF16)
+    ids = torch.randint(4, 1000, (batch, length))
+    if not pads:
+        return _workload(model, lambda model, ids: model(ids)[0], (ids,), train)
+    keep = (torch.arange(length) < torch.linspace(length, length // 4, batch)[:, None]).long()
+    return _workload(model, lambda model, ids, keep: model(ids, keep)[0] * keep[..., None], (ids, keep), train)
 
 
 def video_block(rows: int, train: bool = False) -> Workload:
@@ -73,13 +79,18 @@ _llama = partial(
     language_model, "llama", hidden_size=2048, intermediate_size=8192, num_attention_heads=32, num_key_value_heads=8
 )
 _t5 = partial(language_model, "t5", d_model=768, d_ff=3072, num_heads=12)
-_lfm2 = partial(language_model, "lfm2", 2, 4096, hidden_size=2048, layer_types=["conv"] * 2)
-_mamba2 = partial(language_model, "mamba2", 2, 2048, hidden_size=1024, num_heads=32, n_groups=1, chunk_size=64)
+_SPECIAL_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
+_modernbert = partial(language_model, "modernbert", 4, 4096, **_SPECIAL_TOKENS)  # a global layer and a windowed one
+_lfm2 = partial(language_model, "lfm2", 2, 4096, pads=False, hidden_size=2048, layer_types=["conv"] * 2)
+_mamba2 = partial(
+    language_model, "mamba2", 2, 2048, pads=False, hidden_size=1024, num_heads=32, n_groups=1, chunk_size=64
+)
 
 MODELS = {
     "esmfold-block": Model("ESMFold block", partial(esmfold_block, 512), partial(esmfold_block, 384, True)),
-    "llama": Model("Llama", partial(_llama, 2, 4096), partial(_llama, 1, 4096, True)),
+    "llama": Model("Llama", partial(_llama, 4, 4096), partial(_llama, 4, 2048, True)),
     "t5-encoder": Model("T5 encoder", partial(_t5, 8, 2048), partial(_t5, 4, 2048, True)),
+    "modernbert": Model("ModernBERT", _modernbert, partial(_modernbert, True)),
     "lfm2": Model("LFM2", _lfm2, partial(_lfm2, True)),
     "mamba2": Model("Mamba2", _mamba2, partial(_mamba2, True)),
     "video-block": Model("MiniMax H3 block", partial(video_block, 8192), partial(video_block, 8192, True)),

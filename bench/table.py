@@ -10,6 +10,8 @@ import chart
 import sweep_table
 from markdown_table import line
 
+from fusepass.patterns import FUSIONS
+
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "bench" / "results.json"
 LENGTHS = ROOT / "bench" / "lengths.json"
@@ -30,7 +32,6 @@ _COLUMNS = [  # each is shown where a case has it
     ("fusepass MiB", "fusepass", "peak_mib"),
 ]
 _PAIRS = (("gpu_ms", 2), ("peak_mib", 0), ("compile_s", 0))
-_PATTERNS = ("trimul", "attention", "conv1d", "segments", "var_mean")
 _BLOCK = re.compile(r"(<!-- (\w+) -->\n?).*?(<!-- end of \2 -->)", re.DOTALL)
 
 
@@ -141,7 +142,8 @@ def pages() -> dict[Path, str]:
     tables |= _sweep_and_host()
     blocks = {
         ROOT / "docs" / "performance.md": tables,
-        ROOT / "docs" / "fusions.md": {pattern: speed_up(results, pattern) for pattern in _PATTERNS},
+        ROOT / "docs" / "fusions.md": {pattern: speed_up(results, pattern) for pattern in FUSIONS},
+        ROOT / "docs" / "dev" / "results.md": tables,
         ROOT / "docs" / "dev" / "sizes.md": tables,
         ROOT / "docs" / "dev" / "benchmarks.md": tables,
         ROOT / "README.md": {"results": headline(results)},

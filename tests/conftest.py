@@ -1,5 +1,6 @@
 import gc
 import time
+from collections import OrderedDict
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -21,7 +22,7 @@ def pytest_collection_modifyitems(items):
 
 def forget_plans(monkeypatch):
     """So that no call replays a launch plan that was made under other patches."""
-    monkeypatch.setattr(launch_plan, "_plans", {})
+    monkeypatch.setattr(launch_plan, "_plans", OrderedDict())
 
 
 @pytest.fixture(autouse=True)

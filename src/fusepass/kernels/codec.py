@@ -37,6 +37,10 @@ def decode(kind: type[T], encoded: str) -> T:
         match node:
             case ast.Attribute(attr=dtype):
                 return getattr(torch, dtype)
+            case ast.Name(id=name):  # inf or nan
+                return float(name)
+            case ast.UnaryOp(op=ast.USub(), operand=number):
+                return -read(number)
             case ast.Tuple(elts=items):
                 return tuple(map(read, items))
             case ast.Call(func=ast.Name(id=name), args=items):

@@ -39,6 +39,17 @@ def triangle_attention(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor, pair_b
     return (q @ k.mT * q.shape[-1] ** -0.5 + key_mask + pair_bias).softmax(-1) @ v
 
 
+class PaddedEncoder(nn.Module):
+    """torch's own encoder layer, as it comes."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(width, max(1, width // 64), 4 * width, batch_first=True).eval()
+
+    def forward(self, x: Tensor, is_padding: Tensor) -> Tensor:
+        return self.layer(x, src_key_padding_mask=is_padding)
+
+
 def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     _, length, channels = x.shape
     return F.silu(F.conv1d(x.mT, weight, bias, padding=3, groups=channels)[..., :length]).mT.contiguous()
@@ -57,7 +68,7 @@ def std_and_mean(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _cases(device: str) -> Iterator[tuple[str, Callable[..., Any], Sequence[Tensor]]]:
-    """A title, a model and its arguments for each fusion. On the CPU they are small enough for the interpreter."""
+    """A title, a model and its arguments for each case. On the CPU they are small enough for the interpreter."""
     small = device == "cpu"
     randn = partial(torch.randn, device=device, dtype=torch.bfloat16)
 
@@ -70,6 +81,11 @@ def _cases(device: str) -> Iterator[tuple[str, Callable[..., Any], Sequence[Tens
     key_mask = -1e9 * (randn(batch, 1, 1, n) > 1).bfloat16()
     args = [*(randn(batch, 4, n, 32) for _ in "qkv"), key_mask, randn(1, 4, n, n)]
     yield f"Triangle attention, bf16, N = {n}", triangle_attention, args
+
+    batch, length, width = (2, 24, 32) if small else (8, 2048, 768)
+    is_padding = (torch.arange(length) >= torch.linspace(length, length // 4, batch)[:, None]).to(device)
+    encoder, args = PaddedEncoder(width).to(device, torch.bfloat16), [randn(batch, length, width), is_padding]
+    yield f"nn.TransformerEncoderLayer on a padded batch, bf16, {length} tokens", encoder, args
 
     batch, length, channels = (1, 40, 32) if small else (4, 2048, 4096)
     args = [randn(batch, length, channels), randn(channels, 1, 4), randn(channels)]

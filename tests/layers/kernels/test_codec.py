@@ -1,5 +1,7 @@
 """A spec comes out of an op's schema as it went in."""
 
+import math
+
 import pytest
 import torch
 
@@ -12,13 +14,14 @@ STEPS = attention.Step("fill", -1.0, "a tensor", True, (0, 1)), attention.Step("
 SPECS = [
     attention.Spec(tuple(step.outline() for step in STEPS), False, True, True, None, (1, 0, 2)),
     segments.Spec(torch.bfloat16, (0,), "bounds", eps=1e-6, updated=("x",)),
+    segments.Spec(torch.float32, (), "index", eps=-math.inf),
     trimul.BackwardSpec(
         ("x",), torch.float32, "high", torch.float16, given=(), wanted=(("x", torch.float16),), dim=3, hidden=-1
     ),
 ]
 
 
-@pytest.mark.parametrize("spec", SPECS, ids=["named tuples", "defaults", "nested dtypes"])
+@pytest.mark.parametrize("spec", SPECS, ids=["named tuples", "defaults", "not finite", "nested dtypes"])
 def test_the_round_trip(spec):
     assert repr(decode(type(spec), encode(spec))) == repr(spec)
 

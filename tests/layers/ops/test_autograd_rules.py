@@ -214,6 +214,8 @@ def test_opcheck_passes_for_every_op(name, zeroed_buffers):
     if name == "conv1d":  # only the pattern writes into a target
         operands, form, left, outputs, _ = made[name]
         made["conv1d_into"] = operands, randn(1, 2, outputs), form, left
+    if name == "attention":  # only the pattern asks for a summary
+        made["attention_mask_summary"] = [randn(2, 40, 70) > 0], False
     assert set(made) == ops_of(name)
     for op, given in made.items():
         learns = op == name

@@ -18,6 +18,7 @@ holds sizes and compiled kernels, never a tensor.
 import functools
 import itertools
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -191,7 +192,8 @@ class LaunchPlan:
         self._is_direct = True
 
 
-_plans: dict[tuple[Any, ...], list[LaunchPlan]] = {}  # the newest first, under a key that is quick to make
+# The newest first, under a key that is quick to make.
+_plans: OrderedDict[tuple[Any, ...], list[LaunchPlan]] = OrderedDict()
 
 
 def planned(build: Callable[..., Buffer | list[Buffer]]) -> Callable[..., Any]:
@@ -217,7 +219,7 @@ def planned(build: Callable[..., Buffer | list[Buffer]]) -> Callable[..., Any]:
         built = build(plan, [plan._input_buffer(tensor) for tensor in tensors], *settings)
         plan._result = built.slot if isinstance(built, Buffer) else [buffer.slot for buffer in built]
         if len(_plans) >= _MOST_KEYS:
-            _plans.clear()
+            _plans.popitem(last=False)  # the oldest
         results = plan._run(tensors, addresses)  # before it is kept, so that every launch of a kept plan has its kernel
         plan._fits = cuda.layout_check(distinct)
         _plans[key] = [plan, *known][:_MOST_LAYOUTS]

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from fusepass._torch.strides import dense_strides
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
-from fusepass.kernels.segments import rows
+from fusepass.kernels.segments import tiles
 from fusepass.kernels.segments.config import backward_config, chooser, strided, tables, vector
 from fusepass.kernels.segments.spec import Segment, Spec, table_rows
 
@@ -34,7 +34,7 @@ def fusepass_segments_bwd(
     batch, start = part // stretches, (part % stretches).to(tl.int64 if config.long else tl.int32) * stretch
     place = tl.arange(0, LONGEST_STRETCH)
     live = (place < stretch) & (start + place < length)
-    chosen = rows.table_row_of(chooser, batch, start, live, count, spec)
+    chosen = tiles.table_row_of(chooser, batch, start, live, count, spec)
     chosen = tl.where(live, tl.where(chosen < 0, count, chosen), -1)
     for slot in range(count + 1):
         first, cell = _first(chosen == slot), part.to(tl.int64) * (count + 1) + slot
@@ -43,9 +43,9 @@ def fusepass_segments_bwd(
         if first < LONGEST_STRETCH:
             factors, p, q = (), _zeros(config), _zeros(config)
             for chunk in tl.static_range(tl.constexpr(config.chunks)):
-                columns = rows.chunk_columns(block, chunk, config)
+                columns = tiles.chunk_columns(block, chunk, config)
                 factor = _scale(scale, batch, slot, count, columns, spec, config)
-                factors += (factor * rows.load_vector(weight, columns, config) if spec.weight else factor,)
+                factors += (factor * tiles.load_vector(weight, columns, config) if spec.weight else factor,)
             unused = (slot == count) & (spec.gaps != "x")
             while first < LONGEST_STRETCH:
                 end = _first((chosen != slot) & (place > first))
@@ -56,7 +56,7 @@ def fusepass_segments_bwd(
             if parts is not None:
                 own, probe = parts + cell * (spec.sums * config.width), tl.zeros_like(q[0])
                 for chunk in tl.static_range(tl.constexpr(config.chunks)):
-                    columns = rows.chunk_columns(block, chunk, config)
+                    columns = tiles.chunk_columns(block, chunk, config)
                     factor = _scale(scale, batch, slot, count, columns, spec, config)
                     _store_sums(own, columns, p[chunk], q[chunk], factor, weight, bias, spec, config)
                     probe += q[chunk]
@@ -82,7 +82,9 @@ def _first(flags):
 @triton.jit
 def _scale(scale, batch, slot, count, columns, spec: tl.constexpr, config: tl.constexpr):
     """A slot's scale. That of the rows in no segment is 1."""
-    values = rows.load_table(scale, batch, tl.minimum(slot, count - 1), columns, tl.constexpr(spec.scale_steps), config)
+    values = tiles.load_table(
+        scale, batch, tl.minimum(slot, count - 1), columns, tl.constexpr(spec.scale_steps), config
+    )
     return tl.where(slot < count, values, 1.0)
 
 
@@ -91,11 +93,11 @@ def _tile(dx, dy, x, batch, row, live, block, unused, factors, p, q, spec: tl.co
     """Writes x's gradient, and adds to p and q. x has no part in rows that are `unused`."""
     seen = live & (unused == 0)
     upstream, inputs = (
-        rows.load_rows(dy, batch, row, seen, block, config),
-        rows.load_rows(x, batch, row, seen, block, config),
+        tiles.load_rows(dy, batch, row, seen, block, config),
+        tiles.load_rows(x, batch, row, seen, block, config),
     )
     if spec.norm != "":
-        inputs, reciprocal = rows.normalised(inputs, spec, config)
+        inputs, reciprocal = tiles.normalised(inputs, spec, config)
     gradients, new_p, new_q = (), (), ()
     for chunk in tl.static_range(tl.constexpr(config.chunks)):
         gradients += (upstream[chunk] * factors[chunk],)
@@ -106,16 +108,16 @@ def _tile(dx, dy, x, batch, row, live, block, unused, factors, p, q, spec: tl.co
         new_q += (q[chunk] + upstream[chunk],)
     if dx is not None:
         if spec.norm != "":
-            along = rows.mean_of_products(gradients, inputs, config)
+            along = tiles.mean_of_products(gradients, inputs, config)
         if spec.norm == "layer":
-            level = rows.mean_of(gradients, config)
+            level = tiles.mean_of(gradients, config)
         for chunk in tl.static_range(tl.constexpr(config.chunks)):
-            columns, gradient = rows.chunk_columns(block, chunk, config), gradients[chunk]
+            columns, gradient = tiles.chunk_columns(block, chunk, config), gradients[chunk]
             if spec.norm == "layer":
                 gradient -= level
             if spec.norm != "":
                 gradient = (gradient - inputs[chunk] * along) * reciprocal
-            tl.store(rows.addresses(dx, batch, row, columns), gradient, live[:, None] & (columns < config.width))
+            tl.store(tiles.addresses(dx, batch, row, columns), gradient, live[:, None] & (columns < config.width))
     return new_p, new_q
 
 
@@ -123,8 +125,8 @@ def _tile(dx, dy, x, batch, row, live, block, unused, factors, p, q, spec: tl.co
 def _store_sums(cell, columns, p, q, factor, weight, bias, spec: tl.constexpr, config: tl.constexpr):
     """Stores one chunk of a stretch's sums: dscale, and then those of dshift, dweight and dbias that exist."""
     p, q = tl.sum(p, 0, keep_dims=True), tl.sum(q, 0, keep_dims=True)
-    dscale = p * rows.load_vector(weight, columns, config) if spec.weight else p
-    sums = (dscale + q * rows.load_vector(bias, columns, config) if spec.bias else dscale,)
+    dscale = p * tiles.load_vector(weight, columns, config) if spec.weight else p
+    sums = (dscale + q * tiles.load_vector(bias, columns, config) if spec.bias else dscale,)
     if spec.shifts > 0:
         sums += (q,)
     if spec.weight:
@@ -142,17 +144,17 @@ def _sum_row_by_row(cell, dy, x, weight, bias, batch, start, chosen, block, spec
     at = _first(chosen)
     while at < LONGEST_STRETCH:
         row, more = start + at + tl.arange(0, config.rows), ()
-        upstream = rows.load_rows(dy, batch, row, live, block, config)
-        inputs = rows.normalised(rows.load_rows(x, batch, row, live, block, config), spec, config)[0]
+        upstream = tiles.load_rows(dy, batch, row, live, block, config)
+        inputs = tiles.normalised(tiles.load_rows(x, batch, row, live, block, config), spec, config)[0]
         for chunk in tl.static_range(tl.constexpr(config.chunks)):
-            columns = rows.chunk_columns(block, chunk, config)
-            normed = inputs[chunk] * rows.load_vector(weight, columns, config) if spec.weight else inputs[chunk]
-            term = upstream[chunk] * (normed + rows.load_vector(bias, columns, config))
+            columns = tiles.chunk_columns(block, chunk, config)
+            normed = inputs[chunk] * tiles.load_vector(weight, columns, config) if spec.weight else inputs[chunk]
+            term = upstream[chunk] * (normed + tiles.load_vector(bias, columns, config))
             more += (sums[chunk] + tl.where(live[:, None], term, 0.0),)
         sums, at = more, _first(chosen & (tl.arange(0, LONGEST_STRETCH) > at))
     tl.debug_barrier()
     for chunk in tl.static_range(tl.constexpr(config.chunks)):
-        columns = rows.chunk_columns(block, chunk, config)
+        columns = tiles.chunk_columns(block, chunk, config)
         tl.store(cell + columns, tl.sum(sums[chunk], 0, keep_dims=True), columns < config.width)
 
 

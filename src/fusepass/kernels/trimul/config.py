@@ -17,7 +17,7 @@ from fusepass.kernels.trimul.spec import SIDES, BackwardSpec, Spec, is_of_the_fr
 ROWS = 64  # weight rows in one product: the height of a warpgroup's matrix instruction
 BIAS_COLUMNS = 4  # after each row of the weights' fp32 copy; the first holds its bias
 STATUS_WORDS = 32  # for the range checks
-PEAKS = 128  # programs that share the search for a mask's largest magnitude
+AMAX_PARTS = 128  # programs that share the search for a mask's largest magnitude
 PITCH_STEP = 16  # planes are padded to this, which keeps rows aligned and lets every tile be whole
 LONG = 2048  # above this N, inference works in pieces. The contraction then dwarfs the second read of x
 SHORT = 512  # up to this N, training calls no cuBLAS: the host would take longer over that than the GPU
@@ -112,8 +112,8 @@ class Config(Constant):
         self.unscale_at = self.unit_at + self.side_rows  # [H]: what 1.0 in a plane of t stands for
         self.norm_at = self.unscale_at + h.padded  # [2, H]: t's γ and β, where the gate keeps them out of Wo
         self.affine_at = self.norm_at + 2 * h.padded  # [2, C] and [2, H]: both norms' γ and β as they are
-        self.peak_at = self.affine_at + 2 * (c.padded + h.padded)  # [2, PEAKS]
-        self.status_at = self.peak_at + 2 * PEAKS
+        self.amax_at = self.affine_at + 2 * (c.padded + h.padded)  # [2, AMAX_PARTS]
+        self.status_at = self.amax_at + 2 * AMAX_PARTS
         # Where scaled, the fallback has the gate's layer and the output layer in fp32, as they are given.
         self.gate_copy_at = self.status_at + STATUS_WORDS
         self.output_copy_at = self.gate_copy_at + self.scaled * self.gate_rows * (c.padded + BIAS_COLUMNS)

@@ -23,7 +23,7 @@ from fusepass.kernels.trimul.layer_norm import norm_factor, normalized_input, wi
 from fusepass.kernels.trimul.logits import encode_exponents, gates_of
 from fusepass.kernels.trimul.mma import BIAS_COLUMNS, ROWS, fetch_ahead
 from fusepass.kernels.trimul.out_proj import load_keep
-from fusepass.kernels.trimul.pack import PEAKS
+from fusepass.kernels.trimul.pack import AMAX_PARTS
 from fusepass.kernels.trimul.range_checks import CLAIMED, FINISHED, REDO, SUSPECT, fell_back, raise_flag
 from fusepass.kernels.trimul.tiles import Pairs, Tile, as_pairs, load_channels, locate, store_channels, store_pairs
 
@@ -182,7 +182,7 @@ def _judge_suspects(table, task, batch, n, pitch, incoming, CFG: tl.constexpr):
 @triton.jit
 def _drop_scales(table, CFG: tl.constexpr):
     """Tells the backward that the masks and t have no common scale any more."""
-    tl.store(table + CFG.peak_at + tl.arange(0, 2 * PEAKS), 1.0)
+    tl.store(table + CFG.amax_at + tl.arange(0, 2 * AMAX_PARTS), 1.0)
     channels = tl.arange(0, CFG.hidden.block)
     tl.store(table + CFG.unscale_at + channels, 1.0, channels < CFG.hidden.padded)
 

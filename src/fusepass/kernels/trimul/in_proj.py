@@ -15,36 +15,36 @@ from fusepass.kernels.stagger import stagger
 from fusepass.kernels.trimul.layer_norm import normalized_input
 from fusepass.kernels.trimul.logits import encode_exponents
 from fusepass.kernels.trimul.mma import PRODUCT_TOP, ROWS, TOP, fetch_ahead, product, scale_and_bias, split_side
-from fusepass.kernels.trimul.pack import PEAKS, mask_plane
+from fusepass.kernels.trimul.pack import AMAX_PARTS, mask_plane
 from fusepass.kernels.trimul.range_checks import check_norm, find_limits, least_deviation, store_limits
 from fusepass.kernels.trimul.tiles import load_planes, locate, store_channels, store_planes
 
 
 class _Mask(NamedTuple):
     factors: tl.tensor  # of one tile
-    peak: tl.tensor  # the largest magnitude in the whole mask; as loaded, its partial maxima
+    amax: tl.tensor  # the largest magnitude in the whole mask; as loaded, its partial maxima
 
 
 @triton.jit
 def _load_mask(table, side, batch, tile, area, CFG: tl.constexpr):
     first = mask_plane(table, side, batch, tile.batch, area, CFG) + tile.start
-    peaks = table + CFG.peak_at + side * PEAKS
-    return _Mask(tl.load(first + tl.arange(0, tile.i.shape[0])), tl.load(peaks + tl.arange(0, PEAKS)))
+    amaxes = table + CFG.amax_at + side * AMAX_PARTS
+    return _Mask(tl.load(first + tl.arange(0, tile.i.shape[0])), tl.load(amaxes + tl.arange(0, AMAX_PARTS)))
 
 
 @triton.jit
 def _scaled(mask, CFG: tl.constexpr):
-    """A loaded mask, divided by its peak where the planes need it within ±1."""
-    peak = tl.max(mask.peak, 0) if CFG.scaled else 1.0
-    return _Mask(mask.factors * (1.0 / peak), peak)
+    """A loaded mask, divided by its amax where the planes need it within ±1."""
+    amax = tl.max(mask.amax, 0) if CFG.scaled else 1.0
+    return _Mask(mask.factors * (1.0 / amax), amax)
 
 
 @triton.jit
-def publish_unscale(table, channels, outputs, left_peak, right_peak, n, CFG: tl.constexpr):
+def publish_unscale(table, channels, outputs, left_amax, right_amax, n, CFG: tl.constexpr):
     """Stores the units of a scaled t, and the range checks' limits. The two ranges cover H and C."""
     inside = channels < CFG.hidden.size
-    left = tl.load(table + CFG.unit_at + channels, inside, 0.0) * TOP * left_peak
-    right = tl.load(table + CFG.unit_at + CFG.side_rows // 2 + channels, inside, 0.0) * TOP * right_peak
+    left = tl.load(table + CFG.unit_at + channels, inside, 0.0) * TOP * left_amax
+    right = tl.load(table + CFG.unit_at + CFG.side_rows // 2 + channels, inside, 0.0) * TOP * right_amax
     unscale = left * right * (n * (1.0 / PRODUCT_TOP))
     tl.store(table + CFG.unscale_at + channels, unscale, channels < CFG.hidden.padded)
     # The backward needs a's bits even in a channel where b is zero, so the bounds also count apart.
@@ -93,7 +93,7 @@ def fusepass_trimul_in_fwd(
         if CFG.scaled:
             if tl.program_id(0) == 0:
                 hidden, outputs = tl.arange(0, CFG.hidden.block), tl.arange(0, W.block)
-                publish_unscale(table, hidden, outputs, left.peak, right.peak, n, CFG)
+                publish_unscale(table, hidden, outputs, left.amax, right.amax, n, CFG)
         for side in range(2):
             planes = tl.where(side == 0, a, b)
             mask = left.factors if CFG.masks == 1 else tl.where(side == 0, left.factors, right.factors)
@@ -154,7 +154,7 @@ def in_gate_bwd_tile(da, db, x, eps, weights, table, record, d_sides, tile, batc
         if CFG.scaled:
             units = table + CFG.unit_at + tl.arange(0, ROWS // 2)[:, None]
             value *= tl.load(units + block * (ROWS // 2))
-            gradient *= tl.load(units + (block + BLOCKS) % (2 * BLOCKS) * (ROWS // 2)) * left.peak * right.peak
+            gradient *= tl.load(units + (block + BLOCKS) % (2 * BLOCKS) * (ROWS // 2)) * left.amax * right.amax
         gradient *= mask
         if CFG.select:
             gradient = tl.where(mask == 0.0, 0.0, gradient)

@@ -16,8 +16,8 @@ from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 from fusepass.kernels.trimul import config
 from fusepass.kernels.trimul.mma import BIAS_COLUMNS, NORMED, TOP, output_weights, packed_offset, split
 
-PEAKS = tl.constexpr(config.PEAKS)
-TINY = tl.constexpr(2.0**-100)  # stands for a zero peak, and leaves every scale a normal number
+AMAX_PARTS = tl.constexpr(config.AMAX_PARTS)
+TINY = tl.constexpr(2.0**-100)  # stands for a zero amax, and leaves every scale a normal number
 STATUS_WORDS = tl.constexpr(config.STATUS_WORDS)
 MASK_BLOCK = tl.constexpr(2048)
 
@@ -104,10 +104,10 @@ def _pack_rows(layer, channels, height, gamma, beta, weights, plain, copy, rows,
     reach = scale
     if CFG.scaled:
         largest = tl.max(tl.abs(values), 1)
-        peak = _power_of_two_above(tl.maximum(largest, TINY))
-        values *= tl.div_rn(TOP, peak)[:, None]
-        scale = tl.where(largest > 0.0, peak * (1.0 / (TOP * NORMED)), 0.0)
-        reach = tl.sqrt(tl.sum(values * values, 1) * W.size) * peak * (1.01 / TOP)  # 1% for the roundings
+        amax = _power_of_two_above(tl.maximum(largest, TINY))
+        values *= tl.div_rn(TOP, amax)[:, None]
+        scale = tl.where(largest > 0.0, amax * (1.0 / (TOP * NORMED)), 0.0)
+        reach = tl.sqrt(tl.sum(values * values, 1) * W.size) * amax * (1.01 / TOP)  # 1% for the roundings
     parts = split(values, weights.dtype.element_ty, CFG.parts)
     for part in tl.static_range(tl.constexpr(CFG.parts)):
         target = weights + part * CFG.part_size + packed_offset(rows[:, None], columns, W.padded)
@@ -188,7 +188,7 @@ def _pack_mask(mask, table, batch, n, pitch, index, SIDE: tl.constexpr, CFG: tl.
     """Writes the mask as fp32 planes, zero in the padding, and this program's share of its largest magnitude."""
     area = pitch * pitch
     blocks = tl.cdiv(area, MASK_BLOCK)
-    peak = tl.zeros((MASK_BLOCK,), tl.float32)
+    amax = tl.zeros((MASK_BLOCK,), tl.float32)
     for block in range(index, batch * blocks, tl.num_programs(0)):
         plane = (block // blocks).to(tl.int64)
         place = block % blocks * MASK_BLOCK + tl.arange(0, MASK_BLOCK)
@@ -199,10 +199,10 @@ def _pack_mask(mask, table, batch, n, pitch, index, SIDE: tl.constexpr, CFG: tl.
             offsets = plane * mask.batch_stride + i.to(tl.int64) * mask.row_stride + j.to(tl.int64) * mask.column_stride
             values = tl.load(mask.data + offsets, valid, 0).to(tl.float32)
         tl.store(mask_plane(table, SIDE, batch, plane, area, CFG) + place, values, place < area)
-        peak = tl.maximum(peak, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
-    slots = tl.arange(0, PEAKS)
-    largest = tl.maximum(tl.max(peak, 0), TINY)
-    tl.store(table + CFG.peak_at + SIDE * PEAKS + slots, largest, slots % tl.num_programs(0) == index)
+        amax = tl.maximum(amax, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
+    slots = tl.arange(0, AMAX_PARTS)
+    largest = tl.maximum(tl.max(amax, 0), TINY)
+    tl.store(table + CFG.amax_at + SIDE * AMAX_PARTS + slots, largest, slots % tl.num_programs(0) == index)
 
 
 @triton.jit(do_not_specialize=["batch", "n"])
@@ -241,6 +241,6 @@ def fusepass_trimul_pack(
 
 
 def grid(places: int, widths: config.Config) -> tuple[int, int]:
-    """The grid for masks of `places` elements. At the widest, 1024 channels, the layers too need PEAKS programs."""
+    """The grid for masks of `places` elements. At 1024 channels, the layers too need AMAX_PARTS programs."""
     layers = config.round_up(max(widths.dim.size, widths.hidden.size), config.ROWS) // widths.pack_channels
-    return max(layers, min(config.PEAKS, places // MASK_BLOCK.value)), 6
+    return max(layers, min(config.AMAX_PARTS, places // MASK_BLOCK.value)), 6

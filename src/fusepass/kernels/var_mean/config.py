@@ -15,7 +15,10 @@ _MOST_STEPS = 1024  # of a lane, whose sums lose accuracy as they grow
 _MOST_SPLITS = 2048
 _ONE_WARP_ELEMENTS = 256
 
-Axis = tuple[int, ...]  # its size, then its stride in each tensor
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # in each tensor
 
 
 @dataclass(frozen=True)
@@ -65,18 +68,18 @@ def schedule(tensors: Sequence[Buffer], dims: Sequence[int], processors: int, ba
     """Lays tiles over tensors of one shape, in the first one's memory order."""
     x = tensors[0]
     order = sorted((dim for dim, size in enumerate(x.shape) if size > 1), key=lambda dim: x.strides[dim] or math.inf)
-    axes = {dim: (x.shape[dim], *(tensor.strides[dim] for tensor in tensors)) for dim in order}
+    axes = {dim: Axis(x.shape[dim], tuple(tensor.strides[dim] for tensor in tensors)) for dim in order}
     kept, reduced = (_merged([axes[dim] for dim in order if (dim in dims) == side]) for side in (False, True))
     later = {dim: math.prod(size for at, size in enumerate(x.shape) if at > dim and at not in dims) for dim in order}
-    places = _flat(_merged([(x.shape[dim], later[dim]) for dim in order if dim not in dims]), 0, vector=1)
+    places = _flat(_merged([Axis(x.shape[dim], (later[dim],)) for dim in order if dim not in dims]), 0, vector=1)
 
     rows = not order or order[0] in dims
     fast, vector = reduced if rows else kept, 1
-    if fast and set(fast[0][1:]) == {1}:
-        others = (stride for axis in kept + reduced if axis is not fast[0] for stride in axis[1:])
-        vector = math.gcd(_LOAD_BYTES // x.meta.element_size(), fast[0][0], *others)
-        fast[0] = (fast[0][0] // vector, *[vector] * len(tensors))
-    kept_count, reduced_count = (math.prod(size for size, *_ in side) for side in (kept, reduced))
+    if fast and set(fast[0].strides) == {1}:
+        others = (stride for axis in kept + reduced if axis is not fast[0] for stride in axis.strides)
+        vector = math.gcd(_LOAD_BYTES // x.meta.element_size(), fast[0].size, *others)
+        fast[0] = Axis(fast[0].size // vector, (vector,) * len(tensors))
+    kept_count, reduced_count = (math.prod(axis.size for axis in side) for side in (kept, reduced))
 
     if backward:
         tiles = _backward_tiles(kept_count, reduced_count, vector, rows)
@@ -85,7 +88,7 @@ def schedule(tensors: Sequence[Buffer], dims: Sequence[int], processors: int, ba
     stride = tiles.reduced * tiles.unroll
     span = triton.cdiv(reduced_count, tiles.splits * stride) * stride
     splits = triton.cdiv(reduced_count, span)
-    reach = max(x.meta.numel(), *(sum((axis[0] - 1) * axis[at] for axis in axes.values()) for at in (1, -1)))
+    reach = max(x.meta.numel(), *(sum((size - 1) * strides[at] for size, strides in axes.values()) for at in (0, -1)))
     once, wide = reduced_count <= tiles.reduced, reach >= 2**31 - 2**20
     shape = (tiles.kept, tiles.reduced * vector) if rows else (tiles.kept * vector, tiles.reduced)
     return Schedule(
@@ -113,18 +116,19 @@ def _flat(axes: Sequence[Axis], tensor: int, vector: int) -> tuple[int, ...]:
 
     The slowest axis needs no size. Numbers count vectors, so the compiler gains only from a 1.
     """
-    numbers = [number for size, *strides in axes for number in (strides[tensor] // vector, size)][:-1] or [0]
+    numbers = [number for size, strides in axes for number in (strides[tensor] // vector, size)][:-1] or [0]
     return tuple(number if number == 1 else Unspecialized(number) for number in numbers)
 
 
 def _merged(axes: Sequence[Axis]) -> list[Axis]:
     """Joins neighbours that are contiguous in every tensor. The axes come from the fastest."""
     merged: list[Axis] = []
-    for size, *strides in axes:
-        if merged and strides == [merged[-1][0] * stride for stride in merged[-1][1:]]:
-            merged[-1] = (merged[-1][0] * size, *merged[-1][1:])
+    for axis in axes:
+        last = merged[-1] if merged else None
+        if last and axis.strides == tuple(last.size * stride for stride in last.strides):
+            merged[-1] = Axis(last.size * axis.size, last.strides)
         else:
-            merged.append((size, *strides))
+            merged.append(axis)
     return merged
 
 

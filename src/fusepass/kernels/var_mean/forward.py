@@ -28,12 +28,12 @@ class Results(NamedTuple):
 
 @triton.jit
 def fusepass_var_mean_fwd(
-    results, parts, x, kept_axes, reduced_axes, places, extent, correction,
+    results, partials, x, kept_axes, reduced_axes, places, extent, correction,
     ROOT: tl.constexpr, EARLY: tl.constexpr, config: tl.constexpr,
 ):  # fmt: skip
     """The mean and the variance of one tile of results, or of one split of their elements.
 
-    `correction` turns the mean squared distance into the variance. `parts` takes each split's two, in fp64.
+    `correction` turns the mean squared distance into the variance. `partials` takes each split's two, in fp64.
     """
     if EARLY:
         gdc_launch_dependents()
@@ -51,13 +51,13 @@ def fusepass_var_mean_fwd(
             mean = scaled_mean * unit
     index = result_of(kept, config)
     size = extent.kept * (1 if config.rows else config.vector)
-    if parts is None:
+    if partials is None:
         spread = tl.sqrt_rn(variance * correction) * unit if ROOT else variance * correction * unit * unit
         _store(results, index, live, places, size, mean, spread)
     else:
         wide = unit.to(tl.float64)
-        tl.store(parts + split.to(tl.int64) * 2 * size + index, mean, live)
-        tl.store(parts + (split.to(tl.int64) * 2 + 1) * size + index, variance.to(tl.float64) * wide * wide, live)
+        tl.store(partials + split.to(tl.int64) * 2 * size + index, mean, live)
+        tl.store(partials + (split.to(tl.int64) * 2 + 1) * size + index, variance.to(tl.float64) * wide * wide, live)
 
 
 @triton.jit
@@ -133,14 +133,14 @@ def _store(results, index, live, places, size, mean, spread):
 
 @triton.jit(do_not_specialize=["size", "count", "span"])
 def fusepass_var_mean_combine(
-    results, parts, places, size, count, span, correction,
+    results, partials, places, size, count, span, correction,
     ROOT: tl.constexpr, EARLY: tl.constexpr, SPLITS: tl.constexpr, KEPT: tl.constexpr,
 ):  # fmt: skip
     """Combines the splits' means and variances [splits, 2, size] into the results, in fp64."""
     index = (tl.program_id(0).to(size.dtype) * KEPT + tl.arange(0, KEPT))[None, :]
     split = tl.arange(0, SPLITS).to(tl.int64)[:, None]
     shares = tl.minimum(tl.maximum(count - split * span, 0), span).to(tl.float64) / count
-    live, means = index < size, parts + split * 2 * size + index
+    live, means = index < size, partials + split * 2 * size + index
     inside = live & (shares > 0)
     if EARLY:
         gdc_wait()
@@ -163,15 +163,15 @@ def forward(plan: LaunchPlan, buffers: list[Buffer], spec: Spec, for_backward: b
         return results
     work, size = schedule([x], spec.dims, plan.processors), math.prod(shape)
     correction = count / (count - spec.correction) if count > spec.correction else math.inf
-    parts = plan.empty((work.splits, 2, size), torch.float64) if work.splits > 1 else None
-    early = plan.hopper and parts is not None
-    arguments = Results(*results), parts, x, *work.axes, work.places, work.extent, correction, spec.root, early
+    partials = plan.empty((work.splits, 2, size), torch.float64) if work.splits > 1 else None
+    early = plan.hopper and partials is not None
+    arguments = Results(*results), partials, x, *work.axes, work.places, work.extent, correction, spec.root, early
     plan.launch(fusepass_var_mean_fwd, [work.programs], *arguments, work.config, num_warps=work.warps)
-    if parts:
+    if partials:
         splits = max(16, triton.next_power_of_2(work.splits))
         kept = max(1, min(triton.next_power_of_2(size), 1024 // splits))
         span = work.extent.span * (count // work.extent.reduced)  # in elements
-        arguments = Results(*results), parts, work.places, size, count, span, correction, spec.root, early
+        arguments = Results(*results), partials, work.places, size, count, span, correction, spec.root, early
         options = {"num_warps": reduction_warps(splits * kept), "launch_pdl": early}
         plan.launch(fusepass_var_mean_combine, [triton.cdiv(size, kept)], *arguments, splits, kept, **options)
     return results

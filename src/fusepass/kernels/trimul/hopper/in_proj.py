@@ -40,7 +40,7 @@ from fusepass.kernels.trimul.hopper.layouts import (
 from fusepass.kernels.trimul.in_proj import publish_unscale
 from fusepass.kernels.trimul.logits import encode_exponents
 from fusepass.kernels.trimul.mma import ROWS, scale_and_bias, split, split_side
-from fusepass.kernels.trimul.pack import PEAKS
+from fusepass.kernels.trimul.pack import AMAX_PARTS
 from fusepass.kernels.trimul.range_checks import check_norm
 from fusepass.kernels.trimul.tiles import locate_some, token_pointers
 
@@ -78,8 +78,12 @@ def _group_layout(run: int, tokens: int) -> Any:
 
 
 @gluon.jit
-def _peak(table, side, CFG: gl.constexpr):
-    return gl.max(gl.load(table + CFG.peak_at + side * PEAKS + gl.arange(0, PEAKS, FLAT)), 0) if CFG.scaled else 1.0
+def _amax(table, side, CFG: gl.constexpr):
+    return (
+        gl.max(gl.load(table + CFG.amax_at + side * AMAX_PARTS + gl.arange(0, AMAX_PARTS, FLAT)), 0)
+        if CFG.scaled
+        else 1.0
+    )
 
 
 @gluon.jit
@@ -143,11 +147,11 @@ def _producer(x, eps, table, pipeline, batch, n, pitch, CFG: gl.constexpr, ROLES
     else:
         _prefetch_group(x, gl.program_id(0), 0, tiles, n, pitch, CFG, ROLES)
     gdc_wait()
-    peaks = _peak(table, 0, CFG), _peak(table, CFG.masks - 1, CFG)
+    amaxes = _amax(table, 0, CFG), _amax(table, CFG.masks - 1, CFG)
     if CFG.scaled:
         if gl.program_id(0) == 0:
             hidden, outputs = gl.arange(0, CFG.hidden.size, FLAT), gl.arange(0, CFG.dim.block, FLAT)
-            publish_unscale(table, hidden, outputs, peaks[0], peaks[1], n, CFG)
+            publish_unscale(table, hidden, outputs, amaxes[0], amaxes[1], n, CFG)
 
     for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
         stage, masks = iteration % STAGES, ()
@@ -177,7 +181,7 @@ def _producer(x, eps, table, pipeline, batch, n, pitch, CFG: gl.constexpr, ROLES
             mbarrier.wait(pipeline.empty.index(stage), iteration // STAGES % 2 ^ 1, group == 0)
             _store_group(pipeline.z, chunks, stage * GROUPS + group, CFG, ROLES)
         for side in gl.static_range(gl.constexpr(CFG.masks)):
-            pipeline.masks.index(stage * CFG.masks + side).store(masks[side] * (1.0 / peaks[side]))
+            pipeline.masks.index(stage * CFG.masks + side).store(masks[side] * (1.0 / amaxes[side]))
         fence_async_shared()
         barrier()
         mbarrier.arrive(pipeline.full.index(stage))

@@ -90,7 +90,8 @@ def separately(terms: Sequence[Term], deep: bool) -> Vectors:
     nearest = [chain[0] for chain in chains]
     for stops in [[max(chain, key=_most_steps) for chain in chains]] * deep + [nearest]:
         if len({(steps, term.value.dtype) for steps, term in stops}) == 1:
-            return Vectors(stops[0][0], [term for _, term in stops])
+            (steps, _), *_ = stops
+            return Vectors(steps, [term for _, term in stops])
     raise Refusal("the segments' vectors differ in dtype")
 
 
@@ -190,6 +191,7 @@ def _table_and_index(term: Term) -> tuple[Value, int, Value, int] | None:
         others = (term.sizes.equal(size, table.shape[at]) for at, size in enumerate(term.value.shape) if at != dim)
         return (table, dim, index, 1) if all(others) else None
     given = [pair for pair in enumerate(op.args["indices"]) if pair[1]] if op.name == "index" else []
-    if len(given) == 1 and given[0][1].dtype in _INTEGERS:
-        return op.args["self"], *given[0], len(given[0][1].shape)
+    match given:
+        case [(dim, index)] if index.dtype in _INTEGERS:
+            return op.args["self"], dim, index, len(index.shape)
     return None
