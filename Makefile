@@ -7,7 +7,7 @@ BIN = $(VENV)/bin
 # The workers fill the cores already, and idle OpenMP and BLAS threads would spin beside them.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all chips fuzz lint bench sweep host lengths models matching
+.PHONY: demo test test-all chips fuzz lint bench sweep host lengths models matching architectures
 
 demo: $(VENV)/installed
 	$(BIN)/fusepass demo
@@ -47,6 +47,9 @@ models: $(VENV)/installed
 
 matching: $(VENV)/installed
 	$(BIN)/python bench/matching.py $(ARGS)
+
+architectures: $(VENV)/installed
+	OMP_NUM_THREADS=1 $(BIN)/python bench/architectures.py $(ARGS)
 
 # A torch without a Triton of its own, such as a CPU build, gets PyPI's for its interpreter. PyPI has it only for Linux.
 $(VENV)/installed: pyproject.toml
