@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from fusepass._torch.distributed import local_shard
 
 # Calls in Dynamo's graphs, by name.
+AUTOCAST_SWITCHES = frozenset({"_enter_autocast", "set_autocast_enabled"})  # those that can turn it on
 MODE_SWITCHES = frozenset({
     "_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode", "_enter_autocast", "_exit_autocast",
     "set_autocast_enabled", "set_autocast_dtype", "set_autocast_cache_enabled", "clear_autocast_cache",
@@ -36,6 +37,13 @@ def example_value(node: torch.fx.Node) -> Any:
 
 def set_example_value(node: torch.fx.Node, value: Any) -> None:
     node.meta["example_value"] = value
+
+
+def is_aten_call(node: torch.fx.Node, name: str) -> bool:
+    """Whether a node calls this ATen op, or torch's binding of it. A user's op or function may have the same name."""
+    op = getattr(torch.ops.aten, name)
+    bindings = (getattr(home, name, op) for home in (torch, torch.nn.functional))
+    return any(node.target is target for target in (op, op.default, *bindings))
 
 
 def sdpa_backends(switch: torch.fx.Node) -> set[str]:

@@ -1,6 +1,7 @@
 """Calls of scaled_dot_product_attention. They keep its meaning, which the math backend defines."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -123,6 +124,13 @@ def test_autocast_makes_minus_infinity_of_float32s_lowest_number(is_built):
     assert report.fused and result.dtype == BF16 and not result[0].any() and result[1].any()
 
 
+def test_a_cast_there_and_back_makes_minus_infinity_too():
+    mask = added(padded(0, 6)[:, None, None], torch.finfo(FP32).min)
+    with fusepass.record() as report:
+        result = rewritten(lambda *x: sdpa(*x[:3], x[3].bfloat16().float()))(*qkv(dtype=BF16), mask)
+    assert report.fused and not result[0].any() and result[1].any()
+
+
 @pytest.mark.parametrize(
     ("number", "train", "form"),
     [(-3.4e38, False, "bias, mask"), (-math.inf, True, "bias, mask"), (-3.4e38, True, "bias"), (-9.0, False, "bias")],
@@ -133,6 +141,16 @@ def test_a_bias_and_a_mask_are_taken_apart_where_that_is_exact(number, train, fo
 
     tensors = *qkv(train=train), randn(1, 4, 9, 11, train=train), padded(0, 6)
     assert forms((check_training if train else check)(model, *tensors)) == [f"Triton: {form}"]
+
+
+@pytest.mark.slow
+def test_under_autocast_the_sites_gradients_are_summed_in_float32():
+    """The last site's comes first. In bfloat16 it would swallow the others."""
+
+    def model(q, k, v):
+        return sum(sdpa(q, k, v).float() * weight for weight in [2**-9] * 16 + [1])
+
+    assert check_training(model, *qkv(outer=(1, 1), train=True), mode=partial(torch.autocast, DEVICE, BF16)).fused
 
 
 def test_symbolic_sizes_compile_once_and_a_new_scale_is_seen():
@@ -157,6 +175,27 @@ def reasons(model, *args, compiler=rewritten):
     report = check(model, *args, compiler=compiler)
     assert not report.fused
     return [site.reason for site in report.declined]
+
+
+def test_values_that_share_their_dropped_weights_keep_sharing_them():
+    q, k, v = qkv(outer=(1, 2))
+    with fusepass.record() as report:
+        first, second = rewritten(calling(dropout_p=0.5))(q, k, v.repeat(2, 1, 1, 1))
+    assert torch.equal(first, second) and "several values" in report.declined[0].reason
+
+
+@torch.library.custom_op("namesake::scaled_dot_product_attention", mutates_args=())
+def namesake(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    return query * 2
+
+
+namesake.register_fake(lambda query, key, value: torch.empty_like(query))
+
+
+def test_only_torchs_own_op_is_taken():
+    assert not reasons(lambda *tensors: torch.ops.namesake.scaled_dot_product_attention(*tensors), *qkv())
+    op = torch.ops.aten.scaled_dot_product_attention
+    assert len(check(lambda q, k, v: op(op.default(q, k, v), value=v, key=k), *qkv()).fused) == 2
 
 
 def test_a_named_backend_is_kept_and_only_where_it_is_named():
@@ -228,6 +267,16 @@ def test_layers_and_kernels_share_one_pass_over_a_mask(kind, as_if_large, launch
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int32])
+@pytest.mark.parametrize(
+    "model", [lambda q, k, v, x: sdpa(q, k, v, x.to(q.dtype)), lambda q, k, v, x: (q @ k.mT + x).softmax(-1) @ v]
+)
+def test_booleans_and_integers_that_are_added_are_no_mask(model, dtype, as_if_large):
+    ones = (torch.arange(100, device=DEVICE) < 64).repeat(70, 1).to(dtype)
+    assert forms(check(model, *qkv(70, 100, (1, 2)), ones)) == ["Triton: bias"]
+
+
+@pytest.mark.slow
 def test_through_inductor_with_symbolic_lengths(as_if_large):
     fast = through_inductor(calling(), dynamic=True)
     for n, count in ((70, 1), (100, 0)):
@@ -276,3 +325,15 @@ def test_the_encoder_layers_fast_path(settings, masks, form):
     layer = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True, **settings).eval()
     model = Calling(layer, lambda layer, x, pad: layer(x, **masks(x, pad)))
     assert forms(check(model, randn(3, 11, 32), ~padded(11, 6, 0))) == [f"Triton: {form}"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("inside", [False, True])
+def test_the_encoder_layer_keeps_its_dtype_under_autocast(inside):
+    def call(layer, x):
+        with torch.autocast(DEVICE, BF16) if inside else nullcontext():
+            return layer(x)
+
+    model, x = Calling(nn.TransformerEncoderLayer(32, 2, 48, batch_first=True).eval(), call), randn(3, 11, 32)
+    with torch.no_grad(), nullcontext() if inside else torch.autocast(DEVICE, BF16):
+        torch.testing.assert_close(rewritten(model)(x), model(x), atol=0.05, rtol=0.05)

@@ -91,8 +91,15 @@ class Replacement:
         prepares = node.target in _PREPARATIONS or getattr(node.target, "is_preparation", False)
         if not prepares or len(node.all_input_nodes) != 1 or node in self.results:
             return None
+        if node.target == "to" and self._fusion.root.op.grad_enabled and self._is_learned(node):
+            return None  # the sites' gradients would be summed before the cast back, in half precision
         source = self.recipe(node.all_input_nodes[0])
-        return source and (source, node.target, str(node.args[1:]))
+        return source and (source, node.target, str(node.args[1:]), str(node.kwargs))
+
+    def _is_learned(self, node: fx.Node) -> bool:
+        """Whether a node is computed from an operand that needs a gradient."""
+        source = self.sources.get(node)
+        return source.requires_grad if isinstance(source, Value) else any(map(self._is_learned, node.all_input_nodes))
 
     def _input(self, key: Any, source: Value | NumberSource, example: Any) -> Any:
         """The placeholder for a tensor or a number of Dynamo's graph, which is added on first use."""

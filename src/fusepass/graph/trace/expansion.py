@@ -62,7 +62,7 @@ def expand(module: fx.GraphModule) -> list[Expansion]:
             given, write_out = bound.arguments, _multi_head_attention
             steering = "embed_dim_to_check", "num_heads", "need_weights", "is_causal"
             unpacked = all(user.target is operator.getitem for user in node.users)
-        elif call_name(node) == dynamo_graph.ENCODER_LAYER:
+        elif dynamo_graph.is_aten_call(node, dynamo_graph.ENCODER_LAYER) and not _may_autocast(module, result):
             given = dispatcher.named_arguments(getattr(torch.ops.aten, call_name(node)).default, node.args, node.kwargs)
             write_out, steering, unpacked = _encoder_layer, ("embed_dim", "num_heads", "use_gelu", "norm_first"), True
         else:
@@ -70,6 +70,12 @@ def expand(module: fx.GraphModule) -> list[Expansion]:
         if unpacked and all(isinstance(given[name], int) for name in steering):
             expansions.append(_expansion(node, write_out, given))
     return expansions
+
+
+def _may_autocast(module: fx.GraphModule, result: torch.Tensor) -> bool:
+    """Whether autocast may reach into the fast path and change its dtypes. On a GPU the layer then avoids that path."""
+    switches = not dynamo_graph.AUTOCAST_SWITCHES.isdisjoint(map(call_name, calls(module)))
+    return torch.is_autocast_enabled(result.device.type) or (switches and not result.is_cuda)
 
 
 def _expansion(node: fx.Node, write_out: Callable[[Any], Any], given: dict[str, Any]) -> Expansion:

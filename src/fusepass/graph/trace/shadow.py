@@ -152,9 +152,10 @@ class _Shadow(dispatcher.TorchDispatchMode):
             return self._boundary(self._call(node, args, kwargs), _tensors((args, kwargs)))
         if name == dynamo_graph.SDPA_SWITCH:
             self.names_sdpa_backend = dispatcher.names_sdpa_backend(dynamo_graph.sdpa_backends(node))
-        if name == dynamo_graph.SDPA and self._is_plain_call(node, _tensors((args, kwargs))):
+        is_sdpa = name == dynamo_graph.SDPA and dynamo_graph.is_aten_call(node, name)
+        if is_sdpa and self._is_plain_call(node, _tensors((args, kwargs))):
             return self._run_sdpa(node, args, kwargs)
-        if name == dynamo_graph.SDPA:  # an op without arguments stands for it, so that it can be reported
+        if is_sdpa:  # an op without arguments stands for it, so that it can be reported
             marker = self._append([])
             marker.name, marker.live = name, True
         if node.meta.pop(UNEVALUATED, False):

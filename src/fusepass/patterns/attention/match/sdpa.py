@@ -1,5 +1,6 @@
 """Attention as a call of scaled_dot_product_attention, whose softmax gives zeros for a row without a key."""
 
+import itertools
 import math
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from fusepass._torch import fake_tensor
-from fusepass.graph.match.indices import Axis, extent
+from fusepass.graph.match.indices import Axis, extent, indices
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import found, require
 from fusepass.graph.trace.ir import Value
@@ -43,6 +44,9 @@ def read_call(root: Value, proves: bool) -> Attention:
         steps.append(Step("fill", -math.inf, term) if mask.dtype == torch.bool else Step("add", 1.0, term))
     for term in (query, key, value):
         term.core()  # so that the outer indices are split as finely as any of the three needs
+    dropout = float(sizes.fixed(args["dropout_p"]))
+    shared = set(value.indices) - {*query.indices, *key.indices, *indices(channels)}
+    require(not (dropout and shared), "the same dropped weights multiply several values")
     attention = Attention(
         root=result,
         query=query,
@@ -54,7 +58,7 @@ def read_call(root: Value, proves: bool) -> Attention:
         scale=scale,
         steps=steps,
         sinks=None,
-        dropout=float(sizes.fixed(args["dropout_p"])),
+        dropout=dropout,
         working=dtype,
         computed=dtype,
         rounds=dtype == torch.bfloat16,  # it does not, but only in float16 would that show: see `Config.absorbs`
@@ -66,9 +70,8 @@ def read_call(root: Value, proves: bool) -> Attention:
     attention = with_proved_masks(attention) if proves else attention
     if not (mask and mask.dtype.is_floating_point):
         return attention
-    return replace(
-        attention, steps=[_rounded(step, dtype if args["autocast"] else mask.dtype) for step in attention.steps]
-    )
+    given = dtype if args["autocast"] else mask.dtype
+    return replace(attention, steps=[_rounded(step, given, dtype) for step in attention.steps])
 
 
 def _labelled(call: Term, value: Value, axes: tuple[Axis, ...]) -> Term:
@@ -85,15 +88,19 @@ def _labelled(call: Term, value: Value, axes: tuple[Axis, ...]) -> Term:
     return call.labelled(value, own)
 
 
-def _rounded(step: Step, dtype: torch.dtype) -> Step:
-    """A part of an added mask, in the dtype in which SDPA gets that. There float32's lowest number may be −inf."""
+def _rounded(step: Step, dtype: torch.dtype, working: torch.dtype) -> Step:
+    """A part of an added mask, in the dtype in which SDPA gets that. There float32's lowest number may be −inf.
+
+    The replacement reads a tensor from before its casts to the `working` dtype, so it has to repeat those too.
+    """
 
     def cast(q: Any, bias: Any) -> Any:
-        return bias.to(dtype)
+        return bias.to(working)
 
     if step.kind in MASKS:
         with fake_tensor.unfaked():
             return step._replace(number=torch.tensor(step.number, dtype=torch.float64, device="cpu").to(dtype).item())
     terms = step.tensor.history() if isinstance(step.tensor, Term) else ()
-    narrows = dtype != torch.float32 and any(term.value.dtype != dtype for term in terms)
+    dtypes = [dtype, *(term.value.dtype for term in terms)]  # from the last to the first
+    narrows = working != torch.float32 and any(new == working != old for new, old in itertools.pairwise(dtypes))
     return step._replace(tensor=Computed(cast, (step.tensor,))) if narrows else step
