@@ -1,6 +1,6 @@
 """One small change to a program. It need not fuse afterwards, but it must stay right.
 
-An edit knows nothing of the patterns. It works on the syntax tree, and on what each expression gave in eager.
+But for `SDPA_EDITS`, an edit knows no pattern. It works on the syntax tree, and on what each expression gave in eager.
 """
 
 import ast
@@ -261,4 +261,44 @@ def opaque(e):
     return e.done()
 
 
+def _sdpa_call(e):
+    """One call of SDPA, and the place of its line."""
+    call = e.find(ast.Call, lambda node: getattr(node.func, "id", "") == "sdpa")
+    return call, next(at for at, line in enumerate(e.tree.body) if call in ast.walk(line))
+
+
+def sdpa_mask(e):
+    """Another axis, the inverse, or booleans that are added."""
+    _, at = _sdpa_call(e)
+    axes = ["mask.mT", "mask.transpose(0, -3)", "mask[..., :1]", "mask[..., :1, :]", "mask[0]", "mask.flip(-1)"]
+    values = ["~mask", "~mask", "mask == 0", "mask.to(q.dtype)", "mask.float()"]
+    e.insert(at, f"mask = {e.dice.one(*axes, *values)}")
+    return e.done()
+
+
+def sdpa_write(e):
+    """To the mask or the result, before or after a call."""
+    _, at = _sdpa_call(e)
+    writes = "mask.logical_not_()", "mask[..., 1:3] = 0", "mask[..., :1, :] = 1", "y.mul_(2)", "y[..., :1] = 1"
+    e.insert(at + e.dice.one(1, 1, 0), e.dice.one(*writes))
+    return e.done()
+
+
+def sdpa_setting(e):
+    """Also `is_causal` beside a mask, a named backend, and a checkpoint."""
+    call, at = _sdpa_call(e)
+    kind = e.dice.one("keyword", "keyword", "backend", "checkpoint")
+    if kind == "backend":
+        backends = e.dice.one("SDPBackend.MATH", "[SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]")
+        e.insert(at, f"with sdpa_kernel({backends}): {ast.unparse(e.tree.body.pop(at))}")
+    elif kind == "checkpoint":
+        e.put(call, f"torch.utils.checkpoint.checkpoint(lambda: {ast.unparse(call)}, use_reentrant=False)")
+    else:
+        setting = e.dice.one("is_causal=True", "is_causal=True", "enable_gqa=True", "dropout_p=1.0", "scale=2")
+        (new,) = ast.parse(f"f({setting})", mode="eval").body.keywords
+        call.keywords = [*(old for old in call.keywords if old.arg != new.arg), new]
+    return e.done()
+
+
+SDPA_EDITS = [sdpa_mask, sdpa_write, sdpa_setting]
 EDITS = [axis, size, permutation, keyword, dtype, user, write, write, in_place, alias, detach, opaque]

@@ -1,11 +1,13 @@
 """Runs a program in eager, in float64 and through fusepass, and compares all that a caller can see."""
 
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
+from helpers.cases.attention import AS_IF_LARGE
 from helpers.layouts import laid_out
 from helpers.memory import poisoning, within_bounds
 from helpers.support import (
@@ -23,8 +25,9 @@ from torch.utils._pytree import tree_leaves
 
 import fusepass
 from fusepass.graph.refusal import FallbackWarning
+from fusepass.kernels.runtime import launch_plan
 from fusepass.patterns.attention import profitability
-from fuzz.spellings import SPELLINGS
+from fuzz.spellings import PATTERN_OF
 
 DRAWS = 8  # of the inputs. The error of a few numbers scatters, so one that is over its bound is measured on more
 
@@ -46,7 +49,7 @@ class Run:
 
 
 def _learned(program, tensors):
-    constant = {"fraction", "twin"}
+    constant = {"fraction", "twin", "added"}
     return [n for n, x in tensors.items() if x.is_floating_point() and not constant & set(program.specs[n][1])]
 
 
@@ -70,8 +73,9 @@ def _unread(program, growth):
         saved.update(map(_memory, (tensor.a, tensor.b) if isinstance(tensor, TwoTensor) else (tensor,)))
         return tensor.detach()
 
+    function = program.function(sdpa=F.scaled_dot_product_attention)  # the default backend also reads its result
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        tensors = run(program, program.function(), growth=growth).tensors
+        tensors = run(program, function, growth=growth).tensors
     return {name for name, x in tensors.items() if "put" in name.split()[0] and _memory(x) not in saved}
 
 
@@ -158,7 +162,7 @@ def _errors(program, compiled, seed, growth, exact):
         assert ours.facts[name] == fact, f"{name}: {ours.facts[name]}, and in eager {fact}"
     # A gradient that is zero in exact arithmetic is judged on the scale of the others.
     scales = [x.nan_to_num(0, 0, 0).square().mean().cpu() for name, x in truth.tensors.items() if "gradient" in name]
-    scales = [scale for scale in scales if scale > 0]
+    scales = [scale for scale in scales if scale > 1e-24 * max(scales)]  # less is rounding in float64
     typical = float(torch.stack(scales).median()) if scales else 0.0
     errors = {}
     for name, theirs in eager.tensors.items():
@@ -197,7 +201,8 @@ def _compare(program, compiled, growth, exact):
 def _compiled(program, fuses):
     function, force, dynamic = program.function(), "sdpa" not in program.modes, "dynamic" in program.modes
     if "inductor" in program.modes:
-        backend = fusepass.make_backend(force=force, interpret=True, disable=() if fuses else SPELLINGS)
+        disable = () if fuses else set(PATTERN_OF.values())
+        backend = fusepass.make_backend(force=force, interpret=True, disable=disable)
         return torch.compile(function, backend=backend, dynamic=dynamic)
     if fuses:
         return rewritten(function, force, dynamic=dynamic)
@@ -207,6 +212,15 @@ def _compiled(program, fuses):
 def _sdpa_at_any_size():
     limits = {"_WIDTHS": range(129), "_LEAST_LENGTH": 2, "_LEAST_SCORES": 2}
     return mock.patch.multiple(profitability, has_cudnn=lambda device: True, **limits)
+
+
+@contextmanager
+def _as_if_large(program):
+    """In the mode `large`, attention takes its paths for large calls, and plans its launches anew."""
+    with ExitStack() as stack:
+        for patch in [*AS_IF_LARGE, (launch_plan, "_plans", {})] * ("large" in program.modes):
+            stack.enter_context(mock.patch.object(*patch))
+        yield
 
 
 def _check(program, fuses):
@@ -220,9 +234,10 @@ def _check(program, fuses):
             rounds_anew = "inductor" in program.modes or "value=" in program.body  # Dynamo splits such an addcmul
             return not rounds_anew and all("bit-exact" in site.detail for site in report.fused)
 
-        _compare(program, compiled, 0, exact)
-        if "dynamic" in program.modes and eager_accepts(program, 3):
-            _compare(program, compiled, 3, exact)
+        with _as_if_large(program):
+            _compare(program, compiled, 0, exact)
+            if "dynamic" in program.modes and eager_accepts(program, 3):
+                _compare(program, compiled, 3, exact)
     return report
 
 
@@ -242,6 +257,6 @@ def check(program):
             return None
         raise error
     if not program.edit:
-        whole = [site for site in report.fused if site.pattern == program.pattern and _is_whole(site)]
+        whole = [site for site in report.fused if site.pattern == PATTERN_OF[program.pattern] and _is_whole(site)]
         assert whole and not report.declined, f"it did not fuse:\n{report}"
     return report

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from helpers.layouts import laid_out
 from helpers.support import DEVICE
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 LENGTHS = "BNLQK"  # the sizes that a dynamic program's second call changes
 
@@ -44,8 +45,20 @@ def negate_(x: torch.Tensor) -> None:
     x.neg_()
 
 
+def sdpa(*arguments, **settings):
+    """In eager it has the math backend's values, from which the others differ in corners, and the default's layout."""
+    if any(0 in x.shape[-3:-2] for x in arguments[:3]):
+        raise ValueError("without heads, torch's CPU kernel divides by zero and ends the process")
+    result = F.scaled_dot_product_attention(*arguments, **settings)
+    if torch.compiler.is_compiling():
+        return result
+    with sdpa_kernel(SDPBackend.MATH):
+        return torch.empty_like(result).copy_(F.scaled_dot_product_attention(*arguments, **settings))
+
+
 _NAMES = {"torch": torch, "F": F, "math": math, "Reversed": Reversed, "negate_": torch.ops.fuzz.negate_}
 _NAMES |= {"Negating": Negating, "forward_ad": torch.autograd.forward_ad}
+_NAMES |= {"sdpa": sdpa, "sdpa_kernel": sdpa_kernel, "SDPBackend": SDPBackend}
 
 
 @dataclass(frozen=True)
@@ -58,7 +71,7 @@ class Program:
     body: str
     dtype: str = "float32"
     gradients: str = ""  # their layout, if it trains
-    modes: str = ""  # any of: dynamic, autocast, inductor, tangents, sdpa (which lowers to it at any size)
+    modes: str = ""  # any of: dynamic, autocast, inductor, tangents, large, sdpa (which lowers to it at any size)
     edit: str = ""  # its kind. Without one, the program must fuse
 
     def __repr__(self):
@@ -112,6 +125,13 @@ class Program:
 
 
 def _values(shape, words, draw, numbers):
+    if "added" in words:
+        return torch.where(_values(shape, set(words) - {"added"}, draw, numbers), 0.0, -math.inf)
+    if "gaps" in words:  # some rows are wholly masked
+        return (torch.rand(shape, generator=draw) > 0.3) & (torch.rand([*shape[:-1], 1], generator=draw) > 0.25)
+    if "blocks" in words:  # each matrix keeps its first keys, or its last
+        before = torch.arange(shape[-1]) < torch.randint(shape[-1] + 1, [*shape[:-2], 1, 1], generator=draw)
+        return (before ^ (torch.rand([*shape[:-2], 1, 1], generator=draw) > 0.5)).expand(shape)
     if "keep" in words:  # no row is wholly masked
         return (torch.rand(shape, generator=draw) > 0.3) | (torch.arange(shape[-1]) == 0)
     if "index" in words:

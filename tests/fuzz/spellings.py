@@ -93,6 +93,94 @@ def _soft_cap(w):
     w.line("s = torch.tanh(s / 2.0) * 2.0", "s = 3.0 * (s * 0.5).tanh()")
 
 
+def sdpa(w):
+    """Calls of scaled_dot_product_attention. Sometimes two layers read one mask."""
+    w.sizes(B=2, N=3, G=3, Q=7, K=9, D=8, E=5)
+    w.numbers["E"] = w.numbers[w.one("E", "D", "D")]
+    if w.sometimes(5):  # several blocks, and a ragged one
+        w.numbers |= {"G": 1, "Q": 35, "K": 70}
+    batch = w.one("B", "B", "B", "B", "B N", "", None)  # with None there are no heads either
+    grouped = w.one("", "", "enable_gqa", "repeat_kv") if batch is not None else ""
+    w.numbers["H"] = w.numbers["G"] * (1 + bool(grouped))
+    broadcast = w.one("", "", "", "", "q", "kv", "v") if batch else ""
+    for name, heads, length, width in ("qHQD", "kGKD", "vGKE"):
+        own = batch.replace("B", "1") if name in broadcast else batch
+        if batch is None:
+            w.tensor(name, f"{length} {width}")
+        elif w.sometimes():
+            w.tensor(name, f"{own} {heads} {length} {width}".strip())
+        else:
+            w.tensor(name, f"{own} {length} {heads}*{width}".strip())
+            w.line(f"{name} = {name}.unflatten(-1, ({heads}, {width})).transpose(-2, -3)")
+    for name in "kv" * (grouped == "repeat_kv"):
+        w.line(
+            f"{name} = {name}.repeat_interleave(2, dim=-3)",
+            f"{name} = {name}.unsqueeze(-3).expand(*{name}.shape[:-2], 2, -1, -1).flatten(-4, -3)",
+        )
+    shapes = ["Q K", "1 K"] + ["H Q K"] * (batch is not None)
+    shapes += [f"{batch} 1 1 K", f"{batch} 1 Q K", f"{batch} H Q K"] * bool(batch)
+    settings = [w.one(None, None, "scale=0.3", "scale=-0.25", "scale=0.0"), w.one(None, None, "dropout_p=0.0")]
+    settings += ["enable_gqa=True"] * (grouped == "enable_gqa")
+    if write_mask := w.one(None, _boolean_mask, _boolean_mask, _added_mask, _added_mask, _learned_bias):
+        write_mask(w, shapes)
+        settings.insert(0, w.one("mask", "attn_mask=mask"))
+    elif w.sometimes():
+        settings.append("is_causal=True")
+    rest = ", ".join(filter(None, ["k", "v", *settings]))
+    w.line(f"y = sdpa(q, {rest})")
+    if w.numbers["E"] == w.numbers["D"] and w.sometimes(4):
+        w.line(f"y = sdpa(y, {rest})", f"y = y + sdpa(q + y, {rest})")
+    w.line("return y", "return y * 2.0", *["return y.transpose(-2, -3).flatten(-2)"] * (batch is not None))
+
+
+def _boolean_mask(w, shapes):
+    """Data, a band or both. Each may leave a row without a key."""
+    ranges = "i = torch.arange(Q, device=q.device)[:, None]; j = torch.arange(K, device=q.device)"
+    ones = "torch.ones(Q, K, dtype=torch.bool, device=q.device)"
+    kind = w.one("data", "data", "band", "both")
+    if kind != "data":
+        w.line(
+            f"mask = {ones}.tril()",
+            f"mask = ~{ones}.triu(-1)",
+            f"{ranges}; mask = j <= i + 2",
+            f"{ranges}; mask = (j < i) & (i - j < 4)",
+        )
+    if kind != "band":
+        w.tensor("keep", w.one(*shapes), w.one("keep", "gaps", "blocks"))
+        keep = w.one("keep", "keep", "~keep", "keep.expand(*keep.shape[:-2], Q, K)")
+        w.line(f"mask = mask & {keep}" if kind == "both" else f"mask = {keep}")
+
+
+def _added_mask(w, shapes):
+    """Of the finite numbers only a moderate one may fill a row, since float64 would not lose the scores in it."""
+    if w.sometimes(3):
+        w.tensor("mask", w.one(*shapes), f"{w.one('gaps', 'blocks')} added")
+        return
+    if w.sometimes():
+        _boolean_mask(w, shapes)
+        low = w.one("-math.inf", "-math.inf", "-9.0")
+    else:
+        w.line(f"mask = {w.tensor('keep', w.one(*shapes), 'keep')}")
+        low = w.one("torch.finfo(q.dtype).min", "-1e4")
+    w.line(
+        f"mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, {low})",
+        f"mask = torch.where(mask, q.new_zeros(()), {low})",
+        *["mask = mask.to(q.dtype)"] * (low == "-9.0"),
+    )
+
+
+def _learned_bias(w, shapes):
+    w.tensor("bias", w.one(*shapes))
+    if w.sometimes():
+        w.line("mask = bias", "mask = bias * 0.5")
+    elif w.sometimes():
+        _boolean_mask(w, shapes)
+        w.line("mask = torch.where(mask, bias, -math.inf)", "mask = bias.masked_fill(~mask, -math.inf)")
+    else:
+        _added_mask(w, shapes)
+        w.line(f"mask = {w.plus('mask', 'bias')}")
+
+
 def trimul(w):
     w.sizes(B=2, N=5, C=16, H=8)
     w.tensor("x", "B N N C")
@@ -256,4 +344,5 @@ def segments(w):
         w.line("return x", "return x.neg()")
 
 
-SPELLINGS = {write.__name__: write for write in (attention, trimul, conv1d, var_mean, segments)}
+SPELLINGS = {write.__name__: write for write in (attention, sdpa, trimul, conv1d, var_mean, segments)}
+PATTERN_OF = {name: name for name in SPELLINGS} | {"sdpa": "attention"}

@@ -6,7 +6,7 @@ import hypothesis
 from helpers.layouts import LAYOUTS
 from hypothesis import strategies
 
-from fuzz.edits import EDITS, Editor
+from fuzz.edits import EDITS, SDPA_EDITS, Editor
 from fuzz.oracle import eager_accepts
 from fuzz.program import Program
 from fuzz.spellings import SPELLINGS
@@ -21,6 +21,7 @@ def programs(draw, pattern, edited, inductor=False):
     dtype = w.one("float32", "float32", "bfloat16", "float16")
     modes = {"dynamic": w.sometimes(6), "autocast": dtype == "float32" and w.sometimes(6), "inductor": inductor}
     modes["sdpa"] = pattern == "attention" and "16" in dtype and w.sometimes()
+    modes["large"] = pattern == "sdpa" and w.sometimes()
     program = Program(
         pattern,
         " ".join(f"{letter}={size}" for letter, size in w.numbers.items()),
@@ -33,7 +34,7 @@ def programs(draw, pattern, edited, inductor=False):
     hypothesis.assume(eager_accepts(program))
     if not edited:
         return program
-    edit = w.one(*EDITS)
+    edit = w.one(*EDITS, *SDPA_EDITS * 3 * (pattern == "sdpa"))
     program = replace(program, body=program.body.replace("empty_like", "zeros_like"))  # rows may now stay unwritten
     unchanged = Editor(program, w).done()
     for _ in range(4):
