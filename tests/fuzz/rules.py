@@ -66,7 +66,7 @@ def refusing():
     names = set()
     places = {(rule.function.__code__.co_filename, rule.line): name for name, rule in RULES.items()}
 
-    def note(refusal, reason):
+    def note(refusal, *reason):
         frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
         names.update(filter(None, map(places.get, frames)))
 

@@ -145,6 +145,7 @@ def _fake_summary(operands: list[Tensor], inverted: bool) -> Tensor:
 def _forward(ctx: Any, operands: list[Tensor], encoded: str, *lists: list[Any]) -> Tensor:
     ctx.settings = encode(_settled(encoded)), *lists  # the backward must recompute the same scores
     out, *saved = _FORWARD(operands, *ctx.settings)
+    ctx.set_materialize_grads(False)  # an optimizer treats zeros otherwise than no gradient
     ctx.save_for_backward(*operands, *saved)
     return out
 
@@ -154,8 +155,10 @@ def _gradient_orders(operands: Sequence[Tensor]) -> list[int]:
     return [axis for x in operands[:3] for axis in (*order_of([*map(symbolic.hint, x.stride()[:-1])]), x.ndim - 1)]
 
 
-def _backward(ctx: Any, d_out: Tensor) -> list[Tensor | None]:
+def _backward(ctx: Any, d_out: Tensor | None) -> list[Tensor | None]:
     """The operands' gradients. That of the sinks needs no kernel, since δ and the statistics give it."""
+    if d_out is None:
+        return [None] * len(ctx.needs)
     saved, spec = ctx.saved_tensors, decode(Spec, ctx.settings[0])
     count = sum(step.tensor for step in spec.steps)
     wanted = [n for n in range(count) if ctx.needs[3 + n]]

@@ -324,3 +324,14 @@ def test_bad_input_names_the_argument(change, error, message):
     good = {"query": torch.zeros(4, 3, 8), "key": torch.zeros(2, 5, 8), "value": torch.zeros(2, 5, 8)}
     with pytest.raises(error, match=message):
         attention(**(good | change))
+
+
+def test_a_result_without_a_gradient_gives_its_inputs_none():
+    class Blocking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: None)
+
+    q = randn(2, 5, 8).requires_grad_()
+    with torch.enable_grad():
+        Blocking.apply(attention(q, q, q)).sum().backward()
+    assert q.grad is None
