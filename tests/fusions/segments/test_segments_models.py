@@ -8,7 +8,8 @@ from helpers.support import BF16, DEVICE, FP32, check, check_training, forms, th
 pytestmark = pytest.mark.slow
 
 h3 = pytest.importorskip("diffusers.models.transformers.transformer_minimax_h3")
-SITES = ["modulate, gathered, with RMSNorm, so within tolerance", "gate, gathered, bit-exact"] * 2
+MODULATE, GATE = "modulate, gathered, with RMSNorm, so within tolerance", "gate, gathered, bit-exact"
+SITES = [MODULATE, "Triton: plain", GATE, MODULATE, GATE]  # the second is its call of SDPA
 
 
 class Block(torch.nn.Module):

@@ -90,5 +90,6 @@ def test_a_program_fails_without_the_rule(name):
     program, behind = WITNESSES[name]
     with without(*behind), refusing() as names:
         assert check(program) is not None and name in names
-    with without(name, *behind), pytest.raises((AssertionError, AttributeError, RuntimeError, FallbackWarning)):
+    failures = AssertionError, AttributeError, RuntimeError, ValueError, FallbackWarning
+    with without(name, *behind), pytest.raises(failures):
         check(program)

@@ -86,6 +86,7 @@ def layouts(kernel):
     return re.sub(r'"cuda:\d+"', "", kernel.asm["ttgir"])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(BRIEFLY, reason="left to the newest Triton, and to `make chips`")
 @pytest.mark.parametrize(
     ("pattern", "name"), [(pattern, name) for pattern in FUSIONS for name in sorted(launched_kernels(pattern))]

@@ -100,9 +100,21 @@ def attend(queries, keys, dim, dtype, train=False, bias=(), **settings):
 
 
 def test_attention_with_everything_optional(build):
-    attend(1000, 1100, 64, FP16, True, [(4, 1000, 1100)], causal=True, softcap=3.0, dropout=0.1, sinks=torch.empty(4))
+    attend(
+        2000,
+        1100,
+        64,
+        FP16,
+        True,
+        [(1, 2000, 1100), (4, 2000, 1100)],
+        causal=True,
+        softcap=3.0,
+        dropout=0.1,
+        sinks=torch.empty(4),
+    )
     assert set(build()) == launched_kernels("attention") - {
         "fusepass_attention_combine",
+        "fusepass_attention_mask_summary",
         "fusepass_attention_split_fp16",
     }
 
@@ -228,3 +240,10 @@ def test_attention_whose_mask_a_bias_may_lift(build, as_if_large):
 def test_the_second_walk_for_a_standard_deviation(build, shape):
     rewritten(lambda x: torch.std_mean(x, 1))(torch.empty(shape))
     assert "fusepass_var_mean_fwd" in build()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, FP16])
+def test_a_call_of_sdpa_with_a_dense_mask(build, dtype):
+    q, mask = torch.empty(2, 8, 1500, 64, dtype=FP16), torch.empty(2, 1, 1500, 1500, dtype=dtype)
+    rewritten(lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask))(q, mask)
+    assert {"fusepass_attention_mask_summary", "fusepass_attention_block_list", "fusepass_attention_fwd"} <= {*build()}

@@ -34,7 +34,7 @@ def dispatch_lines():
     That is `warp_specialize`, or a compile-time `if` around it.
     """
     places = set()
-    for path in Path(kernels.__file__).parent.glob("*/hopper/*.py"):
+    for path in Path(kernels.__file__).parent.glob("*/hopper/**/*.py"):
         for node in ast.parse(path.read_text()).body:
             if isinstance(node, ast.FunctionDef) and "gl.warp_specialize(" in ast.unparse(node.body[-1]):
                 places |= {f"{path.name}:{node.lineno}", f"{path.name}:{node.body[-1].lineno}"}
