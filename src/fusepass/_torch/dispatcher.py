@@ -1,5 +1,6 @@
 """The dispatcher: ops and their schemas, dispatch modes, and when a call may go past it."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -81,5 +82,7 @@ def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
     return {**defaults(op), **dict(zip(names, args, strict=False)), **kwargs}
 
 
+@functools.cache
 def defaults(op: OpOverload) -> dict[str, Any]:
+    """The default values of an op's arguments, by name. The dictionary is shared, and only to be read."""
     return {one.name: one.default_value for one in schema(op).arguments if one.has_default_value()}

@@ -145,7 +145,7 @@ def _fake_summary(operands: list[Tensor], inverted: bool) -> Tensor:
 def _forward(ctx: Any, operands: list[Tensor], encoded: str, *lists: list[Any]) -> Tensor:
     ctx.settings = encode(_settled(encoded)), *lists  # the backward must recompute the same scores
     out, *saved = _FORWARD(operands, *ctx.settings)
-    ctx.set_materialize_grads(False)  # an optimizer treats zeros otherwise than no gradient
+    ctx.set_materialize_grads(False)  # an optimizer would take zeros for a gradient, and apply weight decay
     ctx.save_for_backward(*operands, *saved)
     return out
 

@@ -47,7 +47,7 @@ def threshold(attention: Attention, precision: str | None) -> dict[str, Any]:
         return {}
     *_, queries, keys = sizes = list(map(extent, attention.axes))
     scores, trains, dtype = math.prod(sizes), attention.trains, attention.computed
-    dim = max(symbolic.hint(extent(axis)) for axis in (attention.dim, attention.channels))
+    dim = _head_size(attention)
     width, most = max(32, 1 << (dim - 1).bit_length()), _MOST_BYTES // dtype.itemsize
     head_bytes, exact = width * dtype.itemsize, dtype == torch.float32
     rules: list[Rule] = []
@@ -67,11 +67,15 @@ def threshold(attention: Attention, precision: str | None) -> dict[str, Any]:
     return threshold_fields(subject, rules, saves_memory=scores >= most)
 
 
+def _head_size(attention: Attention) -> int:
+    """The present number of channels in the wider kind of head."""
+    return max(symbolic.hint(extent(axis)) for axis in (attention.dim, attention.channels))
+
+
 def _threshold_of_a_call(attention: Attention) -> dict[str, Any]:
     """The same for a call that would run a fused kernel of torch's. One with a mask pays at any size."""
-    if attention.computed != torch.float32:
-        return {}
-    if attention.trains or attention.replaces[0].args["attn_mask"]:
+    (call,) = attention.replaces
+    if attention.computed != torch.float32 or attention.trains or call.args["attn_mask"]:
         return {}
     scores = math.prod(map(extent, attention.axes))
     return threshold_fields("a call of SDPA in float32 without a mask", [at_least(scores, _FP32_CALL_SCORES, "scores")])
@@ -170,8 +174,7 @@ def why_the_call_stays(attention: Attention) -> Refusal | None:
     (call,), device = attention.replaces, attention.root.value.device
     if _takes_the_math_backend(attention):
         return None
-    dim = max(symbolic.hint(extent(axis)) for axis in (attention.dim, attention.channels))
-    spills = attention.computed == torch.float32 and dim * 4 > _WIDEST_BYTES
+    spills = attention.computed == torch.float32 and _head_size(attention) * 4 > _WIDEST_BYTES
     require(
         not spills, "torch's own kernel takes it, since float32 heads of over 128 channels spill from our registers"
     )
