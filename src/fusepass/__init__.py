@@ -5,6 +5,8 @@ The public interface is the names below and those of `fusepass.ops`. Every other
 
 from fusepass import ops
 from fusepass.backend import make_backend
+from fusepass.backend.blocks import compile_blocks
+from fusepass.backend.blocks.switches import register_block
 from fusepass.patterns.custom import Expression, register_pattern
 from fusepass.report import Report, Site, record
 from fusepass.tools.explain import explain
@@ -16,10 +18,12 @@ __all__ = [
     "Report",
     "Site",
     "Verification",
+    "compile_blocks",
     "explain",
     "make_backend",
     "ops",
     "record",
+    "register_block",
     "register_pattern",
     "verify",
 ]

@@ -1,5 +1,6 @@
 """What fused, what did not and why."""
 
+import inspect
 import logging
 import os
 from collections import Counter
@@ -8,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 logger = logging.getLogger("fusepass")
+
+BLOCK = "block"  # in place of a pattern's name, for what `compile_blocks` has done with a kind of block
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Report:
 
     fused: list[Site] = field(default_factory=list)
     declined: list[Site] = field(default_factory=list)
+    switched: list[Site] = field(default_factory=list)  # blocks that were compiled with other arguments or attributes
 
     def __str__(self) -> str:
         return site_table(self)
@@ -35,7 +39,7 @@ def site_table(report: Report, place: Callable[[str], str] = str) -> str:
     """The report as a table, with each source shown by `place`. Equal sites, as in repeated layers, share a row."""
     rows = [
         (site.pattern, counted(decision, count), place(site.source), site.reason or site.detail)
-        for decision, sites in (("fused", report.fused), ("declined", report.declined))
+        for decision, sites in (("switched", report.switched), ("fused", report.fused), ("declined", report.declined))
         for site, count in Counter(sites).items()
     ]
     return table([("pattern", "decision", "source", "form or reason"), *rows]) if rows else "fusepass found no site"
@@ -56,6 +60,12 @@ def short(source: str) -> str:
     return source.rpartition(f"-packages{os.sep}")[2].removeprefix(os.path.join(os.getcwd(), ""))
 
 
+def definition_of(function: Callable[..., object]) -> str:
+    """The `file:line` at which a Python function begins."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else "unknown"
+
+
 _recording: list[Report] = []
 
 
@@ -73,9 +83,7 @@ def record() -> Iterator[Report]:
 def publish(sites: Iterable[Site]) -> None:
     """Logs the sites, and adds them to every report that is being recorded."""
     for site in sites:
-        if site.reason is None:
-            logger.info("fused %s at %s: %s", site.pattern, site.source, site.detail)
-        else:
-            logger.info("declined %s at %s: %s", site.pattern, site.source, site.reason)
+        decision = "declined" if site.reason is not None else "switched" if site.pattern == BLOCK else "fused"
+        logger.info("%s %s at %s: %s", decision, site.pattern, site.source, site.reason or site.detail)
         for report in tuple(_recording):
-            (report.fused if site.reason is None else report.declined).append(site)
+            getattr(report, decision).append(site)

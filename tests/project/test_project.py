@@ -78,7 +78,9 @@ def test_the_sweep_fails_for_a_case_that_is_slower_or_missing(us, status, words,
 
 def test_the_public_names():
     types = {"Check", "Expression", "Report", "Site", "Verification"}
-    assert set(fusepass.__all__) == {"explain", "make_backend", "ops", "record", "register_pattern", "verify", *types}
+    blocks = {"compile_blocks", "register_block"}
+    functions = {"explain", "make_backend", "record", "register_pattern", "verify", *blocks}
+    assert set(fusepass.__all__) == {"ops", *functions, *types}
     segments = {"fused_gate_add_", "fused_modulate_", "segment_index"}
     assert set(fusepass.ops.__all__) == {"attention", "conv1d", "trimul", "var_mean", *segments}
 

@@ -19,6 +19,11 @@ def inductor(mode: str | None, options: dict[str, Any]) -> Any:
     return torch._TorchCompileInductorWrapper(mode, options or None, None)
 
 
+def options_of_mode(mode: str | None) -> dict[str, Any]:
+    """The options that one of torch.compile's modes stands for. An unknown mode raises, as it does there."""
+    return dict(inductor(mode.lower() if isinstance(mode, str) else mode, {}).config) if mode else {}
+
+
 def call_directly_from_inductor(op: OpOverload, attribute: str) -> None:
     """The Python code that inductor generates will call this attribute of the op in its place."""
     from torch._inductor.codegen import custom_extern_kernel_codegen as custom

@@ -4,6 +4,8 @@ retracing.py   has Dynamo trace a frame again where it has cut the graph without
 driver.py      runs the patterns, decides each site and rewrites the graph
 handover.py    compiles the result with inductor
 fallback.py    is around those three: after any failure, inductor gets the original graph
+blocks/        compiles a model block by block, with this backend
+scope.py       is what such a block asks of the backend
 """
 
 from collections.abc import Callable, Iterable, Sequence

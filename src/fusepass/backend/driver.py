@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from fusepass._torch import dynamo_graph, fake_tensor
 from fusepass._torch.precision import torch_precision
+from fusepass.backend.scope import needed_sites, require_needed_sites
 from fusepass.graph.match.fusion import Context, Fusion, Pattern
 from fusepass.graph.match.profitability import Profitability, TooSmall
 from fusepass.graph.refusal import Refusal, Superseded, require
@@ -87,14 +88,15 @@ def decide(module: GraphModule, options: Options, obstacle: Obstacle) -> Decisio
     Its one change to `module` is to write out the `nn.MultiheadAttention` nodes in which something fuses.
     """
     patterns, decision = _candidates(module), Decision()
-    if not patterns:  # the shadow trace is too slow to run for nothing
-        return decision
-    expansions = expand(module)
-    with fake_tensor.faking(dynamo_graph.fake_mode_of(module.graph)):
-        for trace in shadow(module):
-            findings = list(_find(patterns, trace, options, obstacle, decision.profitability))
-            _choose_and_record(findings, trace, decision)
-    keep_where_fused(expansions, {node for legal in decision.fused for node in legal.nodes})
+    options = replace(options, force=True) if needed_sites() else options
+    if patterns:  # the shadow trace is too slow to run for nothing
+        expansions = expand(module)
+        with fake_tensor.faking(dynamo_graph.fake_mode_of(module.graph)):
+            for trace in shadow(module):
+                findings = list(_find(patterns, trace, options, obstacle, decision.profitability))
+                _choose_and_record(findings, trace, decision)
+        keep_where_fused(expansions, {node for legal in decision.fused for node in legal.nodes})
+    require_needed_sites(decision.sites)
     return decision
 
 

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 from torch.fx import GraphModule
 
 from fusepass._torch import dispatcher, dynamo, dynamo_graph
+from fusepass.backend.scope import current_block, needed_sites
 from fusepass.graph.refusal import FallbackWarning
 from fusepass.report import Site, logger, publish
 
@@ -28,7 +29,8 @@ class Outcome:
 
     def publish(self) -> None:
         """Reports the sites, and warns of a failure. Call it after inductor, which may make Dynamo start over."""
-        publish(self.sites)
+        block = current_block.get()
+        publish([block.switched, *self.sites] if block and block.switched else self.sites)
         if self.failure:
             warnings.warn(f"fusepass failed on a graph and left it to inductor: {self.failure}", FallbackWarning, 1)
 
@@ -46,6 +48,8 @@ def attempt(module: GraphModule, work: Callable[[], list[Site]]) -> Outcome:
         raise
     except Exception as error:
         logger.debug("fusepass failed on a graph", exc_info=True)
+        if needed_sites():  # the block's own path is the fallback, since inductor's could run out of memory
+            raise
         for part, graph in originals:
             part.graph = graph
         return Outcome([Site("all", "unknown", f"fusepass failed on this graph: {error!r}")], repr(error))

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from fusepass._torch import distributed, dynamo
 from fusepass.backend.driver import has_candidates
+from fusepass.backend.scope import needed_sites
 
 _PROBES = ("find_spec", "Import failure")  # Dynamo's words for a graph break at a probe for a package
 
@@ -26,7 +27,7 @@ def join_graph(module: GraphModule) -> Callable[..., Any] | None:
     notes, ending = dynamo.frame_notes(), dynamo.graph_break()
     if ending and "probes" not in notes and any(words in ending.reason for words in _PROBES):
         notes["probes"] = True
-        dynamo.answer_package_probes(_is_absent)
+        expect_package_probes()
         dynamo.trace_again()
     splitter = distributed.ddp_splitter(module)
     if splitter and "split" not in notes and has_candidates(dynamo.traced_graph()):
@@ -35,7 +36,12 @@ def join_graph(module: GraphModule) -> Callable[..., Any] | None:
     return notes.get("split")
 
 
+def expect_package_probes() -> None:
+    """Has Dynamo ask `_is_absent` from now on. A block that must be one graph cannot wait for a first break."""
+    dynamo.answer_package_probes(_is_absent)
+
+
 def _is_absent(notes: dict[str, Any], package: Any) -> bool:
     """Whether Dynamo may take a package for missing, in a frame with these notes. The answer counts as constant."""
-    asked = "probes" in notes and isinstance(package, str) and package.isidentifier()
+    asked = ("probes" in notes or bool(needed_sites())) and isinstance(package, str) and package.isidentifier()
     return asked and package not in sys.modules and importlib.util.find_spec(package) is None
