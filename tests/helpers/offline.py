@@ -19,7 +19,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import MockTensor, create_function_from_signature
 
 from fusepass._torch import cuda
-from fusepass.kernels.runtime import hopper, launch_plan
+from fusepass.kernels.runtime import builds, hopper, launch_plan
 from fusepass.kernels.runtime.launcher import Descriptor, as_compiled, replaced
 from fusepass.kernels.runtime.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
 
@@ -100,13 +100,13 @@ def _specialised(launch, chip):
 
 def compiled(launch, chip):
     """All the way to a cubin."""
+    builds.prepare(launch.kernel)
     source, options = _specialised(launch, chip)
-    with launch_plan.compiling(launch.kernel):
-        return triton.compile(source, _backend(chip).target, vars(options))
+    return triton.compile(source, _backend(chip).target, vars(options))
 
 
 def as_launched(launch, chip):
-    """Compiled a second time where `launch_plan.launch_through_triton` would do so."""
+    """Compiled a second time where `builds.build` would do so."""
     kernel = compiled(launch, chip)
     return (
         compiled(launch._replace(options=launch.options | WITHOUT_DESCRIPTORS), chip) if is_at_risk(kernel) else kernel

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map
+
+from fusepass._torch.symbolic import hint
 
 
 @contextmanager
@@ -72,3 +75,16 @@ def in_fake_mode() -> bool:
 def storage_key(tensor: torch.Tensor) -> int:
     """A number that a fake tensor shares with its views. One that is not plain has a number of its own."""
     return tensor.untyped_storage()._cdata if is_plain(tensor) else id(tensor)
+
+
+def as_meta(value: Any) -> Any:
+    """A nested value with meta tensors for its fake ones, and each symbolic number at its present value."""
+
+    def plain(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return hint(leaf)
+        sizes, strides = (list(map(hint, numbers)) for numbers in (leaf.shape, leaf.stride()))
+        memory = torch.empty(0, dtype=leaf.dtype, device="meta")
+        return memory.set_(memory.untyped_storage(), hint(leaf.storage_offset()), sizes, strides)
+
+    return tree_map(plain, value)

@@ -1,9 +1,6 @@
 """Hands a rewritten graph to inductor."""
 
-import functools
-import hashlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +10,9 @@ from fusepass._torch import compiler, distributed, dynamo_graph, symbolic
 from fusepass.graph.trace.ir import calls
 from fusepass.graph.trace.sharding import is_distributed
 from fusepass.ops._first_order import first_order_graph
-from fusepass.ops._library import skip_dispatch_in_inductor
+from fusepass.ops._library import building_ahead, skip_dispatch_in_inductor
 from fusepass.options import Options
+from fusepass.source import source_hash
 
 
 def with_cache_keys(inductor: Any, module: GraphModule, earlier_guards: int) -> Any:
@@ -41,7 +39,7 @@ def compile_fused(
         # In torch 2.11 this pass moves each draw down to its first user, and a fused op can swap two of them.
         inductor.config.setdefault("reorder_for_locality", False)
     trains = _needs_gradients(module, inputs)
-    with compiler.keeping_what_our_ops_save():
+    with compiler.keeping_what_our_ops_save(), building_ahead():
         compiled = split(inductor, module, inputs) if split else inductor(module, inputs)
     return first_order_graph(compiled) if trains else compiled
 
@@ -51,12 +49,3 @@ def _needs_gradients(module: GraphModule, inputs: Sequence[Any]) -> bool:
     if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs):
         return True
     return any(getattr(dynamo_graph.example_value(node), "grad_fn", None) is not None for node in calls(module))
-
-
-@functools.cache
-def source_hash() -> str:
-    """A hash of the whole package's source, so that no cached graph outlives an upgrade or an edit."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()

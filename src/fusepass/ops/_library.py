@@ -6,17 +6,20 @@ arguments, and import their kernels on first use, so that fusepass loads without
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusepass._torch import autograd, compiler, cuda, dispatcher
+from fusepass._torch import autograd, compiler, cuda, dispatcher, fake_tensor
 from fusepass.ops._first_order import anchored, first_order
 
 _LIBRARY = torch.library.Library("fusepass", "DEF")
 _OPS: list[Any] = []
+_seen_ahead: ContextVar[set[str] | None] = ContextVar("seen_ahead", default=None)  # calls, inside `building_ahead`
 
 
 def define_op(
@@ -68,6 +71,11 @@ def define_op(
             return op(tensors, *args)
         return run_on_their_gpu(tensors, *args)
 
+    def fake_and_build(tensors: list[Tensor], *args: Any) -> Any:
+        if (seen := _seen_ahead.get()) is not None and tensors[0].is_cuda:
+            _build_ahead(run, [tensors, *args], seen)
+        return fake(tensors, *args)
+
     tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.needs_fixed_stride_order] * takes_padding]
     name = _LIBRARY.define(schema, tags=tags)
     for device_type in ("CUDA", "CPU"):
@@ -77,11 +85,31 @@ def define_op(
     if forward and backward:
         function = _autograd_function(f"fusepass_{name}", forward, backward)
         _LIBRARY.impl(name, with_autograd, "Autograd")
-    torch.library.register_fake(f"fusepass::{name}", fake, lib=_LIBRARY)
+    torch.library.register_fake(f"fusepass::{name}", fake_and_build, lib=_LIBRARY)
     op = getattr(torch.ops.fusepass, name).default
     op.directly = directly
     _OPS.append(op)
     return op
+
+
+@contextmanager
+def building_ahead() -> Iterator[None]:
+    """Inside, each op that is traced for a GPU starts to build its kernels, for the sizes that it has at present."""
+    token = _seen_ahead.set(set())
+    try:
+        yield
+    finally:
+        _seen_ahead.reset(token)
+
+
+def _build_ahead(run: Callable[..., Any], arguments: list[Any], seen: set[str]) -> None:
+    """Calls `run` on meta tensors in place of fake ones. If that fails, the kernels are built at their first launch."""
+    with suppress(Exception), fake_tensor.unfaked(), torch.cuda.device(arguments[0][0].device):
+        metas = fake_tensor.as_meta(arguments)
+        layouts = [tensor.stride() for tensor in metas[0]]
+        if (call := f"{run} {metas} {layouts}") not in seen:  # a graph is traced several times
+            seen.add(call)
+            run(*metas)
 
 
 def define_composite(schema: str, function: Callable[..., Any]) -> Any:

@@ -20,7 +20,6 @@ import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,9 +27,8 @@ import torch
 from torch import Tensor
 
 from fusepass._torch import cuda
-from fusepass.kernels.runtime import hopper
-from fusepass.kernels.runtime.launcher import Address, Descriptor, Unspecialized, as_compiled, direct_launcher, replaced
-from fusepass.kernels.runtime.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
+from fusepass.kernels.runtime import builds, hopper
+from fusepass.kernels.runtime.launcher import Address, Descriptor, Unspecialized, direct_launcher, replaced
 
 _MOST_KEYS = 4096  # in `_plans`
 _MOST_LAYOUTS = 32  # under one key
@@ -186,6 +184,16 @@ class LaunchPlan:
         result = self._result
         return tensors[result] if type(result) is int else list(map(tensors.__getitem__, result))  # type: ignore[arg-type]
 
+    def _build_ahead(self) -> None:
+        """Starts to build all its kernels."""
+        for step in self._steps:
+            if isinstance(step, _Launch):
+                step.build_ahead(self._stand_in)
+
+    def _stand_in(self, buffer: Buffer) -> Tensor:
+        """A meta tensor with all that Triton reads of a pointer: its dtype, and whether it is aligned."""
+        return torch.empty(2, dtype=buffer.meta.dtype, device=_META)[int(not self.is_aligned(buffer)) :]
+
     def _make_direct(self) -> None:
         """Has the launches skip Triton. It waits for a second call: a growing sequence has many layouts only once."""
         self._steps = [step.direct() if isinstance(step, _Launch) else step for step in self._steps]
@@ -200,7 +208,7 @@ def planned(build: Callable[..., Buffer | list[Buffer]]) -> Callable[..., Any]:
     """Turns `build(plan, buffers, *settings)` into a function of `(tensors, *settings)`.
 
     It gives a tensor or a list of them, as `build` does. The settings are hashable, and the tensors are on the
-    current device.
+    current device. For meta tensors it launches nothing, and only starts to build the kernels for the current GPU.
     """
 
     @functools.wraps(build)
@@ -215,9 +223,13 @@ def planned(build: Callable[..., Buffer | list[Buffer]]) -> Callable[..., Any]:
                 if not plan._is_direct:
                     plan._make_direct()
                 return plan._run(tensors, addresses)
-        plan = LaunchPlan(tensors[0].device)
+        is_ahead = tensors[0].is_meta
+        plan = LaunchPlan(torch.device("cuda", torch.cuda.current_device()) if is_ahead else tensors[0].device)
         built = build(plan, [plan._input_buffer(tensor) for tensor in tensors], *settings)
         plan._result = built.slot if isinstance(built, Buffer) else [buffer.slot for buffer in built]
+        if is_ahead:
+            plan._build_ahead()
+            return built.meta if isinstance(built, Buffer) else [buffer.meta for buffer in built]
         if len(_plans) >= _MOST_KEYS:
             _plans.popitem(last=False)  # the oldest
         results = plan._run(tensors, addresses)  # before it is kept, so that every launch of a kept plan has its kernel
@@ -244,22 +256,9 @@ def launch_through_triton(
 
         return interpret(kernel, grid, tuple(replaced(args, Unspecialized, int)))
     args = replaced(args, Descriptor, Descriptor.for_triton)
-    build = functools.partial(kernel.run, *as_compiled(args), grid=grid, warmup=True)
-    with compiling(kernel):
-        compiled = build(**options)
-        if is_at_risk(compiled):
-            compiled = build(**options | WITHOUT_DESCRIPTORS)
+    compiled = builds.build(kernel, args, options)
     compiled[grid](*args)
     return compiled
-
-
-def compiling(kernel: Any) -> AbstractContextManager[None]:
-    """The context in which Triton is to compile this kernel."""
-    if not kernel.is_gluon():
-        return nullcontext()
-    from fusepass.kernels.runtime.triton_compat import compiling_gluon
-
-    return compiling_gluon()
 
 
 class _Launch:
@@ -269,10 +268,14 @@ class _Launch:
         self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any], device: torch.device
     ) -> None:
         self._through_triton = functools.partial(launch_through_triton, kernel, grid, device, options=options)
+        self._kernel, self._options = kernel, options
         self._grid, self._args, self._compiled = grid, args, None
 
     def __call__(self, tensors: list[Any], addresses: list[int], stream: int) -> None:
         self._compiled = self._through_triton(replaced(self._args, Buffer, lambda buffer: buffer.tensor(tensors)))
+
+    def build_ahead(self, stand_in: Callable[[Buffer], Tensor]) -> None:
+        builds.build_ahead(self._kernel, replaced(self._args, Buffer, stand_in), self._options)
 
     def direct(self) -> Step:
         """The same launch without Triton's argument binding. The interpreter has no such way."""

@@ -3,14 +3,11 @@
 Only the Gluon kernels need them, so this module is never imported with another release. `hopper.py` lists the releases.
 """
 
-import hashlib
 import inspect
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-from triton import knobs
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
@@ -20,8 +17,8 @@ from fusepass.kernels.runtime import machine_code
 from fusepass.kernels.runtime.hopper import release
 
 RELEASE = release()
-_PTX_EDIT = hashlib.sha256(inspect.getsource(machine_code).encode()).hexdigest()
-_COMPILING = threading.Lock()  # Triton has one hook for the whole process
+_MAKE_PTX = CUDABackend.make_ptx
+_GLUON_KERNELS: set[str] = set()
 
 barrier = gl.barrier if RELEASE >= (3, 7) else gl.thread_barrier
 tma_load = tma.async_load if RELEASE >= (3, 8) else tma.async_copy_global_to_shared
@@ -43,30 +40,19 @@ def without_encoding(launch: Callable[..., None]) -> Callable[..., None]:
     return inspect.getclosurevars(launch).nonlocals["launcher"]
 
 
-@contextmanager
-def compiling_gluon() -> Iterator[None]:
-    """Under Triton 3.9, the kernels that this thread compiles inside get their PTX `without_operand_copies`.
+def drop_operand_copies(kernel: Any) -> None:
+    """From now on, under Triton 3.9, this Gluon kernel's PTX is made `without_operand_copies`.
 
     The ptxas 12.9 of earlier releases drops those copies itself. 13.4 keeps them, runs out of registers, and then
     waits for each of attention's matrix instructions before it starts the next.
     """
-    if RELEASE < (3, 9):
-        yield
-        return
-    thread, other_hook = threading.get_ident(), None
+    _GLUON_KERNELS.add(kernel.__name__)
 
-    def hook(*pipeline: Any) -> tuple[str, str] | None:
-        if threading.get_ident() != thread:
-            return other_hook(*pipeline) if other_hook else ("", "0")
-        if not pipeline:  # Triton asks for additions to its two cache keys
-            return _PTX_EDIT, _PTX_EDIT
-        stages, make_ptx = pipeline[1], pipeline[1]["ptx"]
-        stages["ptx"] = lambda *module: machine_code.without_operand_copies(make_ptx(*module))
-        return None
 
-    with _COMPILING:
-        other_hook, knobs.runtime.add_stages_inspection_hook = knobs.runtime.add_stages_inspection_hook, hook
-        try:
-            yield
-        finally:
-            knobs.runtime.add_stages_inspection_hook = other_hook
+def _make_ptx(backend: Any, module: Any, metadata: dict[str, Any], *settings: Any) -> str:
+    ptx = _MAKE_PTX(backend, module, metadata, *settings)
+    return machine_code.without_operand_copies(ptx) if metadata["name"] in _GLUON_KERNELS else ptx
+
+
+if RELEASE >= (3, 9):  # Triton's own hook for this would change the cache key of every kernel in the process
+    CUDABackend.make_ptx = _make_ptx
