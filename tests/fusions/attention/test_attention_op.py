@@ -1,5 +1,6 @@
 """`fusepass.ops.attention` against the formula, with gradients."""
 
+import itertools
 import math
 from functools import partial
 from unittest import mock
@@ -10,6 +11,7 @@ from helpers.attention import compare, qkv, randn, written_out
 from helpers.support import BF16, DEVICE, FP16, FP32, TF32_ERROR, check_training
 
 from fusepass.kernels.attention import config
+from fusepass.kernels.attention.block_mask import Skipping
 from fusepass.kernels.runtime import launch_plan
 from fusepass.ops import _attention, attention
 
@@ -91,6 +93,26 @@ def test_a_list_of_more_blocks_than_are_sorted_at_once(as_if_large, launches):
     at = torch.arange(131 * 32 + 5, device=DEVICE)
     compare(*qkv(3, len(at), heads=1, dtype=FP16), mask=at % 1050 < 100, train=False)
     assert "fusepass_attention_block_list" in launches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("clear", [(), (0,), (1, 3, 4, 6), (2, 3, 126, 127, 128, 130), (5, 6, 7, 129, 130)])
+def test_the_longest_stretch_of_clear_blocks_comes_first_in_a_list(as_if_large, monkeypatch, clear):
+    lists, real = [], Skipping.block_lists
+
+    def noting(skipping, config):
+        view = real(skipping, config)
+        skipping._call.plan.call(lambda tensor: lists.append(tensor.flatten().tolist()), view.buffer)
+        return view
+
+    monkeypatch.setattr(Skipping, "block_lists", noting)
+    mask = torch.zeros(131, 32, dtype=torch.bool, device=DEVICE)
+    mask[[*clear]] = mask[[8, 100], 3] = True
+    compare(*qkv(3, mask.numel(), heads=1, dtype=FP16), mask=mask.flatten(), train=False)
+    stretches = [[block for _, block in run] for _, run in itertools.groupby(enumerate(clear), lambda x: x[1] - x[0])]
+    longest, kept = max(stretches, key=len, default=[]), {*clear, 8, 100}
+    runs = longest, sorted(kept - {*longest}), sorted({*range(131)} - kept)
+    assert lists == [[len(longest), len(kept), *itertools.chain(*runs)]]
 
 
 @pytest.mark.parametrize("boolean", [False, True])

@@ -1,12 +1,13 @@
 """Which of a call's masks let a kernel skip blocks, and the two kernels that list those blocks for a data mask.
 
 The block mask is [..., query blocks, key blocks], and says whether each tile is clear, an edge, or removed.
-A block list is one program's row of it, sorted into the runs of `key_loop.py`. A mask that has a summary is not read
-for either: the lists take in its summary.
+A block list is one program's row of it, sorted into the runs of `key_loop.py`. The lists also take in the band, and a
+mask's summary, so neither needs a block mask.
 """
 
 import math
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,6 +15,7 @@ import triton.language as tl
 
 from fusepass.kernels.attention.call import Axes, Call, View
 from fusepass.kernels.attention.config import Config, StaticStep
+from fusepass.kernels.attention.key_loop import band_blocks
 from fusepass.kernels.attention.lifting import Lift
 from fusepass.kernels.attention.scores import aux_at, load_operands
 from fusepass.kernels.attention.spec import MASKED_OUT, MASKS
@@ -134,36 +136,47 @@ class Skipping:
 
     def block_lists(self, config: Config) -> View:
         """Launches the kernels that list each program's blocks. Heads that share the masks share the lists."""
-        call, plan = self._call, self._call.plan
+        call, plan, order = self._call, self._call.plan, 1 if self.over_keys else -1
         *outer, mask_rows, _ = self._joint_shape(*self.block_masked)
-        flat = mask_rows == 1 and not self.banded
-        rows = 1 if flat else triton.cdiv(call.queries, config.block_q)
-        columns = triton.cdiv(call.keys, config.block_k)
-        length, block = (call.keys, config.block_k) if self.over_keys else (call.queries, config.block_q)
-        owners, total = rows if self.over_keys else columns, triton.cdiv(length, block)
+        lengths, blocks = (call.queries, call.keys)[::order], (config.block_q, config.block_k)[::order]
+        owners, total = map(triton.cdiv, lengths, blocks)
+        owners = 1 if self.over_keys and mask_rows == 1 and not self.banded else owners
         summarized = self._summarized
-        unsummarized = [n for n in self.block_masked if n != summarized]
-        read = [call.static_step(n) for n in unsummarized]
-        read += [replace(call.static_step(n), aux=-1) for n in self.banded if n not in unsummarized]
-        table = View.of(plan.empty((*outer, rows, columns), torch.int8)) if read else None
+        read = [n for n in self.block_masked if n != summarized]
+        table = self._block_mask(outer, read, config) if read else None
         summary = None if summarized is None else call.summary
-        lists = View.of(plan.empty((*outer, owners, 2 + total), torch.int32))
-        tensors = table, summary, lists, *(self._steps[n].tensor for n in self.block_masked)
-        axes = Axes(outer, list(filter(None, tensors)))
-        config = replace(config.without_loop(), rank=len(axes.sizes), steps=tuple(read))
-
-        if table:
-            args = axes.unspecialized_argument(table), call.info(axes, self.band), rows, columns, self._cut, config
-            grid = (axes.count * rows * columns,)
-            plan.launch(fusepass_attention_block_mask, grid, *args, num_warps=1 if flat else 4)
         if not self.over_keys:
             table, summary = (view and view.transposed(-2, -1) for view in (table, summary))
-        cells = unspecialized(summary.shape[-2:]) if summary else None
+        lists = View.of(plan.empty((*outer, owners, 2 + total), torch.int32))
+        axes = Axes(outer, list(filter(None, (table, summary, lists))))
         views = (view and axes.unspecialized_argument(view) for view in (table, summary, lists))
-        sizes = cells, axes.sizes, owners, length // block, total
-        blocks = (config.block_q, config.block_k)[:: 1 if self.over_keys else -1]
+        lower, upper = self.band
+        band = ((lower, upper) if self.over_keys else (-upper, -lower)) if self.banded else (-lengths[0], lengths[1])
+        sizes = axes.sizes, owners, _Extent(*unspecialized((*lengths, *band)))
         plan.launch(fusepass_attention_block_list, (axes.count * owners,), *views, *sizes, *blocks, num_warps=1)
         return lists
+
+    def _block_mask(self, outer: list[int], read: list[int], config: Config) -> View:
+        """Launches the kernel that classifies the tiles of these steps' tensors. Key masks need only one row."""
+        call, flat = self._call, self._joint_shape(*read)[-2] == 1
+        rows, columns = 1 if flat else triton.cdiv(call.queries, config.block_q), triton.cdiv(call.keys, config.block_k)
+        table = View.of(call.plan.empty((*outer, rows, columns), torch.int8))
+        axes = Axes(outer, (table, *(self._steps[n].tensor for n in read)))
+        steps = tuple(replace(call.static_step(n), has_lower=False, has_upper=False) for n in read)
+        config = replace(config.without_loop(), rank=len(axes.sizes), steps=steps)
+        args = axes.unspecialized_argument(table), call.info(axes, self.band), rows, columns, self._cut, config
+        grid = (axes.count * rows * columns,)
+        call.plan.launch(fusepass_attention_block_mask, grid, *args, num_warps=1 if flat else 4)
+        return table
+
+
+class _Extent(NamedTuple):
+    """The length along which programs own blocks, the one that they loop over, and the limits of loop − own."""
+
+    own: Any
+    loop: Any
+    lower: Any
+    upper: Any
 
 
 @triton.jit
@@ -198,42 +211,52 @@ def fusepass_attention_block_mask(table, info, rows, columns, cut, C: tl.constex
 
 
 @triton.jit
-def _flags(table, summary, cells, at, own, block, whole, total, OWN: tl.constexpr, OTHER: tl.constexpr):
-    """Which of these blocks are clear, and which are not removed, by the block mask and by the summary."""
-    clear, kept = block < whole, block < total
+def _flags(table, summary, at, own, block, extent, OWN: tl.constexpr, OTHER: tl.constexpr):
+    """Which of these blocks are clear, and which are not removed, by the band, the block mask and the summary."""
+    band = band_blocks(own, extent.own, extent.loop, extent.lower, extent.upper, OWN, OTHER)
+    clear = (block >= band.first_clear) & (block < band.first_clear + band.clear_count)
+    kept = (block >= band.first) & (block < band.end)
     if table is not None:
         base, own_stride, other_stride = matrix(table, at, 1)
-        kind = tl.load(base + own * own_stride + block.to(tl.int64) * other_stride, kept, _REMOVED)
+        kind = tl.load(base + own.to(tl.int64) * own_stride + block.to(tl.int64) * other_stride, kept, _REMOVED)
         clear, kept = clear & (kind == _CLEAR), kind != _REMOVED
     if summary is not None:
-        bits = bits_of(summary, at, cells, own, block, OWN, OTHER)
+        bits = bits_of(summary, at, extent.own, extent.loop, own, block, OWN, OTHER)
         clear, kept = clear & (bits & TOUCHES == 0), kept & (bits & KEEPS != 0)
-    return clear.to(tl.int32), kept.to(tl.int32)
+    return clear, kept
 
 
-@triton.jit(do_not_specialize=["owners", "whole", "total"])
-def fusepass_attention_block_list(
-    table, summary, lists, cells, sizes, owners, whole, total, OWN: tl.constexpr, OTHER: tl.constexpr
-):
-    """Writes one program's list from its row of the block mask: where two runs end, then the blocks.
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b)
 
-    It has `total` blocks of `OTHER` positions, of which `whole` are not ragged. `table` or `summary` may be None.
+
+@triton.jit(do_not_specialize=["owners"])
+def fusepass_attention_block_list(table, summary, lists, sizes, owners, extent, OWN: tl.constexpr, OTHER: tl.constexpr):
+    """Writes one program's list: where two runs end, then the blocks. `table` or `summary` may be None.
+
+    It owns `OWN` positions, and loops over blocks of `OTHER`. Only the longest stretch of clear ones counts as clear.
     """
-    own = (tl.program_id(0) % owners).to(tl.int64)
+    own, total = tl.program_id(0) % owners, tl.cdiv(extent.loop, OTHER)
     at = coordinates_in(tl.program_id(0) // owners, sizes, len(sizes))
     base, stride, _ = matrix(lists, at, 1)
-    entries = base + own * stride
-    clear_end, kept_end = 0, 0
-    for first in range(0, total, _AT_ONCE):
-        clear, kept = _flags(table, summary, cells, at, own, first + tl.arange(0, _AT_ONCE), whole, total, OWN, OTHER)
-        clear_end, kept_end = clear_end + tl.sum(clear), kept_end + tl.sum(kept)
-    tl.store(entries, clear_end)
-    tl.store(entries + 1, kept_end)
-    clear_done, kept_done = 0, 0
+    entries = base + own.to(tl.int64) * stride
+    first_clear, clear_end, kept_end, start = 0, 0, 0, 0
     for first in range(0, total, _AT_ONCE):
         block = first + tl.arange(0, _AT_ONCE)
-        clear, kept = _flags(table, summary, cells, at, own, block, whole, total, OWN, OTHER)
-        clear_before, kept_before = clear_done + tl.cumsum(clear, 0) - clear, kept_done + tl.cumsum(kept, 0) - kept
-        place = tl.where(kept != 0, clear_end + kept_before - clear_before, kept_end + block - kept_before)
-        tl.store(entries + 2 + tl.where(clear != 0, clear_before, place), block, block < total)
-        clear_done, kept_done = clear_done + tl.sum(clear), kept_done + tl.sum(kept)
+        clear, kept = _flags(table, summary, at, own, block, extent, OWN, OTHER)
+        starts = tl.associative_scan(tl.where(clear, start, block + 1), 0, _larger)  # of each block's stretch
+        longest = tl.max(block + 1 - starts)
+        found = tl.max(tl.where(block + 1 - starts == longest, starts, 0))
+        first_clear, clear_end = tl.where(longest > clear_end, found, first_clear), tl.maximum(longest, clear_end)
+        kept_end, start = kept_end + tl.sum(kept.to(tl.int32)), tl.max(starts)
+    tl.store(entries, clear_end)
+    tl.store(entries + 1, kept_end)
+    kept_done = 0
+    for first in range(0, total, _AT_ONCE):
+        block = first + tl.arange(0, _AT_ONCE)
+        kept = _flags(table, summary, at, own, block, extent, OWN, OTHER)[1].to(tl.int32)
+        kept_before, ahead = kept_done + tl.cumsum(kept, 0) - kept, block - first_clear
+        place = tl.where(ahead < 0, clear_end + kept_before, tl.where(ahead < clear_end, ahead, kept_before))
+        tl.store(entries + 2 + tl.where(kept != 0, place, kept_end + block - kept_before), block, block < total)
+        kept_done += tl.sum(kept)

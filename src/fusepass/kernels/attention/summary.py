@@ -64,16 +64,16 @@ def fusepass_attention_mask_summary(mask, summary, sizes, queries, keys, cut, IN
 
 
 @triton.jit
-def bits_of(summary, at, cells, own, blocks, OWN: tl.constexpr, OTHER: tl.constexpr):
+def bits_of(summary, at, own_length, other_length, own, blocks, OWN: tl.constexpr, OTHER: tl.constexpr):
     """The bits of all the cells that each tile meets: that of the block `own` with one of `blocks`.
 
     The first has `OWN` positions along the summary's rows, and the others have `OTHER` along its columns.
     """
     base, row_stride, column_stride = matrix(summary, at, 1)
-    rows, columns = cells
+    rows, columns = tl.cdiv(own_length, _CELL), tl.cdiv(other_length, _CELL)
     bits = tl.zeros_like(blocks)
     for down in tl.static_range((OWN + _CELL - 1) // _CELL):
         for across in tl.static_range((OTHER + _CELL - 1) // _CELL):
-            row, column = own * OWN // _CELL + down, blocks.to(tl.int64) * OTHER // _CELL + across
+            row, column = own.to(tl.int64) * OWN // _CELL + down, blocks.to(tl.int64) * OTHER // _CELL + across
             bits |= tl.load(base + row * row_stride + column * column_stride, (row < rows) & (column < columns), 0)
     return bits
