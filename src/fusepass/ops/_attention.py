@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass._torch import fake_tensor, symbolic
+from fusepass._torch import compiler, fake_tensor, symbolic
 from fusepass._torch.precision import torch_precision
 from fusepass._torch.strides import dense_strides, order_of
 from fusepass.hardware import obstacle
-from fusepass.kernels.attention.spec import CELL, LONGEST, Spec, Step
+from fusepass.kernels.attention.spec import CELL, LONGEST, MASKS, Spec, Step
 from fusepass.kernels.codec import changed, decode, encode
-from fusepass.ops._library import define_op, viewed_inputs
+from fusepass.ops._library import define_composite, define_op, viewed_inputs
 from fusepass.ops._snapshot import snapshot
 
 
@@ -41,17 +41,20 @@ def call(
 
     All tensors have one rank. q has every outer axis whole, and k and v have the same outer shape.
     """
-    operands = [q, k, v, *[tensor for tensor in (*[step.tensor for step in steps], sinks) if tensor is not None]]
+    tensors, summaries = [step.tensor for step in steps], []
+    if summarized is not None:
+        step = steps[summarized]
+        made = _SAVED_SUMMARY([step.tensor], step.kind not in MASKS, step.inverted)
+        tensors[summarized], summaries = made[1] if step.kind in MASKS else step.tensor, [made[0]]
+    operands = [q, k, v, *[tensor for tensor in (*tensors, sinks) if tensor is not None]]
     if dropout:  # torch's own generator makes them, so seeds, checkpointing and CUDA graphs work as for any dropout
         shape = [q.size(axis) for axis in range(len(order) - 2)] + [1, k.size(-2) + q.size(-2)]
         drawn = torch.randint_like(q.new_empty(shape, dtype=torch.int32), -(2**31), 2**31 - 1)
         drawn = snapshot(drawn) if trains else drawn  # to save memory, inductor might draw them again
         operands += drawn.narrow(-1, k.size(-2), q.size(-2)).transpose(-1, -2), drawn.narrow(-1, 0, k.size(-2))
-    if summarized is not None:
-        operands.append(_SUMMARY([steps[summarized].tensor], steps[summarized].inverted))
     outlines = tuple([step.outline() for step in steps])
     spec = Spec(outlines, sinks is not None, bool(dropout), rounds, precision, tuple(order), safe_softmax, summarized)
-    return _ATTENTION(operands, encode(spec), *_numbers_and_limits(steps, scale, dropout))
+    return _ATTENTION(operands + summaries, encode(spec), *_numbers_and_limits(steps, scale, dropout))
 
 
 def _numbers_and_limits(steps: Sequence[Step], scale: float, dropout: float) -> tuple[list[float], list[int]]:
@@ -130,16 +133,24 @@ def _fake_backward(operands: list[Tensor], encoded: str, *lists: list[Any]) -> l
     return [deltas, *gradients, *(x.new_empty(x.shape) for x in aux)]
 
 
-def _run_summary(operands: list[Tensor], inverted: bool) -> Tensor:
+def _run_summary(operands: list[Tensor], is_added: bool, inverted: bool) -> list[Tensor]:
     from fusepass.kernels.attention.summary import summarize
 
-    return summarize(operands, inverted)
+    return summarize(operands, is_added, inverted)
 
 
-def _fake_summary(operands: list[Tensor], inverted: bool) -> Tensor:
+def _fake_summary(operands: list[Tensor], is_added: bool, inverted: bool) -> list[Tensor]:
     (mask,) = operands
     outer = [size if symbolic.hint(stride) else 1 for size, stride in zip(mask.shape[:-2], mask.stride(), strict=False)]
-    return mask.new_empty([*outer, *((size + CELL - 1) // CELL for size in mask.shape[-2:])], dtype=torch.int8)
+    rows, columns = ((size + CELL - 1) // CELL for size in mask.shape[-2:])
+    summary = mask.new_empty([*outer, rows, columns], dtype=torch.int8)
+    return [summary] if is_added else [summary, mask.new_empty([*outer, columns, mask.shape[-2]], dtype=torch.int32)]
+
+
+def _saved_summary(*arguments: Any) -> list[Tensor]:
+    """The summary, which a backward must not make again: by then the caller may have overwritten the mask."""
+    with compiler.never_recomputed():
+        return _SUMMARY(*arguments)
 
 
 def _forward(ctx: Any, operands: list[Tensor], encoded: str, *lists: list[Any]) -> Tensor:
@@ -182,5 +193,7 @@ _BACKWARD = define_op(
     _run_backward,
     _fake_backward,
 )
-_SUMMARY = define_op("attention_mask_summary(Tensor[] operands, bool inverted) -> Tensor", _run_summary, _fake_summary)
-_SUMMARY.is_preparation = True  # so sites that read one mask share the call
+_OF_A_SUMMARY = "(Tensor[] operands, bool is_added, bool inverted) -> Tensor[]"
+_SUMMARY = define_op(f"attention_mask_summary{_OF_A_SUMMARY}", _run_summary, _fake_summary)
+_SAVED_SUMMARY = define_composite(f"attention_saved_summary{_OF_A_SUMMARY}", _saved_summary)
+_SAVED_SUMMARY.is_preparation = True  # so sites that read one mask share the call

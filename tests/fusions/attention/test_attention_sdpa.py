@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from helpers.support import BF16, DEVICE, FP16, FP32, check, check_training, forms, rewritten, through_inductor
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -264,6 +265,38 @@ def test_layers_and_kernels_share_one_pass_over_a_mask(kind, as_if_large, launch
     assert len(report.fused) == 2 and launches.count("fusepass_attention_mask_summary") == 1
     assert launches.count("fusepass_attention_block_list") == 6
     assert "fusepass_attention_block_mask" not in launches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("queries", "keys"), [(33, 9), (5, 31), (70, 32), (40, 65), (129, 290)])
+@pytest.mark.parametrize("inverted", [False, True])
+def test_a_packed_mask_of_any_size_and_order(queries, keys, inverted, as_if_large, launches):
+    """The mask is read again for the gradient of the bias."""
+
+    def model(q, k, v, bias, mask):
+        return (q @ k.mT + bias).masked_fill(mask if inverted else ~mask, -1e30).softmax(-1) @ v
+
+    tensors = *qkv(queries, keys, (2, 1), train=True), randn(keys, train=True), keeping(2, 1, keys, queries).mT
+    assert check_training(model, *tensors).fused and "fusepass_attention_mask_summary" in launches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [1.0, 0.3, 0.0])
+def test_the_backward_reads_the_packed_mask_and_no_copy(budget, as_if_large):
+    q, keep = randn(2, 2, 40, 16, train=True), keeping(2, 1, 40, 40)
+
+    def model(q, keep):
+        return sdpa(q, q, q, keep)
+
+    def gradient(function, keep):
+        loss = function(q, keep).sin().sum()
+        keep.data.fill_(True)
+        return torch.autograd.grad(loss, q)
+
+    with torch.enable_grad(), torch._functorch.config.patch(activation_memory_budget=budget):
+        found, codes = run_and_get_code(gradient, through_inductor(model), keep.clone())
+        torch.testing.assert_close(found, gradient(model, keep.clone()))
+    assert "attention_mask_summary.default.directly(" in codes[0] and "fusepass.copy" not in "".join(codes)
 
 
 @pytest.mark.slow

@@ -163,8 +163,9 @@ def kernel_and_arithmetic(launch):
 def _described(launch):
     """The widest heads come closest to the rule's estimate, since it overstates what a bias takes."""
     C, width, (kernel, arithmetic) = launch.C, config.padded(launch.C.dim), kernel_and_arithmetic(launch)
-    tiled = [step.aux for step in C.steps if step.aux >= 0 and C.along_queries[step.aux] and C.along_keys[step.aux]]
-    tile_bytes = 0 if kernel == "split_fp16" else sum(launch.info.aux[n].tensor[0].meta.itemsize for n in tiled)
+    tiled = [step for step in C.steps if step.aux >= 0 and C.along_queries[step.aux] and C.along_keys[step.aux]]
+    sizes = (1 if step.packed else launch.info.aux[step.aux].tensor[0].meta.itemsize for step in tiled)
+    tile_bytes = 0 if kernel == "split_fp16" else sum(sizes)
     work = config.Work(kernel, arithmetic, C.parts, width, tile_bytes, queries=0, keys=0, light=False)
     estimate = config._shared_bytes(work, config.Tiles(C.block_q, C.block_k, 0, C.stages, heads=C.heads))
     loops = C.has_clear + C.has_edges + C.has_masked_rows

@@ -158,9 +158,9 @@ class Recomputed(NamedTuple):
 
 
 @triton.jit
-def _recompute(s, d_weights, rows, aux, info, i, j, C: tl.constexpr):
+def _recompute(s, d_weights, rows, aux, info, i, j, key_block, C: tl.constexpr):
     """One tile's weights and dS, from Q Kᵀ, dO Vᵀ and the `RowStats`."""
-    operands = scores.load_operands(aux, info, i, j, C)
+    operands = scores.load_operands(aux, info, i, j, key_block, C)
     s, saved = scores.apply_steps(s, operands, info, C)
     weights = tl.exp2(tl.fma(s - rows.row_max, info.scales.exponent, tl.broadcast_to(-rows.log_row_sum, s.shape)))
     kept = weights
@@ -186,7 +186,7 @@ def _add_to_dq(sums, queries, k, v, block, aux, info, C: tl.constexpr):
     k_parts = load_parts(k, j, info.keys, C.dim, C.ragged_k, C)
     s = product(q, tiles.transposed(k_parts), C)
     d_weights = product(d_out, tiles.transposed(load_parts(v, j, info.keys, C.value_dim, C.ragged_k, C)), C)
-    weights, _, d_scores, operands, saved = _recompute(s, d_weights, rows, aux, info, i[:, None], j[None, :], C)
+    weights, _, d_scores, operands, saved = _recompute(s, d_weights, rows, aux, info, i[:, None], j[None, :], block, C)
     if C.ragged_k:
         inside = j[None, :] < info.keys
         weights, d_scores = tl.where(inside, weights, 0.0), tl.where(inside, d_scores, 0.0)
@@ -252,11 +252,11 @@ def fusepass_attention_bwd_dq(q, k, v, d_out, out_fp32, d_q, stats, deltas, bloc
 
 @triton.jit
 def _add_to_dkdv(d_k, d_v, keys, head, block, aux, info, C: tl.constexpr):
-    """Adds one block of a head's queries to dK and dV. `keys` is the program's K and V, and their indices.
+    """Adds one block of a head's queries to dK and dV. `keys` is the program's K and V, their indices and block.
 
     The tile is transposed, so that p and dS are left operands, which can stay in registers.
     """
-    k, v, j = keys
+    k, v, j, key_block = keys
     q, d_out, stats, deltas = head
     i, queries = positions(block, C.block_q, C), info.queries
     q_parts = load_parts(q, i, queries, C.dim, C.ragged_q, C)
@@ -264,7 +264,7 @@ def _add_to_dkdv(d_k, d_v, keys, head, block, aux, info, C: tl.constexpr):
     row_max, log_row_sum = _load_stats(stats, i, queries, C.ragged_q)
     rows = RowStats(row_max[None, :], log_row_sum[None, :], _load_vector(deltas.base, i, queries, C.ragged_q)[None, :])
     s, d_weights = product(k, tiles.transposed(q_parts), C, True), product(v, tiles.transposed(d_parts), C, True)
-    tile = _recompute(s, d_weights, rows, aux, info, i[None, :], j[:, None], C)
+    tile = _recompute(s, d_weights, rows, aux, info, i[None, :], j[:, None], key_block, C)
     weights, d_scores = tile.kept, steps_backward(tile.d_scores, tile.operands, tile.saved, 0, C)
     if C.ragged_q:
         weights, d_scores = tl.where(i[None, :] < queries, weights, 0.0), tl.where(i[None, :] < queries, d_scores, 0.0)
@@ -291,7 +291,7 @@ def fusepass_attention_bwd_dkdv(q, k, v, d_out, d_k, d_v, stats, deltas, block_l
     block, first = tl.program_id(0) % key_blocks, tl.program_id(0) // key_blocks * shared
     home, j = tiles.coordinates(first, info.sizes, C), positions(block, C.block_k, C)
     k_parts = load_parts(matrix(k, home, C.unit), j, keys, C.dim, C.ragged_k, C)
-    own = k_parts, load_parts(matrix(v, home, C.unit), j, keys, C.value_dim, C.ragged_k, C), j
+    own = k_parts, load_parts(matrix(v, home, C.unit), j, keys, C.value_dim, C.ragged_k, C), j, block
     k_sum, v_sum = tiles.zeros(C.block_k, C.dim), tiles.zeros(C.block_k, C.value_dim)
     for h in range(shared):
         at = _sharing_head(home, first, h, info.sizes, C)
@@ -338,7 +338,8 @@ def fusepass_attention_bwd_dbias(
     for n in tl.range(tl.program_id(1) * each, tl.minimum((tl.program_id(1) + 1) * each, count), num_stages=C.stages):
         at = _sharing_head(home, first, n // more_columns // more_rows, info.sizes, C)
         i = positions(row if ROWS else n // more_columns % more_rows, C.block_q, C)
-        j = positions(column if COLUMNS else n % more_columns, C.block_k, C)
+        key_block = column if COLUMNS else n % more_columns
+        j = positions(key_block, C.block_k, C)
         aux = scores.aux_at(info, at, C, home, 1 << C.steps[STEP].aux)  # its own tile is loaded ahead of the loop
         q_parts = load_parts(matrix(q, at, C.unit), i, queries, C.dim, C.ragged_q, C)
         s = product(q_parts, tiles.transposed(load_parts(matrix(k, at, C.unit), j, keys, C.dim, C.ragged_k, C)), C)
@@ -348,7 +349,7 @@ def fusepass_attention_bwd_dbias(
         delta = _load_vector(matrix(deltas, at, 1).base, i, queries, C.ragged_q)
         rows = RowStats(row_max[:, None], log_row_sum[:, None], delta[:, None])
         d_weights = product(d_parts, tiles.transposed(v_parts), C)
-        tile = _recompute(s, d_weights, rows, aux, info, i[:, None], j[None, :], C)
+        tile = _recompute(s, d_weights, rows, aux, info, i[:, None], j[None, :], key_block, C)
         gradient = steps_backward(tile.d_scores, tile.operands, tile.saved, STEP + 1, C)
         if C.steps[STEP].kind == "times":
             gradient *= tile.saved[STEP]

@@ -192,7 +192,7 @@ def fusepass_attention_block_mask(table, info, rows, columns, cut, C: tl.constex
     at = coordinates(tile // columns // rows, info.sizes, C)
     aux = aux_at(info, at, C)
     i, j = positions(row, C.block_q, C)[:, None], positions(column, C.block_k, C)[None, :]
-    operands = load_operands(aux, info, i, j, C)
+    operands = load_operands(aux, info, i, j, column, C)
     clear = tl.full((1, 1), True, tl.int1)
     kept = clear
     for n in tl.static_range(len(C.steps)):

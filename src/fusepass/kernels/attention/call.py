@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,7 @@ class View:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # zero along an axis of size 1
     padding: tuple[int, int] = (0, 0)  # queries and keys past the end that may be read, in a copy of an aux tensor
+    is_packed: bool = False  # it is a mask, and each element has the bits of several keys
 
     @staticmethod
     def of(buffer: Buffer, shape: Sequence[int] | None = None, strides: Sequence[int] | None = None) -> View:
@@ -56,7 +57,7 @@ class View:
     def transposed(self, a: int, b: int) -> View:
         shape, strides = list(self.shape), list(self.strides)
         shape[a], shape[b], strides[a], strides[b] = shape[b], shape[a], strides[b], strides[a]
-        return View(self.buffer, tuple(shape), tuple(strides), self.padding)
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
 
 
 class Axes:
@@ -146,7 +147,10 @@ class Call:
         self.steps = []
         for n, (step, number) in enumerate(zip(spec.steps, step_numbers, strict=True)):
             band = (limits[2 * n], limits[2 * n + 1]) if step.band else None
-            self.steps.append(step._replace(number=number, tensor=aux.pop(0) if step.tensor else None, band=band))
+            tensor = aux.pop(0) if step.tensor else None
+            if tensor and n == spec.summarized and step.kind in MASKS:
+                tensor = replace(tensor.transposed(-2, -1), is_packed=True)
+            self.steps.append(step._replace(number=number, tensor=tensor, band=band))
         self._other_aux = aux  # the sinks, and dropout's random numbers
         self.tall = False  # the forward sets it
         self.masked_stay_low: Buffer | None = None  # from `check_lifts`, once a launch needs it
@@ -214,6 +218,7 @@ class Call:
             index=n,
             aux=self.aux.index(step.tensor) if step.tensor else -1,
             inverted=step.inverted,
+            packed=bool(step.tensor and step.tensor.is_packed),
             has_lower=lower > -self.queries,
             has_upper=upper < self.keys,
             scaled=step.number != 1,
@@ -232,7 +237,7 @@ class Call:
             arithmetic="split_fp16" if split_fp16 else "fp32" if self.dtype == torch.float32 else "half",
             parts=self.parts(split_fp16),
             width=self.width,
-            tile_bytes=sum(view.dtype.itemsize for view in self.aux if all(view.strides[-2:])),
+            tile_bytes=sum(1 if view.is_packed else view.dtype.itemsize for view in self.aux if all(view.strides[-2:])),
             queries=self.queries,
             keys=self.keys,
             light=len(self.steps) <= 2 and not self.spec.dropout,

@@ -33,6 +33,7 @@ class StaticStep:
     index: int  # among the call's steps
     aux: int  # its tensor's index among the aux tensors, or −1
     inverted: bool
+    packed: bool  # its tensor has a bit for each key that it keeps
     has_lower: bool  # its band cuts the scores at that end
     has_upper: bool
     scaled: bool  # its number is not 1

@@ -194,9 +194,9 @@ def _start(head, i, C: tl.constexpr):
 
 
 @triton.jit
-def _scores(head, info, i, j, C: tl.constexpr):
+def _scores(head, info, i, j, block, C: tl.constexpr):
     """One tile of finished scores, with −inf for the keys past the end."""
-    operands = scores.load_operands(head.aux, info, i[:, None], j[None, :], C)
+    operands = scores.load_operands(head.aux, info, i[:, None], j[None, :], block, C)
     s = product(head.q, tiles.transposed(load_parts(head.k, j, info.keys, C.dim, C.ragged_k, C)), C)
     s, _ = scores.apply_steps(s, operands, info, C)
     if C.ragged_k:
@@ -205,9 +205,9 @@ def _scores(head, info, i, j, C: tl.constexpr):
 
 
 @triton.jit
-def _add_block(state, head, info, i, j, C: tl.constexpr):
+def _add_block(state, head, info, i, j, block, C: tl.constexpr):
     """Adds one block of keys to the online softmax."""
-    s = _scores(head, info, i, j, C)
+    s = _scores(head, info, i, j, block, C)
     row_max = tl.maximum(state.row_max, tl.max(s, 1))
     shift = finite(row_max)
     weights = scores.shifted_exp(s, shift[:, None], info.scales, C)
@@ -224,12 +224,12 @@ def _add_block(state, head, info, i, j, C: tl.constexpr):
 
 
 @triton.jit
-def _add_block_unshifted(state, head, info, i, j, C: tl.constexpr):
+def _add_block_unshifted(state, head, info, i, j, block, C: tl.constexpr):
     """Adds one block of keys without a running maximum.
 
     Each of 16 columns of `row_sum` adds up the rounded weights, so that a row with one key gives exactly its value.
     """
-    weights = tl.exp2(_scores(head, info, i, j, C) * info.scales.exponent).to(tl.bfloat16)
+    weights = tl.exp2(_scores(head, info, i, j, block, C) * info.scales.exponent).to(tl.bfloat16)
     total = tl.dot(weights, load_rows(head.v, j, info.keys, C.value_dim, C.ragged_k, C), state.total)
     return Softmax(total, state.row_max, tl.dot(weights, tl.full((j.shape[0], 16), 1.0, tl.bfloat16), state.row_sum))
 
@@ -239,12 +239,13 @@ def _key_loop(states, heads, info, i, blocks, span, CLEAR: tl.constexpr, STAGES:
     """Adds the blocks in the range `span` of the loop to each head's softmax."""
     begin, end = span
     for n in tl.range(begin, end, num_stages=STAGES):
-        j, updated = positions(block_at(blocks, n, CLEAR, C), C.block_k, C), ()
+        block = block_at(blocks, n, CLEAR, C)
+        j, updated = positions(block, C.block_k, C), ()
         for h in tl.static_range(len(heads)):
             if C.unshifted:
-                updated += (_add_block_unshifted(states[h], heads[h], info, i, j, C.key_block(CLEAR)),)
+                updated += (_add_block_unshifted(states[h], heads[h], info, i, j, block, C.key_block(CLEAR)),)
             else:
-                updated += (_add_block(states[h], heads[h], info, i, j, C.key_block(CLEAR)),)
+                updated += (_add_block(states[h], heads[h], info, i, j, block, C.key_block(CLEAR)),)
         states = [Softmax(*fields) for fields in updated]  # in Triton 3.6, `+=` drops their names
     return states
 

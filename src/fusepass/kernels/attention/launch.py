@@ -146,7 +146,7 @@ def align_aux(call: Call, axis: int = -1, but: Collection[View] = ()) -> None:
         numbers = (*view.strides[:-1], columns + aux.padding[axis])
         is_aligned = view.strides[-1] == 1 and not any(number % 16 for number in numbers)
         shared = preparing_pays(call.scores) and call.scores >= 4 * math.prod(shape)
-        if is_aligned or columns == 1 or not shared or aux in but or math.prod(shape) > view.reach:
+        if is_aligned or columns == 1 or not shared or aux in but or aux.is_packed or math.prod(shape) > view.reach:
             return aux
         padding = -columns % 16
         copy = call.plan.empty((*outer, rows, columns + padding), view.dtype)

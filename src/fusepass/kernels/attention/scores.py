@@ -1,6 +1,7 @@
 """One tile of scores: the steps between Q Kᵀ and the softmax, their derivatives, the softmax's weights, and dropout.
 
 The query index `i` and the key index `j` are a column and a row, or the other way round for a transposed tile.
+`key_block` is the number of the block that `j` lists.
 `aux` is one head's matrix of each aux tensor: those of the steps, then the sinks, then dropout's two.
 """
 
@@ -9,12 +10,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fusepass.kernels.attention.spec import MASKED_OUT
+from fusepass.kernels.attention.spec import CELL, MASKED_OUT
 from fusepass.kernels.attention.tiles import matrix
 
 NO_SCORE = tl.constexpr(float("-inf"))
 SPLIT_FP16_SHIFT = tl.constexpr(15.0)  # split-fp16's weights are 2¹⁵ times too large, to use fp16's range
-_MASKED_OUT = tl.constexpr(MASKED_OUT)
+_MASKED_OUT, _CELL = tl.constexpr(MASKED_OUT), tl.constexpr(CELL)
 
 
 class Scales(NamedTuple):
@@ -129,6 +130,22 @@ def _load_aux(aux, N: tl.constexpr, i, j, C: tl.constexpr):
 
 
 @triton.jit
+def _load_packed(aux, N: tl.constexpr, i, j, key_block, C: tl.constexpr):
+    """Which keys of a tile the packed mask `N` keeps. It takes one word for each query and cell of keys."""
+    source, queries, keys = aux[N]
+    base, query_stride, word_stride = source
+    words = tl.zeros((1, 1), tl.int32)
+    for n in tl.static_range((C.block_k + _CELL - 1) // _CELL):
+        first = key_block * C.block_k + n * _CELL
+        word = (tl.minimum(first, keys - 1) if C.ragged_k else first) // _CELL
+        pointers = base + tl.cast(word, tl.int64) * word_stride + i.to(tl.int64) * query_stride
+        loaded = tl.load(pointers, i < queries, 0) if C.ragged_q else tl.load(pointers)
+        words = tl.where((j & (C.block_k - 1)) >= n * _CELL, loaded, words)
+    # All the scores of one thread share the first shift, and the compiler knows each one's second.
+    return (words >> (j & 6).to(tl.int32)) & (1 << (j & (_CELL - 1 - 6)).to(tl.int32)) != 0
+
+
+@triton.jit
 def load_sinks(aux, i, C: tl.constexpr):
     """The sinks of a vector of queries, as a column or one number."""
     return _load_aux(aux, C.aux_count - 1 - 2 * C.dropout, i[:, None], 0, C.ragged()).to(tl.float32)
@@ -156,13 +173,15 @@ def widened(x):
 
 
 @triton.jit
-def _operand(aux, info, i, j, N: tl.constexpr, C: tl.constexpr):
+def _operand(aux, info, i, j, key_block, N: tl.constexpr, C: tl.constexpr):
     """What step `N` keeps if it is a mask, or else what it adds or multiplies by."""
     STEP: tl.constexpr = C.steps[N]
     tile, lower, upper = info.steps[STEP.index]
     if STEP.is_mask:
         keep = tl.full((1, 1), True, tl.int1)
-        if STEP.aux >= 0:
+        if STEP.aux >= 0 and STEP.packed:
+            keep = _load_packed(aux, STEP.aux, i, j, key_block, C)
+        elif STEP.aux >= 0:
             keep = _load_aux(aux, STEP.aux, i, j, C) != STEP.inverted
         if STEP.has_lower:
             keep = keep & (j >= i + lower)
@@ -176,11 +195,11 @@ def _operand(aux, info, i, j, N: tl.constexpr, C: tl.constexpr):
 
 
 @triton.jit
-def load_operands(aux, info, i, j, C: tl.constexpr):
+def load_operands(aux, info, i, j, key_block, C: tl.constexpr):
     """Each step's operand for one tile."""
     operands = ()
     for n in tl.static_range(len(C.steps)):
-        operands += (_operand(aux, info, i, j, n, C),)
+        operands += (_operand(aux, info, i, j, key_block, n, C),)
     return operands
 
 

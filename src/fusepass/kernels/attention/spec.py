@@ -19,7 +19,7 @@ LONGEST = UNLIMITED - 1  # queries or keys: a position plus a band's limit is a 
 BLOCK_MASK_FROM_SCORES = 1 << 25
 BLOCK_MASK_FROM_KEYS = 1024
 BOOLEAN_BLOCK_MASK_FROM_KEYS = 384  # where no bias is read too, whose tiles several heads could otherwise share
-CELL = 32  # queries and keys for one entry of a summary
+CELL = 32  # queries and keys for one entry of a summary, and keys in a word of a packed mask
 MASKS = ("fill", "penalty")
 MASKED_OUT = -6e4  # a score that gets this or less is masked out; fp16's lowest number is just beyond it
 BELOW_ANY_PRODUCT = -3e38  # as are the lowest numbers of bf16 and fp32: only an overflowing Q Kᵀ makes up for it
@@ -74,4 +74,6 @@ class Spec:
     precision: str | None  # for fp32; None follows torch's setting
     order: tuple[int, ...]  # the axes of the result, from the slowest in memory
     safe_softmax: bool = False  # as in SDPA, a row whose scores are all −inf gives zeros, and not NaN
-    summarized: int | None = None  # the step whose tensor has a summary, which `summary.py` makes
+    summarized: int | None = (
+        None  # the step whose tensor has a summary, and is packed if it is a mask's: see `summary.py`
+    )

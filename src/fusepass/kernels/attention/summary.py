@@ -1,8 +1,9 @@
 """A mask's summary: for each cell of 32 queries and 32 keys, whether it keeps any key, and whether it touches any.
 
-    mask [..., Lq, Lk], boolean or added    summary [..., Lq / 32, Lk / 32], int8
+    mask [..., Lq, Lk]    summary [..., Lq / 32, Lk / 32], int8    packed [..., Lk / 32, Lq], int32
 
 It is made once for all the layers and kernels that read the mask. Each of those lists its own blocks from it.
+A boolean mask is also packed, with a bit for each key that it keeps. The kernels then read only that.
 """
 
 import torch
@@ -26,40 +27,53 @@ def cut_of(dtype: torch.dtype) -> float:
 
 
 @planned
-def summarize(plan: LaunchPlan, buffers: list[Buffer], inverted: bool) -> Buffer:
-    """The summary of one mask, with size 1 on the outer axes along which that repeats. `inverted` is the step's."""
+def summarize(plan: LaunchPlan, buffers: list[Buffer], is_added: bool, inverted: bool) -> list[Buffer]:
+    """One mask's summary, and unless it `is_added` its packed form. `inverted` is the step's.
+
+    They have size 1 on the outer axes along which the mask repeats.
+    """
     mask = View.of(buffers[0])
     outer, (queries, keys) = mask.distinct[:-2], mask.shape[-2:]
     rows, columns = triton.cdiv(queries, CELL), triton.cdiv(keys, CELL)
     summary = View.of(plan.empty((*outer, rows, columns), torch.int8))
-    axes = Axes(outer, (mask, summary))
+    packed = None if is_added else View.of(plan.empty((*outer, columns, queries), torch.int32))
+    results = [summary, packed] if packed else [summary]
+    axes = Axes(outer, (mask, *results))
     grid = (axes.count * rows * triton.cdiv(columns, _CELLS_AT_ONCE.value),)
-    tensors = axes.argument(mask), axes.unspecialized_argument(summary)
-    plan.launch(
-        fusepass_attention_mask_summary, grid, *tensors, axes.sizes, queries, keys, cut_of(mask.dtype), inverted
-    )
-    return summary.buffer
+    tensors = axes.argument(mask), axes.unspecialized_argument(summary), packed and axes.unspecialized_argument(packed)
+    settings = axes.sizes, queries, keys, cut_of(mask.dtype), inverted
+    plan.launch(fusepass_attention_mask_summary, grid, *tensors, *settings)
+    return [view.buffer for view in results]
+
+
+@triton.jit
+def _sums(numbers):
+    """The sum of each cell's rows."""
+    return tl.sum(tl.reshape(numbers.to(tl.int32), (_CELL, _CELLS_AT_ONCE, _CELL)), 2)
 
 
 @triton.jit(do_not_specialize=["queries"])
-def fusepass_attention_mask_summary(mask, summary, sizes, queries, keys, cut, INVERTED: tl.constexpr):
-    """Writes the entries of a few neighbouring cells."""
+def fusepass_attention_mask_summary(mask, summary, packed, sizes, queries, keys, cut, INVERTED: tl.constexpr):
+    """Writes the entries of a few neighbouring cells. `packed` is None for an added mask."""
     WIDTH: tl.constexpr = _CELLS_AT_ONCE * _CELL
     rows, strips = tl.cdiv(queries, _CELL), tl.cdiv(keys, WIDTH)
     row, strip = (tl.program_id(0) // strips % rows).to(tl.int64), (tl.program_id(0) % strips).to(tl.int64)
     at = coordinates_in(tl.program_id(0) // strips // rows, sizes, len(sizes))
     source, target = matrix(mask, at, 1), matrix(summary, at, 1)
     i, j = row * _CELL + tl.arange(0, _CELL)[:, None], strip * WIDTH + tl.arange(0, WIDTH)[None, :]
-    inside = (i < queries) & (j < keys)
+    cells, inside = strip * _CELLS_AT_ONCE + tl.arange(0, _CELLS_AT_ONCE), (i < queries) & (j < keys)
     tile = tl.load(source.base + i * source.row_stride + j * source.column_stride, inside, 0)
-    if tile.dtype.is_floating():
-        keeps, touches = ~(tile.to(tl.float32) <= cut), tile.to(tl.float32) != 0
+    if packed is None:
+        keeps, touches = _sums(inside & ~(tile.to(tl.float32) <= cut)) != 0, _sums(tile.to(tl.float32) != 0) != 0
     else:
-        keeps, touches = tile != INVERTED, tile == INVERTED
-    counts = tl.where(inside, keeps.to(tl.int32) + (touches.to(tl.int32) << 16), 0)  # one sum counts both
-    counts = tl.sum(tl.sum(tl.reshape(counts, (_CELL, _CELLS_AT_ONCE, _CELL)), 2), 0)
+        words = _sums(tl.where(inside & (tile != INVERTED), 1 << (tl.arange(0, WIDTH) % _CELL)[None, :], 0))
+        base, stride, _ = matrix(packed, at, 1)
+        tl.store(base + cells[None, :] * stride + i, words, (i < queries) & (cells[None, :] * _CELL < keys))
+        left = tl.maximum(keys - cells * _CELL, 0)
+        whole = ((1 << tl.minimum(left, _CELL)) - 1).to(tl.int32)  # the bits of the keys that exist
+        keeps, touches = words != 0, (words != whole[None, :]) & (i < queries)
+    counts = tl.sum(keeps.to(tl.int32) + (touches.to(tl.int32) << 16), 0)  # one sum counts both
     bits = tl.where(counts & 0xFFFF != 0, KEEPS, 0) | tl.where(counts >> 16 != 0, TOUCHES, 0)
-    cells = strip * _CELLS_AT_ONCE + tl.arange(0, _CELLS_AT_ONCE)
     tl.store(target.base + row * target.row_stride + cells, bits.to(tl.int8), cells * _CELL < keys)
 
 

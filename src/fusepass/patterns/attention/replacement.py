@@ -14,7 +14,7 @@ from fusepass.graph.match.indices import extent
 from fusepass.graph.match.layout import memory_order
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, require
-from fusepass.kernels.attention.spec import LONGEST, MASKS, UNLIMITED, WIDEST, Step
+from fusepass.kernels.attention.spec import LONGEST, UNLIMITED, WIDEST, Step
 from fusepass.ops import _attention as ops
 from fusepass.ops._sdpa import with_cudnn_safe_gradient
 from fusepass.patterns.attention.match import Attention, Computed
@@ -109,15 +109,9 @@ def _call_op(
     matrices = math.prod(max(map(symbolic.hint, sizes)) for sizes in zip(*(x.shape[:-2] for x in fakes), strict=True))
     steps = [_with_tensor(step, tensors[0], matrices) for step in operands["steps"]]
     settings |= {"sinks": operands["sinks"], "dropout": attention.dropout, "precision": precision}
-    settings |= {"safe_softmax": attention.is_call, "summarized": _summarized(attention, operands["steps"])}
+    settings |= {"safe_softmax": attention.is_call, "summarized": step_to_summarize(attention)}
     result = ops.call(q, k, v, steps, trains=attention.trains, **settings)
     return result if attention.root.value.dtype == attention.computed else result.to(attention.root.value.dtype)
-
-
-def _summarized(attention: Attention, steps: list[Step]) -> int | None:
-    """The step that gets a summary. Booleans or integers that are added get none, as it takes them for a mask."""
-    n = step_to_summarize(attention)
-    return n if n is None or steps[n].kind in MASKS or example(steps[n].tensor).is_floating_point() else None
 
 
 def _lined_up(fakes: list[torch.Tensor], shapes: list[list[Any]], dtype: torch.dtype, tensors: list[Any]) -> list[Any]:
