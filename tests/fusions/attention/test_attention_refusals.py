@@ -39,6 +39,11 @@ def weights_masked(q, k, v):
     return (q @ k.mT).softmax(-1).masked_fill(v > 1, 0) @ v
 
 
+def weights_skewed(q, k, v):
+    """As in Longformer's sliding chunks."""
+    return F.pad((q @ k.mT).softmax(-1), (0, 1)).flatten(-2)[..., :64].unflatten(-1, (8, 8)) @ v
+
+
 def weights_detached(q, k, v):
     return (q @ k.mT).softmax(-1).detach() @ v
 
@@ -82,6 +87,7 @@ REASONS = {
     weights_returned: "is returned",
     scores_used_again: "is also used at",
     weights_masked: "changed between the softmax and the second product",
+    weights_skewed: "changed between the softmax and the second product",
     weights_detached: "changed between the softmax and the second product",
     summed_over_the_queries_by_hand: "not over the keys|changed between",
     rectified: "`relu`",

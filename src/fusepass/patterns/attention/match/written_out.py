@@ -16,7 +16,8 @@ from fusepass.patterns.attention.match.scores import Scores, read_scores, withou
 from fusepass.patterns.attention.match.softmax import Weights, read_weights
 
 _AFTER_SOFTMAX = MOVES | {"native_dropout", "mul", "div", "where", "masked_fill", "detach", "copy", ""}
-_BEFORE_SOFTMAX = _AFTER_SOFTMAX | {"add", "sub", "rsub", "neg", "tanh", "cat", "_log_softmax", "constant_pad_nd"}
+_AFTER_SOFTMAX |= {"constant_pad_nd"}  # as where sliding chunks are skewed
+_BEFORE_SOFTMAX = _AFTER_SOFTMAX | {"add", "sub", "rsub", "neg", "tanh", "cat", "_log_softmax"}
 _BEFORE_SOFTMAX |= {"clamp", "clamp_min", "clamp_max", "maximum", "minimum", "relu", "leaky_relu", "abs"}
 _FURTHEST = 24  # ops from one landmark to the next
 
