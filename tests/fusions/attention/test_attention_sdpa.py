@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
+from fusepass.kernels.attention.call import Call
 from fusepass.patterns.attention import profitability
 
 by_default = partial(rewritten, force=False)
@@ -142,6 +143,19 @@ def test_a_bias_and_a_mask_are_taken_apart_where_that_is_exact(number, train, fo
 
     tensors = *qkv(train=train), randn(1, 4, 9, 11, train=train), padded(0, 6)
     assert forms((check_training if train else check)(model, *tensors)) == [f"Triton: {form}"]
+
+
+@pytest.mark.slow
+def test_training_reads_a_bias_whose_heads_are_adjacent_along_its_keys(monkeypatch):
+    strides, real = [], Call.__init__
+
+    def noting(call, *args):
+        real(call, *args)
+        strides.append(call.aux[0].strides[-1])
+
+    monkeypatch.setattr(Call, "__init__", noting)
+    tensors = *qkv(7, 13, train=True), randn(2, 7, 13, 4, train=True)
+    assert check_training(lambda *x: sdpa(*x[:3], x[3].permute(0, 3, 1, 2)), *tensors).fused and strides == [1, 1]
 
 
 @pytest.mark.slow

@@ -107,7 +107,7 @@ def _call_op(
             raise unless_ahead
     q, k, v = lined_up(tensors)
     matrices = math.prod(max(map(symbolic.hint, sizes)) for sizes in zip(*(x.shape[:-2] for x in fakes), strict=True))
-    steps = [_with_tensor(step, tensors[0], matrices) for step in operands["steps"]]
+    steps = [_with_tensor(step, tensors[0], matrices, attention.trains) for step in operands["steps"]]
     settings |= {"sinks": operands["sinks"], "dropout": attention.dropout, "precision": precision}
     settings |= {"safe_softmax": attention.is_call, "summarized": step_to_summarize(attention)}
     result = ops.call(q, k, v, steps, trains=attention.trains, **settings)
@@ -127,10 +127,11 @@ def _lined_up(fakes: list[torch.Tensor], shapes: list[list[Any]], dtype: torch.d
     return results
 
 
-def _with_tensor(step: Step, q: Any, matrices: int) -> Step:
+def _with_tensor(step: Step, q: Any, matrices: int, trains: bool) -> Step:
     """The step with its tensor made. A bias that the `matrices` share gets its keys adjacent, as T5's are not.
 
     The op would copy such a bias on every call. Inductor writes it in that order at once, and once for all layers.
+    Training reads a bias four times, so it does this for an unshared one too, unless its queries are adjacent.
     """
     if isinstance(step.tensor, Computed):
         step = step._replace(tensor=step.tensor.function(q, *step.tensor.arguments))
@@ -140,7 +141,8 @@ def _with_tensor(step: Step, q: Any, matrices: int) -> Step:
     strides = list(map(symbolic.hint, bias.stride()))
     repeats = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
     scattered = min(rows, keys) > 1 and strides[-1] != 1 and not repeats
-    return step._replace(tensor=step.tensor.contiguous()) if scattered and matrices > math.prod(outer) else step
+    is_read_often = matrices > math.prod(outer) or (trains and strides[-2] != 1)
+    return step._replace(tensor=step.tensor.contiguous()) if scattered and is_read_often else step
 
 
 def _call_sdpa(attention: Attention, grouped: bool, operands: list[Any]) -> Any:
