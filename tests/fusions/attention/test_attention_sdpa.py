@@ -117,6 +117,15 @@ def test_a_row_of_the_lowest_number(dtype):
     assert check(calling(), *qkv(dtype=dtype), added(keeping(9, 11), torch.finfo(dtype).min, dtype)).fused
 
 
+def test_two_masks_whose_sum_overflows_in_float16_only_shift_a_row():
+    """As in float64. Eager's sum is −inf, which gives zeros."""
+    q, k, v = qkv(dtype=FP16)
+    rows, keys = (torch.full(shape, torch.finfo(FP16).min, device=DEVICE, dtype=FP16) for shape in ((9, 1), (11,)))
+    result = rewritten(lambda *x: sdpa(*x[:3], x[3] + x[4]))(q, k, v, rows, keys)
+    truth = sdpa(q.double(), k.double(), v.double(), rows.double() + keys.double())
+    assert (result - truth).norm() < 2**-6 * truth.norm()  # float32's step at such scores
+
+
 @pytest.mark.parametrize("is_built", [False, True])
 def test_autocast_makes_minus_infinity_of_float32s_lowest_number(is_built):
     lowest, keep = torch.finfo(FP32).min, padded(0, 6)[:, None, None]
