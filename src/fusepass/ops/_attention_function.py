@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusepass._torch.precision import check_precision
-from fusepass.kernels.attention.spec import LONGEST, UNLIMITED, WIDEST, Step
+from fusepass.kernels.attention.spec import LONGEST, UNLIMITED, WIDEST, Band, Step
 from fusepass.ops._attention import call
 from fusepass.ops._checks import broadcasts, check_can_run, check_dense, check_float
 from fusepass.ops._snapshot import snapshot
@@ -121,14 +121,14 @@ def _lifted(tensor: Tensor, rank: int) -> Tensor:
     return tensor if tensor.ndim == rank else tensor[(None,) * (rank - tensor.ndim)]
 
 
-def _band(causal: bool, window: Any, offset: int) -> tuple[int, int] | None:
+def _band(causal: bool, window: Any, offset: int) -> Band | None:
     """The limits of key − query, where the first query stands at the key `offset`. None if there are none."""
     before, after = window or (None, None)
     after = 0 if causal else after
     if before is None and after is None:
         return None
     lower = -UNLIMITED if before is None else offset - min(before, UNLIMITED)
-    return lower, UNLIMITED if after is None else offset + min(after, UNLIMITED)
+    return Band(lower, UNLIMITED if after is None else offset + min(after, UNLIMITED))
 
 
 def _check_tensors(query: Any, key: Any, value: Any, biases: list[Any], mask: Any, sinks: Any) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -60,13 +60,20 @@ _ELEMENTWISE = frozenset(
 _MOST_OPS = 400  # looked at for one mask
 
 
+class Condition(NamedTuple):
+    """Holds where a boolean tensor is true, or false if `inverted`."""
+
+    tensor: Any  # a term
+    inverted: bool = False
+
+
 @dataclass(frozen=True)
 class Region:
-    """Where lower ≤ column − row ≤ upper, and each of the `conditions` is true, or false if it is inverted."""
+    """Where lower ≤ column − row ≤ upper, and each of the `conditions` holds."""
 
     lower: Size | None = None
     upper: Size | None = None
-    conditions: tuple[tuple[Term, bool], ...] = ()
+    conditions: tuple[Condition, ...] = ()
 
     @property
     def banded(self) -> bool:
@@ -76,7 +83,8 @@ class Region:
         if (self.lower is not None) + (self.upper is not None) + len(self.conditions) != 1:
             return None
         if self.conditions:
-            return Region(conditions=((self.conditions[0][0], not self.conditions[0][1]),))
+            (only,) = self.conditions
+            return Region(conditions=(Condition(only.tensor, not only.inverted),))
         return Region(lower=self.upper + 1) if self.upper is not None else Region(upper=self.lower - 1)  # type: ignore[operator]
 
     def within(self, other: Region, sizes: Sizes) -> Region:
@@ -144,7 +152,7 @@ class _Prover:
         known = self._computed(term)
         simple = known and (known.region.banded or len(known.region.conditions) <= 1)
         if term.value.dtype == torch.bool and not simple:
-            return TwoValued(True, False, Region(conditions=((replace(term, via=None), False),)))
+            return TwoValued(True, False, Region(conditions=(Condition(replace(term, via=None)),)))
         return known
 
     def _computed(self, term: Term) -> TwoValued | None:

@@ -18,7 +18,7 @@ from fusepass.kernels.attention.config import Config, StaticStep
 from fusepass.kernels.attention.key_loop import band_blocks
 from fusepass.kernels.attention.lifting import Lift
 from fusepass.kernels.attention.scores import aux_at, load_operands
-from fusepass.kernels.attention.spec import MASKED_OUT, MASKS
+from fusepass.kernels.attention.spec import MASKED_OUT, MASKS, Band
 from fusepass.kernels.attention.summary import KEEPS, TOUCHES, bits_of, cut_of
 from fusepass.kernels.attention.tiles import coordinates, coordinates_in, matrix, positions
 from fusepass.kernels.runtime.launcher import unspecialized
@@ -38,11 +38,11 @@ class Skipping:
         self._biases = [n for n, step in enumerate(call.steps) if step.kind == "add" and not call.follows_a_hold(n)]
         self._cut = self._choose_cut()
         self._removers = self._find_removers() if enabled else []
-        whole = -call.queries, call.keys
+        whole = Band(-call.queries, call.keys)
         self.banded = [n for n in self._removers if self._steps[n].band not in (None, whole)]
         self.block_masked = self._worth_a_block_mask()
         bands = [self._steps[n].band for n in self.banded] or [whole]
-        self.band = max(lower for lower, _ in bands), min(upper for _, upper in bands)
+        self.band = Band(max(band.lower for band in bands), min(band.upper for band in bands))
 
     def _choose_cut(self) -> float:
         """The highest value by which a bias masks a key out. One above fp32's lowest costs a pass over Q and K."""
@@ -151,7 +151,7 @@ class Skipping:
         axes = Axes(outer, list(filter(None, (table, summary, lists))))
         views = (view and axes.unspecialized_argument(view) for view in (table, summary, lists))
         lower, upper = self.band
-        band = ((lower, upper) if self.over_keys else (-upper, -lower)) if self.banded else (-lengths[0], lengths[1])
+        band = (lower, upper) if self.over_keys else (-upper, -lower)
         sizes = axes.sizes, owners, _Extent(*unspecialized((*lengths, *band)))
         plan.launch(fusepass_attention_block_list, (axes.count * owners,), *views, *sizes, *blocks, num_warps=1)
         return lists

@@ -12,7 +12,7 @@ import torch
 from fusepass._torch.strides import dense_strides
 from fusepass.kernels.attention.config import StaticStep, Tiles, Work, choose_tiles, padded
 from fusepass.kernels.attention.scores import Aux, CallInfo, Scales, StepValues
-from fusepass.kernels.attention.spec import MASKED_OUT, MASKS, Spec, block_mask_pays
+from fusepass.kernels.attention.spec import MASKED_OUT, MASKS, Band, Spec, block_mask_pays
 from fusepass.kernels.attention.tiles import SPLIT_FP16_SCALE
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan
 from fusepass.kernels.runtime.launcher import aligned_together, unspecialized
@@ -146,7 +146,7 @@ class Call:
         limits = [min(max(limit, -self.queries), self.keys) for limit in limits]
         self.steps = []
         for n, (step, number) in enumerate(zip(spec.steps, step_numbers, strict=True)):
-            band = (limits[2 * n], limits[2 * n + 1]) if step.band else None
+            band = Band(limits[2 * n], limits[2 * n + 1]) if step.band else None
             tensor = aux.pop(0) if step.tensor else None
             if tensor and n == spec.summarized and step.kind in MASKS:
                 tensor = replace(tensor.transposed(-2, -1), is_packed=True)
@@ -277,7 +277,7 @@ class Call:
             gradient=self.scale,
         )
 
-    def info(self, axes: Axes, band: tuple[int, int], late: bool = False, split_fp16: bool = False) -> CallInfo:
+    def info(self, axes: Axes, band: Band, late: bool = False, split_fp16: bool = False) -> CallInfo:
         """The run-time argument that the portable kernels share. A 0 stands in for whatever is absent."""
         unit = self._product_scale(split_fp16) if late else 1.0
         steps = []
@@ -292,8 +292,8 @@ class Call:
             aux=tuple(aux) or 0,
             steps=tuple(steps) or 0,
             scales=self.scales(late, split_fp16),
-            lower=band[0],
-            upper=band[1],
+            lower=band.lower,
+            upper=band.upper,
             drop_below=min(round(self.dropout_rate * 2**32), 2**32 - 1) - 2**31,
             masked_stay_low=self.masked_stay_low or 0,
         )

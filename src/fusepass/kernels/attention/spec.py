@@ -35,6 +35,16 @@ def acts_as_minus_infinity(kind: str, number: float, score_dtype: torch.dtype) -
     return number <= BELOW_ANY_PRODUCT or (kind == "fill" and number <= torch.finfo(score_dtype).min)
 
 
+class Band(NamedTuple):
+    """The diagonals for which lower ≤ key − query ≤ upper."""
+
+    lower: Any
+    upper: Any
+
+
+CAUSAL = Band(-UNLIMITED, 0)
+
+
 class Step(NamedTuple):
     """One change to the scores s, with a number n and perhaps a tensor t.
 
@@ -46,7 +56,7 @@ class Step(NamedTuple):
         penalty   s + n, where the mask removes the key
 
     A mask keeps the keys at which t is true, or false if `inverted`. With a `band` it keeps only those among them
-    for which lower ≤ key − query ≤ upper.
+    that lie in it.
 
     The matcher puts the graph's terms in these fields, and the op's caller tensors and sizes. A spec keeps only
     their `outline`, since the op takes the values as arguments. `call.Call` puts those back, each tensor as a `View`.
@@ -56,7 +66,7 @@ class Step(NamedTuple):
     number: Any = 1.0
     tensor: Any = None
     inverted: bool = False
-    band: Any = None  # (lower, upper)
+    band: Any = None  # a `Band`
 
     def outline(self) -> Step:
         """The step without its number, and with True or False for its tensor and its band."""

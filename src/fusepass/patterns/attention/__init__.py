@@ -1,7 +1,7 @@
 """softmax(scale · Q Kᵀ + biases) V, however it is spelled. It runs on our kernels, or on SDPA where that is ahead."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 
 from fusepass._torch.dynamo_graph import SDPA
 from fusepass.graph.match.fusion import Context, Fusion, Pattern
@@ -33,8 +33,9 @@ def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
     else:
         return
     result = next(downstream(anchor.outputs[0], (), 0), anchor.outputs[0])
-    yield lambda: _ours(read(last_copy(result), True), context, may_yield_to_sdpa=True)
-    yield lambda: _sdpa(read(last_copy(result), True), context)
+    proved = cache(lambda: read(last_copy(result), True))
+    yield lambda: _ours(proved(), context, may_yield_to_sdpa=True)
+    yield lambda: _sdpa(proved(), context)
     yield lambda: _ours(read(result, False), context, may_yield_to_sdpa=False)
 
 

@@ -87,7 +87,7 @@ def _described(attention: Attention) -> str:
     words = []
     for step in attention.steps:
         if step.band is not None:
-            lower, _ = step.band
+            lower = step.band.lower
             words.append("causal" if isinstance(lower, int) and lower == -UNLIMITED else "window")
         if step.kind in _WORDS or step.tensor is not None:
             words.append(_WORDS.get(step.kind, "mask"))

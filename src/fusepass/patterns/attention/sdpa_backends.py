@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend
 from fusepass._torch import dispatcher, fake_tensor, symbolic
 from fusepass.graph.match.equivalence import same
 from fusepass.graph.match.indices import Axis, Sizes, extent
-from fusepass.kernels.attention.spec import UNLIMITED, Step, acts_as_minus_infinity
+from fusepass.kernels.attention.spec import CAUSAL, Step, acts_as_minus_infinity
 from fusepass.patterns.attention.match import Attention
 
 _LARGEST_GRID = 65535  # the batch and the heads are the second and third axes of the kernels' grids
@@ -73,7 +73,7 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 def _is_causal(step: Step, score_dtype: torch.dtype) -> bool:
     low = acts_as_minus_infinity(step.kind, step.number, score_dtype)
-    return step.band is not None and same(step.band, (-UNLIMITED, 0)) and step.tensor is None and low
+    return step.band is not None and same(step.band, CAUSAL) and step.tensor is None and low
 
 
 def chosen_backend(call: Call) -> SDPBackend:

@@ -181,7 +181,7 @@ class Launch:
 
     @property
     def shape(self) -> Shape:
-        diagonal = self.call.steps[0].band[1] if self.config.causal else 0
+        diagonal = self.call.steps[0].band.upper if self.config.causal else 0
         outer = Outer(*unspecialized((1, 1, *self.axes.sizes)[-3:]))
         return Shape(outer, *unspecialized((self.work.rows, self.work.loop_length, diagonal)))
 
@@ -314,7 +314,7 @@ def _is_plain_or_causal(call: Call, split_fp16: bool) -> bool:
         return True
     step, static = call.steps[0], call.static_step(0)
     low = acts_as_minus_infinity(step.kind, step.number, call.dtype if call.spec.rounds else torch.float32)
-    return low and static.has_upper and not static.has_lower and step.band[1] >= 0
+    return low and static.has_upper and not static.has_lower and step.band.upper >= 0
 
 
 def _has_triangle_biases(call: Call) -> bool:

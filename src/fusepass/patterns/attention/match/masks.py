@@ -12,10 +12,10 @@ from typing import Any
 
 from fusepass.graph.match.fusion import Operand
 from fusepass.graph.match.indices import Axis, indices
-from fusepass.graph.match.masks import Region, constant, two_valued
+from fusepass.graph.match.masks import Condition, Region, constant, two_valued
 from fusepass.graph.match.queries import summands
 from fusepass.graph.match.terms import Term
-from fusepass.kernels.attention.spec import BELOW_ANY_PRODUCT, UNLIMITED, Step
+from fusepass.kernels.attention.spec import BELOW_ANY_PRODUCT, UNLIMITED, Band, Step
 from fusepass.patterns.attention.match import Attention, Computed
 from fusepass.patterns.attention.match.scores import selections
 
@@ -70,9 +70,10 @@ class _Prover:
         self.deduced.append(replaced)
         lower = -UNLIMITED if region.lower is None else region.lower
         upper = UNLIMITED if region.upper is None else region.upper
-        band = (lower, upper) if region.banded else None
+        band = Band(lower, upper) if region.banded else None
         if len(region.conditions) == 1:
-            yield Step(kind, number, *region.conditions[0], band)
+            (only,) = region.conditions
+            yield Step(kind, number, only.tensor, only.inverted, band)
         elif region.conditions or band:
             yield Step(kind, number, Computed(_all_of, region.conditions) if region.conditions else None, band=band)
 
@@ -96,7 +97,7 @@ class _Prover:
     def _is_cheaper(self, region: Region) -> bool:
         """Whether it has a band, or no condition with an element for each query and key."""
         whole = set(indices((*self.axes[-2], *self.axes[-1])))
-        return region.banded or not any(whole <= set(condition.core().indices) for condition, _ in region.conditions)
+        return region.banded or not any(whole <= set(one.tensor.core().indices) for one in region.conditions)
 
     def _summands(self, term: Term, most: int) -> Iterator[Term]:
         """Takes a sum apart where it is larger than its terms, or hides a mask."""
@@ -115,8 +116,8 @@ class _Prover:
 
 def _is_smaller(region: Region, mask: Term) -> bool:
     """Whether the region's conditions together lack an axis that the mask has."""
-    return {index for term, _ in region.conditions for index in term.core().indices} < set(mask.core().indices)
+    return {index for one in region.conditions for index in one.tensor.core().indices} < set(mask.core().indices)
 
 
-def _all_of(q: Any, *conditions: tuple[Any, bool]) -> Any:
-    return functools.reduce(operator.and_, (~mask if inverted else mask for mask, inverted in conditions))
+def _all_of(q: Any, *conditions: Condition) -> Any:
+    return functools.reduce(operator.and_, (~one.tensor if one.inverted else one.tensor for one in conditions))

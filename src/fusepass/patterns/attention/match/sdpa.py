@@ -12,7 +12,7 @@ from fusepass.graph.match.indices import Axis, extent, indices
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import found, require
 from fusepass.graph.trace.ir import Value
-from fusepass.kernels.attention.spec import MASKS, UNLIMITED, Step
+from fusepass.kernels.attention.spec import CAUSAL, MASKS, Step
 from fusepass.patterns.attention.match import Attention, Computed, outer_axes
 from fusepass.patterns.attention.match.masks import with_proved_masks
 
@@ -38,7 +38,7 @@ def read_call(root: Value, proves: bool) -> Attention:
     require(math.isfinite(scale), f"the scores are multiplied by {scale}")
     steps = []
     if is_causal:
-        steps.append(Step("fill", -math.inf, band=(-UNLIMITED, 0)))
+        steps.append(Step("fill", -math.inf, band=CAUSAL))
     elif mask:
         term = _labelled(call, mask, (*outer, queries, keys))
         steps.append(Step("fill", -math.inf, term) if mask.dtype == torch.bool else Step("add", 1.0, term))
