@@ -223,6 +223,7 @@ class Call:
             has_upper=upper < self.keys,
             scaled=step.number != 1,
             joins=self.follows_a_hold(n),
+            zeroes=self.spec.safe_softmax and step.number == -math.inf,
         )
 
     def parts(self, split_fp16: bool) -> int:

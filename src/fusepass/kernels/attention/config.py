@@ -38,6 +38,7 @@ class StaticStep:
     has_upper: bool
     scaled: bool  # its number is not 1
     joins: bool  # the step before it is a hold
+    zeroes: bool  # its masked keys get no gradient without a select, as in SDPA, which adds −inf
     narrow: bool = False  # it is one of two terms that are added in half precision
 
     @property

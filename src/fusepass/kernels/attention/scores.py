@@ -267,7 +267,7 @@ def steps_backward(gradient, operands, saved, FIRST: tl.constexpr, C: tl.constex
             gradient *= operands[n]
         elif C.steps[n].kind == "cap":
             gradient *= tl.fma(-saved[n], saved[n], 1.0) * operands[n]
-        elif C.steps[n].kind == "fill":
+        elif C.steps[n].kind == "fill" and not (C.steps[n].zeroes and FIRST == 0):
             gradient = tl.where(operands[n], gradient, 0.0)
     return gradient
 
