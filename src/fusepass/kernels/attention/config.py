@@ -135,6 +135,7 @@ class Tiles(NamedTuple):
     stages: int
     registers: int | None = None  # a limit that lets more programs share a processor
     heads: int = 1  # that share each tile of a bias
+    edge_stages: int | None = None  # in the masked blocks, if that differs
 
 
 class Work(NamedTuple):
@@ -167,7 +168,7 @@ _TABLE: dict[tuple[str, str], Sequence[tuple[int, ...]]] = {
 }
 _HALF_WITH_A_BIAS: Sequence[Any] = [(64, 64, 4, 3, 168, 2), (64, 64, 4, 3, 128), (128, 64, 8, 2, 128), (128, 32, 8, 2)]
 _HALF_WITH_A_MASK = {  # by kernel and width
-    ("fwd", 128): Tiles(128, 64, 8, 2, 128),
+    ("fwd", 128): Tiles(128, 64, 8, 2, 128, edge_stages=1),
     ("bwd_dq", 128): Tiles(64, 64, 4, 2),
     ("bwd_dq", 256): Tiles(128, 32, 8, 2),
     ("bwd_dkdv", 256): Tiles(64, 64, 8, 2),

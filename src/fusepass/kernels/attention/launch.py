@@ -83,7 +83,7 @@ def _config(
         ragged_q=call.queries % tiles.queries != 0,
         ragged_k=call.keys % tiles.keys != 0,
         stages=tiles.stages,
-        edge_stages=tiles.stages if masked or short else 1,
+        edge_stages=(tiles.edge_stages or tiles.stages) if masked or short else 1,
         part_name="float16" if split_fp16 or call.dtype == torch.float16 else "bfloat16",
         parts=call.parts(split_fp16),
         split_fp16=split_fp16,
