@@ -85,9 +85,7 @@ class Skipping:
             is_small = 2 * math.prod(self._joint_shape(*chosen, n)) <= call.scores
             if n not in self._biases or (is_small and self._heads(n) == 1):
                 chosen.append(n)
-        # A list slows a wide head's loop over the queries by a quarter, and a key mask tells it nothing about those.
-        is_flat = not any(steps[n].tensor.strides[-2] for n in chosen)
-        return [] if is_flat and not self.over_keys and call.width > 64 else chosen
+        return chosen
 
     @property
     def lifts(self) -> list[Lift]:
