@@ -156,7 +156,7 @@ SWEEPS = {f"attention-{name}": partial(attention_calls, *ARITHMETICS[name]) for 
 
 def kernel_and_arithmetic(launch):
     """The key of its row in `config._TABLE`."""
-    arithmetic = "split_fp16" if launch.C.split_fp16 else "fp32" if launch.C.parts > 1 else "half"
+    arithmetic = "split_fp16" if launch.C.split_fp16 else "fp32" if launch.C.components > 1 else "half"
     return launch.name.removeprefix("fusepass_attention_"), arithmetic
 
 
@@ -166,11 +166,11 @@ def _described(launch):
     tiled = [step for step in C.steps if step.aux >= 0 and C.along_queries[step.aux] and C.along_keys[step.aux]]
     sizes = (1 if step.packed else launch.info.aux[step.aux].tensor[0].meta.itemsize for step in tiled)
     tile_bytes = 0 if kernel == "split_fp16" else sum(sizes)
-    work = config.Work(kernel, arithmetic, C.parts, width, tile_bytes, queries=0, keys=0, light=False)
+    work = config.Work(kernel, arithmetic, C.components, width, tile_bytes, queries=0, keys=0, light=False)
     estimate = config._shared_bytes(work, config.Tiles(C.block_q, C.block_k, 0, C.stages, heads=C.heads))
     loops = C.has_clear + C.has_edges + C.has_masked_rows
     demands = (width, estimate, loops), (estimate, width), (C.unshifted, C.dropout, width, estimate)
-    return picked(C, "parts", "split_fp16", "block_q", "block_k", "stages", "heads"), *demands
+    return picked(C, "components", "split_fp16", "block_q", "block_k", "stages", "heads"), *demands
 
 
 DESCRIPTIONS = {

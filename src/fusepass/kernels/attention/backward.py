@@ -23,7 +23,7 @@ from fusepass.kernels.attention.key_loop import block_at, block_info, expect_cle
 from fusepass.kernels.attention.launch import align_aux, prepare_launch
 from fusepass.kernels.attention.scores import RowStats, steps_backward
 from fusepass.kernels.attention.spec import Spec
-from fusepass.kernels.attention.tiles import load_parts, load_rows, matrix, positions, product, split, store_rows
+from fusepass.kernels.attention.tiles import load_rows, load_split, matrix, positions, product, split, store_rows
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 
 _INFINITY = tl.constexpr(float("inf"))
@@ -183,17 +183,17 @@ def _add_to_dq(sums, queries, k, v, block, aux, info, C: tl.constexpr):
     """Adds one block of keys to the sums. `queries` is the program's Q and dO, their `RowStats` and their indices."""
     q, d_out, rows, i = queries
     j = positions(block, C.block_k, C)
-    k_parts = load_parts(k, j, info.keys, C.dim, C.ragged_k, C)
-    s = product(q, tiles.transposed(k_parts), C)
-    d_weights = product(d_out, tiles.transposed(load_parts(v, j, info.keys, C.value_dim, C.ragged_k, C)), C)
+    k_split = load_split(k, j, info.keys, C.dim, C.ragged_k, C)
+    s = product(q, tiles.transposed(k_split), C)
+    d_weights = product(d_out, tiles.transposed(load_split(v, j, info.keys, C.value_dim, C.ragged_k, C)), C)
     weights, _, d_scores, operands, saved = _recompute(s, d_weights, rows, aux, info, i[:, None], j[None, :], block, C)
     if C.ragged_k:
         inside = j[None, :] < info.keys
         weights, d_scores = tl.where(inside, weights, 0.0), tl.where(inside, d_scores, 0.0)
     total, residue, mean_key = sums
-    total = tiles.add_product(total, split(steps_backward(d_scores, operands, saved, 0, C), C), k_parts, C)
-    if C.parts == 3:
-        mean_key = tl.dot(steps_backward(weights, operands, saved, 0, C).to(tl.bfloat16), k_parts[0], mean_key)
+    total = tiles.add_product(total, split(steps_backward(d_scores, operands, saved, 0, C), C), k_split, C)
+    if C.components == 3:
+        mean_key = tl.dot(steps_backward(weights, operands, saved, 0, C).to(tl.bfloat16), k_split[0], mean_key)
         residue += tl.sum(d_scores, 1)
     return DqSums(total, residue, mean_key)
 
@@ -225,12 +225,12 @@ def fusepass_attention_bwd_dq(q, k, v, d_out, out_fp32, d_q, stats, deltas, bloc
     aux = scores.aux_at(info, at, C)
     i = positions(block, C.block_q, C)
     blocks = block_info(block, block_lists, at, info, True, C)
-    q_parts = load_parts(matrix(q, at, C.unit), i, queries, C.dim, C.ragged_q, C)
+    q_split = load_split(matrix(q, at, C.unit), i, queries, C.dim, C.ragged_q, C)
     d_rows = load_rows(matrix(d_out, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
     terms = d_rows.to(tl.float32) * load_rows(matrix(out_fp32, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
     delta = tl.sum(terms, 1)
     row_max, log_row_sum = _load_stats(matrix(stats, at, 1), i, queries, C.ragged_q)
-    own = q_parts, split(d_rows, C), RowStats(row_max[:, None], log_row_sum[:, None], delta[:, None]), i
+    own = q_split, split(d_rows, C), RowStats(row_max[:, None], log_row_sum[:, None], delta[:, None]), i
     k_rows, v_rows = matrix(k, at, C.unit), matrix(v, at, C.unit)
     sums = DqSums(tiles.zeros(C.block_q, C.dim), tl.zeros_like(delta), tiles.zeros(C.block_q, C.dim))
     if C.has_clear:
@@ -244,7 +244,7 @@ def fusepass_attention_bwd_dq(q, k, v, d_out, out_fp32, d_q, stats, deltas, bloc
         for n in tl.range(blocks.clear_end, end, num_stages=C.edge_stages):
             sums = _add_to_dq(sums, own, k_rows, v_rows, block_at(blocks, n, False, C), aux, info, C)
     total = sums.total
-    if C.parts == 3:
+    if C.components == 3:
         total, delta = _corrected(sums, delta, row_max, log_row_sum, aux, info, i, C)
     tl.store(matrix(deltas, at, 1).base + i, delta, i < queries)
     store_rows(matrix(d_q, at, C.unit), i, queries, total * info.scales.gradient, C.dim, C)
@@ -259,17 +259,17 @@ def _add_to_dkdv(d_k, d_v, keys, head, block, aux, info, C: tl.constexpr):
     k, v, j, key_block = keys
     q, d_out, stats, deltas = head
     i, queries = positions(block, C.block_q, C), info.queries
-    q_parts = load_parts(q, i, queries, C.dim, C.ragged_q, C)
-    d_parts = load_parts(d_out, i, queries, C.value_dim, C.ragged_q, C)
+    q_split = load_split(q, i, queries, C.dim, C.ragged_q, C)
+    d_split = load_split(d_out, i, queries, C.value_dim, C.ragged_q, C)
     row_max, log_row_sum = _load_stats(stats, i, queries, C.ragged_q)
     rows = RowStats(row_max[None, :], log_row_sum[None, :], _load_vector(deltas.base, i, queries, C.ragged_q)[None, :])
-    s, d_weights = product(k, tiles.transposed(q_parts), C, True), product(v, tiles.transposed(d_parts), C, True)
+    s, d_weights = product(k, tiles.transposed(q_split), C, True), product(v, tiles.transposed(d_split), C, True)
     tile = _recompute(s, d_weights, rows, aux, info, i[None, :], j[:, None], key_block, C)
     weights, d_scores = tile.kept, steps_backward(tile.d_scores, tile.operands, tile.saved, 0, C)
     if C.ragged_q:
         weights, d_scores = tl.where(i[None, :] < queries, weights, 0.0), tl.where(i[None, :] < queries, d_scores, 0.0)
-    d_v = tiles.add_product(d_v, split(weights, C), d_parts, C)
-    return tiles.add_product(d_k, split(d_scores, C), q_parts, C), d_v
+    d_v = tiles.add_product(d_v, split(weights, C), d_split, C)
+    return tiles.add_product(d_k, split(d_scores, C), q_split, C), d_v
 
 
 @triton.jit
@@ -290,8 +290,8 @@ def fusepass_attention_bwd_dkdv(q, k, v, d_out, d_k, d_v, stats, deltas, block_l
     key_blocks = tl.cdiv(keys, C.block_k)
     block, first = tl.program_id(0) % key_blocks, tl.program_id(0) // key_blocks * shared
     home, j = tiles.coordinates(first, info.sizes, C), positions(block, C.block_k, C)
-    k_parts = load_parts(matrix(k, home, C.unit), j, keys, C.dim, C.ragged_k, C)
-    own = k_parts, load_parts(matrix(v, home, C.unit), j, keys, C.value_dim, C.ragged_k, C), j, block
+    k_split = load_split(matrix(k, home, C.unit), j, keys, C.dim, C.ragged_k, C)
+    own = k_split, load_split(matrix(v, home, C.unit), j, keys, C.value_dim, C.ragged_k, C), j, block
     k_sum, v_sum = tiles.zeros(C.block_k, C.dim), tiles.zeros(C.block_k, C.value_dim)
     for h in range(shared):
         at = _sharing_head(home, first, h, info.sizes, C)
@@ -341,14 +341,14 @@ def fusepass_attention_bwd_dbias(
         key_block = column if COLUMNS else n % more_columns
         j = positions(key_block, C.block_k, C)
         aux = scores.aux_at(info, at, C, home, 1 << C.steps[STEP].aux)  # its own tile is loaded ahead of the loop
-        q_parts = load_parts(matrix(q, at, C.unit), i, queries, C.dim, C.ragged_q, C)
-        s = product(q_parts, tiles.transposed(load_parts(matrix(k, at, C.unit), j, keys, C.dim, C.ragged_k, C)), C)
-        d_parts = load_parts(matrix(d_out, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
-        v_parts = load_parts(matrix(v, at, C.unit), j, keys, C.value_dim, C.ragged_k, C)
+        q_split = load_split(matrix(q, at, C.unit), i, queries, C.dim, C.ragged_q, C)
+        s = product(q_split, tiles.transposed(load_split(matrix(k, at, C.unit), j, keys, C.dim, C.ragged_k, C)), C)
+        d_split = load_split(matrix(d_out, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
+        v_split = load_split(matrix(v, at, C.unit), j, keys, C.value_dim, C.ragged_k, C)
         row_max, log_row_sum = _load_stats(matrix(stats, at, 1), i, queries, C.ragged_q)
         delta = _load_vector(matrix(deltas, at, 1).base, i, queries, C.ragged_q)
         rows = RowStats(row_max[:, None], log_row_sum[:, None], delta[:, None])
-        d_weights = product(d_parts, tiles.transposed(v_parts), C)
+        d_weights = product(d_split, tiles.transposed(v_split), C)
         tile = _recompute(s, d_weights, rows, aux, info, i[:, None], j[None, :], key_block, C)
         gradient = steps_backward(tile.d_scores, tile.operands, tile.saved, STEP + 1, C)
         if C.steps[STEP].kind == "times":

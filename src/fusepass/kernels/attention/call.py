@@ -226,7 +226,7 @@ class Call:
             zeroes=self.spec.safe_softmax and step.number == -math.inf,
         )
 
-    def parts(self, split_fp16: bool) -> int:
+    def components(self, split_fp16: bool) -> int:
         """How many half-precision numbers hold one element of an operand."""
         return 1 if self.dtype != torch.float32 else 2 + (self.spec.precision == "highest") - split_fp16
 
@@ -236,7 +236,7 @@ class Call:
         return Work(
             kernel,
             arithmetic="split_fp16" if split_fp16 else "fp32" if self.dtype == torch.float32 else "half",
-            parts=self.parts(split_fp16),
+            components=self.components(split_fp16),
             width=self.width,
             tile_bytes=sum(1 if view.is_packed else view.dtype.itemsize for view in self.aux if all(view.strides[-2:])),
             queries=self.queries,

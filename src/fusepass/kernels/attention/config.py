@@ -60,8 +60,8 @@ class Config:
     ragged_k: bool
     stages: int
     edge_stages: int
-    part_name: str  # the dtype of the products' operands
-    parts: int  # of that dtype, which sum to one operand
+    mma_name: str  # the dtype of the products' operands
+    components: int  # of that dtype, which sum to one operand
     split_fp16: bool
     along_queries: tuple[bool, ...]  # whether each aux tensor varies along that axis
     along_keys: tuple[bool, ...]
@@ -107,8 +107,8 @@ class Config:
         return replace(self.ragged().shifted(), has_clear=False, has_edges=False, edge_stages=0)
 
     @property
-    def part_type(self) -> Any:
-        return getattr(tl, self.part_name)
+    def mma_type(self) -> Any:
+        return getattr(tl, self.mma_name)
 
     @property
     def aux_count(self) -> int:
@@ -123,7 +123,7 @@ class Config:
     def absorbs(self) -> bool:
         """Whether a score that is added to fp16's lowest number must vanish in it, as it does in the model."""
         adds = any(step.kind in ("add", "penalty") for step in self.steps)
-        return adds and self.rounds and self.part_name == "float16"
+        return adds and self.rounds and self.mma_name == "float16"
 
 
 class Tiles(NamedTuple):
@@ -143,7 +143,7 @@ class Work(NamedTuple):
 
     kernel: str
     arithmetic: str  # "half", "split_fp16" or "fp32"
-    parts: int
+    components: int
     width: int  # of the wider kind of head, padded
     tile_bytes: int  # for each score, of the aux tensors that vary along both queries and keys
     queries: int
@@ -208,9 +208,9 @@ def _shared_bytes(work: Work, tiles: Tiles) -> int:
     """
     stay = {"fwd": tiles.queries, "bwd_dq": 2 * tiles.queries, "bwd_dkdv": 2 * tiles.keys}
     passing = {"bwd_dkdv": 2 * tiles.queries, "bwd_dbias": 2 * (tiles.queries + tiles.keys)}
-    parts = 2 * work.parts
-    staged = 4 * (tiles.stages - 1) + parts if work.arithmetic == "fp32" else tiles.stages * parts
-    operands = work.width * (stay.get(work.kernel, 0) * parts + passing.get(work.kernel, 2 * tiles.keys) * staged)
+    components = 2 * work.components
+    staged = 4 * (tiles.stages - 1) + components if work.arithmetic == "fp32" else tiles.stages * components
+    operands = work.width * (stay.get(work.kernel, 0) * components + passing.get(work.kernel, 2 * tiles.keys) * staged)
     return tiles.heads * operands + tiles.queries * tiles.keys * (work.tile_bytes * tiles.stages + 4)
 
 
@@ -254,7 +254,7 @@ def tall_tiles_pay(width: int, heads: int, queries: int, keys: int) -> bool:
 def kv_splits(tiles: Tiles, work: Work, heads: int, processors: int) -> int:
     """The number of splits for split-KV, so that a few queries still fill the GPU. Each row makes combining dearer."""
     queries, keys = work.queries, work.keys
-    slowness = work.parts**2 * (2 if tiles.queries <= 16 else 1) * (2 if work.width > 128 else 1)  # of one key
+    slowness = work.components**2 * (2 if tiles.queries <= 16 else 1) * (2 if work.width > 128 else 1)  # of one key
     most = min(keys // max(tiles.keys, KEYS_PER_SPLIT // slowness), 128)
     count = max(1, min((4 if queries <= 16 else 2) * processors // (heads * -(-queries // tiles.queries)), most))
     return count if (keys - keys // count) * slowness > COMBINE_IN_KEYS + heads * queries // ROWS_IN_A_KEY else 1

@@ -27,7 +27,7 @@ from fusepass.kernels.attention.launch import align_aux, prepare_launch
 from fusepass.kernels.attention.scores import NO_SCORE, SPLIT_FP16_SHIFT, Softmax, finite
 from fusepass.kernels.attention.spec import Spec
 from fusepass.kernels.attention.split_fp16 import LARGEST, fusepass_attention_split_fp16
-from fusepass.kernels.attention.tiles import load_parts, load_rows, matrix, positions, product, split, store_rows
+from fusepass.kernels.attention.tiles import load_rows, load_split, matrix, positions, product, split, store_rows
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 
 
@@ -78,13 +78,13 @@ def _launch_portable(
     results: Results,
     saves: bool = False,
     splits: int = 1,
-    kv_parts: Sequence[View] = (),
+    kv_halves: Sequence[View] = (),
     out_of_range: Buffer | None = None,
 ) -> None:
-    """Launches the portable kernel, and combines its splits. Split-fp16 reads `kv_parts` in place of K and V."""
+    """Launches the portable kernel, and combines its splits. Split-fp16 reads `kv_halves` in place of K and V."""
     out, out_fp32, stats = results
-    matrices = (call.q, *(kv_parts or (call.k, call.v)), out, out_fp32)
-    launch = prepare_launch(call, "fwd", matrices, [stats], split_fp16=bool(kv_parts))
+    matrices = (call.q, *(kv_halves or (call.k, call.v)), out, out_fp32)
+    launch = prepare_launch(call, "fwd", matrices, [stats], split_fp16=bool(kv_halves))
     axes = launch.axes
     config = replace(launch.config, saves=saves, split_kv=splits > 1, checks_range=out_of_range is not None)
     needs_maximum = saves or config.split_kv or config.banded or config.dropout or config.has_sinks or config.may_lift
@@ -125,16 +125,16 @@ def _may_split_fp16(call: Call) -> bool:
 
 def _launch_split_fp16(call: Call, results: Results) -> None:
     """Splits K and V, and launches the forward twice. The data's range decides which of the two does the work."""
-    plan, parts = call.plan, call.parts(split_fp16=True)
-    shapes = [(*view.shape[:-1], parts * padded(view.shape[-1])) for view in (call.k, call.v)]
-    kv_parts = [View.of(plan.empty(shape, torch.float16)) for shape in shapes]
+    plan, components = call.plan, call.components(split_fp16=True)
+    shapes = [(*view.shape[:-1], components * padded(view.shape[-1])) for view in (call.k, call.v)]
+    kv_halves = [View.of(plan.empty(shape, torch.float16)) for shape in shapes]
     out_of_range = plan.empty((1,), torch.int32)
     plan.call(torch.Tensor.zero_, out_of_range)
-    matrices = (call.q, call.k, call.v, *kv_parts)
+    matrices = (call.q, call.k, call.v, *kv_halves)
     launch = prepare_launch(call, "split_fp16", matrices, split_fp16=True)
     gain = abs(call.scale) * math.prod(abs(step.number) for step in call.steps if step.kind == "cap")
     axes, bound = launch.axes, LARGEST.value / max(1.0, gain)
-    on_hopper = hopper.for_forward(call, results, kv_parts=kv_parts)
+    on_hopper = hopper.for_forward(call, results, kv_halves=kv_halves)
     on_hopper = on_hopper if on_hopper and on_hopper.pays else None
     queries = 0 if on_hopper else call.queries  # the Gluon kernel checks Q itself
     args = (*launch.matrices(*matrices), out_of_range, axes.sizes, queries, call.keys, axes.shared, bound)
@@ -143,14 +143,14 @@ def _launch_split_fp16(call: Call, results: Results) -> None:
     if on_hopper:
         from fusepass.kernels.attention.hopper.forward import RangeCheck, launch_forward
 
-        launch_forward(on_hopper, results, kv_parts, RangeCheck(out_of_range, bound))
+        launch_forward(on_hopper, results, kv_halves, RangeCheck(out_of_range, bound))
     else:
-        _launch_portable(call, results, kv_parts=kv_parts, out_of_range=out_of_range)
+        _launch_portable(call, results, kv_halves=kv_halves, out_of_range=out_of_range)
     _launch_portable(call, results, out_of_range=out_of_range)
 
 
 class Head(NamedTuple):
-    """One of a program's heads: its coordinates, its aux matrices, its block of Q in parts, and its K and V."""
+    """One of a program's heads: its coordinates, its aux matrices, its block of Q, split, and its K and V."""
 
     at: Any
     aux: Any
@@ -164,8 +164,8 @@ def _head(q, k, v, at, first, i, info, C: tl.constexpr):
     """The `Head` at `at`. An aux tensor that it shares with the `first` has the same address, and so is loaded once."""
     aux = scores.aux_at(info, at, C, first, C.common_aux)
     rows = load_rows(matrix(q, at, C.unit), i, info.queries, C.dim, C.ragged_q, C)
-    parts = tiles.split_scaled(rows, C) if C.split_fp16 else split(rows, C)
-    return Head(at, aux, parts, matrix(k, at, C.unit), matrix(v, at, C.unit))
+    components = tiles.split_scaled(rows, C) if C.split_fp16 else split(rows, C)
+    return Head(at, aux, components, matrix(k, at, C.unit), matrix(v, at, C.unit))
 
 
 @triton.jit
@@ -197,7 +197,7 @@ def _start(head, i, C: tl.constexpr):
 def _scores(head, info, i, j, block, C: tl.constexpr):
     """One tile of finished scores, with −inf for the keys past the end."""
     operands = scores.load_operands(head.aux, info, i[:, None], j[None, :], block, C)
-    s = product(head.q, tiles.transposed(load_parts(head.k, j, info.keys, C.dim, C.ragged_k, C)), C)
+    s = product(head.q, tiles.transposed(load_split(head.k, j, info.keys, C.dim, C.ragged_k, C)), C)
     s, _ = scores.apply_steps(s, operands, info, C)
     if C.ragged_k:
         s = tl.where(j[None, :] < info.keys, s, NO_SCORE)
@@ -215,8 +215,8 @@ def _add_block(state, head, info, i, j, block, C: tl.constexpr):
     row_sum = tl.fma(state.row_sum, rescale, tl.sum(weights, 1))
     if C.dropout:
         weights = tl.where(scores.survives_dropout(head.aux, info, i[:, None], j[None, :], C), weights, 0.0)
-    v, total = load_parts(head.v, j, info.keys, C.value_dim, C.ragged_k, C), state.total
-    if C.parts == 1:
+    v, total = load_split(head.v, j, info.keys, C.value_dim, C.ragged_k, C), state.total
+    if C.components == 1:
         total = tl.dot(split(weights, C)[0], v[0], total * rescale[:, None])
     else:
         total = tl.fma(total, tl.broadcast_to(rescale[:, None], total.shape), product(split(weights, C), v, C))

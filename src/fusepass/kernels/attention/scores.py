@@ -206,7 +206,7 @@ def load_operands(aux, info, i, j, key_block, C: tl.constexpr):
 @triton.jit
 def _tanh(x, C: tl.constexpr):
     """tanh: by the hardware's approximation in half precision, and otherwise at fp32 accuracy."""
-    if C.parts == 1:
+    if C.components == 1:
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
     else:  # Taylor's series near zero, where the closed form cancels
         square = x * x

@@ -1,6 +1,6 @@
-"""Readies fp32 operands for split-fp16, in which each is two fp16 parts and a product takes three terms.
+"""Readies fp32 operands for split-fp16, in which each is two fp16 halves and a product takes three terms.
 
-Three bf16 parts hold any fp32 number, but take six terms. fp16 parts have a narrow range, so this pass also looks
+Three bf16 components hold any fp32 number, but take six terms. fp16 halves have a narrow range, so this pass also looks
 for values outside it. If it finds one, the split-fp16 launch does nothing and the other does the work.
 """
 
@@ -11,7 +11,7 @@ from fusepass.kernels.attention import tiles
 from fusepass.kernels.attention.tiles import coordinates, load_rows, matrix, positions
 
 LARGEST = tl.constexpr(500.0)  # times SPLIT_FP16_SCALE, it fits fp16
-_FAINT = tl.constexpr(2.0**-11)  # parts are exact to 2⁻³², which leaves a value of this size 21 bits
+_FAINT = tl.constexpr(2.0**-11)  # halves are exact to 2⁻³², which leaves a value of this size 21 bits
 
 
 @triton.jit
@@ -21,20 +21,20 @@ def _any(flags):
 
 @triton.jit
 def _faint(largest):
-    """Whether any of these magnitudes is too small for fp16 parts, and yet not zero."""
+    """Whether any of these magnitudes is too small for fp16 halves, and yet not zero."""
     return _any((largest < _FAINT) & (largest != 0))
 
 
 @triton.jit
-def _store_parts(target, rows, count, tile, C: tl.constexpr):
-    parts = tiles.split_scaled(tile, C)
-    for n in tl.static_range(len(parts)):
-        tiles.store_rows(tiles.from_column(target, n * tile.shape[1]), rows, count, parts[n], tile.shape[1], C)
+def _store_halves(target, rows, count, tile, C: tl.constexpr):
+    halves = tiles.split_scaled(tile, C)
+    for n in tl.static_range(len(halves)):
+        tiles.store_rows(tiles.from_column(target, n * tile.shape[1]), rows, count, halves[n], tile.shape[1], C)
 
 
 @triton.jit
 def fusepass_attention_split_fp16(
-    q, k, v, k_parts, v_parts, out_of_range, sizes, queries, keys, shared, bound, C: tl.constexpr
+    q, k, v, k_halves, v_halves, out_of_range, sizes, queries, keys, shared, bound, C: tl.constexpr
 ):
     """Splits one block of K and V, and checks it with a share of the queries. `bound` is for q and k.
 
@@ -48,8 +48,8 @@ def fusepass_attention_split_fp16(
         j -= tl.maximum((own + 1) * C.block_k - tl.maximum(keys, C.block_k), 0)
     k_tile = load_rows(matrix(k, at, C.unit), j, keys, C.dim, C.ragged_k, C)
     v_tile = load_rows(matrix(v, at, C.unit), j, keys, C.value_dim, C.ragged_k, C)
-    _store_parts(matrix(k_parts, at, C.unit), j, keys, k_tile, C)
-    _store_parts(matrix(v_parts, at, C.unit), j, keys, v_tile, C)
+    _store_halves(matrix(k_halves, at, C.unit), j, keys, k_tile, C)
+    _store_halves(matrix(v_halves, at, C.unit), j, keys, v_tile, C)
     beyond = ~(tl.abs(k_tile) < bound)
     query_blocks = tl.cdiv(queries, C.block_k)
     for n in range(own, shared * query_blocks, blocks):

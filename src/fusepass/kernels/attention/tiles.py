@@ -1,6 +1,6 @@
 """Addresses, loads and products of tiles, for every attention kernel.
 
-An operand of a product is a tuple of parts that sum to it: itself in half precision, and for fp32 two or three
+An operand of a product is a tuple of components that sum to it: itself in half precision, and for fp32 two or three
 half-precision numbers. `at` is a matrix's coordinates on the outer axes.
 """
 
@@ -11,7 +11,7 @@ import triton.language as tl
 
 from fusepass.kernels.attention import config
 
-SPLIT_FP16_SCALE = tl.constexpr(128.0)  # fp16 parts hold this multiple of a value, so that small ones keep their bits
+SPLIT_FP16_SCALE = tl.constexpr(128.0)  # fp16 halves hold this multiple of a value, so that small ones keep their bits
 _padded = triton.constexpr_function(config.padded)
 
 
@@ -106,56 +106,56 @@ def _leading(x, BITS: tl.constexpr):
 
 @triton.jit
 def split(x, C: tl.constexpr):
-    """The parts of a tile, the largest first."""
-    if C.parts == 1:
-        parts = (x.to(C.part_type),)
+    """The components of a tile, the largest first."""
+    if C.components == 1:
+        components = (x.to(C.mma_type),)
     else:
         high = _leading(x, 11 if C.split_fp16 else 8)
-        parts, rest = (high.to(C.part_type),), x - high
-        if C.parts == 3:
+        components, rest = (high.to(C.mma_type),), x - high
+        if C.components == 3:
             middle = _leading(rest, 8)
-            parts, rest = parts + (middle.to(C.part_type),), rest - middle
-        parts += (rest.to(C.part_type),)
-    return parts
+            components, rest = components + (middle.to(C.mma_type),), rest - middle
+        components += (rest.to(C.mma_type),)
+    return components
 
 
 @triton.jit
 def split_scaled(x, C: tl.constexpr):
-    """The split-fp16 parts of q, k or v. Rounding to nearest leaves the second part a bit more."""
+    """The split-fp16 halves of q, k or v. Rounding to nearest leaves the low half a bit more."""
     x *= SPLIT_FP16_SCALE
-    parts = (x.to(tl.float16),)
-    if C.parts == 2:
-        parts += ((x - parts[0].to(tl.float32)).to(tl.float16),)
-    return parts
+    components = (x.to(tl.float16),)
+    if C.components == 2:
+        components += ((x - components[0].to(tl.float32)).to(tl.float16),)
+    return components
 
 
 @triton.jit
-def load_parts(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, C: tl.constexpr):
-    """Loads these rows as the parts that `product` takes.
+def load_split(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, C: tl.constexpr):
+    """Loads these rows as the components that `product` takes.
 
-    With split-fp16 the parts are made already, and lie one after another in each row.
+    With split-fp16 the halves are made already, and lie one after another in each row.
     """
     if C.split_fp16:
         PADDED: tl.constexpr = _padded(WIDTH)
-        parts = ()
-        for n in tl.static_range(tl.constexpr(C.parts)):
-            parts += (load_rows(from_column(source, n * PADDED), rows, count, PADDED, CHECK, C),)
+        components = ()
+        for n in tl.static_range(tl.constexpr(C.components)):
+            components += (load_rows(from_column(source, n * PADDED), rows, count, PADDED, CHECK, C),)
     else:
-        parts = split(load_rows(source, rows, count, WIDTH, CHECK, C), C)
-    return parts
+        components = split(load_rows(source, rows, count, WIDTH, CHECK, C), C)
+    return components
 
 
 @triton.jit
-def transposed(parts):
+def transposed(components):
     result = ()
-    for n in tl.static_range(len(parts)):
-        result += (tl.trans(parts[n]),)
+    for n in tl.static_range(len(components)):
+        result += (tl.trans(components[n]),)
     return result
 
 
 @triton.jit
 def product(a, b, C: tl.constexpr, MIRRORED: tl.constexpr = False):
-    """The matrix product of two operands that come in parts.
+    """The matrix product of two operands that are split.
 
     The smallest terms come first, since tensor cores cut their sums off instead of rounding them.
 
@@ -166,7 +166,7 @@ def product(a, b, C: tl.constexpr, MIRRORED: tl.constexpr = False):
         for n in tl.static_range(order + 1):
             total = tl.dot(a[n if MIRRORED else order - n], b[order - n if MIRRORED else n], total)
     if len(a) > 1 and not C.split_fp16:
-        total = tl.where(total == total, total, 0.0)  # the lesser parts of an infinity are NaN
+        total = tl.where(total == total, total, 0.0)  # the lesser components of an infinity are NaN
     return tl.dot(a[0], b[0], total)
 
 

@@ -33,7 +33,7 @@ class Config:
     order: str = "together"  # of an iteration's two products in the forward: see `softmax.key_loop`
     # The table leaves the rest to the call.
     dim: int = 0
-    part_name: str = ""
+    mma_name: str = ""
     causal: bool = False
     rounds: bool = False  # the model holds its scores in half precision
     safe_softmax: bool = False
@@ -53,12 +53,12 @@ class Config:
         return 64 * self.stacked
 
     @property
-    def parts(self) -> int:
+    def components(self) -> int:
         return 2 if self.split_fp16 else 1
 
     @property
-    def part_type(self) -> Any:
-        return getattr(tl, self.part_name)
+    def mma_type(self) -> Any:
+        return getattr(tl, self.mma_name)
 
 
 class Work(NamedTuple):
@@ -213,16 +213,16 @@ class Launch:
         self.call.plan.launch(kernel, grid, *args, shape, scales, config, **options)
 
 
-def for_forward(call: Call, results: Results, saves: bool = False, kv_parts: Sequence[View] = ()) -> Launch | None:
-    """The forward's launch, or None if it cannot run. Split-fp16 reads `kv_parts` in place of K and V."""
-    split_fp16 = bool(kv_parts)
-    if split_fp16 and (call.steps or call.parts(split_fp16) != 2):
+def for_forward(call: Call, results: Results, saves: bool = False, kv_halves: Sequence[View] = ()) -> Launch | None:
+    """The forward's launch, or None if it cannot run. Split-fp16 reads `kv_halves` in place of K and V."""
+    split_fp16 = bool(kv_halves)
+    if split_fp16 and (call.steps or call.components(split_fp16) != 2):
         return None
     if call.aux:
         kind = "saving_with_pairs" if saves else "triangle"
     else:
         kind = "split_fp16" if split_fp16 else kind_of(call.dtype, saves)
-    dense = *(kv_parts or (call.k, call.v)), results.out, results.out_fp32
+    dense = *(kv_halves or (call.k, call.v)), results.out, results.out_fp32
     unshifted = call.dtype == torch.bfloat16 and not saves
     return _select(call, kind, dense, [results.stats], split_fp16=split_fp16, saves=saves, unshifted=unshifted)
 
@@ -293,7 +293,7 @@ def _select(
     config = replace(
         entry.tiles,
         dim=dim,
-        part_name="bfloat16" if call.dtype == torch.bfloat16 else "float16",
+        mma_name="bfloat16" if call.dtype == torch.bfloat16 else "float16",
         causal=causal,
         rounds=call.spec.rounds and not split_fp16,
         safe_softmax=call.spec.safe_softmax,

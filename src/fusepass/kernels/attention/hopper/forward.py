@@ -45,9 +45,9 @@ class Shared(NamedTuple):
     ones: Any
 
 
-def launch_forward(launch: Launch, results: Results, kv_parts: Sequence[View] = (), check: Any = None) -> None:
-    """Adds the kernel to the plan. Split-fp16 gives the parts of K and V, and a `RangeCheck`."""
-    k, v = kv_parts or (launch.call.k, launch.call.v)
+def launch_forward(launch: Launch, results: Results, kv_halves: Sequence[View] = (), check: Any = None) -> None:
+    """Adds the kernel to the plan. Split-fp16 gives the halves of K and V, and a `RangeCheck`."""
+    k, v = kv_halves or (launch.call.k, launch.call.v)
     block, descriptor = launch.config.block, launch.descriptor
     sources = descriptor(launch.call.q, 64), descriptor(k, block), descriptor(v, block)
     biases = descriptor(launch.pair_bias, 64, block), descriptor(launch.key_bias, 1, block)
@@ -76,13 +76,13 @@ def _failed_after(tile, failures, WARPS: gl.constexpr):
 @gluon.jit
 def _load_keys(k, v, key_bias, shared, pipe, state, at, first_key, C: gl.constexpr):
     """Fills one stage with a block of K, V and the key bias for each of a tile's matrices."""
-    BYTES: gl.constexpr = 2 * C.parts * k.block_type.nbytes + C.key_bias * key_bias.block_type.nbytes
+    BYTES: gl.constexpr = 2 * C.components * k.block_type.nbytes + C.key_bias * key_bias.block_type.nbytes
     filled = pipeline.acquire(pipe, state, C.matrices * BYTES)
     for m in gl.static_range(gl.constexpr(C.matrices)):
         own, slot = with_fast(at, at.fast + m), state.stage * C.matrices + m
-        for n in gl.static_range(gl.constexpr(C.parts)):
-            smem.load(k, own, first_key, n * C.dim, filled, shared.k.index(slot * C.parts + n))
-            smem.load(v, own, first_key, n * C.dim, filled, shared.v.index(slot * C.parts + n))
+        for n in gl.static_range(gl.constexpr(C.components)):
+            smem.load(k, own, first_key, n * C.dim, filled, shared.k.index(slot * C.components + n))
+            smem.load(v, own, first_key, n * C.dim, filled, shared.v.index(slot * C.components + n))
         if C.key_bias:
             smem.load(key_bias, own, 0, first_key, filled, shared.key_bias.index(slot))
 
@@ -219,8 +219,8 @@ def _new_failures():
 @gluon.jit
 def _new_shared(q_type: gl.constexpr, dtype: gl.constexpr, C: gl.constexpr):
     q = smem.new_tiles(q_type, C.own_stages * C.consumers, 64, C.dim)
-    k = smem.new_tiles(dtype, C.stages * C.matrices * C.parts, C.block, C.dim)
-    v = smem.new_tiles(dtype, C.stages * C.matrices * C.parts, C.block, C.dim)
+    k = smem.new_tiles(dtype, C.stages * C.matrices * C.components, C.block, C.dim)
+    v = smem.new_tiles(dtype, C.stages * C.matrices * C.components, C.block, C.dim)
     pair_bias, key_bias, ones = q, q, q  # stand-ins
     if C.pair_blocks:
         pair_bias = smem.new_tiles(dtype, C.pair_blocks * C.stacked, 64, C.block)

@@ -102,10 +102,10 @@ def masked(tile, filling, first, block, shape, C: gl.constexpr):
 
 @gluon.jit
 def as_left(tile, C: gl.constexpr):
-    """A tile's parts, as the left operand of a product with `C.dim` columns."""
-    parts, left = split(tile, C), ()
-    for n in gl.static_range(len(parts)):
-        left += (gl.convert_layout(parts[n], left_layout(C.dim), assert_trivial=True),)
+    """A tile's components, as the left operand of a product with `C.dim` columns."""
+    components, left = split(tile, C), ()
+    for n in gl.static_range(len(components)):
+        left += (gl.convert_layout(components[n], left_layout(C.dim), assert_trivial=True),)
     return left
 
 
@@ -113,7 +113,7 @@ def as_left(tile, C: gl.constexpr):
 def start(left, tiles, stage, total, TRANSPOSED: gl.constexpr, ADDS: gl.constexpr):
     """Starts an asynchronous matrix product.
 
-    The terms of the portable `product`, in its order. The right operand's parts lie one after another in `tiles`.
+    The terms of the portable `product`, in its order. The right operand's components lie one after another in `tiles`.
     """
     right = ()
     for n in gl.static_range(len(left)):
