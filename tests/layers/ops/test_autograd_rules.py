@@ -215,7 +215,7 @@ def test_opcheck_passes_for_every_op(name, zeroed_buffers):
         operands, form, left, outputs, _ = made[name]
         made["conv1d_into"] = operands, randn(1, 2, outputs), form, left
     if name == "attention":  # only the pattern asks for a summary
-        made["attention_mask_summary"] = [randn(2, 40, 70) > 0], False
+        made["attention_mask_summary"] = made["attention_saved_summary"] = [randn(2, 40, 70) > 0], False, False
     assert set(made) == ops_of(name)
     for op, given in made.items():
         learns = op == name
