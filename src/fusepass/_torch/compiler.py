@@ -1,7 +1,9 @@
 """Inductor and AOTAutograd: their settings, their caches' keys, the code that they generate and what they save."""
 
+import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -45,6 +47,19 @@ def add_to_cache_key(compiler: Any, entry: str, key: str) -> None:
 
     entries = compiler.config.get(_CACHE_KEY_SETTING, getattr(config, _CACHE_KEY_SETTING))
     compiler.config[_CACHE_KEY_SETTING] = {**entries, entry: key}
+
+
+@functools.cache
+def prefetch_cache_keys() -> None:
+    """Hashes Triton's binaries in another thread. Inductor's caches need that, and it takes half a second."""
+    from torch.utils._triton import has_triton_package, triton_hash_with_backend
+
+    def work() -> None:
+        with suppress(Exception):  # inductor will meet the same error
+            triton_hash_with_backend()
+
+    if has_triton_package():  # which imports it in this thread
+        threading.Thread(target=work, name="fusepass hash").start()
 
 
 def fallback_random(options: dict[str, Any]) -> bool:

@@ -1,6 +1,6 @@
 """Fake tensors, and how to tell them from real and from transformed ones."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
-from fusepass._torch.symbolic import hint
+from fusepass._torch.symbolic import evaluated
 
 
 @contextmanager
@@ -77,14 +77,14 @@ def storage_key(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if is_plain(tensor) else id(tensor)
 
 
-def as_meta(value: Any) -> Any:
-    """A nested value with meta tensors for its fake ones, and each symbolic number at its present value."""
+def as_meta(value: Any, resize: Callable[[int], int]) -> Any:
+    """A nested value with meta tensors for its fake ones, and each symbol at `resize` of its present value."""
 
     def plain(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
-            return hint(leaf)
-        sizes, strides = (list(map(hint, numbers)) for numbers in (leaf.shape, leaf.stride()))
+            return evaluated(leaf, resize)
         memory = torch.empty(0, dtype=leaf.dtype, device="meta")
-        return memory.set_(memory.untyped_storage(), hint(leaf.storage_offset()), sizes, strides)
+        layout = tree_map(plain, (leaf.storage_offset(), list(leaf.shape), list(leaf.stride())))
+        return memory.set_(memory.untyped_storage(), *layout)
 
     return tree_map(plain, value)

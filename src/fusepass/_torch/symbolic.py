@@ -1,5 +1,6 @@
 """Symbolic sizes and numbers: their values, their formulas and the guards on them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,14 @@ def comes_from_an_argument(number: Any) -> bool:
 def hint(number: Any) -> Any:
     """The value that a symbolic number has in the call being compiled; None if it depends on data."""
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
+
+
+def evaluated(number: Any, resize: Callable[[int], int]) -> Any:
+    """The value that a symbolic size would have if each of its symbols were `resize` of its present value."""
+    if not isinstance(number, torch.SymInt):
+        return hint(number)
+    formula, present = number.node.expr, number.node.shape_env.backed_var_to_val
+    return int(formula.xreplace({symbol: resize(int(present[symbol])) for symbol in formula.free_symbols}))
 
 
 def guarded(number: Any) -> Any:

@@ -19,6 +19,7 @@ from fusepass.ops._first_order import anchored, first_order
 
 _LIBRARY = torch.library.Library("fusepass", "DEF")
 _OPS: list[Any] = []
+_TILE = 64
 _seen_ahead: ContextVar[set[str] | None] = ContextVar("seen_ahead", default=None)  # calls, inside `building_ahead`
 
 
@@ -94,7 +95,7 @@ def define_op(
 
 @contextmanager
 def building_ahead() -> Iterator[None]:
-    """Inside, each op that is traced for a GPU starts to build its kernels, for the sizes that it has at present."""
+    """Inside, each op that is traced for a GPU starts to build its kernels, for its present sizes and likely others."""
     token = _seen_ahead.set(set())
     try:
         yield
@@ -104,12 +105,18 @@ def building_ahead() -> Iterator[None]:
 
 def _build_ahead(run: Callable[..., Any], arguments: list[Any], seen: set[str]) -> None:
     """Calls `run` on meta tensors in place of fake ones. If that fails, the kernels are built at their first launch."""
-    with suppress(Exception), fake_tensor.unfaked(), torch.cuda.device(arguments[0][0].device):
-        metas = fake_tensor.as_meta(arguments)
-        layouts = [tensor.stride() for tensor in metas[0]]
-        if (call := f"{run} {metas} {layouts}") not in seen:  # a graph is traced several times
-            seen.add(call)
-            run(*metas)
+    for resize in (int, _otherwise_aligned):
+        with suppress(Exception), fake_tensor.unfaked(), torch.cuda.device(arguments[0][0].device):
+            metas = fake_tensor.as_meta(arguments, resize)
+            layouts = [tensor.stride() for tensor in metas[0]]
+            if (call := f"{run} {metas} {layouts}") not in seen:  # a graph is traced several times
+                seen.add(call)
+                run(*metas)
+
+
+def _otherwise_aligned(length: int) -> int:
+    """A ragged length for a whole number of tiles, and the reverse. Those two need most of a kernel's builds."""
+    return length if length < _TILE else length + (-length % _TILE or 1)
 
 
 def define_composite(schema: str, function: Callable[..., Any]) -> Any:

@@ -31,7 +31,7 @@ def test_only_where_two_layouts_share_an_address(dim, value_dim, dtype, at_risk)
 @pytest.mark.parametrize(("second", "options"), [(0x40000040, {}), (0x20000020, WITHOUT_DESCRIPTORS)])
 def test_the_launch_takes_the_other_build(second, options):
     ptx = "wgmma; " + " ".join(f"add.s64 %rd2, %rd1, {layout << 32};" for layout in (0x40000040, second))
-    kernel = mock.MagicMock(**{"run.return_value.asm": {"ptx": ptx}})
+    kernel = mock.MagicMock(__name__="kernel", **{"run.return_value.asm": {"ptx": ptx}})
     launch_through_triton(kernel, (1,), torch.device("cuda"), (), {})
     assert kernel.run.call_args == mock.call(grid=(1,), warmup=True, **options)
     kernel.run.return_value[1,].assert_called_once_with()

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-import threading
 
 import pytest
 import torch
@@ -84,16 +83,14 @@ def test_only_the_matrix_instruction_goes_past_the_copies():
 
 
 @needs_gluon
-def test_other_threads_and_later_kernels_are_compiled_as_ever(monkeypatch):
-    from fusepass.kernels.runtime.triton_compat import compiling_gluon
+def test_only_our_gluon_kernels_have_their_ptx_edited(monkeypatch):
+    from fusepass.kernels.runtime import machine_code, triton_compat
 
-    seen, stages = [], {"ptx": str}
-    monkeypatch.setattr(triton.knobs.runtime, "add_stages_inspection_hook", theirs := lambda *args: seen.append(args))
-    with compiling_gluon():
-        thread = threading.Thread(target=triton.knobs.runtime.add_stages_inspection_hook, args=(None, stages))
-        thread.start()
-        thread.join()
-    assert seen == [(None, {"ptx": str})] and triton.knobs.runtime.add_stages_inspection_hook is theirs
+    monkeypatch.setattr(triton_compat, "_MAKE_PTX", lambda *args: "as made")
+    monkeypatch.setattr(triton_compat, "_GLUON_KERNELS", {"ours"})
+    monkeypatch.setattr(machine_code, "without_operand_copies", lambda ptx: "edited")
+    made = [triton_compat._make_ptx(None, None, {"name": name}) for name in ("ours", "theirs")]
+    assert made == ["edited", "as made"]
 
 
 @needs_gluon
