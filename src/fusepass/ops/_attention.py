@@ -3,9 +3,10 @@
 `kernels/attention/spec.py` has the order of the tensors, numbers and limits.
 """
 
+import importlib
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -92,6 +93,12 @@ def is_ahead_of_cudnn(
         return hopper.is_ahead_of_cudnn(bound, trains, _gradient_orders(operands))
 
 
+@cache
+def _kernels(module: str) -> Any:
+    """A module of the kernels, imported on first use. An import statement in each op slows a host-bound step."""
+    return importlib.import_module(f"fusepass.kernels.attention.{module}")
+
+
 def _settled(encoded: str) -> Spec:
     """The spec, with torch's present precision if it names none."""
     spec = decode(Spec, encoded)
@@ -99,11 +106,9 @@ def _settled(encoded: str) -> Spec:
 
 
 def _run(operands: list[Tensor], encoded: str, numbers: list[float], limits: list[int], saves: bool = False) -> Any:
-    from fusepass.kernels.attention.forward import forward
-
     if operands[0].size(-2) > LONGEST or operands[1].size(-2) > LONGEST:  # a declared range leaves a graph no guard
         raise ValueError(f"attention takes up to {LONGEST} queries and keys")
-    results = forward(operands, _settled(encoded), tuple(numbers), tuple(limits), saves)
+    results = _kernels("forward").forward(operands, _settled(encoded), tuple(numbers), tuple(limits), saves)
     return results if saves else results[0]
 
 
@@ -119,10 +124,8 @@ def _in_order(like: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tenso
 
 
 def _run_backward(operands: list[Tensor], encoded: str, *lists: list[Any]) -> list[Tensor]:
-    from fusepass.kernels.attention.backward import backward
-
     *read, _unread = lists
-    return backward(operands, decode(Spec, encoded), *map(tuple, read))
+    return _kernels("backward").backward(operands, decode(Spec, encoded), *map(tuple, read))
 
 
 def _fake_backward(operands: list[Tensor], encoded: str, *lists: list[Any]) -> list[Tensor]:
@@ -134,9 +137,7 @@ def _fake_backward(operands: list[Tensor], encoded: str, *lists: list[Any]) -> l
 
 
 def _run_summary(operands: list[Tensor], is_added: bool, inverted: bool) -> list[Tensor]:
-    from fusepass.kernels.attention.summary import summarize
-
-    return summarize(operands, is_added, inverted)
+    return _kernels("summary").summarize(operands, is_added, inverted)
 
 
 def _fake_summary(operands: list[Tensor], is_added: bool, inverted: bool) -> list[Tensor]:
