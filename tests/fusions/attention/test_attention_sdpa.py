@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusepass
 from fusepass.kernels.attention.call import Call
+from fusepass.kernels.attention.summary import summarize
 from fusepass.patterns.attention import profitability
 
 by_default = partial(rewritten, force=False)
@@ -301,6 +302,20 @@ def test_a_packed_mask_of_any_size_and_order(queries, keys, inverted, as_if_larg
 
     tensors = *qkv(queries, keys, (2, 1), train=True), randn(keys, train=True), keeping(2, 1, keys, queries).mT
     assert check_training(model, *tensors).fused and "fusepass_attention_mask_summary" in launches
+
+
+@pytest.mark.parametrize(("first", "keys"), [(0, 272), (16, 16), (1, 272), (0, 270)])
+@pytest.mark.parametrize("inverted", [False, True])
+def test_the_bits_of_a_mask_with_aligned_rows_or_without(first, keys, inverted):
+    """Any byte but 0 is true."""
+    data = torch.randint(256, (2, 40, 288), dtype=torch.uint8, device=DEVICE) * (randn(2, 40, 288) > 0)
+    data[0, :, :96], data[1, :, 200:] = 0, 128
+    summary, packed = summarize([data.view(torch.bool)[..., first : first + keys]], False, inverted)
+    keep = (data[..., first : first + keys] != 0) != inverted
+    bits = (packed.mT[..., None] >> torch.arange(32, device=DEVICE) & 1).flatten(-2)
+    assert torch.equal(bits[..., :keys].bool(), keep) and not bits[..., keys:].any()
+    keeps, touches = (F.max_pool2d(x.float(), 32, ceil_mode=True) for x in (keep, ~keep))
+    assert torch.equal(summary.float(), keeps + 2 * touches)
 
 
 @pytest.mark.slow

@@ -41,19 +41,36 @@ def summarize(plan: LaunchPlan, buffers: list[Buffer], is_added: bool, inverted:
     axes = Axes(outer, (mask, *results))
     grid = (axes.count * rows * triton.cdiv(columns, _CELLS_AT_ONCE.value),)
     tensors = axes.argument(mask), axes.unspecialized_argument(summary), packed and axes.unspecialized_argument(packed)
-    settings = axes.sizes, queries, keys, cut_of(mask.dtype), inverted
-    plan.launch(fusepass_attention_mask_summary, grid, *tensors, *settings)
+    *strides, last = mask.strides
+    is_aligned = last == 1 and plan.is_aligned(mask.buffer) and not any(number % 16 for number in (*strides, keys))
+    in_fours = is_aligned and not is_added
+    settings = axes.sizes, queries, keys, cut_of(mask.dtype), inverted, in_fours
+    plan.launch(fusepass_attention_mask_summary, grid, *tensors, *settings, num_warps=2 if in_fours else 4)
     return [view.buffer for view in results]
 
 
 @triton.jit
 def _sums(numbers):
     """The sum of each cell's rows."""
-    return tl.sum(tl.reshape(numbers.to(tl.int32), (_CELL, _CELLS_AT_ONCE, _CELL)), 2)
+    return tl.sum(tl.reshape(numbers.to(tl.int32), (_CELL, _CELLS_AT_ONCE, numbers.shape[1] // _CELLS_AT_ONCE)), 2)
+
+
+@triton.jit
+def _pack_in_fours(source, i, strip, queries, keys):
+    """The bits of a strip of booleans with aligned rows. It takes four at a time, to keep up with the memory."""
+    FOURS: tl.constexpr = _CELLS_AT_ONCE * _CELL // 4
+    place = tl.arange(0, FOURS)[None, :]
+    j = strip * FOURS + place
+    pointers = source.base.to(tl.pointer_type(tl.uint32)) + i * (source.row_stride // 4) + j
+    fours = tl.load(pointers, (i < queries) & (j < keys // 4), 0)
+    tops = (((fours & 0x7F7F7F7F) + 0x7F7F7F7F) | fours) & 0x80808080  # the top bit of each byte that is not 0
+    return _sums((tops * 0x00204081 >> 28) << (place * 4 % _CELL))  # the product has those in its own top four
 
 
 @triton.jit(do_not_specialize=["queries"])
-def fusepass_attention_mask_summary(mask, summary, packed, sizes, queries, keys, cut, INVERTED: tl.constexpr):
+def fusepass_attention_mask_summary(
+    mask, summary, packed, sizes, queries, keys, cut, INVERTED: tl.constexpr, IN_FOURS: tl.constexpr
+):
     """Writes the entries of a few neighbouring cells. `packed` is None for an added mask."""
     WIDTH: tl.constexpr = _CELLS_AT_ONCE * _CELL
     rows, strips = tl.cdiv(queries, _CELL), tl.cdiv(keys, WIDTH)
@@ -62,16 +79,22 @@ def fusepass_attention_mask_summary(mask, summary, packed, sizes, queries, keys,
     source, target = matrix(mask, at, 1), matrix(summary, at, 1)
     i, j = row * _CELL + tl.arange(0, _CELL)[:, None], strip * WIDTH + tl.arange(0, WIDTH)[None, :]
     cells, inside = strip * _CELLS_AT_ONCE + tl.arange(0, _CELLS_AT_ONCE), (i < queries) & (j < keys)
-    tile = tl.load(source.base + i * source.row_stride + j * source.column_stride, inside, 0)
+    if not IN_FOURS:
+        tile = tl.load(source.base + i * source.row_stride + j * source.column_stride, inside, 0)
     if packed is None:
         keeps, touches = _sums(inside & ~(tile.to(tl.float32) <= cut)) != 0, _sums(tile.to(tl.float32) != 0) != 0
     else:
-        words = _sums(tl.where(inside & (tile != INVERTED), 1 << (tl.arange(0, WIDTH) % _CELL)[None, :], 0))
+        if IN_FOURS:
+            words = _pack_in_fours(source, i, strip, queries, keys)
+        else:
+            words = _sums(tl.where(tile != 0, 1 << (tl.arange(0, WIDTH) % _CELL)[None, :], 0))
+        left = tl.minimum(tl.maximum(keys - cells * _CELL, 0), _CELL)
+        whole = tl.where(i < queries, ((1 << left) - 1).to(tl.int32)[None, :], 0)  # the bits of the scores that exist
+        if INVERTED:
+            words ^= whole
         base, stride, _ = matrix(packed, at, 1)
         tl.store(base + cells[None, :] * stride + i, words, (i < queries) & (cells[None, :] * _CELL < keys))
-        left = tl.maximum(keys - cells * _CELL, 0)
-        whole = ((1 << tl.minimum(left, _CELL)) - 1).to(tl.int32)  # the bits of the keys that exist
-        keeps, touches = words != 0, (words != whole[None, :]) & (i < queries)
+        keeps, touches = words != 0, words != whole
     counts = tl.sum(keeps.to(tl.int32) + (touches.to(tl.int32) << 16), 0)  # one sum counts both
     bits = tl.where(counts & 0xFFFF != 0, KEEPS, 0) | tl.where(counts >> 16 != 0, TOUCHES, 0)
     tl.store(target.base + row * target.row_stride + cells, bits.to(tl.int8), cells * _CELL < keys)
