@@ -211,7 +211,7 @@ def launched_kernels(pattern, gluon=False):
     functions = {value for value in values if isinstance(value, triton.JITFunction)}
 
     def is_called(name):  # a partition's function is not called, but paired with its arguments
-        call = re.compile(rf"\b{name}\(|\({name},\s+[(\w]")
+        call = re.compile(rf"\b{name}[()]|\({name},\s+[(\w]")
         return any(call.search(other.src) for other in functions if other.__name__ != name)
 
     return {f.__name__ for f in functions if (gluon or not f.is_gluon()) and not is_called(f.__name__)}
