@@ -82,4 +82,4 @@ def verify(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificat
 
     with record() as report:
         trial_run(model, args, kwargs, instrument)
-    return Verification(report.fused, report.declined, [probe.check for probe in probes])
+    return Verification(report.fused, report.declined, report.switched, [probe.check for probe in probes])
