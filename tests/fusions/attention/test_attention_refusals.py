@@ -81,6 +81,11 @@ def key_overwritten(q, k, v):
     return scores.softmax(-1) @ v
 
 
+def pair_weighted_averaging(pair, weight, msa):
+    scores = F.linear(pair, weight[0, 0]).permute(0, 3, 1, 2)
+    return torch.einsum("bhij,bhjd->bhid", scores.softmax(-1), msa)
+
+
 REASONS = {
     over_the_queries: "not over the keys",
     weights_transposed: "not over the keys",
@@ -96,6 +101,7 @@ REASONS = {
     keys_dropped_after_the_softmax: "more than the keys",
     scores_partly_overwritten: "written to through a view",
     key_overwritten: "overwritten",
+    pair_weighted_averaging: "a projection of pair features",
 }
 
 

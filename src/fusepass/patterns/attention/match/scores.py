@@ -125,6 +125,8 @@ class _Reader:
         query, key, free = (
             (product.left, product.right, left) if self.keys <= right else (product.right, product.left, right)
         )
+        if not free & self.rows and (left | right) & self.rows:  # the factor with the keys has the queries too
+            reason = "the scores are a projection of pair features, as in pair-weighted averaging, and not Q Kᵀ"
         require(free & self.rows or not self.rows, reason)
         scores = Scores(product, query, key, frozenset(free & self.rows), factor * alpha)
         if product.addend is None or beta == 0:  # baddbmm then reads nothing, not even NaN
