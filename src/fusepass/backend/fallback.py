@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 from torch.fx import GraphModule
 
 from fusepass._torch import dispatcher, dynamo, dynamo_graph
+from fusepass.backend.misses import find_misses
 from fusepass.backend.scope import current_block, needed_sites
 from fusepass.graph.refusal import FallbackWarning
 from fusepass.report import Site, logger, publish
@@ -41,7 +42,7 @@ def attempt(module: GraphModule, work: Callable[[], list[Site]]) -> Outcome:
     try:
         with dispatcher.dispatch_modes_restored():
             originals = dynamo_graph.copied_graphs(module)
-            sites = work()
+            sites = find_misses(module) + work()
             _watch_recompile_limit(sites)
         return Outcome(sites)
     except dynamo.restart_signals():
@@ -69,4 +70,6 @@ def _report_recompile_limit(code: CodeType, setting: str) -> None:
         f"`{code.co_name}` reached Dynamo's recompile limit, and new shapes or values now run eagerly: "
         f"TORCH_LOGS=recompiles shows what varies, and {setting} is the limit"
     )
+    if not current_block.get():
+        reason += ". If it is the length, fusepass.compile_blocks(model) compiles once for all"
     publish(dict.fromkeys(Site(site.pattern, site.source, reason) for site in _fused_sites.pop(code, ())))

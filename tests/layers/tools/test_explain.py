@@ -111,3 +111,4 @@ def test_the_report_tells_of_the_recompile_limit(setting, monkeypatch):
     (site,) = report.declined
     assert len(report.fused) == 2 and (site.pattern, site.source) == ("attention", report.fused[0].source)
     assert "`attend` reached Dynamo's recompile limit" in site.reason and f"config.{setting} " in site.reason
+    assert "fusepass.compile_blocks" in site.reason

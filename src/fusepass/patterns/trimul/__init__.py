@@ -19,7 +19,10 @@ from fusepass.patterns.trimul.replacement import back_only, front_only, whole_up
 
 _AFTER = CONTRACTIONS | {"native_layer_norm", "mul", "div", "add"}
 _LONGEST_BACK = 9  # scale, norm, sum, gate, projection, bias, gate, keep, residual
-_UNROLLED = "the update runs in place, a few columns at a time: call the layer with inplace_safe=False"
+_UNROLLED = (
+    "the update runs in place, a few columns at a time: "
+    "use fusepass.compile_blocks(model), or call the layer with inplace_safe=False"
+)
 
 
 def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
