@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any, NamedTuple, NoReturn
 
@@ -87,29 +87,6 @@ def restart_signals() -> tuple[type[Exception], ...]:
     from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
     return RestartAnalysis, SkipFrame
-
-
-def compile_errors() -> tuple[type[Exception], ...]:
-    """What a call of a `fullgraph` function raises if it cannot be compiled. Nothing of the function has run then."""
-    from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
-
-    return TorchDynamoException, FailOnRecompileLimitHit
-
-
-def settings_for_blocks(may_run_eagerly: bool) -> Callable[[], AbstractContextManager[None]]:
-    """Makes the context for a call of a graph that serves many blocks and all lengths."""
-    from torch._dynamo import config
-    from torch.fx.experimental import _config as shapes
-
-    @contextmanager
-    def settings() -> Iterator[None]:
-        # Without the guards on hooks, a block whose part has one would run the graph of a block whose part has none.
-        # A symbolic float costs a second trace, and a length that happens to equal a width would be tied to it.
-        ours = config.patch(skip_nnmodule_hook_guards=False, specialize_float=True, suppress_errors=may_run_eagerly)
-        with ours, shapes.patch(use_duck_shape=False):
-            yield
-
-    return settings
 
 
 class GraphBreak(NamedTuple):

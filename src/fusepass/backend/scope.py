@@ -1,4 +1,4 @@
-"""What `compile_blocks` asks of the graphs that are compiled during a block's call."""
+"""What `compile_blocks` asks of the backend while a block's graph is being compiled."""
 
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
@@ -12,7 +12,6 @@ class TooFewSites(Exception):
 
 
 class BlockScope(NamedTuple):
-    name: str  # of the block's class
     needs: Mapping[str, int]  # sites that must fuse, by pattern. They then fuse at any size
     switched: Site | None  # for the report
 

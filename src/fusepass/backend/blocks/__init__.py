@@ -3,7 +3,9 @@
 discovery.py   finds the blocks
 known.py       the table of published models: which switches select their plain PyTorch code
 switches.py    what an entry of that table means, and `register_block`
-compiled.py    a block's call: switch, run the compiled graph, or fall back to the model's own path
+compiled.py    the graphs that a kind of block shares, and the calls for which it has none
+call.py        a block's call: its hooks, its switches, and then a graph or the model's own path
+kv_cache.py    lets the layers of a transformers model share their graphs, though each has its own entry in the cache
 """
 
 from collections.abc import Iterable
@@ -12,9 +14,10 @@ from typing import TypeVar
 from torch import nn
 
 from fusepass._torch import compiler, modules
-from fusepass.backend import make_backend
-from fusepass.backend.blocks.compiled import CompiledBlock, Kind
+from fusepass.backend.blocks.call import CompiledBlock
+from fusepass.backend.blocks.compiled import BlockBackend, Kind
 from fusepass.backend.blocks.discovery import find_blocks, kind_of
+from fusepass.options import parse, resolve
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -37,8 +40,13 @@ def compile_blocks(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compile_blocks takes an nn.Module, not {type(model).__name__}")
-    backend = make_backend(disable=disable, precision=precision, force=force, interpret=interpret, **unknown)
-    options = compiler.options_of_mode(mode)
+    keywords = parse({"disable": disable, "precision": precision, "force": force, "interpret": interpret, **unknown})
+    resolve(keywords, {})  # for its error: a bad variable would otherwise count as a failure to compile
+    try:
+        options = compiler.options_of_mode(mode)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"mode: {error}") from None
+    backend = BlockBackend(keywords)
     kinds: dict[object, Kind] = {}
     for block, switches in find_blocks(model):
         if (key := kind_of(block)) not in kinds:

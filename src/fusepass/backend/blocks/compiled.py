@@ -1,183 +1,220 @@
-"""The call of a compiled block. Its own hooks run eagerly, and its `forward` runs as a graph that its kind shares.
+"""The graphs that a kind of block shares, and the calls for which it has none.
 
-A block with `needs` is traced as one graph, and only runs if those sites fuse. So its unchunked code never runs without
-the kernels that make the chunks needless. Otherwise it gets the caller's own arguments, and runs eagerly.
+A block is first traced as one graph, so that nothing of it has run if that fails. It then takes its own path: eagerly,
+with the caller's arguments. Only a block without `needs` may instead run in pieces, between Dynamo's graph breaks. So
+unchunked code never runs without the kernels that make the chunks needless.
 """
 
-import functools
-import math
-import threading
-from collections.abc import Callable, Mapping
-from types import FunctionType, MethodType
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 
-from fusepass._torch import dynamo, modules, pytree
-from fusepass.backend.blocks.discovery import switches_of
-from fusepass.backend.blocks.switches import Switches, parameter_names
+from fusepass._torch import fake_tensor, modules, steering
+from fusepass.backend import Backend
+from fusepass.backend.blocks.switches import PlainCall, Switchboard, Switches
 from fusepass.backend.retracing import expect_package_probes
 from fusepass.backend.scope import BlockScope, TooFewSites, current_block
-from fusepass.report import BLOCK, Site, definition_of, publish
+from fusepass.graph.refusal import FallbackWarning
+from fusepass.report import BLOCK, Site, definition_of, logger, publish
 
-# For the table's blocks. The first keeps a seed's meaning, since some draw a dropout mask even in evaluation. The others
-# shorten the compilation.
+# For the table's blocks. The first keeps a seed's meaning, since some draw a dropout mask even in evaluation. The
+# others shorten the compilation.
 _INDUCTOR_OPTIONS = {"fallback_random": True, "triton.autotune_pointwise": False, "pattern_matcher": False}
-_ABSENT = object()
 
 
-def _traced(forward: Any, args: Any, kwargs: Any, writes: tuple[str | None, ...], adds: bool) -> Any:
+class BlockBackend(Backend):
+    """Copies the results of a CUDA graph, which the next block's replay would overwrite. A KV cache keeps some."""
+
+    def __call__(self, module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+        compiled = super().__call__(module, example_inputs, **settings)
+        if not settings.get("options", {}).get("triton.cudagraphs"):
+            return compiled
+
+        def copying(*inputs: Any) -> list[Any]:
+            given = {fake_tensor.storage_key(x) for x in inputs if isinstance(x, Tensor)}
+            results = compiled(*inputs)
+            return [
+                x.clone() if isinstance(x, Tensor) and fake_tensor.storage_key(x) not in given else x for x in results
+            ]
+
+        return copying
+
+
+class NotCompiled(Exception):
+    """There is no graph for a call, and nothing of it has run."""
+
+
+def _traced(forward: Any, args: Any, kwargs: Any, targets: Any, adds: bool, whole: bool) -> Any:
     """What Dynamo traces: the block's `forward`, and the writes in place that its caller asked for."""
+    if whole and not torch.compiler.is_dynamo_compiling():
+        raise NotCompiled
     result = forward(*args, **kwargs)
-    if not writes:
+    if not targets:
         return result
-    results = list(result) if isinstance(result, tuple) else [result]
-    for at, name in enumerate(writes):
-        if name:
-            results[at] = kwargs[name].copy_(kwargs[name] + results[at] if adds else results[at])
-    return tuple(results) if isinstance(result, tuple) else results[0]
+    results = [result] if isinstance(result, Tensor) else list(result)
+    for at, target in enumerate(targets):
+        if target is not None:
+            results[at] = target.copy_(target + results[at] if adds else results[at])
+    if isinstance(result, Tensor):
+        return results[0]
+    return type(result)(*results) if hasattr(result, "_fields") else type(result)(results)
+
+
+@dataclass
+class _History:
+    """What a kind's compilations with one backend have come to."""
+
+    in_pieces: dict[Hashable, bool] = field(default_factory=dict)  # for each situation that has failed as one graph
+    graphs: Counter[Hashable] = field(default_factory=Counter)  # for each frame's code and situation
+    told: set[str] = field(default_factory=set)
 
 
 class Kind:
-    """What equal blocks share: their compiled graphs, and the kinds of call for which there is none."""
+    """What equal blocks share."""
 
     def __init__(
-        self, cls: type[nn.Module], switches: Switches | None, backend: Any, options: Mapping[str, Any]
+        self, cls: type[nn.Module], switches: Switches | None, backend: Backend, options: Mapping[str, Any]
     ) -> None:
         self.name, self.source = cls.__name__, definition_of(cls.forward)
-        self.switches = switches or Switches()
-        self.parameters = parameter_names(cls)
-        self.arguments = self._arguments()
-        self.declined: set[tuple[Any, ...]] = set()  # by `_situation`
-        self.copies_results = bool(options.get("triton.cudagraphs"))  # the next block's replay would overwrite them
-        whole = bool(self.switches.needs)
-        if whole:
+        self.needs = switches.needs if switches else {}
+        self.switchboard = Switchboard(cls, switches or Switches())
+        self._histories: WeakKeyDictionary[Any, _History] = WeakKeyDictionary()
+        steering.steer_compilations(_steer)
+        if self.needs:
             expect_package_probes()
-        # Dynamo keeps its graphs, and counts them against its limit, for each code object.
-        function = FunctionType(_traced.__code__.replace(co_name=self.name), globals())
         options = {**(_INDUCTOR_OPTIONS if switches else {}), **options}
-        self.compiled = torch.compile(function, backend=backend, options=options, dynamic=True, fullgraph=whole)
-        self.settings = dynamo.settings_for_blocks(may_run_eagerly=not whole)
+        # Dynamo keeps its graphs, and counts them against its limit, for each code object.
+        whole, pieces = (FunctionType(_traced.__code__.replace(co_name=self.name), globals()) for _ in range(2))
+        self.code = whole.__code__
+        self.whole = torch.compile(whole, backend=backend, options=options)
+        self.pieces = torch.compile(pieces, backend=backend, options=options)
 
-    def _arguments(self) -> dict[str, Any]:
-        """The values that replace the caller's."""
-        entry = self.switches
-        newer = {name: value for name, value in entry.newer_arguments.items() if name in self.parameters}
-        flags = {entry.in_place_flag: False, entry.kept_chunks: None}
-        return {**entry.arguments, **newer, **{name: value for name, value in flags.items() if name}}
+    @property
+    def history(self) -> _History:
+        """The present backend's, so that `explain` and real calls leave each other alone."""
+        return self._histories.setdefault(steering.forced_backend() or self, _History())
+
+    def tell(self, reason: str, warn: bool = False) -> None:
+        """Reports what has become of some of the kind's calls, once."""
+        if reason not in self.history.told:
+            self.history.told.add(reason)
+            publish([Site(BLOCK, self.source, f"{self.name} {reason}")])
+            if warn:
+                warnings.warn(f"fusepass: {self.name} {reason}", FallbackWarning, 1)
 
 
-class CompiledBlock:
-    """Takes the place of one block's `__call__`. The module holds nothing else of fusepass between calls."""
+class Attempt:
+    """One call of a block, on its way to a graph."""
 
-    def __init__(self, block: nn.Module, kind: Kind) -> None:
-        self._block, self._kind, self.__wrapped__ = block, kind, kind.compiled
-        self._untraced_call = torch.compiler.disable(self._call)
-        self._lock = threading.RLock()  # a call changes the module's attributes while it lasts
-        self._attributes = [
-            (vars(part), name, MethodType(value, part) if isinstance(value, FunctionType) else value)
-            for part in block.modules()
-            if (entry := switches_of(part)) and not entry.missing(part)
-            for name, value in entry.attributes.items()
-        ]
-        switched = [f"{name}={value!r}" for name, value in kind.arguments.items()] + _described(block)
-        site = Site(BLOCK, kind.source, None, f"{kind.name}: {', '.join(switched)}") if switched else None
-        self._scope = BlockScope(kind.name, kind.switches.needs, site)
+    def __init__(self, kind: Kind, block: nn.Module, scope: BlockScope, call: PlainCall) -> None:
+        self._kind, self._block, self._scope, self._call = kind, block, scope, call
+        self._whole = True
+        self._situation: Hashable = None  # set if no graph fits
+        self._in_pieces = False
+        self._failure: tuple[str, bool] | None = None  # the arguments of `Kind.tell`
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # a caller is being traced, which takes the block as it is
-            return modules.call_with_hooks(self._block, args, kwargs)
-        return self._untraced_call(args, kwargs)
-
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._lock:
-            forward = functools.partial(self._forward, self._block.forward)
-            with _Assigned([(vars(self._block), "forward", forward)]):
-                return modules.call_with_hooks(self._block, args, kwargs)
-
-    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Runs the plain path compiled, or else the model's own."""
-        kind, entry = self._kind, self._kind.switches
-        if not kind.arguments and not entry.needs:
-            return self._run(forward, args, kwargs, (), False)
-        named = dict(zip(kind.parameters, args, strict=False), **kwargs)
-        if not _is_one_chunk(named, entry.kept_chunks) or (kind.declined and self._situation(named) in kind.declined):
-            return forward(*args, **kwargs)
-        writes = entry.writes if entry.in_place_flag and named.get(entry.in_place_flag) else ()
-        adds = bool(writes and entry.residual_flag and named.get(entry.residual_flag))
+    def run(self, forward: Callable[..., Any]) -> Any:
+        """Runs `forward` as one graph or in pieces, or raises `NotCompiled`."""
+        token = _current_attempt.set(self)
         try:
-            return self._run(forward, (), named | kind.arguments, writes, adds)
-        except dynamo.compile_errors() as error:
-            if not entry.needs:
-                raise
-            reason = _reason(error)
-        result = forward(*args, **kwargs)  # first, since the fault may be the caller's
-        kind.declined.add(self._situation(named))
-        publish([Site(BLOCK, kind.source, f"{kind.name} keeps its own path, since {reason}")])
-        return result
+            try:
+                return self._kind.whole(forward, *self._call, True)
+            except NotCompiled:
+                if not self._in_pieces:
+                    raise
+            self._whole = False
+            return self._kind.pieces(forward, *self._call, False)
+        finally:
+            _current_attempt.reset(token)
 
-    def _run(self, *arguments: Any) -> Any:
-        """Calls the kind's compiled `_traced`."""
+    def conclude(self) -> None:
+        """Remembers and reports a failure to compile. Only for a call that has returned, and so was a valid one."""
+        if self._failure:
+            self._kind.history.in_pieces[self._situation] = self._in_pieces
+            self._kind.tell(*self._failure)
+
+    def steer(self, code: CodeType, compile_frame: Callable[[], bool]) -> None:
+        """Decides on a frame of this call that has no fitting graph."""
+        if not self._whole:
+            self._compile(code, compile_frame)
+        elif code is not self._kind.code:  # a graph that is running has called torch.compile itself
+            compile_frame()
+        else:
+            self._situation, known = _situation(self._block, self._call), self._kind.history.in_pieces
+            if self._situation in known:
+                self._in_pieces = known[self._situation]
+                return
+            try:
+                self._compile(code, compile_frame)
+            except Exception as error:
+                logger.debug("%s did not compile as one graph", self._kind.name, exc_info=True)
+                self._note(error)
+
+    def _compile(self, code: CodeType, compile_frame: Callable[[], bool]) -> None:
+        """Compiles the frame, unless it has reached Dynamo's recompile limit in this situation.
+
+        For all situations together the limit would be too low, since decoding, padding, a batch of one and training
+        each double the count. Within one, it bounds the wait where each layer or each call needs another graph.
+        """
+        graphs, key, limit = self._kind.history.graphs, (id(code), self._situation), steering.recompile_limit()
+        if graphs[key] >= limit:
+            self._kind.tell(
+                f"keeps its own path in some layers or calls, since {limit} graphs do not cover them: TORCH_LOGS="
+                f"recompiles shows what varies, and {steering.RECOMPILE_LIMIT} is the limit"
+            )
+            return
         token = current_block.set(self._scope)
         try:
-            with self._kind.settings(), _Assigned(self._attributes):
-                result = self._kind.compiled(*arguments)
+            with steering.settings_for_blocks(self._whole):
+                graphs[key] += compile_frame()
         finally:
             current_block.reset(token)
-        return pytree.tree_map_only(Tensor, Tensor.clone, result) if self._kind.copies_results else result
 
-    def _situation(self, named: Mapping[str, Any]) -> tuple[Any, ...]:
-        """What may decide whether a call's sites fuse. Of the sizes, only a 0 or a 1 can."""
-        tensors = [value for value in named.values() if isinstance(value, Tensor)]
-        layouts = [(x.device, x.dtype, *(min(size, 2) for size in x.shape)) for x in tensors]
-        autocast = [torch.get_autocast_dtype(x.device.type) for x in tensors[:1] if _is_autocast(x)]
-        return self._block.training, torch.is_grad_enabled(), *autocast, *layouts
-
-
-def _is_autocast(tensor: Tensor) -> bool:
-    return torch.amp.is_autocast_available(tensor.device.type) and torch.is_autocast_enabled(tensor.device.type)
-
-
-def _is_one_chunk(named: Mapping[str, Any], chunk_size: str | None) -> bool:
-    """Whether the argument of this name, if any, leaves the rows of every tensor in one piece."""
-    size = chunk_size and named.get(chunk_size)
-    return not size or all(math.prod(x.shape[:-2]) <= size for x in named.values() if isinstance(x, Tensor))
+    def _note(self, error: Exception) -> None:
+        """Works out what follows from this failure to compile the block as one graph."""
+        cause = steering.backend_error(error) or error
+        words = str(cause).strip().partition("\n")[0]
+        if isinstance(cause, TooFewSites):
+            self._failure = f"keeps its own path, since {words}", False
+        elif not steering.is_graph_break(error):
+            self._failure = f"keeps its own path, since it failed to compile: {type(cause).__name__}: {words}", True
+        else:
+            self._in_pieces = not self._kind.needs
+            outcome = "is compiled in pieces" if self._in_pieces else "keeps its own path"
+            self._failure = f"{outcome}, since it has a graph break: {words}", False
 
 
-def _described(block: nn.Module) -> list[str]:
-    """The report's words for the attributes that are switched in a block."""
-    words = (
-        f"{type(part).__name__}.{name}" + (" in plain PyTorch" if isinstance(value, FunctionType) else f"={value!r}")
-        for part in block.modules()
-        if (entry := switches_of(part)) and not entry.missing(part)
-        for name, value in entry.attributes.items()
-    )
-    return list(dict.fromkeys(words))
+_current_attempt: ContextVar[Attempt | None] = ContextVar("current_attempt", default=None)
 
 
-def _reason(error: Exception) -> str:
-    """Why a block's plain path was not compiled."""
-    cause = getattr(error, "inner_exception", error)
-    if isinstance(cause, TooFewSites):
-        return str(cause)
-    return "it does not compile as one graph: " + (str(cause).strip().partition("\n")[0] or type(cause).__name__)
+def _steer(code: CodeType, compile_frame: Callable[[], bool]) -> None:
+    if attempt := _current_attempt.get():
+        attempt.steer(code, compile_frame)
+    else:
+        compile_frame()
 
 
-class _Assigned:
-    """A context in which modules' attributes have other values. Each is given as `(vars(module), name, value)`."""
+def _situation(block: nn.Module, call: PlainCall) -> Hashable:
+    """What may decide whether a call compiles and its sites fuse. A failure holds for all calls that agree in this."""
+    has_hooks = any(modules.has_hooks(part) for child in block.children() for part in child.modules())
+    arguments = map(_outline, (*call.args, *call.kwargs.values()))
+    return block.training, torch.is_grad_enabled(), has_hooks, bool(call.targets), *call.kwargs, *arguments
 
-    def __init__(self, assignments: list[tuple[dict[str, Any], str, Any]]) -> None:
-        self._assignments = assignments
 
-    def __enter__(self) -> None:
-        self._earlier = [attributes.get(name, _ABSENT) for attributes, name, _ in self._assignments]
-        for attributes, name, value in self._assignments:
-            attributes[name] = value
-
-    def __exit__(self, *error: object) -> None:
-        for (attributes, name, _), earlier in zip(self._assignments, self._earlier, strict=True):
-            if earlier is _ABSENT:
-                attributes.pop(name, None)
-            else:
-                attributes[name] = earlier
+def _outline(value: Any) -> object:
+    """An argument without its contents. Of a tensor's sizes only a 0 or a 1 counts, as with Dynamo."""
+    if not isinstance(value, Tensor) or value.is_nested:
+        return value if isinstance(value, bool | str) else type(value)
+    device = value.device.type
+    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    autocast = torch.get_autocast_dtype(device) if is_autocast else None
+    return value.device, value.dtype, autocast, *(min(size, 2) for size in value.shape)

@@ -25,31 +25,41 @@ def switches_of(module: nn.Module) -> Switches | None:
 
 
 def kind_of(module: nn.Module) -> tuple[object, ...]:
-    """What blocks have in common if they may share their graphs: the class, and the parameters' names and shapes."""
+    """What blocks have in common if they may share their graphs: their parts' classes and their parameters' shapes.
+
+    Classes count by name, since a parametrization gives each module a class of its own.
+    """
     shapes = ((name, None if nn.parameter.is_lazy(p) else p.shape) for name, p in module.named_parameters())
-    return type(module), *shapes
+    return type(module).forward, *(full_name(type(part)) for part in module.modules()), *shapes
 
 
 def find_blocks(model: nn.Module) -> list[tuple[nn.Module, Switches | None]]:
-    """The blocks that are not yet compiled, each with its entry if it has one."""
-    search = _Search(model)
+    """The blocks that are not yet compiled, each with its entry if it has one. It warns of what it has to leave."""
+    search, name = _Search(model), type(dynamo.uncompiled(model)).__name__
     found = dict(search.visit(model, is_listed=False, in_known_package=False))
     for cls, missing in search.differing.items():
         reason = f"this version of {cls.__name__} has no {', '.join(missing)}, so it is left as it is"
-        publish([Site(BLOCK, definition_of(cls.forward), reason)])
-        warnings.warn(f"fusepass: {reason}. `fusepass.register_block` can describe it.", stacklevel=3)
+        _tell(cls, reason, ". `fusepass.register_block` can describe it.")
+    if found and dynamo.is_compiled(model):
+        reason = f"{name} is compiled as a whole, which takes its blocks as they are: call it without torch.compile"
+        _tell(type(dynamo.uncompiled(model)), reason)
     if not (found or search.differing or any(map(dynamo.is_compiled, model.modules()))):
-        reason = f"{type(model).__name__} has no repeated blocks: use torch.compile(model, backend='fusepass')"
-        publish([Site(BLOCK, definition_of(type(model).forward), reason)])
-        warnings.warn(f"fusepass: {reason}", stacklevel=3)
+        _tell(type(model), f"{name} has no repeated blocks: use torch.compile(model, backend='fusepass')")
     return list(found.items())
+
+
+def _tell(cls: type[nn.Module], reason: str, remedy: str = "") -> None:
+    publish([Site(BLOCK, definition_of(cls.forward), reason)])
+    warnings.warn(f"fusepass: {reason}{remedy}", stacklevel=4)
 
 
 class _Search:
     """One walk down a model's tree."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._counts = Counter(kind_of(module) for module in model.modules() if _has_parts(module))
+        self._kinds = {module: kind_of(module) for module in model.modules() if _has_parts(module)}
+        self._counts = Counter(self._kinds.values())
+        self._stacks = {module for module in self._kinds if self._is_stack(module)}
         self.differing: dict[type[nn.Module], list[str]] = {}  # listed classes, with the switches that they lack
 
     def visit(
@@ -58,41 +68,54 @@ class _Search:
         """The blocks in `module`, itself included.
 
         `is_listed` says that its parent holds it as one of several layers. In a known package only the table counts,
-        since other modules there may loop over chunks.
+        since other modules there may loop over chunks. The search goes through torch.compile's wrapper of a stack,
+        because some models call the stack without it in inference.
         """
+        is_compiled, module = dynamo.is_compiled(module), dynamo.uncompiled(module)
         if dynamo.is_compiled(module) or isinstance(module, torch.jit.ScriptModule):
             return
-        home = type(module).__module__
-        if not home.startswith("torch."):
-            in_known_package = any(f"{home}.".startswith(f"{package}.") for package in KNOWN)
-        if entry := switches_of(module):
-            if missing := entry.missing(module):
-                self.differing[type(module)] = missing
-                return
-            if entry.is_block:
-                yield module, entry
-            in_known_package = True
-        elif not in_known_package and _is_whole(module) and (is_listed or self._counts[kind_of(module)] > 1):
-            yield module, None
+        if not _is_torchs(module):
+            in_known_package = any(f"{type(module).__module__}.".startswith(f"{package}.") for package in KNOWN)
+        entry = switches_of(module)
+        if entry and (missing := entry.missing(module)):
+            self.differing[type(module)] = missing
             return
-        siblings = Counter(map(type, module.children()))
+        if entry.is_block if entry else not in_known_package and self._is_block(module, is_listed):
+            if not is_compiled:
+                yield module, entry
+            if is_compiled or not entry:
+                return
+        siblings = Counter(map(type, _layers(module)))
         for child in module.children():
-            in_sequence = isinstance(module, nn.Sequential) and siblings[type(child)] > 1
-            yield from self.visit(child, isinstance(module, nn.ModuleList) or in_sequence, in_known_package)
+            is_layer = isinstance(module, nn.ModuleList) or siblings[type(child)] > 1
+            yield from self.visit(child, is_layer, in_known_package or bool(entry))
+
+    def _is_block(self, module: nn.Module, is_listed: bool) -> bool:
+        """Whether it repeats, is more than one of torch's layers, and holds neither a stack nor a listed block."""
+        if type(module).forward is nn.Module.forward:
+            return False
+        if not _has_parts(module):
+            return is_listed and not _is_torchs(module) and next(module.parameters(), None) is not None
+        if not is_listed and self._counts[self._kinds[module]] < 2:
+            return False
+        return not any(p in self._stacks or getattr(switches_of(p), "is_block", False) for p in module.modules())
+
+    def _is_stack(self, module: nn.Module) -> bool:
+        """Whether it is a container in which a kind of module with parts repeats, as layers and experts do."""
+        kinds = [self._kinds[layer] for layer in _layers(module) if layer in self._kinds]
+        return len(set(kinds)) < len(kinds)
+
+
+def _layers(module: nn.Module) -> list[nn.Module]:
+    """What a container holds. A layer that it holds twice is there twice."""
+    if isinstance(module, nn.ModuleDict):
+        return list(module.values())
+    return list(module) if isinstance(module, nn.ModuleList | nn.Sequential) else []
 
 
 def _has_parts(module: nn.Module) -> bool:
     return next(module.children(), None) is not None
 
 
-def _is_whole(module: nn.Module) -> bool:
-    """Whether it can be one block: it is called, has parts, and holds neither a stack of layers nor a listed block."""
-    if type(module).forward is nn.Module.forward or not _has_parts(module):
-        return False
-    return not any(_is_stack(part) or getattr(switches_of(part), "is_block", False) for part in module.modules())
-
-
-def _is_stack(module: nn.Module) -> bool:
-    """Whether it is a container of several layers of one class."""
-    layers = list(module.children()) if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential) else []
-    return len(layers) > 1 and len(set(map(type, layers))) == 1 and _has_parts(layers[0])
+def _is_torchs(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.")

@@ -1,11 +1,15 @@
 """`Switches`, which say how a class of module is made to run plain PyTorch code, and the registry of them."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from inspect import Parameter
+from itertools import takewhile
+from types import MethodType
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from fusepass.patterns import PATTERNS
 
@@ -23,18 +27,64 @@ class Switches:
     residual_flag: str | None = None  # with this and the in-place flag, the result is added to what it would overwrite
     kept_chunks: str | None = None  # a chunk size that no kernel replaces. It is dropped only if it covers all the rows
     is_block: bool = True  # otherwise it is only switched, as a part of a block
+    extra_keywords: tuple[str, ...] = ()  # those of the names above that `forward` takes through its `**kwargs`
 
     def missing(self, module: nn.Module) -> list[str]:
         """The arguments and attributes that this version of the module lacks."""
         flags = self.in_place_flag, self.residual_flag, self.kept_chunks
-        known = parameter_names(type(module))
+        known = [*parameter_names(type(module)), *self.extra_keywords]
         absent = [name for name in (*self.arguments, *self.writes, *flags) if name and name not in known]
         return list(dict.fromkeys(absent + [name for name in self.attributes if not hasattr(module, name)]))
 
 
+def _parameters(cls: type[nn.Module]) -> list[Parameter]:
+    """The parameters of the class's `forward`, without `self`."""
+    return list(inspect.signature(MethodType(cls.forward, cls)).parameters.values())
+
+
 def parameter_names(cls: type[nn.Module]) -> list[str]:
-    """The parameters of the class's `forward`, in their order."""
-    return list(inspect.signature(cls.forward).parameters)[1:]
+    """The parameters that the class's `forward` has by name, in their order."""
+    return [p.name for p in _parameters(cls) if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+class PlainCall(NamedTuple):
+    """The arguments of a block's plain path, and what is to be done with its results."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    targets: tuple[Tensor | None, ...] = ()  # for each result, the tensor that the caller expects it in
+    adds: bool = False  # to the targets, in place of overwriting them
+
+
+class Switchboard:
+    """Applies an entry to the calls of one class."""
+
+    def __init__(self, cls: type[nn.Module], entry: Switches) -> None:
+        names, parameters = parameter_names(cls), _parameters(cls)
+        self._entry = entry
+        self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._positional_only = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
+        newer = {name: value for name, value in entry.newer_arguments.items() if name in names}
+        flags = {entry.in_place_flag: False, entry.kept_chunks: None}
+        self.values = {**entry.arguments, **newer, **{name: value for name, value in flags.items() if name}}
+
+    def plain_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PlainCall | None:
+        """The call with the switched values, each passed as the caller has passed its own. None if chunks must stay."""
+        if not self.values:
+            return PlainCall(args, kwargs)
+        entry = self._entry
+        named: dict[Any, Any] = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
+        if size := named.get(entry.kept_chunks):
+            tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+            if any(math.prod(tensor.shape[:-2]) > size for tensor in tensors):
+                return None
+        omitted = takewhile(named.__contains__, self._positional_only[len(args) :])
+        given, keywords = [*args, *(named[name] for name in omitted)], dict(self.values)
+        for at, name in enumerate(self._positional[: len(given)]):
+            given[at] = keywords.pop(name, given[at])
+        targets = tuple(map(named.get, entry.writes)) if named.get(entry.in_place_flag) else ()
+        return PlainCall(tuple(given), kwargs | keywords, targets, bool(targets and named.get(entry.residual_flag)))
 
 
 REGISTERED: dict[str, Switches] = {}  # users' entries, by the class's full name
@@ -65,15 +115,20 @@ def register_block(
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(f"register_block takes a subclass of nn.Module, not {cls!r}")
+    for label, mapping in {"arguments": arguments, "attributes": attributes, "needs": needs}.items():
+        if not isinstance(mapping, Mapping | None):
+            raise TypeError(f"`{label}` must be a dict, not {type(mapping).__name__}")
+    arguments, attributes, needs = dict(arguments or {}), dict(attributes or {}), dict(needs or {})
     writes = (writes,) if isinstance(writes, str) else tuple(writes)
     if any(writes) and not in_place_flag:
         raise ValueError("`writes` needs an `in_place_flag`")
     names = parameter_names(cls)
-    for name in (*(arguments or {}), *writes, in_place_flag):
-        if name and name not in names:
-            raise ValueError(f"{cls.__name__}.forward has no parameter {name!r}; it has {', '.join(names)}")
-    for name in needs or {}:
+    others = tuple(name for name in (*arguments, *writes, in_place_flag) if name and name not in names)
+    if others and not any(p.kind is p.VAR_KEYWORD for p in _parameters(cls)):
+        raise ValueError(f"{cls.__name__}.forward has no parameter {others[0]!r}; it has {', '.join(names)}")
+    for name, count in needs.items():
         if name not in PATTERNS:
             raise ValueError(f"needs: unknown pattern {name!r}; the patterns are {', '.join(PATTERNS)}")
-    given = (dict(mapping or {}) for mapping in (arguments, attributes, needs))
-    REGISTERED[full_name(cls)] = Switches(*given, in_place_flag, writes)  # type: ignore[arg-type, call-arg, misc]
+        if not isinstance(count, int) or count < 1:
+            raise ValueError(f"needs: the count of {name} sites must be a positive integer, not {count!r}")
+    REGISTERED[full_name(cls)] = Switches(arguments, attributes, needs, in_place_flag, writes, extra_keywords=others)
