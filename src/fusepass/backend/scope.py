@@ -12,6 +12,7 @@ class TooFewSites(Exception):
 
 
 class BlockScope(NamedTuple):
+    name: str  # of the block's class
     needs: Mapping[str, int]  # sites that must fuse, by pattern. They then fuse at any size
     switched: Site | None  # for the report
 

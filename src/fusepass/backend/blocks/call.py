@@ -43,7 +43,7 @@ class CompiledBlock:
         switched = [_described(name, value) for name, value in kind.switchboard.values.items()]
         switched += dict.fromkeys(_described(f"{type(p).__name__}.{name}", value) for p, name, value in attributes)
         site = Site(BLOCK, kind.source, None, f"{kind.name}: {', '.join(switched)}") if switched else None
-        self._scope = BlockScope(kind.needs, site)
+        self._scope = BlockScope(kind.name, kind.needs, site)
         self._untraced_call = _untraced_call()
 
     def __reduce__(self) -> tuple[Any, ...]:
