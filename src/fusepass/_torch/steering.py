@@ -42,10 +42,11 @@ def steer_compilations(steer: Steer) -> None:
 
 
 @contextmanager
-def settings_for_blocks(whole: bool) -> Iterator[None]:
+def settings_for_blocks(whole: bool, duck_sizing: bool) -> Iterator[None]:
     """The context in which to compile a graph for many blocks and all lengths.
 
-    With `whole`, a graph break raises. Without it, a frame that fails to compile runs eagerly.
+    With `whole`, a graph break raises. Without it, a frame that fails to compile runs eagerly. With
+    `duck_sizing`, sizes that are equal now get one symbol, and must stay equal.
 
     `fullgraph=True` would not do: a forced backend ignores it, and in torch 2.11 two threads whose calls overlap leave
     Dynamo compiling nothing after any graph break.
@@ -67,10 +68,10 @@ def settings_for_blocks(whole: bool) -> Iterator[None]:
     if whole:
         settings |= {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
     sources = rf"{torch.compiler.config.dynamic_sources},.*\.layer_(idx|id|index)$"
-    with (  # Duck sizing would tie a length to a width that it happens to equal.
+    with (
         convert_frame.compile_lock,
         config.patch(settings),
-        shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        shapes.patch(use_duck_shape=duck_sizing),  # type: ignore[attr-defined]
         torch.compiler.config.patch(dynamic_sources=sources),  # type: ignore[attr-defined]
     ):
         earlier = utils._get_error_on_graph_break()

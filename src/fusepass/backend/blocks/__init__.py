@@ -15,13 +15,14 @@ from torch import nn
 
 from fusepass._torch import compiler, modules
 from fusepass.backend.blocks.call import CompiledBlock
-from fusepass.backend.blocks.compiled import BlockBackend, Kind
+from fusepass.backend.blocks.compiled import BlockBackend, Kind, without_collections
 from fusepass.backend.blocks.discovery import find_blocks, kind_of
 from fusepass.options import parse, resolve
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
+@without_collections()
 def compile_blocks(
     model: Model,
     *,

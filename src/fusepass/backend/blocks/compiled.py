@@ -5,9 +5,11 @@ with the caller's arguments. Only a block without `needs` may instead run in pie
 unchunked code never runs without the kernels that make the chunks needless.
 """
 
+import gc
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
@@ -174,7 +176,8 @@ class Attempt:
             return
         token = current_block.set(self._scope)
         try:
-            with steering.settings_for_blocks(self._whole):
+            duck_sizing = "trimul" in self._kind.needs and _has_only_squares(self._block, self._call)
+            with steering.settings_for_blocks(self._whole, duck_sizing), without_collections():
                 graphs[key] += compile_frame()
         finally:
             current_block.reset(token)
@@ -201,6 +204,29 @@ def _steer(code: CodeType, compile_frame: Callable[[], bool]) -> None:
         attempt.steer(code, compile_frame)
     else:
         compile_frame()
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Pauses the garbage collector, which takes a quarter of the time of a symbolic trace and of torch's imports."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _has_only_squares(block: nn.Module, call: PlainCall) -> bool:
+    """Whether the sizes of a pair block's call are equal only where they must be: no length is a width or the batch.
+
+    One symbol for them then saves a quarter of the trace.
+    """
+    widths = {size for parameter in block.parameters() for size in parameter.shape}
+    shapes = (value.shape for value in (*call.args, *call.kwargs.values()) if isinstance(value, Tensor))
+    lengths = [Counter(size for size in shape[:-1] if size > 1) for shape in shapes]
+    return all(size not in widths and count <= 2 for counts in lengths for size, count in counts.items())
 
 
 def _situation(block: nn.Module, call: PlainCall) -> Hashable:
