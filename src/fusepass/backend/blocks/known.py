@@ -26,6 +26,25 @@ def _contraction(self: Any, a: Tensor, b: Tensor) -> Tensor:
     return torch.einsum("bikd,bjkd->bijd" if self.flow == "outgoing" else "bkid,bkjd->bijd", a, b).contiguous()
 
 
+def _windowed_attention(self: Any, q_x: Tensor, kv_x: Tensor, z: Tensor, *window: int, **flags: Any) -> Tensor:
+    """Each window of atoms attends to the atoms around it. `z` is [..., windows, queries, keys, channels].
+
+    The model cuts its mask from a square one with `unfold`, which ties a graph to one number of windows.
+    """
+    (windows, queries, keys), atoms = z.shape[-4:-1], q_x.shape[-2]
+    q, k, v = self.attention._prep_qkv(q_x=q_x, kv_x=kv_x, apply_scale=True)  # [..., heads, atoms, width]
+    first = torch.arange(windows, device=z.device)[:, None] * queries
+    rows = (first + torch.arange(queries, device=z.device)).clamp(max=atoms - 1)
+    around = first + torch.arange(keys, device=z.device) - (keys - queries) // 2
+    columns = around.clamp(0, atoms - 1)
+    bias = self.linear_nobias_z(self.layernorm_z(z)).movedim(-1, -4).float()
+    bias = bias.masked_fill((columns != around)[:, None], -1e10)
+    q, k, v = q[..., rows, :].float(), k[..., columns, :].float(), v[..., columns, :]
+    result = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, scale=1.0).movedim(-4, -2)
+    atom = torch.arange(atoms, device=z.device)  # a slice would need a second graph for atoms that fill their windows
+    return self.attention._wrap_up(result[..., atom // queries, atom % queries, :, :], q_x)
+
+
 _TRIMUL, _ATTENTION, _PAIR = {"trimul": 1}, {"attention": 1}, {"trimul": 2, "attention": 2}
 _AS_IT_IS = Switches()
 
@@ -68,6 +87,9 @@ KNOWN: dict[str, dict[str, Switches]] = {
         ),
         "modules.transformer.DiffusionTransformerBlock": Switches(
             _UNCHUNKED, needs=_ATTENTION, in_place_flag="inplace_safe"
+        ),
+        "modules.transformer.AttentionPairBias": Switches(
+            attributes={"local_multihead_attention": _windowed_attention}, is_block=False
         ),
         "layer_norm.layer_norm.FusedLayerNorm": Switches(attributes={"forward": _layer_norm}, is_block=False),
     },
