@@ -38,7 +38,7 @@ def run(page, names):
 
 
 def test_no_page_has_examples_that_are_forgotten_here():
-    manual = ("start", "models", "tools", "api", "patterns", "distributed", "proteins")  # the last needs those models
+    manual = ("start", "models", "tools", "api", "patterns", "distributed")
     assert {name_of(page) for page in PAGES if blocks(page)} == {"README.md", *(f"docs/{name}.md" for name in manual)}
 
 
