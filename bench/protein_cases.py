@@ -74,7 +74,7 @@ def boltz2_arguments(size: Size) -> dict[str, Any]:
             **atoms,
             **{"atom_decoder_depth": size.atom_layers, "atom_decoder_heads": atom_heads},
             **{"token_transformer_depth": size.token_layers, "token_transformer_heads": size.heads},
-            "conditioning_transition_layers": 2,
+            **{"conditioning_transition_layers": 2, "dim_fourier": 256},
         },
         "confidence_model_args": {
             **dict.fromkeys(["add_s_to_z_prod", "add_s_input_to_s", "add_z_input_to_z"], True),
