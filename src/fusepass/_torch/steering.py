@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -52,6 +53,7 @@ def settings_for_blocks(whole: bool, duck_sizing: bool) -> Iterator[None]:
     Dynamo compiling nothing after any graph break.
     """
     from torch._dynamo import config, convert_frame, utils
+    from torch._functorch._aot_autograd import graph_compile
     from torch.fx.experimental import _config as shapes
 
     settings = {
@@ -71,6 +73,8 @@ def settings_for_blocks(whole: bool, duck_sizing: bool) -> Iterator[None]:
     with (
         convert_frame.compile_lock,
         config.patch(settings),
+        # With donated buffers `retain_graph=True` raises. `donated_buffer=False` would have to hold in the backward.
+        mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
         shapes.patch(use_duck_shape=duck_sizing),  # type: ignore[attr-defined]
         torch.compiler.config.patch(dynamic_sources=sources),  # type: ignore[attr-defined]
     ):

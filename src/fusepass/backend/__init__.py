@@ -16,8 +16,10 @@ from torch.fx import GraphModule
 from fusepass._torch import compiler, symbolic
 from fusepass.backend.driver import fuse
 from fusepass.backend.fallback import attempt
-from fusepass.backend.handover import compile_fused, with_cache_keys
+from fusepass.backend.handover import compile_fused, needs_gradients, with_cache_keys
 from fusepass.backend.retracing import join_graph
+from fusepass.backend.scope import current_block
+from fusepass.ops._first_order import first_order_graph
 from fusepass.options import Options, parse, resolve
 from fusepass.report import Site
 
@@ -59,7 +61,10 @@ class Backend:
         outcome = attempt(module, work)
         if compiled is None or outcome.failure:
             with_cache_keys(inductor, module, earlier_guards)
+            block_trains = current_block.get() and needs_gradients(module, example_inputs)
             compiled = split(inductor, module, example_inputs) if split else inductor(module, example_inputs)
+            if block_trains:  # it stands in for eager code, whose second derivative is right
+                compiled = first_order_graph(compiled)
         outcome.publish()
         return compiled
 

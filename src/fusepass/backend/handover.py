@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from fusepass._torch import compiler, distributed, dynamo_graph, symbolic
+from fusepass.backend.scope import current_block
 from fusepass.graph.trace.ir import calls
 from fusepass.graph.trace.sharding import is_distributed
 from fusepass.ops._first_order import first_order_graph
@@ -23,6 +24,8 @@ def with_cache_keys(inductor: Any, module: GraphModule, earlier_guards: int) -> 
     if added := symbolic.size_guards()[earlier_guards:]:
         # torch's caches would hand them on to a compilation that cannot take them, even to plain inductor's.
         compiler.add_to_cache_key(inductor, "fusepass guards", str([guard.expr for guard in added]))
+    if current_block.get():
+        compiler.add_to_cache_key(inductor, "block", "without donated buffers")
     return inductor
 
 
@@ -38,13 +41,13 @@ def compile_fused(
     if options.fallback_random:
         # In torch 2.11 this pass moves each draw down to its first user, and a fused op can swap two of them.
         inductor.config.setdefault("reorder_for_locality", False)
-    trains = _needs_gradients(module, inputs)
+    trains = needs_gradients(module, inputs)
     with compiler.keeping_what_our_ops_save(), building_ahead():
         compiled = split(inductor, module, inputs) if split else inductor(module, inputs)
     return first_order_graph(compiled) if trains else compiled
 
 
-def _needs_gradients(module: GraphModule, inputs: Sequence[Any]) -> bool:
+def needs_gradients(module: GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether autograd may record a call of the graph, which can also turn the grad mode on by itself."""
     if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs):
         return True

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusepass._torch import autograd, fake_tensor, pytree
 
-_MESSAGE = "fusepass's kernels have no second derivative: run this part without fusepass"
+_MESSAGE = "fusepass's kernels and compiled blocks have no second derivative: run this part without fusepass"
 
 
 def anchor(inputs: Iterable[Any]) -> Tensor | None:

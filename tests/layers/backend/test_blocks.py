@@ -13,6 +13,7 @@ import torch
 from helpers.compiled_blocks import WIDTH, Graphs, Layer, Stack, compiled_names, tokens
 from helpers.support import DEVICE
 from torch import nn
+from torch._dynamo.backends.debugging import aot_eager
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -482,3 +483,36 @@ def test_training_through_inductor(mode):
                 model(x).sum().backward()
             assert_close(*([p.grad for p in model.parameters()] for model in models), rtol=1e-4, atol=1e-4)
     assert report.fused and not report.declined
+
+
+@pytest.fixture
+def through_aot_autograd(monkeypatch):
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", lambda _, *graph, **__: aot_eager(*graph))
+
+
+class Squashed(Layer):
+    def forward(self, x):
+        return self.up(x).tanh()
+
+
+@pytest.mark.slow
+def test_a_second_derivative_raises_also_where_nothing_fuses(through_aot_autograd):
+    """With frozen weights the graph saves no input that needs a gradient, and torch would leave its share out."""
+    model = fusepass.compile_blocks(nn.Sequential(Squashed(), Squashed()).to(DEVICE).requires_grad_(False))
+    with torch.enable_grad():
+        x = tokens().requires_grad_()
+        (gradient,) = torch.autograd.grad(model(x).sum() + x.square().sum(), x, create_graph=True)
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(gradient.sum(), x)
+
+
+@pytest.mark.slow
+def test_a_retained_graph_gives_its_gradients_twice(through_aot_autograd):
+    models, x = pair(), tokens()
+    with torch.enable_grad():
+        for model in models:
+            model(x).sum().backward()
+            result = model(x)
+            result.sum().backward(retain_graph=True)
+            result.square().sum().backward()
+    assert_close(*([p.grad for p in model.parameters()] for model in models))
