@@ -12,6 +12,7 @@ from torch.nn.modules import module as globally
 def replace_call(module: nn.Module, call: Any) -> None:
     """Has `module(...)` run `call`, where `Module.compile` puts its function. Copies and pickles leave that out."""
     _leave_out_of_replicas(call.__class__)
+    _leave_out_of_torchscript()
     module._compiled_call_impl = call
 
 
@@ -51,3 +52,11 @@ def _leave_out_of_replicas(kind: type) -> None:
         return replica
 
     nn.Module._replicate_for_data_parallel = replicate_uncompiled  # type: ignore[method-assign, assignment]
+
+
+@functools.cache
+def _leave_out_of_torchscript() -> None:
+    """From now on `torch.jit.script` passes over the attribute that holds such a call, on whose type it would fail."""
+    from torch.jit._recursive import ignored_attributes
+
+    ignored_attributes.append("_compiled_call_impl")

@@ -21,6 +21,8 @@ from torch.utils.checkpoint import checkpoint
 import fusepass
 from fusepass.graph.refusal import FallbackWarning
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+
 
 @pytest.fixture
 def graphs(monkeypatch):
@@ -307,13 +309,11 @@ def test_threads_may_make_the_first_call(graphs, hook):
     "trace",
     [
         lambda model, x: torch.fx.symbolic_trace(model),
-        pytest.param(
-            lambda model, x: torch.jit.trace(model, x, check_trace=False),
-            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace"),
-        ),
+        pytest.param(lambda model, x: torch.jit.trace(model, x, check_trace=False), marks=needs_torchscript),
+        pytest.param(lambda model, x: torch.jit.script(model), marks=[pytest.mark.slow, needs_torchscript]),
         pytest.param(lambda model, x: torch.export.export(model, (x,)).module(), marks=pytest.mark.slow),
     ],
-    ids=["fx", "jit", "export"],
+    ids=["fx", "jit", "script", "export"],
 )
 def test_tracers_take_the_blocks_as_they_are(graphs, trace):
     model, x = nn.Sequential(*layers()).to(DEVICE), tokens()
