@@ -101,6 +101,14 @@ def test_the_blocks_that_are_found(layout):
     assert compiled_names(fusepass.compile_blocks(make())) == names.split()
 
 
+@needs_torchscript
+def test_torchscript_is_left_alone():
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(WIDTH, WIDTH)))
+    assert compiled_names(fusepass.compile_blocks(nn.Sequential(*layers(), scripted))) == ["0", "1"]
+    with pytest.warns(UserWarning, match="no repeated blocks"):
+        fusepass.compile_blocks(scripted)
+
+
 def test_a_model_without_blocks_is_told():
     with fusepass.record() as report, pytest.warns(UserWarning, match="Layer has no repeated blocks") as caught:
         assert not compiled_names(fusepass.compile_blocks(Layer()))

@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -30,7 +31,7 @@ def kind_of(module: nn.Module) -> tuple[object, ...]:
     Classes count by name, since a parametrization gives each module a class of its own.
     """
     shapes = ((name, None if nn.parameter.is_lazy(p) else p.shape) for name, p in module.named_parameters())
-    return type(module).forward, *(full_name(type(part)) for part in module.modules()), *shapes
+    return _forward(type(module)), *(full_name(type(part)) for part in module.modules()), *shapes
 
 
 def find_blocks(model: nn.Module) -> list[tuple[nn.Module, Switches | None]]:
@@ -49,7 +50,7 @@ def find_blocks(model: nn.Module) -> list[tuple[nn.Module, Switches | None]]:
 
 
 def _tell(cls: type[nn.Module], reason: str, remedy: str = "") -> None:
-    publish([Site(BLOCK, definition_of(cls.forward), reason)])
+    publish([Site(BLOCK, definition_of(_forward(cls)), reason)])
     warnings.warn(f"fusepass: {reason}{remedy}", stacklevel=4)
 
 
@@ -111,6 +112,11 @@ def _layers(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.ModuleDict):
         return list(module.values())
     return list(module) if isinstance(module, nn.ModuleList | nn.Sequential) else []
+
+
+def _forward(cls: type[nn.Module]) -> Any:
+    """The class's `forward`. That of a TorchScript module is a descriptor, which raises without an instance."""
+    return next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
 
 
 def _has_parts(module: nn.Module) -> bool:
