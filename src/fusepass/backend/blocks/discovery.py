@@ -51,7 +51,7 @@ def find_blocks(model: nn.Module) -> list[tuple[nn.Module, Switches | None]]:
 
 def _tell(cls: type[nn.Module], reason: str, remedy: str = "") -> None:
     publish([Site(BLOCK, definition_of(_forward(cls)), reason)])
-    warnings.warn(f"fusepass: {reason}{remedy}", stacklevel=4)
+    warnings.warn(f"fusepass: {reason}{remedy}", stacklevel=5)
 
 
 class _Search:
