@@ -27,7 +27,8 @@ def evaluated(number: Any, resize: Callable[[int], int]) -> Any:
     """The value that a symbolic size would have if each of its symbols were `resize` of its present value."""
     if not isinstance(number, torch.SymInt):
         return hint(number)
-    formula, present = number.node.expr, number.node.shape_env.backed_var_to_val
+    node: Any = number.node
+    formula, present = node.expr, node.shape_env.backed_var_to_val
     return int(formula.xreplace({symbol: resize(int(present[symbol])) for symbol in formula.free_symbols}))
 
 

@@ -188,6 +188,18 @@ def test_hooks_that_watch(graphs, name):
     assert_close(*logs)
 
 
+@pytest.mark.slow
+def test_an_activation_that_a_hook_takes_gets_its_gradient(graphs):
+    x, gradients = tokens(), []
+    for model in pair():
+        taken = []
+        model.layers[1].up.register_forward_hook(lambda module, args, result, taken=taken: taken.append(result))
+        with torch.enable_grad():
+            gradients.append(torch.autograd.grad(model(x).sum(), taken))
+    assert_close(*gradients)
+    assert graphs.runs == 2  # of the three layers
+
+
 class Copied(Layer):
     def __getstate__(self):
         return dict(vars(self))

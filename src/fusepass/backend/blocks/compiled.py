@@ -155,6 +155,10 @@ class Attempt:
             if self._situation in known:
                 self._in_pieces = known[self._situation]
                 return
+            if torch.is_grad_enabled() and _has_inner_hooks(self._block):
+                reason = "an activation that a hook takes out of a graph would get no gradient"
+                self._failure = f"keeps its own path where it has hooks inside and gradients, since {reason}", False
+                return
             try:
                 self._compile(code, compile_frame)
             except Exception as error:
@@ -229,9 +233,13 @@ def _has_only_squares(block: nn.Module, call: PlainCall) -> bool:
     return all(size not in widths and count <= 2 for counts in lengths for size, count in counts.items())
 
 
+def _has_inner_hooks(block: nn.Module) -> bool:
+    return any(modules.has_hooks(part) for child in block.children() for part in child.modules())
+
+
 def _situation(block: nn.Module, call: PlainCall) -> Hashable:
     """What may decide whether a call compiles and its sites fuse. A failure holds for all calls that agree in this."""
-    has_hooks = any(modules.has_hooks(part) for child in block.children() for part in child.modules())
+    has_hooks = _has_inner_hooks(block)
     arguments = map(_outline, (*call.args, *call.kwargs.values()))
     return block.training, torch.is_grad_enabled(), has_hooks, bool(call.targets), *call.kwargs, *arguments
 
