@@ -85,21 +85,6 @@ def kernels_for(*tensors, train=False, **settings):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not hopper.is_tested_release(), reason="needs a release of Triton whose Gluon is tested")
-@pytest.mark.parametrize(
-    ("outer", "count"),
-    [((4, 16), 4), ((1, 64), 4), ((1, 16), 1), ((2, 20), 1)],
-    ids=["batch", "heads", "small", "waves"],
-)
-def test_large_float32_takes_turns_with_the_memory_for_its_halves(outer, count):
-    q = empty(*outer, 2048, 64, dtype=FP32)
-    launches = kernels_for(q, q, q)
-    assert [launch.q.base.offset for launch in launches] == list(range(0, q.nbytes, q.nbytes // count))
-    (halves,) = {launch.k.base for launch in launches}
-    assert halves.meta.nbytes == q.nbytes // count
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not hopper.is_tested_release(), reason="needs a release of Triton whose Gluon is tested")
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in config._TABLE if key[0] not in BUILT_WITH_OTHERS])
 def test_every_entry_of_the_table_builds(kind, dim, causal, tmp_path):
@@ -496,16 +481,6 @@ class TestOnHopper:
         if large is not None:
             tensors[large][1, 2, 332, 63] = 700
         agree(*tensors)
-
-    @pytest.mark.parametrize("large", [None, (0, 0), (0, 1), (1, 0), (2, 1)])
-    def test_float32_in_slices_of_which_one_may_be_beyond_that_range(self, launches, monkeypatch, large):
-        monkeypatch.setattr(config.Launch, "slices", lambda launch, size: size)
-        tensors = grouped(333, 333, 64, FP32)
-        if large is not None:
-            tensors[large[0]][large[1], 2, 332, 63] = 700
-        first = attention(*tensors)
-        assert launches.count(FORWARD) == 2 and torch.equal(attention(*tensors), first)
-        compare(*tensors, train=False)
 
     @pytest.mark.parametrize("layout", ["shifted", "transposed"])
     def test_what_tma_cannot_read_takes_the_portable_kernel(self, launches, layout):

@@ -54,10 +54,6 @@ class View:
         """How many elements lie from its first to its last. It has more than that if they overlap."""
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
-    def narrowed(self, axis: int, start: int, length: int) -> View:
-        """A part of a view that has its buffer's own layout."""
-        return View.of(self.buffer.narrowed(axis, start, length))
-
     def transposed(self, a: int, b: int) -> View:
         shape, strides = list(self.shape), list(self.strides)
         shape[a], shape[b], strides[a], strides[b] = shape[b], shape[a], strides[b], strides[a]

@@ -8,7 +8,6 @@ Narrow heads are bound by that work and not by the products. bf16 weights have f
 first takes exp(s) as it is. A program whose sums then prove too large or too small starts again with the maximum.
 """
 
-import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -126,38 +125,11 @@ def _may_split_fp16(call: Call) -> bool:
 
 def _launch_split_fp16(call: Call, results: Results) -> None:
     """Splits K and V, and launches the forward twice. The data's range decides which of the two does the work."""
-    out_of_range = call.plan.empty((1,), torch.int32)
-    call.plan.call(torch.Tensor.zero_, out_of_range)
-    slices = _slices(call, results.out)
-    first, components = slices[0][0], call.components(split_fp16=True)
-    shapes = [(*view.shape[:-1], components * padded(view.shape[-1])) for view in (first.k, first.v)]
-    kv_halves = [View.of(call.plan.empty(shape, torch.float16)) for shape in shapes]
-    for part, out in slices:
-        _launch_on_halves(part, Results(out, out, out), kv_halves, out_of_range)
-    _launch_portable(call, results, out_of_range=out_of_range)
-
-
-def _slices(call: Call, out: View) -> list[tuple[Call, View]]:
-    """The call and its result, in equal slices of one outer axis that take turns with the memory for the halves.
-
-    Only the Gluon kernel gets more than one: it is known how full its waves are.
-    """
-    axis = next((axis for axis, size in enumerate(call.k.shape[:-2]) if size > 1), None)
-    whole = hopper.for_forward(call, Results(out, out, out), kv_halves=(call.k, call.v))
-    has_heads_as_queries = call.q.shape != call.q.buffer.shape
-    if axis is None or not (whole and whole.pays) or has_heads_as_queries:
-        return [(call, out)]
-    size, slices = call.outer[axis], []
-    length = size // whole.slices(size)
-    for start in range(0, size, length):
-        part = copy.copy(call)
-        part.q, part.k, part.v, result = (view.narrowed(axis, start, length) for view in (call.q, call.k, call.v, out))
-        slices.append((part, result))
-    return slices
-
-
-def _launch_on_halves(call: Call, results: Results, kv_halves: Sequence[View], out_of_range: Buffer) -> None:
-    """Writes the halves of K and V, and launches the forward that reads them."""
+    plan, components = call.plan, call.components(split_fp16=True)
+    shapes = [(*view.shape[:-1], components * padded(view.shape[-1])) for view in (call.k, call.v)]
+    kv_halves = [View.of(plan.empty(shape, torch.float16)) for shape in shapes]
+    out_of_range = plan.empty((1,), torch.int32)
+    plan.call(torch.Tensor.zero_, out_of_range)
     matrices = (call.q, call.k, call.v, *kv_halves)
     launch = prepare_launch(call, "split_fp16", matrices, split_fp16=True)
     gain = abs(call.scale) * math.prod(abs(step.number) for step in call.steps if step.kind == "cap")
@@ -167,13 +139,14 @@ def _launch_on_halves(call: Call, results: Results, kv_halves: Sequence[View], o
     queries = 0 if on_hopper else call.queries  # the Gluon kernel checks Q itself
     args = (*launch.matrices(*matrices), out_of_range, axes.sizes, queries, call.keys, axes.shared, bound)
     grid = (axes.count // axes.shared * triton.cdiv(call.keys, launch.config.block_k),)
-    call.plan.launch(fusepass_attention_split_fp16, grid, *args, launch.config, **launch.options)
+    plan.launch(fusepass_attention_split_fp16, grid, *args, launch.config, **launch.options)
     if on_hopper:
         from fusepass.kernels.attention.hopper.forward import RangeCheck, launch_forward
 
         launch_forward(on_hopper, results, kv_halves, RangeCheck(out_of_range, bound))
     else:
         _launch_portable(call, results, kv_halves=kv_halves, out_of_range=out_of_range)
+    _launch_portable(call, results, out_of_range=out_of_range)
 
 
 class Head(NamedTuple):

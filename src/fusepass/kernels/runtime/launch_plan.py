@@ -45,7 +45,7 @@ class Buffer:
 
     slot: int  # the inputs have the first ones, and each allocation has the next
     meta: Tensor
-    offset: int | None = None  # in bytes, if it is only a part of the slot's tensor
+    offset: int | None = None  # in bytes, if it is one of several vectors in the slot
 
     @property
     def shape(self) -> torch.Size:
@@ -55,17 +55,11 @@ class Buffer:
     def strides(self) -> tuple[int, ...]:
         return self.meta.stride()
 
-    def narrowed(self, axis: int, start: int, length: int) -> "Buffer":
-        """A part of it, like `Tensor.narrow`. It must start a multiple of 16 bytes later."""
-        offset = (self.offset or 0) + start * self.strides[axis] * self.meta.itemsize
-        return Buffer(self.slot, self.meta.narrow(axis, 0, length), offset)
-
     def tensor(self, tensors: list[Any]) -> Tensor:
-        """Its real tensor during a run. A whole slot has the shape that it was given or allocated with."""
+        """Its real tensor during a run, in the shape that the slot was given or allocated with."""
         if self.offset is None:
             return tensors[self.slot]
-        whole = tensors[self.slot].view(self.meta.dtype)
-        return whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.offset // whole.itemsize)
+        return tensors[self.slot].view(torch.uint8).narrow(0, self.offset, self.meta.nbytes).view(self.meta.dtype)
 
 
 @functools.cache

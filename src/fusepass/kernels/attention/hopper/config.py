@@ -14,7 +14,6 @@ from fusepass.kernels.attention.spec import acts_as_minus_infinity
 from fusepass.kernels.runtime.launcher import Descriptor, unspecialized
 
 PAIR_LENGTH = 512  # at which the pair bias of a tile's rows fills the shared memory that the pipelines leave
-SLICE_BYTES = 16 << 20  # of halves of K and V, with which a slice of a call is worth two more launches
 _LONGEST_STRIDE = 1 << 38  # a descriptor has 40 bits for one, in bytes
 _MOST_ROWS = 1 << 30  # in all matrices together, so that tiles can be counted in 32 bits
 _REGISTERS = {2: 168, 3: 128, 4: 96}  # for each thread at the start, by the number of consumers
@@ -179,17 +178,6 @@ class Launch:
     @property
     def pays(self) -> bool:
         return pays(self.kind, self.config.dim, self.config.causal, self.work)
-
-    def slices(self, size: int) -> int:
-        """Into how many equal slices split-fp16 can cut an outer axis of this size, and take only 1% more waves."""
-        work, tiles = self.work, self.work.matrices * triton.cdiv(self.work.rows, self.config.rows)
-        halves = 2 * 4 * math.prod(self.call.k.shape)
-
-        def waves(count: int) -> int:
-            return count * triton.cdiv(tiles // count, work.processors)
-
-        counts = range(1, min(size, halves // SLICE_BYTES) + 1)
-        return max((count for count in counts if not size % count and waves(count) <= 1.01 * waves(1)), default=1)
 
     @property
     def shape(self) -> Shape:
