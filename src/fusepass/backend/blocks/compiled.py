@@ -225,7 +225,7 @@ def without_collections() -> Iterator[None]:
 def _has_only_squares(block: nn.Module, call: PlainCall) -> bool:
     """Whether the sizes of a pair block's call are equal only where they must be: no length is a width or the batch.
 
-    One symbol for them then saves a quarter of the trace.
+    One symbol for them then saves about a fifth of the trace.
     """
     widths = {size for parameter in block.parameters() for size in parameter.shape}
     shapes = (value.shape for value in (*call.args, *call.kwargs.values()) if isinstance(value, Tensor))
