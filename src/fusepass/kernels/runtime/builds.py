@@ -32,6 +32,8 @@ def build_ahead(kernel: Any, args: Sequence[Any], options: Any) -> None:
 
     If that fails, the launch builds the kernel itself, and raises the error.
     """
+    from triton.runtime import driver
+
     device = torch.cuda.current_device()
     outline = replaced(as_compiled(args), torch.Tensor, lambda tensor: (tensor.dtype, tensor.data_ptr() & 15))
     if (identity := f"{kernel.__name__} {device} {outline} {options}") in _started:
@@ -41,7 +43,8 @@ def build_ahead(kernel: Any, args: Sequence[Any], options: Any) -> None:
     def work() -> None:
         with torch.cuda.device(device):
             compiled = _build(kernel, replaced(args, Descriptor, Descriptor.for_triton), options)
-            compiled[1, 1, 1]  # only loads it, and compiles its launcher
+            # This only compiles its C launcher: loading the kernel could disturb the capture of a CUDA graph.
+            driver.active.launcher_cls(compiled.src, compiled.metadata)
 
     future = _threads().submit(work)
     _running[future] = kernel
