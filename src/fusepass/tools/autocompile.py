@@ -16,11 +16,11 @@ from torch import nn
 import fusepass
 from fusepass._torch import dynamo, dynamo_frame, first_calls
 from fusepass.backend.blocks import compile_blocks
+from fusepass.backend.blocks.discovery import NO_BLOCKS
 from fusepass.backend.scope import current_block
 from fusepass.graph.refusal import FallbackWarning
 from fusepass.tools.journal import Journal
 
-NO_BLOCKS = "has no repeated blocks"  # in what `compile_blocks` says of such a model. Here that is no fault
 _NOTICEABLE = 1.0  # seconds
 
 
@@ -59,7 +59,7 @@ class AutoCompiler:
         plain = [part for part in parts if not dynamo.is_compiled(part)]
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", f".*{NO_BLOCKS}")
+                warnings.filterwarnings("ignore", f".*{NO_BLOCKS}")  # here that is no fault
                 compile_blocks(model, **self._options)
         except Exception as error:
             warnings.warn(f"fusepass failed on {name} and left it as it is: {error!r}", FallbackWarning, 1)

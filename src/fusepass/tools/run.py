@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from fusepass.backend.blocks.discovery import NO_BLOCKS
 from fusepass.report import BLOCK, Report, Site, counted, short, table
-from fusepass.tools.autocompile import NO_BLOCKS
 from fusepass.tools.command import Command, own_frames
 from fusepass.tools.journal import Events, Journal
 from fusepass.tools.workers import watching_all

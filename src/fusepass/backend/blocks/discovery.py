@@ -13,6 +13,7 @@ from fusepass.backend.blocks.known import KNOWN
 from fusepass.backend.blocks.switches import REGISTERED, Switches, full_name
 from fusepass.report import BLOCK, Site, definition_of, publish
 
+NO_BLOCKS = "has no repeated blocks"  # `fusepass run` knows this message by these words
 _LISTED = {f"{package}.{path}": entry for package, entries in KNOWN.items() for path, entry in entries.items()}
 
 
@@ -45,7 +46,7 @@ def find_blocks(model: nn.Module) -> list[tuple[nn.Module, Switches | None]]:
         reason = f"{name} is compiled as a whole, which takes its blocks as they are: call it without torch.compile"
         _tell(type(dynamo.uncompiled(model)), reason)
     if not (found or search.differing or any(map(dynamo.is_compiled, model.modules()))):
-        _tell(type(model), f"{name} has no repeated blocks: use torch.compile(model, backend='fusepass')")
+        _tell(type(model), f"{name} {NO_BLOCKS}: use torch.compile(model, backend='fusepass')")
     return list(found.items())
 
 

@@ -267,12 +267,12 @@ class _Launch:
     def __init__(
         self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any], device: torch.device
     ) -> None:
-        self._through_triton = functools.partial(launch_through_triton, kernel, grid, device, options=options)
-        self._kernel, self._options = kernel, options
+        self._kernel, self._options, self._device = kernel, options, device
         self._grid, self._args, self._compiled = grid, args, None
 
     def __call__(self, tensors: list[Any], addresses: list[int], stream: int) -> None:
-        self._compiled = self._through_triton(replaced(self._args, Buffer, lambda buffer: buffer.tensor(tensors)))
+        args = replaced(self._args, Buffer, lambda buffer: buffer.tensor(tensors))
+        self._compiled = launch_through_triton(self._kernel, self._grid, self._device, args, options=self._options)
 
     def build_ahead(self, stand_in: Callable[[Buffer], Tensor]) -> None:
         builds.build_ahead(self._kernel, replaced(self._args, Buffer, stand_in), self._options)
