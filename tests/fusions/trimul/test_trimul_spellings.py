@@ -149,7 +149,16 @@ ENDINGS = {
     "transposed residual": (lambda m, x, z, t: x.transpose(1, 2) + finish(m, z, t), "gate last, residual"),
     "scaled residual": (lambda m, x, z, t: torch.add(x, finish(m, z, t), alpha=0.5), "gate last"),
     "wider residual": (lambda m, x, z, t: torch.stack([x, -x]) + finish(m, z, t), "gate last"),
-    "residual into the input": (lambda m, x, z, t: x.add_(finish(m, z, t)), "gate last"),
+    "residual into the input": (lambda m, x, z, t: x.add_(finish(m, z, t)), "gate last, residual"),
+    "masked residual into the input": (
+        lambda m, x, z, t: x.transpose(1, 2).add_(finish(m, z, t) / 0.75 * (x[:, :1] > 0)),
+        "gate last, scaled, residual",
+    ),
+    "two masks": (
+        lambda m, x, z, t: x + finish(m, z, t) * x[:, :1, :, :1] * x[:, :, :1, :1],
+        "gate last, scaled, residual",
+    ),
+    "halved": (lambda m, x, z, t: x + finish(m, z, t) / 2, "gate last, scaled, residual"),
     "in place": (gate_in_place, "gate last, residual"),
     "z returned": (lambda m, x, z, t: (finish(m, z, t), z), "gate last"),
     "update returned": (lambda m, x, z, t: (update := finish(m, z, t), x + update), "gate last"),

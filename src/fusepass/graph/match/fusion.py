@@ -23,7 +23,7 @@ class Operand:
     term: Term
     axes: Sequence[Axis]
     broadcasts: bool = False  # whether an axis along which it is constant may have size 1
-    written: bool = False  # the function writes it, in place of the fusion's `writes` or of a root that is a `copy_`
+    written: bool = False  # the function writes it, in place of the fusion's `writes` or of an in-place root
     as_is: bool = False  # no cast or copy behind it is skipped
 
     def is_filled_by(self, term: Term) -> bool:
@@ -63,6 +63,7 @@ class Fusion:
     saves_memory: Any = False  # likewise, whether inductor's version could run out of it. It then counts as paying
     beside: Sequence[Term] = ()  # further results, none computed before the root. `function` then gives a tuple
     writes: Sequence[Op] = ()  # in-place ops that it takes the place of. The root is `Value.after` them
+    copies_back: bool = False  # the root is written in place, by a `copy_` once `function` has read all operands
 
     @property
     def roots(self) -> tuple[Term, ...]:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusepass.graph.match.equivalence import same
+from fusepass.graph.match.fusion import Operand
 from fusepass.graph.match.indices import Axis, Index, indices, is_whole
 from fusepass.graph.match.terms import MOVES, Term
 from fusepass.graph.trace.ir import Op, Value
@@ -50,6 +52,11 @@ class Linear:
     @property
     def dtype(self) -> torch.dtype:
         return self.op.outputs[0].dtype
+
+    def operands(self, name: str, features: Axis, inputs: Axis) -> dict[str, Operand | None]:
+        """Its weight as [features, inputs] and its bias, under the ops' names."""
+        bias = self.bias and Operand(self.bias, (features,))
+        return {f"{name}_weight": Operand(self.weight, (features, inputs)), f"{name}_bias": bias}
 
 
 @dataclass(frozen=True)
@@ -241,6 +248,37 @@ def _selection(name: str, args: dict[str, Any]) -> _Selection | None:
         if is_zero(args["self"]):
             return _Selection(args["other"], "unless", args["condition"])
     return None
+
+
+def dropout(term: Term) -> tuple[Term, float] | None:
+    """Reads the term as a live dropout. Gives its input and its rate."""
+    term = term.core()
+    op = term.op
+    if op.name == "native_dropout" and op.args["train"] is not False and term.value is op.outputs[0]:
+        return term.operand(op.args["input"]), term.sizes.fixed(op.args["p"])
+    if op.name == "mul" and isinstance(noise := op.args["other"], Value) and noise.op.name == "div":  # on a CPU
+        draw, divisor = noise.op.bind("self", "other") or (noise, None)
+        if draw.op.name == "bernoulli" and (bound := draw.op.bind("self", "p")) and isinstance(divisor, float):
+            whole = term.operand(noise).axes == term.axes and not any(u.live and u is not op for u in noise.users)
+            if whole and bound[1] == divisor and sum(user.live for user in draw.users) == 1:
+                return term.operand(op.args["self"]), 1 - divisor
+    return None
+
+
+def written_back(term: Term) -> Term | None:
+    """What one assignment has filled the whole tensor with. With gradients enabled, it could be one through `.data`."""
+    written = term.op.inputs[1] if term.op.rereads and len(term.op.inputs) == 2 else term.value
+    if written.op.name != "copy" or written.op.grad_enabled:
+        return None
+    ours, theirs = ((value.shape, value.strides, value.offset) for value in (term.value, written))
+    if not same(ours, theirs) or written.dtype != term.value.dtype:
+        return None
+    return (term if written is term.value else term.labelled(written, term.axes)).operand(written.op.args["src"])
+
+
+def needs_gradient(term: Term) -> bool:
+    """Whether the term needs a gradient, or may: nothing is known about a value inside one node."""
+    return next((earlier.value.requires_grad for earlier in term.history() if earlier.value.visible), True)
 
 
 def is_zero(operand: Any) -> bool:

@@ -28,7 +28,7 @@ def rewrite(trace: Trace, chosen: list[Legal], barriers: list[Op]) -> None:
         results = _splice(match, graph, replaced, prepared)
         writes = match.fusion.writes
         if match.replacement.target:
-            writes = writes or [match.fusion.root.op]  # the root is then a `copy_`
+            writes = writes or [match.fusion.root.op]  # the root is then in place
         else:
             for root, result in zip(match.fusion.roots, results, strict=True):
                 _redirect(root.value, result, trace, replaced)

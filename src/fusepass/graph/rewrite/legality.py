@@ -118,7 +118,7 @@ def _check_window(fusion: Fusion, replacement: Replacement, covered: list[Op], t
         exists = trace.position[leaf.value.handles[0]] <= trace.position[root.op.node]
         require(exists, "an operand is computed after the result")
         is_rewritten = leaf is replacement.target or (leaf.value is fusion.before and not replacement.target)
-        if not is_rewritten and (write := trace.overwrite(leaf.value, root)):
+        if not is_rewritten and (write := replacement.overwrite(leaf.value)):
             until = "the backward reads it" if root.requires_grad else "the result is ready"
             verb = "may be" if write.opaque else "is"
             raise Refusal(f"an operand {verb} overwritten at {write.source}, before {until}")

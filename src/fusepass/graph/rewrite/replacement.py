@@ -13,7 +13,7 @@ from fusepass.graph.match.fusion import Fusion, Operand
 from fusepass.graph.match.indices import Axis, Digit, Index, Window, atoms, extent, indices
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import require
-from fusepass.graph.trace.ir import NumberSource, Size, Trace, Value
+from fusepass.graph.trace.ir import NumberSource, Op, Size, Trace, Value
 from fusepass.graph.trace.sharding import is_distributed
 
 _PREPARATIONS = ("reshape", "squeeze", "unsqueeze", "permute", "contiguous", "to")
@@ -57,6 +57,7 @@ class Replacement:
         self._inputs: dict[Any, Any] = {}  # a placeholder's proxy, by its value or its sympy expression
         self._snapshots = snapshots
         self._copies: dict[fx.Node, Any] = {}  # a snapshot's proxy, by its placeholder
+        self._views: dict[Any, Any] = {}  # an op can then tell that two of its operands are one tensor
         result = fusion.function(pytree.tree_map(self._argument, fusion.operands))
         results = zip(result if fusion.beside else [result], fusion.roots, strict=True)
         self.results: list[fx.Node] = [(one if self.target else self._as_root(one, root)).node for one, root in results]
@@ -136,7 +137,13 @@ class Replacement:
         root, reader = self._fusion.root.op, term.via and term.via.op
         if reader and (reader.grad_enabled != root.grad_enabled or self._trace.opaque_between(reader, root)):
             return False
-        return not self._trace.overwrite(term.value, self._fusion.root.value)
+        return not self.overwrite(term.value)
+
+    def overwrite(self, value: Value) -> Op | None:
+        """The first write that changes an operand while it is needed. Its own copy back matters only to a backward."""
+        root = self._fusion.root.value
+        write = self._trace.overwrite(value, root)
+        return None if write is root.op and self._fusion.copies_back and not root.requires_grad else write
 
     def _argument(self, arg: Any) -> Any:
         """What the fusion's function gets for one of its operands: a number, or a tensor with the wanted axes."""
@@ -158,7 +165,10 @@ class Replacement:
             tensor = self._copies[given.node]
         if value.is_host_scalar and self._fusion.root.value.device != value.device:  # a product passes it by value
             tensor = (tensor * torch.ones_like(tensor, device=self._fusion.root.value.device)).float()
-        tensor = self._arranged(tensor, leaf.axes, arg.axes)
+        key = tensor.node, *(tuple(map(atoms, axes)) for axes in (leaf.axes, arg.axes))
+        if key not in self._views:
+            self._views[key] = self._arranged(tensor, leaf.axes, arg.axes)
+        tensor = self._views[key]
         self.evaluate(tensor.node)
         if arg.written:
             self.target = leaf

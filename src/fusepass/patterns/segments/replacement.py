@@ -11,13 +11,13 @@ from fusepass.graph.match.equivalence import same
 from fusepass.graph.match.fusion import Fusion, Operand, example
 from fusepass.graph.match.indices import Axis, extent, indices
 from fusepass.graph.match.layout import memory_order
+from fusepass.graph.match.norm import Norm
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import found, require
 from fusepass.graph.trace.ir import Size
 from fusepass.kernels.segments.spec import ROUNDINGS, Operands, Spec
 from fusepass.ops import _segments as ops
 from fusepass.patterns.segments.match.arithmetic import Formula, Reach, Rows, read_sources
-from fusepass.patterns.segments.match.norm import Norm
 from fusepass.patterns.segments.match.segments import Candidate
 from fusepass.patterns.segments.match.tables import Vectors, in_one_table, lookup, separately
 

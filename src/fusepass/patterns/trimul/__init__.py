@@ -12,13 +12,14 @@ from functools import partial
 from fusepass.graph.match.fusion import Context, Fusion, Pattern
 from fusepass.graph.match.indices import indices
 from fusepass.graph.match.queries import CONTRACTIONS, downstream, layer_norm, linear, product
+from fusepass.graph.match.tail import LONGEST_TAIL, TAIL_OPS
 from fusepass.graph.refusal import Refusal
 from fusepass.graph.trace.ir import Op
 from fusepass.patterns.trimul.match import Planes, read_backs, whole_product
 from fusepass.patterns.trimul.replacement import back_only, front_only, whole_update
 
-_AFTER = CONTRACTIONS | {"native_layer_norm", "mul", "div", "add"}
-_LONGEST_BACK = 9  # scale, norm, sum, gate, projection, bias, gate, keep, residual
+_AFTER = CONTRACTIONS | TAIL_OPS | {"native_layer_norm"}
+_LONGEST_BACK = 7 + LONGEST_TAIL  # scale, norm, sum, gate, projection, bias, gate
 _UNROLLED = (
     "the update runs in place, a few columns at a time: "
     "use fusepass.compile_blocks(model), or call the layer with inplace_safe=False"

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from fusepass._torch import symbolic
-from fusepass.graph.match.equivalence import same, same_axes
+from fusepass.graph.match.equivalence import same_axes
 from fusepass.graph.match.indices import Axis, Digit, Index, Window, atoms, extent, indices, is_whole
 from fusepass.graph.match.queries import (
     LayerNorm,
@@ -20,7 +20,9 @@ from fusepass.graph.match.queries import (
     linear,
     product,
     summands,
+    written_back,
 )
+from fusepass.graph.match.tail import Tail, read_tails
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, found, require
 from fusepass.graph.trace.ir import Op, Size, Value
@@ -46,7 +48,7 @@ def read_planes(term: Term) -> Planes | None:
     term = term.core()
     if term.op.name == "cat":
         return _joined(term)
-    if source := _written_back(term):
+    if source := written_back(term):
         return read_planes(source)
     if term.op.name != "bmm" or not (t := contraction(term)):
         return None
@@ -62,17 +64,6 @@ def whole_product(anchor: Op) -> tuple[Value, Planes | None]:
         if term.core().op is not anchor and (planes := read_planes(term)) and anchor in planes.ops:
             return value, planes
     return result, read_planes(Term.of(result))
-
-
-def _written_back(term: Term) -> Term | None:
-    """What one assignment has filled the whole tensor with. With gradients enabled, it could be one through `.data`."""
-    written = term.op.inputs[1] if term.op.rereads and len(term.op.inputs) == 2 else term.value
-    if written.op.name != "copy" or written.op.grad_enabled:
-        return None
-    ours, theirs = ((value.shape, value.strides, value.offset) for value in (term.value, written))
-    if not same(ours, theirs) or written.dtype != term.value.dtype:
-        return None
-    return (term if written is term.value else term.labelled(written, term.axes)).operand(written.op.args["src"])
 
 
 def _joined(cat: Term) -> Planes | None:
@@ -272,15 +263,17 @@ def read_front(t: Planes, scalings: Scalings) -> Front:
 class Back:
     """All that comes after t: residual + keep · (LN(t) · σ(g)) Wo, or residual + keep · (LN(t) Wo) · σ(g)."""
 
-    root: Term
-    residual: Term | None
-    keep: Term | None  # such as a dropout mask
+    tail: Tail
     gate: str  # "first", "last" or "none"
     logits: Term | None
     layer: Linear
     norm: LayerNorm
     scalings: Scalings  # numbers that multiply t
     planes: Planes
+
+    @property
+    def root(self) -> Term:
+        return self.tail.root
 
     @property
     def channels(self) -> Axis:
@@ -293,45 +286,24 @@ class Back:
 
     @property
     def detail(self) -> str:
-        gate = "no gate" if self.gate == "none" else f"gate {self.gate}"
-        return gate + (", scaled" if self.keep else "") + (", residual" if self.residual else "")
+        return "no gate" if self.gate == "none" else f"gate {self.gate}"
 
     def gated_axis(self, hidden: Axis) -> Axis:
         return hidden if self.gate == "first" else self.channels
 
 
 def read_backs(value: Value, anchor: Op) -> list[Back]:
-    """`value` as the sum of these, one of which follows `anchor`. The first has the residual and the bias.
+    """`value` as the sum of these, one of which follows `anchor`. The first has the bias.
 
     There are several where a sum of norms stands for LN(t): all that follows it is linear.
     """
     root = Term.of(value)
-    pair = summands(root)
-    for scaled, residual in [(root, None), *([pair, pair[::-1]] if pair else [])]:
-        for update, keep in _with_keep(scaled):
-            for channel in reversed(root.indices):
-                backs = _read_update(root, update, channel)
-                if any(anchor in back.planes.ops for back in backs) and all(map(_is_triangular, backs)):
-                    first, *others = (replace(back, keep=keep) for back in backs)
-                    others = [replace(back, layer=replace(back.layer, bias=None)) for back in others]
-                    return [replace(first, residual=residual), *others]
+    for tail in read_tails(root, anchor):
+        for channel in reversed(root.indices):
+            backs = _read_update(tail, channel)
+            if any(anchor in back.planes.ops for back in backs) and all(map(_is_triangular, backs)):
+                return [backs[0], *(replace(back, layer=replace(back.layer, bias=None)) for back in backs[1:])]
     return []
-
-
-def needs_gradient(term: Term) -> bool:
-    """Whether the term needs a gradient, or may: nothing is known about a value inside one node."""
-    return next((earlier.value.requires_grad for earlier in term.history() if earlier.value.visible), True)
-
-
-def _with_keep(term: Term) -> Iterator[tuple[Term, Term | None]]:
-    """Each way to read the term as an update, times a `keep` or alone."""
-    yield term, None
-    core = term.core()
-    bound = core.op.bind("self", "other") if core.op.name == "mul" else None
-    if bound and isinstance(bound[1], Value):
-        for update, keep in (map(core.operand, factors) for factors in (bound, bound[::-1])):
-            if not product(keep).gates and not needs_gradient(keep):
-                yield update, keep
 
 
 class _Gated(NamedTuple):
@@ -347,10 +319,10 @@ def _gated(term: Term) -> _Gated | None:
     return _Gated(parts.factors[0], next(iter(parts.gates), None))
 
 
-def _read_update(root: Term, update: Term, channel: Index) -> list[Back]:
+def _read_update(tail: Tail, channel: Index) -> list[Back]:
     """A `Back` for each norm in the update, if it is a gated linear layer that gives this `channel`."""
-    tokens = [index for index in root.indices if index not in indices([channel])]
-    if not (outer := _gated(update)) or not (layer := linear(outer.value, tokens)):
+    tokens = [index for index in tail.root.indices if index not in indices([channel])]
+    if not (outer := _gated(tail.update)) or not (layer := linear(outer.value, tokens)):
         return []
     if not (inner := _gated(layer.input)) or (outer.logits and inner.logits):
         return []
@@ -363,7 +335,7 @@ def _read_update(root: Term, update: Term, channel: Index) -> list[Back]:
             return []
         if not (planes := read_planes(t.factors[0])):
             return []
-        backs.append(Back(root, None, None, gate, outer.logits or inner.logits, layer, norm, t.scalings, planes))
+        backs.append(Back(tail, gate, outer.logits or inner.logits, layer, norm, t.scalings, planes))
     return backs
 
 

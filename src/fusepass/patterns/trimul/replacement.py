@@ -9,7 +9,8 @@ from fusepass._torch import symbolic
 from fusepass.graph.match.equivalence import same_axes
 from fusepass.graph.match.fusion import Fusion, Operand
 from fusepass.graph.match.indices import Axis, Sizes, extent, indices
-from fusepass.graph.match.queries import LayerNorm, Linear
+from fusepass.graph.match.queries import LayerNorm, Linear, needs_gradient
+from fusepass.graph.match.tail import with_tail
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import found, require
 from fusepass.graph.trace.ir import Op, Value
@@ -20,7 +21,6 @@ from fusepass.patterns.trimul.match import (
     Front,
     Scalings,
     Side,
-    needs_gradient,
     read_backs,
     read_front,
     read_planes,
@@ -38,7 +38,7 @@ def whole_update(root: Value, anchor: Op, precision: str) -> Fusion:
     require(alike, "the summed updates are laid out differently")
     dtype = _one_dtype(layers)
     settings = [_settings(root, dtype, precision, *halves) for halves in zip(fronts, backs, strict=True)]
-    return Fusion(
+    fusion = Fusion(
         root=back.root,
         axes=(*front.pair_axes, back.channels),
         function=partial(_call_each, settings=settings),
@@ -48,6 +48,7 @@ def whole_update(root: Value, anchor: Op, precision: str) -> Fusion:
         detail=f"{' and '.join(own.direction for own in fronts)}, {back.detail}",
         **threshold(front.pair_axes, front.channels, front.hidden, dtype, precision, root.requires_grad),
     )
+    return with_tail(fusion, back.tail, takes_scale=False)
 
 
 def front_only(root: Value, precision: str) -> Fusion:
@@ -79,7 +80,7 @@ def back_only(root: Value, anchor: Op, precision: str) -> Fusion:
     logits = first.logits and Operand(first.logits, (*pair_axes, first.gated_axis(hidden)), broadcasts=True)
     given = [{"t": Operand(back.norm.input, (*leading, hidden, row, column)), "logits": logits} for back in backs]
     settings = [_settings(root, dtype, precision, None, back) for back in backs]
-    return Fusion(
+    fusion = Fusion(
         root=first.root,
         axes=(*pair_axes, first.channels),
         function=partial(_call_each, settings=settings),
@@ -90,6 +91,7 @@ def back_only(root: Value, anchor: Op, precision: str) -> Fusion:
         partial=True,
         **threshold(pair_axes, first.channels, hidden, dtype, precision, root.requires_grad),
     )
+    return with_tail(fusion, first.tail, takes_scale=False)
 
 
 def _front_of(back: Back, root: Value) -> tuple[Front, list[Linear], dict[str, Any]]:
@@ -136,8 +138,7 @@ def _layer_operands(name: str, layer: Linear, features: Axis, inputs: Axis) -> d
     for axis in (features, inputs):
         require(layer.weight.sizes.at_most(extent(axis), WIDEST), f"a layer is wider than {WIDEST} channels")
     require(set(layer.features) == set(indices(features)), "a linear layer does not give one value for each channel")
-    bias = layer.bias and Operand(layer.bias, (features,))
-    return {f"{name}_weight": Operand(layer.weight, (features, inputs)), f"{name}_bias": bias}
+    return layer.operands(name, features, inputs)
 
 
 def _norm_operands(name: str, norm: LayerNorm, axis: Axis) -> dict[str, Any]:
@@ -164,12 +165,9 @@ def _front_operands(front: Front, root: Value) -> dict[str, Any]:
 
 
 def _back_operands(back: Back, pair_axes: list[Axis], hidden: Axis) -> dict[str, Any]:
-    """t's norm, the output layer, `keep` and the residual."""
+    """t's norm and the output layer."""
     _check_length(back.root.sizes, pair_axes)
-    axes = (*pair_axes, back.channels)
-    keep, residual = (term and Operand(term, axes, broadcasts=True) for term in (back.keep, back.residual))
-    norm = _norm_operands("out_norm", back.norm, hidden)
-    return norm | _layer_operands("out", back.layer, back.channels, hidden) | {"keep": keep, "residual": residual}
+    return _norm_operands("out_norm", back.norm, hidden) | _layer_operands("out", back.layer, back.channels, hidden)
 
 
 def _joined_mask(x: Any, scalings: Scalings) -> Any:
@@ -188,11 +186,11 @@ def _joined_mask(x: Any, scalings: Scalings) -> Any:
     return mask
 
 
-def _call_each(updates: list[dict[str, Any]], settings: list[dict[str, Any]]) -> Any:
+def _call_each(updates: list[dict[str, Any]], ending: dict[str, Any], settings: list[dict[str, Any]]) -> Any:
     """Calls the op for each update, which is the next one's residual."""
-    result = _call(updates[0], **settings[0])
+    result = _call(updates[0] | ending, **settings[0])
     for operands, own in zip(updates[1:], settings[1:], strict=True):
-        result = _call(operands | {"residual": result}, **own)
+        result = _call(operands | ending | {"residual": result}, **own)
     return result
 
 

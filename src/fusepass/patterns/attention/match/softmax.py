@@ -1,9 +1,9 @@
 """From the weights that multiply V back to the scores: dropout, the softmax, its shift, and a sink column."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from fusepass.graph.match.indices import Axis, Window, atoms, extent, indices
+from fusepass.graph.match.queries import dropout
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, require
 from fusepass.graph.trace.ir import Op, Value
@@ -21,7 +21,8 @@ class Weights:
 
 def read_weights(term: Term, keys: Axis) -> Weights:
     """Reads `term` as attention weights over the `keys`."""
-    term, rate = _before_dropout(term.core())
+    term, rate = dropout(term) or (term, 0.0)
+    term = term.core()
     logits, dim = _before_softmax(term)
     axis = atoms(logits.axes[dim])
     require(set(indices(axis)) == set(indices(keys)), "the softmax is not over the keys that the second product sums")
@@ -29,20 +30,6 @@ def read_weights(term: Term, keys: Axis) -> Weights:
     if set(atoms(axis)) == set(atoms(keys)):
         return Weights(term.op, logits, None, rate)
     return Weights(term.op, *_without_sinks(logits.core(), atoms(axis)), rate)
-
-
-def _before_dropout(term: Term) -> tuple[Term, Any]:
-    """The input of a dropout and its rate, or the term itself and 0."""
-    op, sizes = term.op, term.sizes
-    if op.name == "native_dropout" and op.args["train"] is not False:
-        return term.operand(op.args["input"]).core(), sizes.fixed(op.args["p"])
-    if op.name == "mul" and isinstance(noise := op.args["other"], Value) and noise.op.name == "div":  # in place
-        draw, divisor = noise.op.bind("self", "other") or (noise, None)
-        if draw.op.name == "bernoulli" and (bound := draw.op.bind("self", "p")) and isinstance(divisor, float):
-            whole = term.operand(noise).axes == term.axes and not any(u.live and u is not op for u in noise.users)
-            if whole and bound[1] == divisor and sum(user.live for user in draw.users) == 1:
-                return term.operand(op.args["self"]).core(), 1 - divisor
-    return term, 0.0
 
 
 def _before_softmax(term: Term) -> tuple[Term, int]:

@@ -10,11 +10,11 @@ import torch
 from fusepass._torch.precision import FLOATS
 from fusepass.graph.match.equivalence import same
 from fusepass.graph.match.indices import Axis
+from fusepass.graph.match.norm import Norm, narrowest, read_norm
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, found, require, require_float
 from fusepass.graph.trace.ir import Op, Size, Value
-from fusepass.kernels.segments.spec import MOST_SEGMENTS
-from fusepass.patterns.segments.match.norm import Norm, narrowest, read_norm
+from fusepass.kernels.segments.spec import MOST_SEGMENTS, WIDEST_NORM
 from fusepass.patterns.segments.match.segments import Candidate, Slice, Update, slice_of
 from fusepass.patterns.segments.match.tables import Lookup, lookup, rounding
 
@@ -219,7 +219,7 @@ class Reader:
     def _norm_of_slices(self, pieces: Pieces) -> tuple[Norm, Pieces] | None:
         """The norm and its inputs, if each slice is normalised by itself, and all alike."""
         norms = [
-            norm for term in pieces if len(slice_of(term.value).path) == 1 and (norm := read_norm(term, self.channels))
+            norm for term in pieces if len(slice_of(term.value).path) == 1 and (norm := _read_norm(term, self.channels))
         ]
         if len(norms) < len(pieces) or not all(map(norms[0].is_like, norms)):
             return None
@@ -268,7 +268,13 @@ def _from_its_source(rows: Rows, channels: Axis, may_be_normed: bool) -> Rows:
         before = term.before_move() if term.op.name == "clone" else narrowest(term)
         if before and before is not term:
             term, skipped = before, [term.op]
-    if may_be_normed and (norm := read_norm(term, channels)):
+    if may_be_normed and (norm := _read_norm(term, channels)):
         steps = rounding(torch.float32, term.value.dtype) + rows.steps
         return Rows(norm.input, steps, rows.updated, norm, [*skipped, *norm.ops])
     return replace(rows, term=narrowest(term), skipped=skipped)
+
+
+def _read_norm(term: Term, channels: Axis) -> Norm | None:
+    """The term as a norm, if a row fits in registers."""
+    norm = read_norm(term, channels)
+    return norm if norm and term.sizes.at_most(term.value.shape[-1], WIDEST_NORM) else None

@@ -9,22 +9,29 @@ import torch
 
 from fusepass._torch.precision import FLOATS
 from fusepass.graph.match.equivalence import same, same_elements
+from fusepass.graph.match.fusion import Operand
 from fusepass.graph.match.indices import Axis, extent, indices
 from fusepass.graph.match.queries import layer_norm
 from fusepass.graph.match.terms import Term
 from fusepass.graph.trace.ir import Op, Value
-from fusepass.kernels.segments.spec import WIDEST_NORM
 
 
 @dataclass(frozen=True)
 class Norm:
-    kind: str
+    """norm(input) · weight + bias. A fusion that computes it lists `also_read` as `deduced`."""
+
+    kind: str  # "layer" or "rms"
     input: Term
     eps: float
     ops: Sequence[Op]  # those that pass over x and write as much
     weight: Term | None = None
     bias: Term | None = None
     also_read: Sequence[Term] = ()
+
+    def operands(self, channels: Axis) -> dict[str, Operand | None]:
+        """Its weight and bias, under the ops' names."""
+        vectors = {"norm_weight": self.weight, "norm_bias": self.bias}
+        return {name: vector and Operand(vector, (channels,)) for name, vector in vectors.items()}
 
     def is_like(self, other: Norm) -> bool:
         pairs = (self.weight, other.weight), (self.bias, other.bias)
@@ -43,9 +50,8 @@ def narrowest(term: Term) -> Term:
 
 
 def read_norm(term: Term, channels: Axis) -> Norm | None:
-    """Reads a term as norm(x) · weight + bias, if a row fits in registers."""
-    norm = _affine(term, channels, ("add", "mul"))
-    return norm if norm and term.sizes.at_most(term.value.shape[-1], WIDEST_NORM) else None
+    """Reads a term as norm(x) · weight + bias."""
+    return _affine(term, channels, ("add", "mul"))
 
 
 def _uncast(term: Term) -> Term:
