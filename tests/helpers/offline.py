@@ -19,6 +19,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import MockTensor, create_function_from_signature
 
 from fusepass._torch import cuda
+from fusepass.kernels import wgrad
 from fusepass.kernels.runtime import builds, hopper, launch_plan
 from fusepass.kernels.runtime.launcher import Descriptor, as_compiled, replaced
 from fusepass.kernels.runtime.machine_code import WITHOUT_DESCRIPTORS, is_at_risk
@@ -208,6 +209,7 @@ def launched_kernels(pattern, gluon=False):
     package = importlib.import_module(f"fusepass.kernels.{pattern}")
     modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
     values = [value for module in modules for value in vars(importlib.import_module(module.name)).values()]
+    values += vars(wgrad).values() if any(value is wgrad.LayerSums for value in values) else []
     functions = {value for value in values if isinstance(value, triton.JITFunction)}
 
     def is_called(name):  # a partition's function is not called, but paired with its arguments

@@ -13,7 +13,8 @@ from torch import Tensor
 from fusepass._torch import autograd
 from fusepass._torch.precision import torch_precision
 from fusepass.kernels.codec import changed, decode, encode
-from fusepass.kernels.trimul.config import Kind, Shapes, Sizes, sizes_of
+from fusepass.kernels.constants import Kind
+from fusepass.kernels.trimul.config import Shapes, Sizes, sizes_of
 from fusepass.kernels.trimul.spec import LONGEST, BackwardSpec, Spec, is_of_the_front
 from fusepass.ops._library import define_op, viewed_inputs
 

@@ -112,7 +112,7 @@ def test_any_strides(name):
 @pytest.mark.parametrize(
     ("wanted", "absent"),
     [
-        (["x"], {"fusepass_trimul_wgrad", "fusepass_trimul_wgrad_reduce"}),
+        (["x"], {"fusepass_wgrad", "fusepass_wgrad_reduce"}),
         (["out_weight"], {"fusepass_trimul_layer_norm_bwd", "fusepass_trimul_in_gate_bwd"}),
         (["gate_bias", "out_norm_bias"], set()),
         (["residual"], {"fusepass_trimul_out_gate_bwd"}),

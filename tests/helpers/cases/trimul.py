@@ -143,10 +143,8 @@ DESCRIPTIONS = {
     "fusepass_trimul_fallback_in": lambda launch: _normalizing(launch, launch.CFG.dim, None),
     "fusepass_trimul_fallback_in_gate_bwd": lambda launch: _normalizing(launch, launch.CFG.dim, None),
     "fusepass_trimul_layer_norm_bwd": _layer_norm_bwd,
-    "fusepass_trimul_wgrad": _wgrad,
+    "fusepass_wgrad": _wgrad,
     "fusepass_trimul_crop": lambda launch: ({}, (launch.CFG.scaled,)),
     "fusepass_trimul_bmm_bwd": _bmm_bwd,
-    **dict.fromkeys(
-        ("fusepass_trimul_bmm_fwd", "fusepass_trimul_bmm_bwd_bf16", "fusepass_trimul_wgrad_reduce"), by_constants
-    ),
+    **dict.fromkeys(("fusepass_trimul_bmm_fwd", "fusepass_trimul_bmm_bwd_bf16", "fusepass_wgrad_reduce"), by_constants),
 }

@@ -7,6 +7,6 @@
 A token is a pair (i, j), and a plane is one channel of all the tokens, padded to [pitch, pitch].
 
     host side    `forward` and `backward` launch the kernels, by the rules in `config`
-    kernels      `pack` (weights and masks), `in_proj` (a and b), `bmm` (t), `out_proj`, `wgrad`, `layer_norm_bwd`
+    kernels      `pack` (weights and masks), `in_proj` (a and b), `bmm` (t), `out_proj`, `layer_norm_bwd`
     their parts  `tiles`, `layer_norm`, `mma`, `logits`, and `range_checks`, on which `fallback` computes again in fp32
 """

@@ -7,13 +7,12 @@ Gradients of layers' results are contiguous [pairs, width] matrices in the model
 """
 
 import torch
-from triton import cdiv
 
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 from fusepass.kernels.trimul import config
 from fusepass.kernels.trimul.bmm import bmm_bwd
 from fusepass.kernels.trimul.call import Call
-from fusepass.kernels.trimul.config import Width, round_up
+from fusepass.kernels.trimul.config import Width
 from fusepass.kernels.trimul.fallback import fusepass_trimul_fallback_in, fusepass_trimul_fallback_in_gate_bwd
 from fusepass.kernels.trimul.in_proj import fusepass_trimul_in_gate_bwd
 from fusepass.kernels.trimul.layer_norm import Record
@@ -21,7 +20,7 @@ from fusepass.kernels.trimul.layer_norm_bwd import NormConfig, fusepass_trimul_l
 from fusepass.kernels.trimul.out_proj import fusepass_trimul_out_gate_bwd
 from fusepass.kernels.trimul.spec import SIDES, BackwardSpec
 from fusepass.kernels.trimul.tiles import Pairs
-from fusepass.kernels.trimul.wgrad import Shares, Total, fusepass_trimul_wgrad, fusepass_trimul_wgrad_reduce
+from fusepass.kernels.wgrad import LayerSums, Total, add_up, tile_sums
 
 
 @planned
@@ -36,14 +35,12 @@ class _Backward(Call):
     def run(self, half: BackwardSpec) -> list[Buffer]:
         self.kinds = self.gradient_kinds(half)
         self.results: dict[str, Buffer] = {}
-        self.totals: dict[str, Total] = {}  # where each parameter's gradient lies, in one of the next two
-        self.shares: Buffer | None = None  # the layers' partial sums
-        self.sums: Buffer | None = None  # the norm's
+        self.totals: dict[str, Total] = {}  # where each parameter's partial sums lie
         if half.is_first:
             self._first_half()
         else:
             self._second_half()
-        self._wgrad_reduce()
+        add_up(self.plan, {self._allocated(name): total for name, total in self.totals.items()})
         return [self.results[name] for name in self.kinds]
 
     def _first_half(self) -> None:
@@ -73,7 +70,7 @@ class _Backward(Call):
             self.launch_fallback(fusepass_trimul_fallback_in_gate_bwd, *inputs, d_sides, *sizes)
 
         gradients = (d_sides, given["logits"]) if self.config.gate_width else (d_sides,)
-        self._wgrad((*SIDES, "gate"), gradients, record.normed, self.config.dim)
+        self._wgrad((*SIDES, "gate"), gradients, record.normed)
         self._layer_norm_bwd("norm", gradients, x, record.moments, self._result("x"), added=self.pairs("dy", self.dim))
 
     def _out_proj_bwd(self) -> Buffer | None:
@@ -91,7 +88,7 @@ class _Backward(Call):
         args = (*inputs, given["weights"], given["table"], *results, self.n, self.pitch, self.area, by_channel)
         tiles, registers = self.tiles(self.config.out_tokens), config.out_registers(self.config)
         self.launch_tiles(fusepass_trimul_out_gate_bwd, tiles, registers, *args)
-        self._wgrad(("out",), (d_update,), record.normed, self.config.hidden)
+        self._wgrad(("out",), (d_update,), record.normed)
 
         dt = self._new_dt() if "a" in self.kinds else self._result("t")
         first_gate = (logits, d_logits) if gate == "first" else (None, None)
@@ -114,29 +111,18 @@ class _Backward(Call):
         self.plan.call(step, self.given["dy"], dt)
         return dt
 
-    def _wgrad(self, layers: tuple[str, ...], gradients: tuple[Buffer, ...], normed: Buffer, width: Width) -> None:
+    def _wgrad(self, layers: tuple[str, ...], gradients: tuple[Buffer, ...], normed: Buffer) -> None:
         """Launches the partial sums of these layers' wanted weight and bias gradients, and frees `normed`."""
         names = [f"{layer}_{kind}" for layer in layers for kind in ("weight", "bias")]
         if wanted := [name for name in names if name in self.kinds]:
-            tile = config.wgrad_tile(width, self.config, self.plan.capability)
-            height, gate_height = gradients[0].shape[-1], gradients[1].shape[-1] if len(gradients) > 1 else 0
-            gate_row, pitch = round_up(height, tile.rows), width.padded + 16
-            rows, biases = gate_row + round_up(gate_height, tile.rows), any(name.endswith("bias") for name in wanted)
-            sizes = height, gate_height, gate_row, rows, width.padded, pitch
-            constant = Shares(*sizes, biases, self.config.plain_parts, *tile.shape)
-            blocks, pairs = rows // tile.rows * cdiv(width.padded, tile.columns), self.batch * self.n**2
-            share = round_up(cdiv(pairs, max(2, self.plan.processors // blocks)), tile.depth)
-            self.shares = self.plan.empty([cdiv(pairs, share), rows, pitch], torch.float32)
-            args = (gradients, normed, self.shares, pairs, share, constant)
-            self.plan.launch(fusepass_trimul_wgrad, (blocks, self.shares.shape[0]), *args, **tile.options)
-
+            biases, pairs = any(name.endswith("bias") for name in wanted), self.batch * self.n**2
+            sums = LayerSums(self.plan, gradients, normed, self.config.plain_parts, biases, pairs)
+            sums.launch(pairs)
             side = self.config.side_rows
-            first_rows = dict(zip(SIDES, (0, 8, side, side + 8), strict=True)) | {"gate": gate_row, "out": 0}
+            first_rows = dict(zip(SIDES, (0, 8, side, side + 8), strict=True)) | {"gate": sums.starts[-1], "out": 0}
             for name in wanted:
-                layer, _, kind = name.rpartition("_")
-                start = first_rows[layer] * pitch + width.padded * (kind == "bias")
-                count, columns = (*self.kinds[name][0], 1)[:2]
-                self.totals[name] = Total(False, start, count, columns, pitch, rows * pitch, layer in SIDES)
+                layer = name.rpartition("_")[0]
+                self.totals[name] = sums.total(first_rows[layer], self.kinds[name][0], interleaved=layer in SIDES)
         self.plan.free(normed)
 
     def _layer_norm_bwd(
@@ -158,30 +144,22 @@ class _Backward(Call):
         width, pitch = (self.config.dim, self.n) if to_input else (self.config.hidden, self.pitch)
         tile = config.layer_norm_bwd_tile(width, self.config, self.plan.capability)
         tiles = self.tiles(tile.rows, pitch**2)
-        if wanted:
-            self.sums = self.plan.empty([tiles, 2, width.padded], torch.float32)
-        for name in wanted:
-            self.totals[name] = Total(True, width.padded * name.endswith("bias"), 1, width.size, 0, 2 * width.padded)
+        sums = self.plan.empty([tiles, 2, width.padded], torch.float32) if wanted else None
+        if sums:
+            self.totals |= {name: tile_sums(sums, name.endswith("bias"), width.size) for name in wanted}
         parts = self.config.dt_parts if has_front and not to_input else 1
         constants = (NormConfig(to_input, has_front, parts, width.size, width.padded, *tile.shape), self.config)
         inputs = (gradients, self.given["plain"], self.given["table"], source, moments, logits, d_logits, added)
-        args = (*inputs, result, self.sums, self.batch, self.n, pitch, self.area)
+        args = (*inputs, result, sums, self.batch, self.n, pitch, self.area)
         self.plan.launch(fusepass_trimul_layer_norm_bwd, (tiles,), *args, *constants, **tile.options)
-
-    def _wgrad_reduce(self) -> None:
-        """Adds up the partial sums into the parameters' gradients."""
-        if not self.totals:
-            return
-        results, totals = tuple(map(self._result, self.totals)), tuple(self.totals.values())
-        grid = max(cdiv(total.rows * total.columns, total.block) for total in totals), len(totals)
-        sources = [item for source in (self.shares, self.sums) for item in (source, source.shape[0] if source else 0)]
-        self.plan.launch(fusepass_trimul_wgrad_reduce, grid, results, *sources, totals, num_warps=8)
 
     def _result(self, name: str) -> Buffer | None:
         """Allocates the gradient of this name, if it is wanted."""
-        if name in self.kinds:
-            self.results[name] = self.plan.empty(*self.kinds[name])
-        return self.results.get(name)
+        return self._allocated(name) if name in self.kinds else None
+
+    def _allocated(self, name: str) -> Buffer:
+        self.results[name] = self.plan.empty(*self.kinds[name])
+        return self.results[name]
 
     def _new_record(self, width: Width) -> Record:
         normed = self.plan.empty(self.pairs_shape(self.config.plain_parts * width.padded), self.plain_dtype)

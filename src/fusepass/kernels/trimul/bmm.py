@@ -11,10 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
+from fusepass.kernels.parts import add_product, load_parts
 from fusepass.kernels.runtime.launch_plan import Buffer
 from fusepass.kernels.trimul import config
 from fusepass.kernels.trimul.call import Call
-from fusepass.kernels.trimul.mma import HIGH, LOW, LOW_SCALE, PRODUCT_TOP, TOP, add_product, load_parts
+from fusepass.kernels.trimul.mma import HIGH, LOW, LOW_SCALE, PRODUCT_TOP, TOP
 from fusepass.kernels.trimul.range_checks import REDO
 
 

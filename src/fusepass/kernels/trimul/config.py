@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusepass.kernels.constants import SMALL_TILE, Constant, Kind, MatmulTile, round_up, three_parts_tile
 from fusepass.kernels.trimul.spec import SIDES, BackwardSpec, Spec, is_of_the_front
 
 ROWS = 64  # weight rows in one product: the height of a warpgroup's matrix instruction
@@ -21,26 +22,6 @@ AMAX_PARTS = 128  # programs that share the search for a mask's largest magnitud
 PITCH_STEP = 16  # planes are padded to this, which keeps rows aligned and lets every tile be whole
 LONG = 2048  # above this N, inference works in pieces. The contraction then dwarfs the second read of x
 SHORT = 512  # up to this N, training calls no cuBLAS: the host would take longer over that than the GPU
-
-Kind = tuple[tuple[Any, ...], torch.dtype]  # a tensor's shape and dtype
-
-
-def round_up(size: int, step: int) -> int:
-    return (size + step - 1) // step * step
-
-
-@dataclass(eq=False)  # the interpreter shows a kernel the attributes of dataclasses only
-class Constant:
-    """A struct that a kernel takes as a `tl.constexpr`. Triton puts its repr into symbol names and its cache key."""
-
-    def __repr__(self) -> str:
-        return "_".join(map(str, vars(self).values()))
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and vars(other) == vars(self)
-
-    def __hash__(self) -> int:
-        return hash(tuple(vars(self).values()))
 
 
 @dataclass(eq=False, repr=False)
@@ -143,58 +124,20 @@ def out_registers(config: Config) -> int | None:
     return 168 if config.parts == 1 and config.hidden.chunks == 1 else None
 
 
-class MatmulTile(NamedTuple):
-    """The tile of a matrix product, and its launch options."""
-
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    registers: int | None = None
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.rows, self.columns, self.depth
-
-    @property
-    def options(self) -> dict[str, int | None]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
-
-    def in_plane(self, pitch: int) -> int:
-        return -(-pitch // self.rows) * -(-pitch // self.columns)
-
-
-_SMALL = MatmulTile(64, 64, 32, 4, 2)
-
-
-def _three_parts_tile() -> MatmulTile:
-    """Triton 3.8 gives the fp32 operand one more buffer than 3.6 does, and a depth of 64 overflows shared memory."""
-    import triton
-
-    return MatmulTile(128, 128, 64 if triton.__version__.startswith("3.6.") else 32, 8, 3)
-
-
 def bmm_fwd_tile(config: Config, capability: int) -> MatmulTile:
     return MatmulTile(128, 128, 64, 4 * config.parts, 3) if capability == 90 else MatmulTile(64, 64, 32, 4, 3)
 
 
 def bmm_bwd_tile(config: Config, capability: int) -> MatmulTile:
-    by_parts = {1: MatmulTile(128, 128, 64, 4, 3), 2: MatmulTile(128, 128, 32, 8, 3, 128), 3: _three_parts_tile()}
-    return by_parts[config.dt_parts] if capability == 90 else _SMALL
-
-
-def wgrad_tile(width: Width, config: Config, capability: int) -> MatmulTile:
-    by_parts = {1: MatmulTile(128, 128, 64, 4, 4), 2: MatmulTile(128, 128, 64, 8, 3), 3: _three_parts_tile()}
-    tile = by_parts[config.plain_parts] if capability == 90 else _SMALL
-    return tile._replace(columns=min(tile.columns, width.block))
+    by_parts = {1: MatmulTile(128, 128, 64, 4, 3), 2: MatmulTile(128, 128, 32, 8, 3, 128), 3: three_parts_tile()}
+    return by_parts[config.dt_parts] if capability == 90 else SMALL_TILE
 
 
 def layer_norm_bwd_tile(width: Width, config: Config, capability: int) -> MatmulTile:
     """The tile of `fusepass_trimul_layer_norm_bwd`, whose rows are tokens. A token that fits it is written once."""
     one_part = MatmulTile(64, 256, 64, 8, 3) if 128 < width.size <= 256 else MatmulTile(64, 128, 32, 4, 5)
     by_parts = {1: one_part, 2: MatmulTile(64, 128, 32, 4, 4), 3: MatmulTile(64, 128, 16, 4, 5)}
-    tile = by_parts[config.plain_parts] if capability == 90 else _SMALL
+    tile = by_parts[config.plain_parts] if capability == 90 else SMALL_TILE
     return tile._replace(columns=min(tile.columns, width.block))
 
 

@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
+from fusepass.kernels.constants import round_up
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 from fusepass.kernels.trimul import config
 from fusepass.kernels.trimul.in_proj import in_gate_bwd_tile, value_and_gate
@@ -35,7 +36,7 @@ _SQUARE = tl.constexpr(64)  # pairs along each side of a tile of the masks' or t
 
 def block_edge(pitch: int) -> int:
     """The edge of a block. With five each way, the workspace is about as large as a t in fp16, which it follows."""
-    return config.round_up(-(-pitch // 5), config.PITCH_STEP)
+    return round_up(-(-pitch // 5), config.PITCH_STEP)
 
 
 def workspace_size(pitch: int, hidden: int) -> int:

@@ -7,6 +7,7 @@ import math
 
 import torch
 
+from fusepass.kernels.constants import round_up
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 from fusepass.kernels.trimul import config, fallback, pack
 from fusepass.kernels.trimul.bmm import bmm_fwd
@@ -72,7 +73,7 @@ class _Forward(Call):
         masks = [self._mask(name) for name in self.spec.masks if self.spec.has_front] + [None, None]
         targets = map(self.held.get, ("weights", "plain", "table"))
         args = (*layers, self._norm("norm"), self._norm("out_norm"), *masks[:2], *targets)
-        sizes = (self.batch, self.n, config.round_up(self.n, config.PITCH_STEP))
+        sizes = (self.batch, self.n, round_up(self.n, config.PITCH_STEP))
         grid = pack.grid(self.spec.has_front * self.batch * self.area, self.config)
         leads, warps = (True, 8) if self.roles else (False, 4)
         self.plan.launch(pack.fusepass_trimul_pack, grid, *args, *sizes, leads, self.config, num_warps=warps)
@@ -127,7 +128,7 @@ class _Forward(Call):
 
     def _out_proj_in_bands(self, t: Buffer, out: Buffer) -> None:
         """Computes the gate's logits and the result for a quarter of the pairs at a time."""
-        step = config.round_up(self.area // 4, config.PITCH_STEP**2)
+        step = round_up(self.area // 4, config.PITCH_STEP**2)
         logits = self.plan.empty([self.batch * self.config.gate_width * step], self.product_dtype)
         for first in range(0, self.area, step):
             band = Band(first, min(step, self.area - first))
@@ -157,7 +158,7 @@ class _Forward(Call):
         if not self.config.scaled:
             return
         keep, by_channel = self.keep()
-        pitch, early = config.round_up(self.n, config.PITCH_STEP), self.plan.hopper
+        pitch, early = round_up(self.n, config.PITCH_STEP), self.plan.hopper
         workspace = self.plan.empty([fallback.workspace_size(pitch, self.hidden)], torch.float32)
         inputs = (self.x, self.eps, t, self.out_eps, logits, keep, self.pairs("residual", self.dim))
         args = (*inputs, self.held["weights"], self.held["table"], workspace, out)

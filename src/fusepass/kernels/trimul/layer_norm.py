@@ -5,8 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fusepass.kernels.parts import split
 from fusepass.kernels.runtime.launch_plan import Buffer
-from fusepass.kernels.trimul.mma import NORMED, split
+from fusepass.kernels.trimul.mma import NORMED
 from fusepass.kernels.trimul.tiles import store_channels, token_pointers
 
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fusepass.kernels.trimul.config import Constant
+from fusepass.kernels.constants import Constant
+from fusepass.kernels.parts import add_product, load_parts, split
 from fusepass.kernels.trimul.logits import gates_of
-from fusepass.kernels.trimul.mma import add_product, load_parts, output_weights, split
+from fusepass.kernels.trimul.mma import output_weights
 from fusepass.kernels.trimul.out_proj import load_logits, load_t
 from fusepass.kernels.trimul.tiles import load_channels, load_planes, locate, store_channels, store_planes
 

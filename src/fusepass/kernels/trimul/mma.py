@@ -17,20 +17,6 @@ TOP = tl.constexpr(32768.0)  # where a bounded fp16 operand's bound is placed
 NORMED = tl.constexpr(1024.0)  # what a normalised value, at most √1024, is multiplied by in fp16
 LOW_SCALE = tl.constexpr(2048.0)  # of the low part of a or b, which then underflows no sooner than the high part
 HIGH, LOW = tl.constexpr(0), tl.constexpr(1)  # an operand's parts
-_LARGEST_PART = tl.constexpr(2.0**124)
-
-
-@triton.jit
-def split(value, DTYPE: tl.constexpr, PARTS: tl.constexpr, CLAMP: tl.constexpr = False):
-    """A value as `PARTS` parts of this dtype, the largest first.
-
-    With `CLAMP` an inf goes to the last part, which multiplies only the other operand's first, and so gives no NaN.
-    """
-    parts = ()
-    for part in tl.static_range(tl.constexpr(PARTS - 1)):
-        parts += ((tl.clamp(value.to(tl.float32), -_LARGEST_PART, _LARGEST_PART) if CLAMP else value).to(DTYPE),)
-        value -= parts[part].to(tl.float32)
-    return parts + (value.to(DTYPE),)
 
 
 @triton.jit
@@ -98,33 +84,6 @@ def product(weights, block, queue, normed, W: tl.constexpr, CFG: tl.constexpr):
 def scale_and_bias(table, rows, CFG: tl.constexpr):
     """What turns a `product` into the linear layer's value, or for a gate into its exponent."""
     return tl.load(table + rows), tl.load(table + CFG.bias_at + rows)
-
-
-@triton.jit
-def load_parts(pointers, part_stride, inside, PARTS: tl.constexpr):
-    parts = ()
-    for part in tl.static_range(tl.constexpr(PARTS)):
-        parts += (tl.load(pointers + part * part_stride, inside, 0.0),)
-    return parts
-
-
-@triton.jit
-def add_product(total, left, right, PARTS: tl.constexpr):
-    """total + left · right, in the backward. `left` is split here, and `right` is a tuple of at most `PARTS` parts.
-
-    Nothing bounds a gradient, so it cannot be scaled into fp16. bf16 has fp32's range: two bf16 parts exceed TF32's
-    accuracy, and three give fp32's.
-    """
-    parts = split(left, right[0].dtype, PARTS, CLAMP=True)
-    partial = tl.zeros_like(total) if PARTS == 3 else total  # tensor cores truncate what they add to a large sum
-    for order in tl.static_range(tl.constexpr(PARTS - 1), -1, -1):
-        for theirs in tl.static_range(tl.constexpr(len(right))):
-            if theirs <= order:
-                partial = tl.dot(parts[order - theirs], right[theirs], partial)
-    if PARTS == 2:
-        # Using the sum makes Triton wait for it. Before 3.8, a loop's next step would overwrite the parts still in use.
-        partial = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [partial], tl.float32, True, 1)
-    return total + partial if PARTS == 3 else partial
 
 
 @triton.jit

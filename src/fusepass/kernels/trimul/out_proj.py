@@ -7,6 +7,7 @@ contiguous [B, N, N, C]. `Config.gate_from` says where the logits g come from.
 import triton
 import triton.language as tl
 
+from fusepass.kernels.parts import split
 from fusepass.kernels.sigmoid import sigmoid_of_exponent
 from fusepass.kernels.trimul.layer_norm import (
     Normed,
@@ -19,7 +20,7 @@ from fusepass.kernels.trimul.layer_norm import (
     with_affine,
 )
 from fusepass.kernels.trimul.logits import gates_of
-from fusepass.kernels.trimul.mma import ROWS, TOP, fetch_ahead, output_weights, product, scale_and_bias, split
+from fusepass.kernels.trimul.mma import ROWS, TOP, fetch_ahead, output_weights, product, scale_and_bias
 from fusepass.kernels.trimul.pack import TINY
 from fusepass.kernels.trimul.range_checks import (
     REDO,

@@ -11,10 +11,12 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
+from fusepass.kernels.constants import round_up
+from fusepass.kernels.parts import split
 from fusepass.kernels.runtime.launch_plan import Buffer
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 from fusepass.kernels.trimul import config
-from fusepass.kernels.trimul.mma import BIAS_COLUMNS, NORMED, TOP, output_weights, packed_offset, split
+from fusepass.kernels.trimul.mma import BIAS_COLUMNS, NORMED, TOP, output_weights, packed_offset
 
 AMAX_PARTS = tl.constexpr(config.AMAX_PARTS)
 TINY = tl.constexpr(2.0**-100)  # stands for a zero amax, and leaves every scale a normal number
@@ -242,5 +244,5 @@ def fusepass_trimul_pack(
 
 def grid(places: int, widths: config.Config) -> tuple[int, int]:
     """The grid for masks of `places` elements. At 1024 channels, the layers too need AMAX_PARTS programs."""
-    layers = config.round_up(max(widths.dim.size, widths.hidden.size), config.ROWS) // widths.pack_channels
+    layers = round_up(max(widths.dim.size, widths.hidden.size), config.ROWS) // widths.pack_channels
     return max(layers, min(config.AMAX_PARTS, places // MASK_BLOCK.value)), 6

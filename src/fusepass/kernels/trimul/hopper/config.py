@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from fusepass.kernels.constants import Constant
 from fusepass.kernels.trimul.call import Call
-from fusepass.kernels.trimul.config import Constant
 from fusepass.kernels.trimul.tiles import Pairs
 
 IN_TOKENS, OUT_TOKENS = 128, 64  # in a tile of each kernel

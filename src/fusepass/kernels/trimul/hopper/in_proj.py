@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_wait
 
+from fusepass.kernels.parts import split
 from fusepass.kernels.runtime.triton_compat import async_load, barrier, reinterpret
 from fusepass.kernels.sigmoid import sigmoid_of_exponent
 from fusepass.kernels.trimul.hopper import config
@@ -39,7 +40,7 @@ from fusepass.kernels.trimul.hopper.layouts import (
 )
 from fusepass.kernels.trimul.in_proj import publish_unscale
 from fusepass.kernels.trimul.logits import encode_exponents
-from fusepass.kernels.trimul.mma import ROWS, scale_and_bias, split, split_side
+from fusepass.kernels.trimul.mma import ROWS, scale_and_bias, split_side
 from fusepass.kernels.trimul.pack import AMAX_PARTS
 from fusepass.kernels.trimul.range_checks import check_norm
 from fusepass.kernels.trimul.tiles import locate_some, token_pointers
