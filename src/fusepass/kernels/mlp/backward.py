@@ -1,0 +1,220 @@
+"""The backward of mlp and of projections, from x and the packed parameters. z and the hidden channels are recomputed.
+
+One kernel goes from the results' gradients to x's. It leaves each layer's input and its result's gradient in a
+workspace, from which `wgrad` sums the parameters' gradients. An mlp's workspace is many times as large as x, so it
+holds one piece of the tokens at a time. All sums are in a fixed order.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fusepass.kernels.constants import round_up
+from fusepass.kernels.mlp import config
+from fusepass.kernels.mlp.activation import activated, through_activation
+from fusepass.kernels.mlp.layers import (
+    as_operand,
+    down_rows,
+    kept,
+    layer_rows,
+    linear,
+    times_transposed,
+    without_padding,
+)
+from fusepass.kernels.mlp.norm import load_normed, norm_backward
+from fusepass.kernels.mlp.spec import BackwardSpec
+from fusepass.kernels.mlp.tokens import Tokens, as_tokens, load_tile, store_parts, store_rows
+from fusepass.kernels.parts import add_product
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
+from fusepass.kernels.wgrad import LayerSums, Total, add_up, matrix_at, tile_sums
+
+_STEP = tl.constexpr(config.STEP)
+
+
+class Workspace(NamedTuple):
+    """What the parameters' gradients need of one piece of the tokens. Each is None if none of those is wanted."""
+
+    z: Buffer | None
+    d_layers: Buffer | None  # du, then dv
+    h: Buffer | None
+    d_update: Buffer | None  # also None where it is dy
+
+
+@triton.jit(do_not_specialize=["start", "end"])
+def fusepass_mlp_bwd(
+    x, eps, value, keep, dy, weights, table, dx, d_value, sums, workspace, start, end,
+    ADDS_DY: tl.constexpr, TOKENS: tl.constexpr, CHUNK: tl.constexpr, CFG: tl.constexpr,
+):  # fmt: skip
+    """Takes the tokens from `start` to `end`, which are the workspace's rows."""
+    H: tl.constexpr = CFG.padded_hidden
+    rows = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    tokens, channels, outputs = start + rows, tl.arange(0, CFG.padded), tl.arange(0, CFG.padded_out)
+    valid = tokens < end
+    z = as_operand(load_normed(x, tokens, valid, eps, table, CFG), weights, CFG)
+    if workspace.z is not None:
+        store_parts(workspace.z, rows, valid, channels, z, CFG.padded)
+    d_update = kept(
+        load_tile(dy, tokens, valid, outputs, CFG.out, CFG.padded_out), keep, tokens, valid, table, outputs, CFG
+    )
+    if workspace.d_update is not None:
+        store_rows(workspace.d_update, rows, valid, outputs, d_update, CFG.padded_out, CFG.padded_out)
+    d_update = as_operand(d_update, weights, CFG)
+
+    dz = tl.zeros((TOKENS, tl.constexpr(CFG.padded)), tl.float32)
+    for first in range(0, H, CHUNK):
+        hidden = first + tl.arange(0, CHUNK)
+        up = layer_rows(weights, hidden, CFG)
+        u, v = linear(z, up, table, hidden, CFG), 1.0
+        if CFG.value == "layer":
+            second = layer_rows(weights, H + hidden, CFG)
+            v = linear(z, second, table, H + hidden, CFG)
+        elif CFG.value == "tensor":
+            v = load_tile(value, tokens, valid, hidden, CFG.hidden, H)
+        dh = times_transposed(d_update, down_rows(weights, hidden, CFG))
+        opened, slope = activated(u, CFG)
+        du = without_padding(through_activation(dh * v, slope, CFG), hidden, CFG)
+        dv = without_padding(dh * opened, hidden, CFG)
+        if workspace.h is not None:
+            store_parts(workspace.h, rows, valid, hidden, as_operand(opened * v, weights, CFG), H)
+        if workspace.d_layers is not None:
+            store_rows(workspace.d_layers, rows, valid, hidden, du, CFG.rows, CFG.rows)
+            if CFG.value == "layer":
+                store_rows(workspace.d_layers, rows, valid, H + hidden, dv, CFG.rows, CFG.rows)
+        if d_value is not None:
+            store_rows(d_value, tokens, valid, hidden, dv, CFG.hidden, H)
+        dz = add_product(dz, du, up, CFG.parts)
+        if CFG.value == "layer":
+            dz = add_product(dz, dv, second, CFG.parts)
+    tile = start // TOKENS + tl.program_id(0)
+    norm_backward(dz, x, dy if ADDS_DY else None, tokens, valid, eps, table, dx, sums, tile, CFG)
+
+
+@triton.jit(do_not_specialize=["count"])
+def fusepass_projections_bwd(
+    x, eps, gradients, weights, table, dx, sums, z, count,
+    HEIGHTS: tl.constexpr, TOKENS: tl.constexpr, CHUNK: tl.constexpr, CFG: tl.constexpr,
+):  # fmt: skip
+    """The `gradients` are contiguous, and `HEIGHTS` wide."""
+    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    valid = tokens < count
+    dz = tl.zeros((TOKENS, tl.constexpr(CFG.padded)), tl.float32)
+    for first in range(0, CFG.rows, CHUNK):
+        gradient, height, start = matrix_at(gradients, first, HEIGHTS, _STEP)
+        rows = first + tl.arange(0, CHUNK)
+        pointers = gradient + tokens.to(tl.int64)[:, None] * height + (rows - start)[None, :]
+        values = tl.load(pointers, valid[:, None] & (rows - start < height)[None, :], 0.0)
+        dz = add_product(dz, values, layer_rows(weights, rows, CFG), CFG.parts)
+    if z is not None:
+        parts = as_operand(load_normed(x, tokens, valid, eps, table, CFG), weights, CFG)
+        store_parts(z, tokens, valid, tl.arange(0, CFG.padded), parts, CFG.padded)
+    norm_backward(dz, x, None, tokens, valid, eps, table, dx, sums, tl.program_id(0), CFG)
+
+
+@planned
+def backward(plan: LaunchPlan, buffers: list[Buffer], spec: BackwardSpec, eps: float) -> list[Buffer]:
+    """Gives the `gradient_kinds`."""
+    call = _Backward(plan, buffers, spec, eps)
+    if spec.out:
+        call.mlp()
+    else:
+        call.projections()
+    add_up(plan, {call.results[name]: total for name, total in call.totals.items()})
+    return list(call.results.values())
+
+
+class _Backward:
+    """One call of a backward op."""
+
+    def __init__(self, plan: LaunchPlan, buffers: list[Buffer], spec: BackwardSpec, eps: float) -> None:
+        self.plan, self.spec, self.eps, self.config = plan, spec, eps, config.Config(spec)
+        self.given, self.incoming = dict(zip(spec.given, buffers, strict=False)), buffers[len(spec.given) :]
+        self.x, self.leading = as_tokens(self.given["x"]), self.given["x"].shape[:-1]
+        self.count, self.packed = math.prod(self.leading), (self.given["weights"], self.given["table"])
+        self.results = {name: plan.empty(*kind) for name, kind in config.gradient_kinds(spec, self.leading).items()}
+        self.totals: dict[str, Total] = {}  # where each parameter's partial sums lie
+        self.layers = [layer.name for layer in spec.layers]
+
+    def projections(self) -> None:
+        tile = config.projections_backward_tile(self.config, self.plan.capability)
+        gradients = tuple(map(self.plan.contiguous, self.incoming))
+        z = self._new_input(self.count, self.config.padded) if self._wanted(self.layers) else None
+        args = (self.x, self.eps, gradients, *self.packed, self.results.get("x"), self._norm_sums(tile), z, self.count)
+        constants = (tuple(gradient.shape[-1] for gradient in gradients), tile.tokens, tile.chunk, self.config)
+        grid = (triton.cdiv(self.count, tile.tokens),)
+        self.plan.launch(fusepass_projections_bwd, grid, *args, *constants, **tile.options)
+        if z:
+            self._layer_sums(self.layers, gradients, z, self.count).launch(self.count)
+
+    def mlp(self) -> None:
+        tile, (dy,) = config.backward_tile(self.config, self.plan.capability), self.incoming
+        piece = self._piece(tile.tokens)
+        workspace, wgrads = self._new_workspace(piece, dy), []
+        if workspace.z and workspace.d_layers:
+            starts = config.first_rows(self.spec)
+            wgrads.append((self._layer_sums(self.layers, [workspace.d_layers], workspace.z, piece, starts), False))
+        if workspace.h:
+            reads_dy = not workspace.d_update
+            wgrads.append((self._layer_sums(["down"], [workspace.d_update or dy], workspace.h, piece), reads_dy))
+
+        inputs = (self.x, self.eps, self._tokens("value", self.config.hidden), self._tokens("keep", self.spec.out))
+        results = (self.results.get("x"), self.results.get("value"), self._norm_sums(tile), workspace)
+        constants = (self.spec.adds_dy, tile.tokens, tile.chunk, self.config)
+        for start in range(0, self.count, piece):
+            count = min(piece, self.count - start)
+            args = (*inputs, as_tokens(dy), *self.packed, *results, start, start + count, *constants)
+            self.plan.launch(fusepass_mlp_bwd, (triton.cdiv(count, tile.tokens),), *args, **tile.options)
+            for sums, reads_dy in wgrads:
+                sums.launch(count, skipped=start * reads_dy)
+
+    def _piece(self, tile: int) -> int:
+        """The tokens that the workspace holds: whole tiles, and where there are several pieces, whole waves of them."""
+        width = self.config.rows + self.config.padded_hidden
+        allowed = max(
+            config.WORKSPACE * self.count * self.spec.dim, config.LEAST_WORKSPACE // self.spec.working.itemsize
+        )
+        pieces = triton.cdiv(self.count * width, allowed) if self._wanted([*self.layers, "down"]) else 1
+        return min(self.count, round_up(triton.cdiv(self.count, pieces), tile * max(1, self.plan.processors)))
+
+    def _new_workspace(self, tokens: int, dy: Buffer) -> Workspace:
+        z = d_layers = h = d_update = None
+        if self._wanted(self.layers):
+            z = self._new_input(tokens, self.config.padded)
+            d_layers = self.plan.empty([tokens, self.config.rows], self.spec.working)
+        if self._wanted(["down"]):
+            h = self._new_input(tokens, self.config.padded_hidden)
+            is_changed = "keep" in self.given or self.config.has_scale or dy.meta.dtype != self.spec.working
+            if is_changed or not dy.meta.is_contiguous():
+                d_update = self.plan.empty([tokens, self.config.padded_out], self.spec.working)
+        return Workspace(z, d_layers, h, d_update)
+
+    def _new_input(self, tokens: int, width: int) -> Buffer:
+        return self.plan.empty([tokens, self.config.parts * width], config.operand_dtype(self.spec))
+
+    def _tokens(self, name: str, width: int) -> Tokens | None:
+        return as_tokens(self.given[name], [*self.leading, width]) if name in self.given else None
+
+    def _wanted(self, layers: list[str]) -> list[str]:
+        """Those parameters of these layers that need a gradient."""
+        return [name for layer in layers for name in (f"{layer}_weight", f"{layer}_bias") if name in self.results]
+
+    def _norm_sums(self, tile: config.Tile) -> Buffer | None:
+        """Allocates the tiles' sums for the norm's parameters, if they need a gradient."""
+        if not (wanted := self._wanted(["norm"])):
+            return None
+        sums = self.plan.empty([triton.cdiv(self.count, tile.tokens), 2, self.config.padded], torch.float32)
+        self.totals |= {name: tile_sums(sums, name == "norm_bias", self.spec.dim) for name in wanted}
+        return sums
+
+    def _layer_sums(
+        self, layers: list[str], gradients: Sequence[Buffer], inputs: Buffer, tokens: int, starts: Sequence[int] = ()
+    ) -> LayerSums:
+        """Allocates these layers' partial sums. Each has one of the `gradients`, or else its rows begin at `starts`."""
+        biases = any(name.endswith("bias") for name in self._wanted(layers))
+        sums = LayerSums(self.plan, gradients, inputs, self.config.parts, biases, tokens)
+        for layer, start in zip(layers, starts or sums.starts, strict=False):
+            self.totals |= {name: sums.total(start, self.results[name].shape) for name in self._wanted([layer])}
+        return sums

@@ -1,0 +1,126 @@
+"""Launch parameters: the kernels' compile-time `Config`, their tiles, and the shapes of what they allocate.
+
+No tile depends on the number of tokens. The ops' fakes read this file, so it needs no Triton.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fusepass.kernels.constants import Constant, Kind, round_up
+from fusepass.kernels.mlp.spec import BackwardSpec, Spec
+
+STEP = 64  # each layer's rows are padded to a multiple of this, which every chunk divides
+WORKSPACE = 5  # the backward's hidden tensors take at most this many times x's elements,
+LEAST_WORKSPACE = 64 << 20  # or this many bytes
+
+
+def _block(size: int) -> int:
+    """The power of two that covers a width, and is wide enough for the tensor cores."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def first_rows(spec: Spec) -> list[int]:
+    """Where each layer starts among the packed rows, and where the last one ends."""
+    return list(itertools.accumulate((round_up(layer.height, STEP) for layer in spec.layers), initial=0))
+
+
+class Config(Constant):
+    """The compile-time constants that the kernels share, as `CFG`.
+
+    The packed weights hold the layers' rows as [rows, padded], and then Wdᵀ as [padded_hidden, padded_out], once for
+    each part. The fp32 table holds the vectors.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self.norm, self.activation = spec.norm, spec.activation
+        self.parts = 1 if spec.working != torch.float32 else 3 if spec.precision == "highest" else 2
+        self.dim, self.padded = spec.dim, _block(spec.dim)
+        self.rows = first_rows(spec)[-1]
+        self.biases = any(f"{layer.name}_bias" in spec.names for layer in spec.layers)
+
+        self.value = "layer" if "value_weight" in spec.names else "tensor" if "value" in spec.names else "none"
+        self.hidden = spec.layers[0].height if spec.out else 0
+        self.padded_hidden = round_up(self.hidden, STEP)
+        self.out, self.padded_out = spec.out, _block(spec.out)
+        self.has_down_bias, self.has_scale = "down_bias" in spec.names, "scale" in spec.names
+        self.keeps_tokens = spec.keeps_tokens
+        self.down_at = self.rows * self.padded
+        self.part_size = self.down_at + self.padded_hidden * self.padded_out
+
+        # The table opens with the norm's weight and its bias.
+        self.biases_at = 2 * self.padded  # one for each packed row
+        self.down_bias_at = self.biases_at + self.rows
+        self.scale_at = self.down_bias_at + self.padded_out
+
+
+def operand_dtype(spec: Spec) -> torch.dtype:
+    """The dtype of the parts that the tensor cores multiply."""
+    return torch.float16 if spec.working == torch.float16 else torch.bfloat16
+
+
+def packed_kinds(spec: Spec) -> list[Kind]:
+    """The packed weights and the table."""
+    config = Config(spec)
+    weights = (config.parts * config.part_size,), operand_dtype(spec)
+    return [weights, ((config.scale_at + config.padded_out,), torch.float32)]
+
+
+def result_layouts(spec: Spec, leading: Sequence[Any]) -> list[tuple[tuple[Any, ...], list[int]]]:
+    """Each result's shape, and its axes' order in memory."""
+    axes, last = list(range(len(leading))), len(leading)
+    if spec.out:
+        return [((*leading, spec.out), [*axes, last])]
+    return [((*leading, layer.height), [last, *axes] if layer.is_narrow else [*axes, last]) for layer in spec.layers]
+
+
+def gradient_kinds(spec: BackwardSpec, leading: Sequence[Any]) -> dict[str, Kind]:
+    """What the backward gives."""
+    hidden = spec.layers[0].height
+    shapes = {"x": (*leading, spec.dim), "value": (*leading, hidden), "norm_weight": (spec.dim,)}
+    shapes |= {"norm_bias": (spec.dim,), "down_weight": (spec.out, hidden), "down_bias": (spec.out,)}
+    for name, height in spec.layers:
+        shapes |= {f"{name}_weight": (height, spec.dim), f"{name}_bias": (height,)}
+    return {name: (shapes[name], dtype) for name, dtype in spec.wanted}
+
+
+class Tile(NamedTuple):
+    """The tokens of one program, the packed rows that it takes at a time, and its launch options."""
+
+    tokens: int
+    chunk: int
+    warps: int
+    stages: int
+    registers: int | None = None
+
+    @property
+    def options(self) -> dict[str, int | None]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+
+
+def _tile(config: Config, capability: int, tuned: Tile) -> Tile:
+    """The `tuned` tile where it fits: on sm_90, for half precision and up to 128 channels. Otherwise a smaller one."""
+    load = max(config.padded, config.padded_out) * config.parts
+    if capability != 90:
+        return Tile(64, 32, 4, 2) if load <= 128 else Tile(32, 16, 4, 2 if load <= 256 else 1)
+    if load <= 128 and config.parts == 1:
+        return tuned
+    return Tile(64, 32, 4, 2) if load <= 384 else Tile(64, 16, 8, 1)
+
+
+def forward_tile(config: Config, capability: int) -> Tile:
+    return _tile(config, capability, Tile(128, 32, 8, 3, 128) if config.value == "tensor" else Tile(128, 64, 8, 3))
+
+
+def backward_tile(config: Config, capability: int) -> Tile:
+    return _tile(config, capability, Tile(128, 32, 8, 3))
+
+
+def projections_tile(config: Config, capability: int) -> Tile:
+    return _tile(config, capability, Tile(128, 64, 8, 2, 128))
+
+
+def projections_backward_tile(config: Config, capability: int) -> Tile:
+    return _tile(config, capability, Tile(64, 64, 4, 3))

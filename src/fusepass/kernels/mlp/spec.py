@@ -1,0 +1,54 @@
+"""What one call of mlp or projections computes, apart from its tensors. The ops and the kernels share it.
+
+Operands go by name. x comes first, and any of the others may be absent but for the layers' weights:
+
+    both           x, norm_weight, norm_bias, and LAYER_weight and LAYER_bias for each of the `layers`
+    mlp            its layers are up, and perhaps value; then value, down_weight, down_bias, scale, keep, residual
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+WIDEST = 256  # of x and of an mlp's result: a token's channels are all in registers
+MOST_TOKENS = 2**31 - 1024  # a token's number has 32 bits, up to the end of the last tile
+NORMS = ("layer", "rms", "none")
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid")
+
+
+class Layer(NamedTuple):
+    """A linear layer that reads the norm."""
+
+    name: str
+    height: int  # the channels of its result
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether a projection stores it channel by channel, as attention reads a pair bias."""
+        return self.height < 16
+
+
+@dataclass(frozen=True, eq=False)  # `decode` makes each once, and hashing it is on every call's path
+class Spec:
+    """The operands' names, the widths, the dtypes, and the variant of the formula."""
+
+    names: tuple[str, ...]
+    dim: int  # x's channels
+    layers: tuple[Layer, ...]
+    norm: str
+    working: torch.dtype  # of the matrix products
+    precision: str | None  # of fp32 products; None follows torch's setting
+    dtype: torch.dtype  # of the results
+    activation: str = "none"  # for projections
+    out: int = 0  # the channels of an mlp's result
+    keeps_tokens: bool = False  # `keep` has one number for all of a token's channels
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BackwardSpec(Spec):
+    """The backward's call."""
+
+    given: tuple[str, ...]  # its tensors, x first. The results' gradients follow them
+    wanted: tuple[tuple[str, torch.dtype], ...]  # the operands that need a gradient, with their dtypes
+    adds_dy: bool  # the residual is x, so x's gradient includes the result's

@@ -1,0 +1,121 @@
+"""The ops behind `fusepass.ops.mlp` and the mlp pattern. Attention's gate and output projection are an mlp too.
+
+The spec names their tensors. `keep` gets no gradient.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusepass._torch import autograd
+from fusepass._torch.precision import torch_precision
+from fusepass.kernels.codec import changed, decode, encode
+from fusepass.kernels.mlp.config import gradient_kinds, packed_kinds, result_layouts
+from fusepass.kernels.mlp.spec import MOST_TOKENS, BackwardSpec, Layer, Spec
+from fusepass.ops._library import define_op, viewed_inputs
+
+
+def call(operands: Mapping[str, Any], *, eps: float = 0.0, **fields: Any) -> Any:
+    """Calls the op with the spec's `fields`. `operands` start with x, and may be None."""
+    given = {name: operand for name, operand in operands.items() if operand is not None}
+    if "scale" in given and given["scale"].requires_grad and torch.is_grad_enabled():
+        # Its gradient needs the update, which the kernels do not keep.
+        factors, residual = (
+            [given.pop(name) for name in ("scale", "keep") if name in given],
+            given.pop("residual", None),
+        )
+        update = functools.reduce(torch.mul, factors, call(given, eps=eps, **fields | {"dtype": fields["working"]}))
+        return (update if residual is None else update + residual).to(fields["dtype"]).contiguous()
+    out, hidden = given["down_weight"].shape
+    layers = tuple([Layer(name, hidden) for name in ("up", "value") if f"{name}_weight" in given])
+    keeps_tokens = "keep" in given and (given["keep"].ndim == 0 or bool(given["keep"].shape[-1] == 1))
+    spec = Spec(tuple(given), given["x"].shape[-1], layers, out=out, keeps_tokens=keeps_tokens, **fields)
+    return _MLP(list(given.values()), encode(spec), eps)[0]
+
+
+def _settled(encoded: str) -> Spec:
+    """The spec, with the precision that torch is set to now if it names none."""
+    spec = decode(Spec, encoded)
+    return changed(spec, precision=torch_precision()) if spec.working == torch.float32 and not spec.precision else spec
+
+
+def _run(operands: list[Tensor], encoded: str, eps: float, saves: bool = False) -> list[Tensor]:
+    """Launches the forward. If it `saves`, the packed parameters follow the results."""
+    from fusepass.kernels.mlp.forward import forward
+
+    spec = _settled(encoded)
+    tokens = operands[0].numel() // spec.dim
+    if tokens > MOST_TOKENS:
+        raise ValueError(f"mlp takes up to {MOST_TOKENS} tokens, not {tokens}: split the batch")
+    return forward(operands, spec, eps, saves) if tokens else _fake(operands, encoded, eps, saves)
+
+
+def _fake(operands: list[Tensor], encoded: str, eps: float, saves: bool = False) -> list[Tensor]:
+    x, spec = operands[0], decode(Spec, encoded)
+    layouts = result_layouts(spec, x.shape[:-1])
+    results = [torch.empty_permuted(shape, order, dtype=spec.dtype, device=x.device) for shape, order in layouts]
+    return results + [x.new_empty(shape, dtype=dtype) for shape, dtype in packed_kinds(spec) if saves]
+
+
+def _run_backward(tensors: list[Tensor], encoded: str, eps: float, unread: Any) -> list[Tensor]:
+    from fusepass.kernels.mlp.backward import backward
+
+    if tensors[0].numel() == 0:
+        return [gradient.zero_() for gradient in _fake_backward(tensors, encoded, eps, unread)]
+    return backward(tensors, decode(BackwardSpec, encoded), eps)
+
+
+def _fake_backward(tensors: list[Tensor], encoded: str, eps: float, unread: Any) -> list[Tensor]:
+    kinds = gradient_kinds(decode(BackwardSpec, encoded), tensors[0].shape[:-1])
+    return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in kinds.values()]
+
+
+@functools.lru_cache(maxsize=1024)
+def _encoded_for_training(spec: Spec, wanted: tuple[tuple[str, torch.dtype], ...], adds_dy: bool) -> tuple[str, str]:
+    """The forward's spec and the backward's, which must agree on the precision."""
+    given = ("x", "weights", "table", *(name for name in ("value", "keep") if name in spec.names))
+    return encode(spec), encode(BackwardSpec(**vars(spec), given=given, wanted=wanted, adds_dy=adds_dy))
+
+
+def define_ops(name: str) -> Callable[..., Sequence[Tensor]]:
+    """Defines the differentiable op of this name and the two that it calls in training, and gives the first."""
+
+    def forward(ctx: Any, operands: list[Tensor], encoded: str, eps: float) -> tuple[Tensor, ...]:
+        spec = _settled(encoded)
+        named = dict(zip(spec.names, operands, strict=True))
+        needed = (name for name, needs in zip(named, ctx.needs, strict=True) if needs)
+        wanted = tuple((name, named[name].dtype) for name in needed if name not in ("keep", "residual"))
+        adds_dy = named.get("residual") is operands[0] and ctx.needs[0]
+        encoded, ctx.encoded = _encoded_for_training(spec, wanted, adds_dy)
+        *results, named["weights"], named["table"] = forward_op(operands, encoded, eps)
+        if wanted:
+            ctx.save_for_backward(*map(named.__getitem__, decode(BackwardSpec, ctx.encoded).given))
+        return tuple(results)
+
+    def backward(ctx: Any, *incoming: Tensor) -> list[Tensor | None]:
+        spec, saved = decode(BackwardSpec, ctx.encoded), ctx.saved_tensors
+        gradients = {"residual": autograd.no_gradient(incoming[0]) if spec.adds_dy else incoming[0]}
+        if spec.wanted:
+            tensors = [*saved, *(incoming if spec.out else map(_in_whole_vectors, incoming))]
+            results = backward_op(tensors, ctx.encoded, ctx.settings[1], viewed_inputs(saved))
+            gradients.update(zip(dict(spec.wanted), results, strict=True))
+        return [gradients.get(name) for name in spec.names]
+
+    arguments = "Tensor[] operands, str spec, float eps"
+    run_saving, fake_saving = functools.partial(_run, saves=True), functools.partial(_fake, saves=True)
+    forward_op = define_op(f"{name}_forward({arguments}) -> Tensor[]", run_saving, fake_saving)
+    backward_op = define_op(f"{name}_backward({arguments}, Tensor[] unread) -> Tensor[]", _run_backward, _fake_backward)
+    return define_op(f"{name}({arguments}) -> Tensor[]", _run, _fake, forward, backward)
+
+
+def _in_whole_vectors(gradient: Tensor) -> Tensor:
+    """A projection's gradient, contiguous and with its channels padded to 16. Inductor fuses this into its maker."""
+    padding = -gradient.shape[-1] % 16
+    return (F.pad(gradient, (0, padding)) if padding else gradient).contiguous()
+
+
+_MLP = define_ops("mlp")

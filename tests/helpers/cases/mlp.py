@@ -1,0 +1,49 @@
+"""The calls and launch descriptions of mlp and projections, for the tests that all kernels share."""
+
+import itertools
+from functools import partial
+
+from fusepass.kernels.mlp import config
+from fusepass.kernels.mlp.spec import WIDEST
+from fusepass.ops import _mlp, _projections
+from helpers.cases import ARITHMETICS, by_constants, learned, picked, with_and_without_gradients
+from helpers.mlp import BIASES, GATE, SWIGLU, mlp, projections
+from helpers.support import BF16, FP16, FP32
+
+IN_PIECES = [(config, "LEAST_WORKSPACE", 0), (config, "WORKSPACE", 3)]
+
+SCENARIOS = [
+    mlp("with SwiGLU", BF16, (3, 47), (40, 100, 40), "silu", SWIGLU, to_x=True),
+    mlp("in pieces", FP32, (2, 3, 23), (20, 45, 9), "gelu", f"{BIASES} norm_weight keep", "rms", rules=IN_PIECES),
+    mlp("as a gate", FP16, (5, 7), (24, 70, 30), "sigmoid", f"{GATE} {BIASES} scale keep residual"),
+    projections("in bf16", BF16, (3, 47), 40, (70, 4, 32)),
+]
+
+
+def mlp_calls():
+    for (dtype, precision), dim in itertools.product(ARITHMETICS.values(), (128, 8, 32, 64, 96, WIDEST)):
+        form = {"working": dtype, "precision": precision, "norm": "layer"}
+        new = partial(learned, dtype=dtype)
+        x, vector, weight = new(4, 1000, dim), new(dim), new(4 * dim, dim)
+        layers = {"x": x, "norm_weight": vector, "up_weight": weight, "up_bias": new(4 * dim), "residual": x}
+        layers["down_weight"] = new(dim, 4 * dim)
+        for more in ({"value_weight": weight}, {"value": new(4, 1000, 4 * dim), "keep": x.detach()}, {}):
+            call = partial(_mlp.call, layers | more, dtype=dtype, activation="silu", **form)
+            with_and_without_gradients(call, x)
+        call = partial(_projections.call, x, vector, None, [(weight, None), (new(4, dim), new(4))], **form)
+        with_and_without_gradients(lambda call=call: call()[0], x)
+
+
+SWEEPS = {"mlp": mlp_calls}
+
+
+def _described(launch):
+    shared = launch.CFG
+    demand = shared.padded + shared.padded_out, shared.value == "layer", shared.value == "tensor"
+    return picked(launch, "TOKENS", "CHUNK") | picked(shared, "parts"), demand
+
+
+DESCRIPTIONS = {
+    "fusepass_mlp_pack": by_constants,
+    **{f"fusepass_{op}_{way}": _described for op in ("mlp", "projections") for way in ("fwd", "bwd")},
+}
