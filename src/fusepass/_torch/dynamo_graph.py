@@ -1,6 +1,7 @@
 """The graphs that Dynamo hands over: the names of their special calls, and their example values."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,6 +38,24 @@ def example_value(node: torch.fx.Node) -> Any:
 
 def set_example_value(node: torch.fx.Node, value: Any) -> None:
     node.meta["example_value"] = value
+
+
+def run_node(node: torch.fx.Node, result_of: Callable[[torch.fx.Node], Any]) -> Any:
+    """Calls a node's target, with `result_of` each of its input nodes."""
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), result_of)
+    return (getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target)(*args, **kwargs)
+
+
+def evaluated(node: torch.fx.Node) -> Any:
+    """The example value of a node that we have made, which is worked out on first use."""
+    if example_value(node) is None:
+        set_example_value(node, run_node(node, evaluated))
+    return example_value(node)
+
+
+def example_of(tensor: Any) -> torch.Tensor:
+    """The fake tensor behind a proxy, as a fusion's function gets it. A tensor stands for itself."""
+    return evaluated(tensor.node) if isinstance(tensor, torch.fx.Proxy) else tensor
 
 
 def is_aten_call(node: torch.fx.Node, name: str) -> bool:

@@ -26,12 +26,6 @@ def _blank(value: Value) -> torch.Tensor:
     return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=value.device)
 
 
-def _run_node(node: fx.Node, result_of: Callable[[fx.Node], Any]) -> Any:
-    """Calls a node's target, with `result_of` each of its input nodes."""
-    args, kwargs = fx.map_arg((node.args, node.kwargs), result_of)
-    return (getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target)(*args, **kwargs)
-
-
 class Replacement:
     """The graph that is to take a match's place. Dynamo's graph is not touched until `edit.py` copies this into it.
 
@@ -65,8 +59,7 @@ class Replacement:
     def evaluate(self, node: fx.Node) -> Any:
         """The fake result of `node`. It is also left on each node, where inductor's passes expect one."""
         for step in self.graph.nodes:
-            if dynamo_graph.example_value(step) is None:
-                dynamo_graph.set_example_value(step, _run_node(step, dynamo_graph.example_value))
+            dynamo_graph.evaluated(step)
         return dynamo_graph.example_value(node)
 
     def saved_values(self) -> set[Value]:
@@ -76,7 +69,7 @@ class Replacement:
         with torch.inference_mode(False), torch.enable_grad(), autograd.watching_saved_tensors() as saved:
             results |= {node: _blank(value).requires_grad_(value.requires_grad) for node, value in given.items()}
             for node in (node for node in self.graph.nodes if node not in self.sources):
-                results[node] = None if node.target == "copy_" else _run_node(node, results.__getitem__)
+                results[node] = None if node.target == "copy_" else dynamo_graph.run_node(node, results.__getitem__)
             storages = set(map(fake_tensor.storage_key, saved))
         if not self.target:
             given |= {node: root.value for node, root in zip(self.results, self._fusion.roots, strict=True)}
