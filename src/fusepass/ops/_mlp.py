@@ -4,6 +4,7 @@ The spec names their tensors. `keep` gets no gradient.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusepass._torch import autograd
+from fusepass._torch import autograd, symbolic
+from fusepass._torch.dynamo_graph import example_of
 from fusepass._torch.precision import torch_precision
 from fusepass.kernels.codec import changed, decode, encode
 from fusepass.kernels.mlp.config import gradient_kinds, packed_kinds, result_layouts
@@ -22,7 +24,7 @@ from fusepass.ops._library import define_op, viewed_inputs
 def call(operands: Mapping[str, Any], *, eps: float = 0.0, **fields: Any) -> Any:
     """Calls the op with the spec's `fields`. `operands` start with x, and may be None."""
     given = {name: operand for name, operand in operands.items() if operand is not None}
-    if "scale" in given and given["scale"].requires_grad and torch.is_grad_enabled():
+    if "scale" in given and example_of(given["scale"]).requires_grad and torch.is_grad_enabled():
         # Its gradient needs the update, which the kernels do not keep.
         factors, residual = (
             [given.pop(name) for name in ("scale", "keep") if name in given],
@@ -30,11 +32,17 @@ def call(operands: Mapping[str, Any], *, eps: float = 0.0, **fields: Any) -> Any
         )
         update = functools.reduce(torch.mul, factors, call(given, eps=eps, **fields | {"dtype": fields["working"]}))
         return (update if residual is None else update + residual).to(fields["dtype"]).contiguous()
-    out, hidden = given["down_weight"].shape
+    out, hidden = (width(given["down_weight"], axis) for axis in (0, 1))
     layers = tuple([Layer(name, hidden) for name in ("up", "value") if f"{name}_weight" in given])
-    keeps_tokens = "keep" in given and (given["keep"].ndim == 0 or bool(given["keep"].shape[-1] == 1))
-    spec = Spec(tuple(given), given["x"].shape[-1], layers, out=out, keeps_tokens=keeps_tokens, **fields)
+    keeps_tokens = "keep" in given and (example_of(given["keep"]).ndim == 0 or width(given["keep"], -1) == 1)
+    spec = Spec(tuple(given), width(given["x"], -1), layers, out=out, keeps_tokens=keeps_tokens, **fields)
     return _MLP(list(given.values()), encode(spec), eps)[0]
+
+
+def width(tensor: Any, axis: int) -> int:
+    """A size as a plain number. A pattern, which passes proxies, guards it only once its match is taken."""
+    size = example_of(tensor).shape[axis]
+    return operator.index(size) if isinstance(tensor, Tensor) else symbolic.hint(size)
 
 
 def _settled(encoded: str) -> Spec:

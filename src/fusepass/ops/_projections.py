@@ -5,7 +5,7 @@ from typing import Any
 
 from fusepass.kernels.codec import encode
 from fusepass.kernels.mlp.spec import Layer, Spec
-from fusepass.ops._mlp import define_ops
+from fusepass.ops._mlp import define_ops, width
 
 _PROJECTIONS = define_ops("projections")
 
@@ -18,7 +18,7 @@ def call(
     for at, (weight, bias) in enumerate(layers):
         operands |= {f"{at}_weight": weight, f"{at}_bias": bias}
     given = {name: operand for name, operand in operands.items() if operand is not None}
-    heights = tuple([Layer(f"{at}", weight.shape[0]) for at, (weight, _) in enumerate(layers)])
-    spec = Spec(tuple(given), x.shape[-1], heights, dtype=fields["working"], **fields)
+    heights = tuple([Layer(f"{at}", width(weight, 0)) for at, (weight, _) in enumerate(layers)])
+    spec = Spec(tuple(given), width(x, -1), heights, dtype=fields["working"], **fields)
     results = _PROJECTIONS(list(given.values()), encode(spec), eps)
     return [results[at] for at in range(len(layers))]
