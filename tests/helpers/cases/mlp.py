@@ -39,7 +39,7 @@ SWEEPS = {"mlp": mlp_calls}
 
 def _described(launch):
     shared = launch.CFG
-    demand = shared.padded + shared.padded_out, shared.value == "layer", shared.value == "tensor"
+    demand = shared.padded + shared.padded_out, shared.v_from == "layer", shared.v_from == "tensor"
     return picked(launch, "TOKENS", "CHUNK") | picked(shared, "parts"), demand
 
 

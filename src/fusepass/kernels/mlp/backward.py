@@ -47,7 +47,7 @@ class Workspace(NamedTuple):
 @triton.jit(do_not_specialize=["start", "end"])
 def fusepass_mlp_bwd(
     x, eps, value, keep, dy, weights, table, dx, d_value, sums, workspace, start, end,
-    ADDS_DY: tl.constexpr, TOKENS: tl.constexpr, CHUNK: tl.constexpr, CFG: tl.constexpr,
+    ADDS_DY: tl.constexpr, CFG: tl.constexpr, TOKENS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """Takes the tokens from `start` to `end`, which are the workspace's rows."""
     H: tl.constexpr = CFG.padded_hidden
@@ -69,10 +69,10 @@ def fusepass_mlp_bwd(
         hidden = first + tl.arange(0, CHUNK)
         up = layer_rows(weights, hidden, CFG)
         u, v = linear(z, up, table, hidden, CFG), 1.0
-        if CFG.value == "layer":
+        if CFG.v_from == "layer":
             second = layer_rows(weights, H + hidden, CFG)
             v = linear(z, second, table, H + hidden, CFG)
-        elif CFG.value == "tensor":
+        elif CFG.v_from == "tensor":
             v = load_tile(value, tokens, valid, hidden, CFG.hidden, H)
         dh = times_transposed(d_update, down_rows(weights, hidden, CFG))
         opened, slope = activated(u, CFG)
@@ -82,12 +82,12 @@ def fusepass_mlp_bwd(
             store_parts(workspace.h, rows, valid, hidden, as_operand(opened * v, weights, CFG), H)
         if workspace.d_layers is not None:
             store_rows(workspace.d_layers, rows, valid, hidden, du, CFG.rows, CFG.rows)
-            if CFG.value == "layer":
+            if CFG.v_from == "layer":
                 store_rows(workspace.d_layers, rows, valid, H + hidden, dv, CFG.rows, CFG.rows)
         if d_value is not None:
             store_rows(d_value, tokens, valid, hidden, dv, CFG.hidden, H)
         dz = add_product(dz, du, up, CFG.parts)
-        if CFG.value == "layer":
+        if CFG.v_from == "layer":
             dz = add_product(dz, dv, second, CFG.parts)
     tile = start // TOKENS + tl.program_id(0)
     norm_backward(dz, x, dy if ADDS_DY else None, tokens, valid, eps, table, dx, sums, tile, CFG)
@@ -96,7 +96,7 @@ def fusepass_mlp_bwd(
 @triton.jit(do_not_specialize=["count"])
 def fusepass_projections_bwd(
     x, eps, gradients, weights, table, dx, sums, z, count,
-    HEIGHTS: tl.constexpr, TOKENS: tl.constexpr, CHUNK: tl.constexpr, CFG: tl.constexpr,
+    HEIGHTS: tl.constexpr, CFG: tl.constexpr, TOKENS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """The `gradients` are contiguous, and `HEIGHTS` wide."""
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
@@ -143,9 +143,8 @@ class _Backward:
         gradients = tuple(map(self.plan.contiguous, self.incoming))
         z = self._new_input(self.count, self.config.padded) if self._wanted(self.layers) else None
         args = (self.x, self.eps, gradients, *self.packed, self.results.get("x"), self._norm_sums(tile), z, self.count)
-        constants = (tuple(gradient.shape[-1] for gradient in gradients), tile.tokens, tile.chunk, self.config)
-        grid = (triton.cdiv(self.count, tile.tokens),)
-        self.plan.launch(fusepass_projections_bwd, grid, *args, *constants, **tile.options)
+        heights = tuple(gradient.shape[-1] for gradient in gradients)
+        tile.launch(self.plan, fusepass_projections_bwd, self.count, *args, heights, self.config)
         if z:
             self._layer_sums(self.layers, gradients, z, self.count).launch(self.count)
 
@@ -162,11 +161,10 @@ class _Backward:
 
         inputs = (self.x, self.eps, self._tokens("value", self.config.hidden), self._tokens("keep", self.spec.out))
         results = (self.results.get("x"), self.results.get("value"), self._norm_sums(tile), workspace)
-        constants = (self.spec.adds_dy, tile.tokens, tile.chunk, self.config)
         for start in range(0, self.count, piece):
             count = min(piece, self.count - start)
-            args = (*inputs, as_tokens(dy), *self.packed, *results, start, start + count, *constants)
-            self.plan.launch(fusepass_mlp_bwd, (triton.cdiv(count, tile.tokens),), *args, **tile.options)
+            args = (*inputs, as_tokens(dy), *self.packed, *results, start, start + count)
+            tile.launch(self.plan, fusepass_mlp_bwd, count, *args, self.spec.adds_dy, self.config)
             for sums, reads_dy in wgrads:
                 sums.launch(count, skipped=start * reads_dy)
 

@@ -41,7 +41,7 @@ class Config(Constant):
         self.rows = first_rows(spec)[-1]
         self.biases = any(f"{layer.name}_bias" in spec.names for layer in spec.layers)
 
-        self.value = "layer" if "value_weight" in spec.names else "tensor" if "value" in spec.names else "none"
+        self.v_from = "layer" if "value_weight" in spec.names else "tensor" if "value" in spec.names else "none"
         self.hidden = spec.layers[0].height if spec.out else 0
         self.padded_hidden = round_up(self.hidden, STEP)
         self.out, self.padded_out = spec.out, _block(spec.out)
@@ -95,9 +95,10 @@ class Tile(NamedTuple):
     stages: int
     registers: int | None = None
 
-    @property
-    def options(self) -> dict[str, int | None]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+    def launch(self, plan: Any, kernel: Any, tokens: int, *args: Any) -> None:
+        """Adds a launch with a program for each tile of so many `tokens`. The kernel takes the tile's sizes last."""
+        options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+        plan.launch(kernel, (-(-tokens // self.tokens),), *args, self.tokens, self.chunk, **options)
 
 
 def _tile(config: Config, capability: int, tuned: Tile) -> Tile:
@@ -111,7 +112,7 @@ def _tile(config: Config, capability: int, tuned: Tile) -> Tile:
 
 
 def forward_tile(config: Config, capability: int) -> Tile:
-    return _tile(config, capability, Tile(128, 32, 8, 3, 128) if config.value == "tensor" else Tile(128, 64, 8, 3))
+    return _tile(config, capability, Tile(128, 32, 8, 3, 128) if config.v_from == "tensor" else Tile(128, 64, 8, 3))
 
 
 def backward_tile(config: Config, capability: int) -> Tile:

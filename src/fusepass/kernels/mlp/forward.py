@@ -8,6 +8,7 @@ import triton.language as tl
 
 from fusepass.kernels.mlp import config
 from fusepass.kernels.mlp.activation import activated
+from fusepass.kernels.mlp.hopper import config as hopper
 from fusepass.kernels.mlp.layers import as_operand, down_rows, kept, layer_rows, linear, without_padding
 from fusepass.kernels.mlp.norm import load_normed
 from fusepass.kernels.mlp.pack import pack
@@ -15,12 +16,13 @@ from fusepass.kernels.mlp.spec import Spec
 from fusepass.kernels.mlp.tokens import as_tokens, load_tile, store_rows, store_tile
 from fusepass.kernels.parts import add_product
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
+from fusepass.kernels.runtime.launcher import Descriptor
 
 
 @triton.jit(do_not_specialize=["count"])
 def fusepass_mlp_fwd(
     x, eps, value, keep, residual, weights, table, out, count,
-    TOKENS: tl.constexpr, CHUNK: tl.constexpr, CFG: tl.constexpr,
+    CFG: tl.constexpr, TOKENS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """Walks over the hidden channels, a chunk at a time, with z and the update in registers."""
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
@@ -31,9 +33,9 @@ def fusepass_mlp_fwd(
         hidden = first + tl.arange(0, CHUNK)
         u = linear(z, layer_rows(weights, hidden, CFG), table, hidden, CFG)
         v = 1.0
-        if CFG.value == "layer":
+        if CFG.v_from == "layer":
             v = linear(z, layer_rows(weights, CFG.padded_hidden + hidden, CFG), table, CFG.padded_hidden + hidden, CFG)
-        elif CFG.value == "tensor":
+        elif CFG.v_from == "tensor":
             v = load_tile(value, tokens, valid, hidden, CFG.hidden, CFG.padded_hidden)
         h = without_padding(activated(u, CFG)[0] * v, hidden, CFG)
         update = add_product(update, h, down_rows(weights, hidden, CFG), CFG.parts)
@@ -62,7 +64,7 @@ def _project(
 @triton.jit(do_not_specialize=["count"])
 def fusepass_projections_fwd(
     x, eps, weights, table, outs, count,
-    STARTS: tl.constexpr, HEIGHTS: tl.constexpr, TOKENS: tl.constexpr, CHUNK: tl.constexpr, CFG: tl.constexpr,
+    STARTS: tl.constexpr, HEIGHTS: tl.constexpr, CFG: tl.constexpr, TOKENS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     valid = tokens < count
@@ -76,21 +78,29 @@ def forward(plan: LaunchPlan, buffers: list[Buffer], spec: Spec, eps: float, sav
     """Gives the results. If it `saves`, the packed weights and the table follow them."""
     given, constants = dict(zip(spec.names, buffers, strict=True)), config.Config(spec)
     x, leading = as_tokens(given["x"]), given["x"].shape[:-1]
-    count, packed = math.prod(leading), pack(plan, given, spec, constants)
+    count, (weights, table) = math.prod(leading), pack(plan, given, spec, constants)
     results = [
         plan.empty(shape, spec.dtype, torch.empty_permuted(shape, order, device="meta").stride())
         for shape, order in config.result_layouts(spec, leading)
     ]
-    if spec.out:
-        widths = {"value": constants.hidden, "keep": spec.out, "residual": spec.out}
-        others = [
-            as_tokens(given[name], [*leading, width]) if name in given else None for name, width in widths.items()
-        ]
-        kernel, tile = fusepass_mlp_fwd, config.forward_tile(constants, plan.capability)
-        args = (x, eps, *others, *packed, *results, count)
+    value, keep, residual = (
+        as_tokens(given[name], [*leading, width]) if name in given else None
+        for name, width in (("value", constants.hidden), ("keep", spec.out), ("residual", spec.out))
+    )
+    if not spec.out:
+        layers = tuple(config.first_rows(spec)), tuple(layer.height for layer in spec.layers)
+        args = (x, eps, weights, table, tuple(map(as_tokens, results)), count, *layers)
+        config.projections_tile(constants, plan.capability).launch(
+            plan, fusepass_projections_fwd, count, *args, constants
+        )
+    elif roles := hopper.roles(plan, constants, x, value):
+        from fusepass.kernels.mlp.hopper.forward import fusepass_mlp_fwd_sm90
+
+        rows = Descriptor(weights, [constants.part_size // spec.dim, spec.dim], [spec.dim, 1], [roles.chunk, spec.dim])
+        programs = min(plan.processors, triton.cdiv(count, roles.consumers * hopper.TOKENS))
+        inputs = (x, eps, value, keep, residual, rows, table)
+        plan.launch(fusepass_mlp_fwd_sm90, (programs,), *inputs, *results, count, constants, roles, **roles.options)
     else:
-        starts, heights = tuple(config.first_rows(spec)), tuple(layer.height for layer in spec.layers)
-        kernel, tile = fusepass_projections_fwd, config.projections_tile(constants, plan.capability)
-        args = (x, eps, *packed, tuple(map(as_tokens, results)), count, starts, heights)
-    plan.launch(kernel, (triton.cdiv(count, tile.tokens),), *args, tile.tokens, tile.chunk, constants, **tile.options)
-    return [*results, *packed] if saves else results
+        args = (x, eps, value, keep, residual, weights, table, *results, count, constants)
+        config.forward_tile(constants, plan.capability).launch(plan, fusepass_mlp_fwd, count, *args)
+    return [*results, weights, table] if saves else results

@@ -42,10 +42,14 @@ def times_transposed(left, right):
 
 
 @triton.jit
+def with_bias(product, table, rows, CFG: tl.constexpr):
+    return product + tl.load(table + CFG.biases_at + rows)[None, :] if CFG.biases else product
+
+
+@triton.jit
 def linear(z, layer, table, rows, CFG: tl.constexpr):
     """z Wᵀ + b, where `layer` is these `layer_rows`."""
-    result = times_transposed(z, layer)
-    return result + tl.load(table + CFG.biases_at + rows)[None, :] if CFG.biases else result
+    return with_bias(times_transposed(z, layer), table, rows, CFG)
 
 
 @triton.jit

@@ -25,7 +25,7 @@ def standardized(values, valid, channels, eps, FROM_FP32: tl.constexpr, CFG: tl.
         if FROM_FP32 or CFG.dim < CFG.padded:  # the mean is rounded, and a constant token must still become zero
             values = _centered(values, channels, CFG)
     # A thread may hold one channel. If its square were fused into the sum, the threads' totals would differ.
-    factor = tl.rsqrt(_mean(tl.fma(values, values, tl.zeros_like(values)), CFG) + eps)
+    factor = tl.rsqrt(_mean(tl.fma(values, values, 0.0), CFG) + eps)
     factor = tl.where(valid[:, None], factor, 0.0)
     return values * factor, factor
 

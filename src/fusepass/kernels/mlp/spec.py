@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 WIDEST = 256  # of x and of an mlp's result: a token's channels are all in registers
-MOST_TOKENS = 2**31 - 1024  # a token's number has 32 bits, up to the end of the last tile
+MOST_TOKENS = 2**31 - 2**20  # a token's number has 32 bits, also in the tiles that are fetched past the end
 NORMS = ("layer", "rms", "none")
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid")
 
