@@ -1,11 +1,11 @@
 """The ops behind `fusepass.ops.mlp` and the mlp pattern. Attention's gate and output projection are an mlp too.
 
-The spec names their tensors. `keep` gets no gradient.
+The spec names their tensors. `keep` and `scale` get no gradient.
 """
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from fusepass._torch import autograd, symbolic
 from fusepass._torch.dynamo_graph import example_of
 from fusepass._torch.precision import torch_precision
 from fusepass.kernels.codec import changed, decode, encode
-from fusepass.kernels.mlp.config import gradient_kinds, packed_kinds, result_layouts
+from fusepass.kernels.mlp.config import Layout, gradient_layouts, packed_kinds, result_layouts
 from fusepass.kernels.mlp.spec import MOST_TOKENS, BackwardSpec, Layer, Spec
 from fusepass.ops._library import define_op, viewed_inputs
 
@@ -24,14 +24,6 @@ from fusepass.ops._library import define_op, viewed_inputs
 def call(operands: Mapping[str, Any], *, eps: float = 0.0, **fields: Any) -> Any:
     """Calls the op with the spec's `fields`. `operands` start with x, and may be None."""
     given = {name: operand for name, operand in operands.items() if operand is not None}
-    if "scale" in given and example_of(given["scale"]).requires_grad and torch.is_grad_enabled():
-        # Its gradient needs the update, which the kernels do not keep.
-        factors, residual = (
-            [given.pop(name) for name in ("scale", "keep") if name in given],
-            given.pop("residual", None),
-        )
-        update = functools.reduce(torch.mul, factors, call(given, eps=eps, **fields | {"dtype": fields["working"]}))
-        return (update if residual is None else update + residual).to(fields["dtype"]).contiguous()
     out, hidden = (width(given["down_weight"], axis) for axis in (0, 1))
     layers = tuple([Layer(name, hidden) for name in ("up", "value") if f"{name}_weight" in given])
     keeps_tokens = "keep" in given and (example_of(given["keep"]).ndim == 0 or width(given["keep"], -1) == 1)
@@ -64,9 +56,12 @@ def _run(operands: list[Tensor], encoded: str, eps: float, saves: bool = False) 
 
 def _fake(operands: list[Tensor], encoded: str, eps: float, saves: bool = False) -> list[Tensor]:
     x, spec = operands[0], decode(Spec, encoded)
-    layouts = result_layouts(spec, x.shape[:-1])
-    results = [torch.empty_permuted(shape, order, dtype=spec.dtype, device=x.device) for shape, order in layouts]
-    return results + [x.new_empty(shape, dtype=dtype) for shape, dtype in packed_kinds(spec) if saves]
+    packed = [x.new_empty(shape, dtype=dtype) for shape, dtype in packed_kinds(spec) if saves]
+    return _allocated(x, result_layouts(spec, x.shape[:-1])) + packed
+
+
+def _allocated(like: Tensor, layouts: Iterable[Layout]) -> list[Tensor]:
+    return [like.new_empty_strided(shape, strides, dtype=dtype) for shape, dtype, strides in layouts]
 
 
 def _run_backward(tensors: list[Tensor], encoded: str, eps: float, unread: Any) -> list[Tensor]:
@@ -78,8 +73,8 @@ def _run_backward(tensors: list[Tensor], encoded: str, eps: float, unread: Any) 
 
 
 def _fake_backward(tensors: list[Tensor], encoded: str, eps: float, unread: Any) -> list[Tensor]:
-    kinds = gradient_kinds(decode(BackwardSpec, encoded), tensors[0].shape[:-1])
-    return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in kinds.values()]
+    spec = decode(BackwardSpec, encoded)
+    return _allocated(tensors[0], gradient_layouts(spec, dict(zip(spec.given, tensors, strict=False))).values())
 
 
 @functools.lru_cache(maxsize=1024)
@@ -96,7 +91,7 @@ def define_ops(name: str) -> Callable[..., Sequence[Tensor]]:
         spec = _settled(encoded)
         named = dict(zip(spec.names, operands, strict=True))
         needed = (name for name, needs in zip(named, ctx.needs, strict=True) if needs)
-        wanted = tuple((name, named[name].dtype) for name in needed if name not in ("keep", "residual"))
+        wanted = tuple((name, named[name].dtype) for name in needed if name not in ("keep", "scale", "residual"))
         adds_dy = named.get("residual") is operands[0] and ctx.needs[0]
         encoded, ctx.encoded = _encoded_for_training(spec, wanted, adds_dy)
         *results, named["weights"], named["table"] = forward_op(operands, encoded, eps)

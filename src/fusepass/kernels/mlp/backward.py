@@ -27,7 +27,7 @@ from fusepass.kernels.mlp.layers import (
 )
 from fusepass.kernels.mlp.norm import load_normed, norm_backward
 from fusepass.kernels.mlp.spec import BackwardSpec
-from fusepass.kernels.mlp.tokens import Tokens, as_tokens, load_tile, store_parts, store_rows
+from fusepass.kernels.mlp.tokens import Tokens, as_tokens, load_tile, store_parts, store_rows, store_tile
 from fusepass.kernels.parts import add_product
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 from fusepass.kernels.wgrad import LayerSums, Total, add_up, matrix_at, tile_sums
@@ -85,7 +85,7 @@ def fusepass_mlp_bwd(
             if CFG.v_from == "layer":
                 store_rows(workspace.d_layers, rows, valid, H + hidden, dv, CFG.rows, CFG.rows)
         if d_value is not None:
-            store_rows(d_value, tokens, valid, hidden, dv, CFG.hidden, H)
+            store_tile(d_value, tokens, valid, hidden, dv, CFG.hidden, H)
         dz = add_product(dz, du, up, CFG.parts)
         if CFG.v_from == "layer":
             dz = add_product(dz, dv, second, CFG.parts)
@@ -116,7 +116,7 @@ def fusepass_projections_bwd(
 
 @planned
 def backward(plan: LaunchPlan, buffers: list[Buffer], spec: BackwardSpec, eps: float) -> list[Buffer]:
-    """Gives the `gradient_kinds`."""
+    """Gives the `gradient_layouts`."""
     call = _Backward(plan, buffers, spec, eps)
     if spec.out:
         call.mlp()
@@ -134,7 +134,9 @@ class _Backward:
         self.given, self.incoming = dict(zip(spec.given, buffers, strict=False)), buffers[len(spec.given) :]
         self.x, self.leading = as_tokens(self.given["x"]), self.given["x"].shape[:-1]
         self.count, self.packed = math.prod(self.leading), (self.given["weights"], self.given["table"])
-        self.results = {name: plan.empty(*kind) for name, kind in config.gradient_kinds(spec, self.leading).items()}
+        layouts = config.gradient_layouts(spec, {name: buffer.meta for name, buffer in self.given.items()})
+        self.results = {name: plan.empty(*layout) for name, layout in layouts.items()}
+        self.dx, self.d_value = (as_tokens(self.results[name]) if name in layouts else None for name in ("x", "value"))
         self.totals: dict[str, Total] = {}  # where each parameter's partial sums lie
         self.layers = [layer.name for layer in spec.layers]
 
@@ -142,7 +144,7 @@ class _Backward:
         tile = config.projections_backward_tile(self.config, self.plan.capability)
         gradients = tuple(map(self.plan.contiguous, self.incoming))
         z = self._new_input(self.count, self.config.padded) if self._wanted(self.layers) else None
-        args = (self.x, self.eps, gradients, *self.packed, self.results.get("x"), self._norm_sums(tile), z, self.count)
+        args = (self.x, self.eps, gradients, *self.packed, self.dx, self._norm_sums(tile), z, self.count)
         heights = tuple(gradient.shape[-1] for gradient in gradients)
         tile.launch(self.plan, fusepass_projections_bwd, self.count, *args, heights, self.config)
         if z:
@@ -160,7 +162,7 @@ class _Backward:
             wgrads.append((self._layer_sums(["down"], [workspace.d_update or dy], workspace.h, piece), reads_dy))
 
         inputs = (self.x, self.eps, self._tokens("value", self.config.hidden), self._tokens("keep", self.spec.out))
-        results = (self.results.get("x"), self.results.get("value"), self._norm_sums(tile), workspace)
+        results = (self.dx, self.d_value, self._norm_sums(tile), workspace)
         for start in range(0, self.count, piece):
             count = min(piece, self.count - start)
             args = (*inputs, as_tokens(dy), *self.packed, *results, start, start + count)

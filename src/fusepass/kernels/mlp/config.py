@@ -4,11 +4,13 @@ No tile depends on the number of tokens. The ops' fakes read this file, so it ne
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from fusepass._torch import symbolic
+from fusepass._torch.strides import dense_strides, order_of
 from fusepass.kernels.constants import Constant, Kind, round_up
 from fusepass.kernels.mlp.spec import BackwardSpec, Spec
 
@@ -68,22 +70,39 @@ def packed_kinds(spec: Spec) -> list[Kind]:
     return [weights, ((config.scale_at + config.padded_out,), torch.float32)]
 
 
-def result_layouts(spec: Spec, leading: Sequence[Any]) -> list[tuple[tuple[Any, ...], list[int]]]:
-    """Each result's shape, and its axes' order in memory."""
-    axes, last = list(range(len(leading))), len(leading)
+class Layout(NamedTuple):
+    """A tensor to allocate. Its sizes may be symbolic."""
+
+    shape: Sequence[Any]
+    dtype: torch.dtype
+    strides: Sequence[Any]
+
+
+def _layout(shape: Sequence[Any], dtype: torch.dtype, order: Sequence[int] = ()) -> Layout:
+    return Layout(shape, dtype, dense_strides(shape, order or range(len(shape))))
+
+
+def result_layouts(spec: Spec, leading: Sequence[Any]) -> list[Layout]:
     if spec.out:
-        return [((*leading, spec.out), [*axes, last])]
-    return [((*leading, layer.height), [last, *axes] if layer.is_narrow else [*axes, last]) for layer in spec.layers]
+        return [_layout((*leading, spec.out), spec.dtype)]
+    by_channel = len(leading), *range(len(leading))
+    return [_layout((*leading, layer.height), spec.dtype, by_channel * layer.is_narrow) for layer in spec.layers]
 
 
-def gradient_kinds(spec: BackwardSpec, leading: Sequence[Any]) -> dict[str, Kind]:
-    """What the backward gives."""
-    hidden = spec.layers[0].height
-    shapes = {"x": (*leading, spec.dim), "value": (*leading, hidden), "norm_weight": (spec.dim,)}
-    shapes |= {"norm_bias": (spec.dim,), "down_weight": (spec.out, hidden), "down_bias": (spec.out,)}
+def gradient_layouts(spec: BackwardSpec, given: Mapping[str, Any]) -> dict[str, Layout]:
+    """What the backward gives. The tokens of x's and the value's gradients are in the order of their own in memory."""
+    shapes: dict[str, tuple[int, ...]] = {"norm_weight": (spec.dim,), "norm_bias": (spec.dim,)}
+    shapes |= {"down_weight": (spec.out, spec.layers[0].height), "down_bias": (spec.out,)}
     for name, height in spec.layers:
         shapes |= {f"{name}_weight": (height, spec.dim), f"{name}_bias": (height,)}
-    return {name: (shapes[name], dtype) for name, dtype in spec.wanted}
+
+    def like(tensor: Any, dtype: torch.dtype) -> Layout:
+        *leading, _ = map(symbolic.hint, tensor.stride())
+        return _layout(tensor.shape, dtype, [*order_of(leading), len(leading)])
+
+    return {
+        name: like(given[name], dtype) if name in given else _layout(shapes[name], dtype) for name, dtype in spec.wanted
+    }
 
 
 class Tile(NamedTuple):

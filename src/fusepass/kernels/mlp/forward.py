@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 
@@ -79,10 +78,7 @@ def forward(plan: LaunchPlan, buffers: list[Buffer], spec: Spec, eps: float, sav
     given, constants = dict(zip(spec.names, buffers, strict=True)), config.Config(spec)
     x, leading = as_tokens(given["x"]), given["x"].shape[:-1]
     count, (weights, table) = math.prod(leading), pack(plan, given, spec, constants)
-    results = [
-        plan.empty(shape, spec.dtype, torch.empty_permuted(shape, order, device="meta").stride())
-        for shape, order in config.result_layouts(spec, leading)
-    ]
+    results = [plan.empty(*layout) for layout in config.result_layouts(spec, leading)]
     value, keep, residual = (
         as_tokens(given[name], [*leading, width]) if name in given else None
         for name, width in (("value", constants.hidden), ("keep", spec.out), ("residual", spec.out))

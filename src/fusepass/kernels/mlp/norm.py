@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusepass.kernels.mlp.tokens import load_tile, store_rows
+from fusepass.kernels.mlp.tokens import load_tile, store_tile
 
 
 @triton.jit
@@ -69,4 +69,4 @@ def norm_backward(dz, x, added, tokens, valid, eps, table, dx, sums, tile, CFG: 
     if dx is not None:
         if added is not None:
             dz += load_tile(added, tokens, valid, channels, CFG.dim, CFG.padded)
-        store_rows(dx, tokens, valid, channels, dz, CFG.dim, CFG.padded)
+        store_tile(dx, tokens, valid, channels, dz, CFG.dim, CFG.padded)
