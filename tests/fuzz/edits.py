@@ -22,6 +22,7 @@ _KEYWORDS = {
     "pad": ("value=1.0", "mode='reflect'", "mode='replicate'", "mode='circular'"),
     "conv1d": ("stride=2", "padding=1", "dilation=3"),
     "silu": ("inplace=True",),
+    "gelu": ("approximate='tanh'", "approximate='none'"),
     "dropout": ("training=True",),
     "embedding": ("padding_idx=1", "scale_grad_by_freq=True"),
     "zeros_like": ("dtype=torch.float16", "memory_format=torch.contiguous_format"),
@@ -30,6 +31,7 @@ _SIBLINGS = {
     "sigmoid": "tanh", "tanh": "sin", "silu": "gelu", "softmax": "log_softmax", "exp": "exp2", "amax": "amin",
     "sum": "mean", "triu": "tril", "tril": "triu", "var": "std", "mean": "sum", "add": "sub", "add_": "sub_",
     "mul": "maximum", "mul_": "add_", "new_zeros": "new_ones", "layer_norm": "rms_norm", "zeros_like": "ones_like",
+    "relu": "abs", "gelu": "mish", "erf": "tanh", "rsqrt": "sqrt",
 }  # fmt: skip
 
 

@@ -219,9 +219,43 @@ def trimul(w):
     w.line(f"y = {_linear(w, 't', 'o', 'C H')}")
     if gate == "last":
         w.line(f"y = {w.times('y', _sigmoid(w, _linear(w, 'z', 'h', 'C C')))}")
-    if w.sometimes(4):
-        w.line(f"y = y * {w.tensor('kept', 'B 1 N C', 'fraction')}")
-    w.line("return y", f"return {w.plus('x', 'y')}")
+    _tail(w, "B 1 N C", "B N 1 1")
+
+
+def mlp(w):
+    w.sizes(B=2, N=5, L=3, C=16, H=24)
+    w.tensor("x", "B N L C")
+    squares = "x.float().pow(2).mean(-1, keepdim=True)"
+    rms = "z = F.rms_norm(x, [C], eps=0.01)", f"z = (x * ({squares} + 0.01).rsqrt()).to(x.dtype)"
+    w.line(*[f"z = {_norm(w, 'x', 'C', 'n')}"] * 3, *rms, "z = x")
+    gated = w.one("", "apart", "packed")
+    if gated == "packed":
+        w.line(f"uv = {_linear(w, 'z', 'u', '2*H C')}")
+        w.line("u, v = uv.chunk(2, -1)", "v, u = uv.split(H, -1)", "u = uv[..., 0::2]; v = uv[..., 1::2]")
+    else:
+        w.lines += [f"{name} = {_linear(w, 'z', name, 'H C')}" for name in ("uv" if gated else "u")]
+    w.line(
+        "h = u.relu()",
+        "h = F.silu(u)",
+        "h = u * u.sigmoid()",
+        "h = torch.sigmoid(u)",
+        "h = F.gelu(u)",
+        "h = F.gelu(u.float(), approximate='tanh').to(u.dtype)",
+        "h = u * 0.5 * (1.0 + torch.erf(u / math.sqrt(2)))",
+        "h = 0.5 * u * (1.0 + (math.sqrt(2 / math.pi) * (u + 0.044715 * u**3)).tanh())",
+    )
+    if gated:
+        w.line(f"h = {w.times('h', 'v')}")
+    w.line(f"y = {_linear(w, 'h', 'd', 'C H')}")
+    _tail(w, "B N L 1", "B 1 L C", "B 1 1 1", "C")
+
+
+def _tail(w, *factors):
+    """What follows the update y. A factor may have any of these shapes."""
+    if w.sometimes(3):
+        kept = w.tensor("kept", w.one(*factors), w.one("fraction", "keep"))
+        w.line(f"y = {w.times('y', kept)}", f"y = y / 0.8 * {kept}")
+    w.line("return y", f"return {w.plus('x', 'y')}", f"return {w.plus('x', 'y')}", "r = x * 2.0; r += y; return r")
 
 
 def _sigmoid(w, x):
@@ -344,5 +378,5 @@ def segments(w):
         w.line("return x", "return x.neg()")
 
 
-SPELLINGS = {write.__name__: write for write in (attention, sdpa, trimul, conv1d, var_mean, segments)}
+SPELLINGS = {write.__name__: write for write in (attention, sdpa, trimul, conv1d, var_mean, segments, mlp)}
 PATTERN_OF = {name: name for name in SPELLINGS} | {"sdpa": "attention"}

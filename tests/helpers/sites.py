@@ -11,6 +11,10 @@ def trimul(x, values, gates, out):
     return F.linear(F.layer_norm(t, t.shape[-1:]), out)
 
 
+def mlp(x, up, down):
+    return F.linear(F.linear(F.layer_norm(x, x.shape[-1:]), up).relu(), down)
+
+
 def attention(q, k, v):
     return (q @ k.mT).softmax(-1) @ v
 

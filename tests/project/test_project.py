@@ -82,7 +82,7 @@ def test_the_public_names():
     functions = {"explain", "make_backend", "record", "register_pattern", "verify", *blocks}
     assert set(fusepass.__all__) == {"ops", *functions, *types}
     segments = {"fused_gate_add_", "fused_modulate_", "segment_index"}
-    assert set(fusepass.ops.__all__) == {"attention", "conv1d", "trimul", "var_mean", *segments}
+    assert set(fusepass.ops.__all__) == {"attention", "conv1d", "mlp", "trimul", "var_mean", *segments}
 
 
 @pytest.mark.parametrize(

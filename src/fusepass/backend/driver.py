@@ -18,7 +18,7 @@ from fusepass.graph.rewrite.choice import choose
 from fusepass.graph.rewrite.edit import rewrite
 from fusepass.graph.rewrite.legality import Legal, check
 from fusepass.graph.trace.expansion import expand, keep_where_fused
-from fusepass.graph.trace.ir import Op, Trace
+from fusepass.graph.trace.ir import Op, Trace, calls
 from fusepass.graph.trace.shadow import called_names, shadow
 from fusepass.graph.trace.sharding import collective_before
 from fusepass.hardware import hopper_obstacle, obstacle
@@ -79,7 +79,8 @@ def has_candidates(module: GraphModule) -> bool:
 
 def _candidates(module: GraphModule) -> list[Pattern]:
     names = called_names(module)
-    return [pattern for pattern in PATTERNS.values() if all(names & needed for needed in pattern.needs)]
+    named = (pattern for pattern in PATTERNS.values() if all(names & needed for needed in pattern.needs))
+    return [pattern for pattern in named if any(map(pattern.needs_call, calls(module)))]
 
 
 def decide(module: GraphModule, options: Options, obstacle: Obstacle) -> Decision:

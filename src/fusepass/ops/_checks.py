@@ -37,6 +37,49 @@ def broadcasts(tensor: Tensor, shape: Sequence[int]) -> bool:
     return tensor.ndim <= len(shape) and all(size == 1 or size == full for size, full in pairs)
 
 
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be {', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}, not {value!r}")
+
+
+def check_eps(eps: Any) -> None:
+    if not isinstance(eps, int | float) or not eps >= 0:
+        raise ValueError(f"eps must be a number that is not negative, not {eps!r}")
+
+
+def check_parameter(name: str, tensor: Any, shape: tuple[int, ...], x: Tensor, beside: str) -> None:
+    """Requires a weight or a bias of the shape that follows from x and the weights that are named `beside` it."""
+    check_dense(name, tensor, "x", x)
+    check_float(name, tensor)
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)} to fit x and {beside}, not {list(tensor.shape)}")
+
+
+def check_mask(function: str, mask: Any, x: Tensor) -> None:
+    """Requires a factor for each of x's tokens that needs no gradient."""
+    check_dense("mask", mask, "x", x)
+    if mask.is_complex():
+        raise TypeError(f"mask must be boolean or real, not {mask.dtype}")
+    if mask.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(f"mask needs a gradient, which {function} does not give: pass mask.detach()")
+    if not broadcasts(mask, x.shape[:-1]):
+        raise ValueError(f"mask must broadcast to {list(x.shape[:-1])}, x's tokens, and has shape {list(mask.shape)}")
+
+
+def check_residual(residual: Any, x: Tensor, shape: Sequence[int]) -> None:
+    check_dense("residual", residual, "x", x)
+    check_float("residual", residual)
+    if not broadcasts(residual, shape):
+        raise ValueError(f"residual must broadcast to the result's {list(shape)}, and has shape {list(residual.shape)}")
+
+
+def working_and_result_dtypes(x: Tensor, residual: Tensor | None) -> tuple[torch.dtype, torch.dtype]:
+    """The dtype of linear layers on x, which is autocast's if that is on, and that of their sum with the residual."""
+    kind = x.device.type
+    working = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
+    return working, working if residual is None else torch.promote_types(working, residual.dtype)
+
+
 def check_can_run(function: str, first_name: str, first: Tensor) -> None:
     """Requires a device that the kernels run on, and no forward-mode differentiation. Compiled code skips this."""
     if torch.compiler.is_compiling():

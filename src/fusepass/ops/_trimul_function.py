@@ -10,7 +10,17 @@ from fusepass._torch import autograd
 from fusepass._torch.precision import check_precision
 from fusepass.kernels.trimul.spec import LONGEST, WIDEST
 from fusepass.ops import _trimul
-from fusepass.ops._checks import broadcasts, check_dense, check_float, lasting_obstacle
+from fusepass.ops._checks import (
+    check_choice,
+    check_dense,
+    check_eps,
+    check_float,
+    check_mask,
+    check_parameter,
+    check_residual,
+    lasting_obstacle,
+    working_and_result_dtypes,
+)
 
 
 def trimul(
@@ -51,12 +61,11 @@ def trimul(
     The products are in x's dtype, or autocast's. For float32, `precision` is "highest" or "high", by default as
     torch is set. The result is contiguous, in that dtype promoted with the residual's.
     """
-    _check_choice("direction", direction, ("outgoing", "incoming"))
-    _check_choice("gate", gate, ("last", "first"))
+    check_choice("direction", direction, ("outgoing", "incoming"))
+    check_choice("gate", gate, ("last", "first"))
     if precision is not None:
         check_precision("precision", precision)
-    if not isinstance(eps, int | float) or not eps >= 0:
-        raise ValueError(f"eps must be a number that is not negative, not {eps!r}")
+    check_eps(eps)
     c, h = _check_sizes(x, left_weight)
     g = c if gate == "last" else h
     parameters: dict[str, tuple[Any, tuple[int, ...]]] = {
@@ -79,15 +88,11 @@ def trimul(
     }
     for name, (tensor, shape) in parameters.items():
         if tensor is not None or len(shape) == 2:
-            check_dense(name, tensor, "x", x)
-            check_float(name, tensor)
-            if tensor.shape != shape:
-                sizes = f"x has {c} channels, and left_weight {h} rows"
-                raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}: {sizes}")
+            check_parameter(name, tensor, shape, x, "left_weight")
     if mask is not None:
-        _check_mask(mask, x)
+        check_mask("trimul", mask, x)
     if residual is not None:
-        _check_residual(residual, x)
+        check_residual(residual, x, x.shape)
     operands = {
         "x": x,
         "mask": mask,
@@ -97,9 +102,7 @@ def trimul(
     if not torch.compiler.is_compiling():
         _check_can_run(operands)
 
-    kind = x.device.type
-    working = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
-    dtype = working if residual is None else torch.promote_types(working, residual.dtype)
+    working, dtype = working_and_result_dtypes(x, residual)
     return _trimul.call(
         operands,
         working=working,
@@ -111,11 +114,6 @@ def trimul(
         select=mask is not None and mask.dtype == torch.bool,
         gate=gate,
     )
-
-
-def _check_choice(name: str, value: str, choices: tuple[str, str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be {choices[0]!r} or {choices[1]!r}, not {value!r}")
 
 
 def _check_sizes(x: Any, left_weight: Any) -> tuple[int, int]:
@@ -135,23 +133,6 @@ def _check_sizes(x: Any, left_weight: Any) -> tuple[int, int]:
     if not 0 < h <= WIDEST:
         raise ValueError(f"left_weight has {h} rows, and trimul takes from 1 to {WIDEST}")
     return c, h
-
-
-def _check_mask(mask: Any, x: Tensor) -> None:
-    check_dense("mask", mask, "x", x)
-    if mask.is_complex():
-        raise TypeError(f"mask must be boolean or real, not {mask.dtype}")
-    if mask.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError("mask needs a gradient, which trimul does not give: pass mask.detach()")
-    if not broadcasts(mask, x.shape[:-1]):
-        raise ValueError(f"mask must broadcast to {list(x.shape[:-1])}, x's pairs, and has shape {list(mask.shape)}")
-
-
-def _check_residual(residual: Any, x: Tensor) -> None:
-    check_dense("residual", residual, "x", x)
-    check_float("residual", residual)
-    if not broadcasts(residual, x.shape):
-        raise ValueError(f"residual must broadcast to x's shape {list(x.shape)}, and has shape {list(residual.shape)}")
 
 
 def _check_can_run(operands: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers.sites import attention, gathered, trimul
+from helpers.sites import attention, gathered, mlp, trimul
 from helpers.support import DEVICE, FLOOR, FP32, assert_as_accurate, in_float64, rewritten, through_inductor
 from torch.utils._pytree import tree_map_only
 
@@ -38,6 +38,7 @@ class Case(NamedTuple):
 
 CASES = {
     "trimul": Case(trimul, direct_trimul, [(2, 2, 8), (2, 4, 8), (2, 4, 8), (8, 4)]),
+    "mlp": Case(mlp, lambda x, up, down: ops.mlp(x, up_weight=up, down_weight=down), [(3, 8), (12, 8), (4, 12)]),
     "attention": Case(attention, partial(ops.attention, scale=1), [(3, 8), (5, 8), (5, 4)]),
     "conv1d": Case(
         lambda x, w: F.silu(F.conv1d(x, w, groups=2)), partial(ops.conv1d, activation="silu"), [(1, 2, 6), (2, 1, 2)]

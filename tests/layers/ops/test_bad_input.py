@@ -31,6 +31,13 @@ def attention():
     return heads | {"bias": randn(2, 4, 3, 5), "mask": randn(2, 4, 3, 5) > -1, "sinks": randn(2, 4)}
 
 
+def mlp():
+    shapes = {"x": (2, 3, 8), "mask": (2, 3), "residual": (2, 3, 6), "norm_weight": (8,), "norm_bias": (8,)}
+    for name, shape in {"up": (12, 8), "value": (12, 8), "down": (6, 12)}.items():
+        shapes |= {f"{name}_weight": shape, f"{name}_bias": shape[:1]}
+    return {name: randn(shape) for name, shape in shapes.items()}
+
+
 # No axis has size 1, and none may grow by one without the others, but for those in FREE_AXES.
 VALID = {
     "attention": attention,
@@ -47,6 +54,7 @@ VALID = {
         "scale": randn(2, 3, 8),
         "row_index": index(),
     },
+    "mlp": mlp,
     "segment_index": lambda: {"rows": 4, "segments": [(0, 4, 0)], "device": DEVICE},
     "trimul": lambda: operands(2, 8, 4) | {"residual": randn(2, 2, 2, 8)},
     "var_mean": lambda: {"x": randn(3, 4)},
@@ -58,14 +66,22 @@ FREE_AXES = {
     ("fused_gate_add_", "gate"): {1},
     ("var_mean", "x"): {0, 1},
 }
-ANY_RANK_BELOW = {"mask", "sinks", ("attention", "bias"), ("trimul", "residual"), ("var_mean", "x")}
-ANY_RANK_ABOVE = {"query", "key", "value", ("trimul", "x"), ("var_mean", "x")}
+ANY_RANK_BELOW = {
+    ("mlp", "residual"),
+    ("mlp", "x"),
+    "mask",
+    "sinks",
+    ("attention", "bias"),
+    ("trimul", "residual"),
+    ("var_mean", "x"),
+}
+ANY_RANK_ABOVE = {"query", "key", "value", ("mlp", "x"), ("trimul", "x"), ("var_mean", "x")}
 TARGETS = {"fused_gate_add_": "residual", "fused_modulate_": "x"}
 
 DTYPES = {torch.bool, torch.uint8, torch.int32, torch.int64, torch.float32, torch.float64, torch.complex64}
 ALLOWED = {
     ("attention", "mask"): {torch.bool},
-    ("trimul", "mask"): DTYPES - {torch.complex64},
+    "mask": DTYPES - {torch.complex64},
     "row_index": {torch.int32, torch.int64},
 }
 
@@ -161,6 +177,13 @@ def test_a_spoiled_bias_among_several(launches):
     [
         ("conv1d", "dilation", [2**24 + 1, 2**31, 2**70], ValueError, "from 1 to 16777216"),
         ("conv1d", "padding", [2**31, 2**62, (0, 2**70)], ValueError, "from 0 to 2147483647"),
+        ("mlp", "activation", ["swiglu", None, F.relu], ValueError, "'silu' or 'sigmoid'"),
+        ("mlp", "norm", ["batch", True], ValueError, "'layer', 'rms' or None"),
+        ("mlp", "norm", ["rms", None], ValueError, "takes no norm_"),
+        ("mlp", "eps", [-1.0, None, float("nan")], ValueError, "not negative"),
+        ("mlp", "precision", ["low", 3], ValueError, "highest"),
+        ("mlp", "value_weight", [None], ValueError, "value_bias needs"),
+        ("mlp", "x", [torch.zeros((), device=DEVICE)], ValueError, "[..., C]"),
         ("segment_index", "rows", [4.0, None, True, torch.tensor(4)], ValueError, "must be an integer"),
         ("segment_index", "segments", [None, 4, torch.tensor(4)], TypeError, "must be a sequence"),
         ("segment_index", "device", [None, 1.5, True, torch.float32], TypeError, "must be a torch.device"),

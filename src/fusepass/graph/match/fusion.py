@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from fusepass._torch import dynamo_graph
 from fusepass.graph.match.indices import Axis, indices
@@ -102,6 +103,7 @@ class Pattern:
 
     An anchor that does not even resemble the pattern has none, and is not reported.
     """
+    needs_call: Callable[[Node], bool] = lambda node: True  # a graph is traced only if one of its calls passes this
     has_hopper_kernels: bool = False  # in Gluon, which needs a tested release of Triton
     find_pattern_barrier: Callable[[Op], Op | None] = lambda anchor: None
     """For a declined anchor, the op to put a pattern barrier before, if inductor's own patterns must not match it."""

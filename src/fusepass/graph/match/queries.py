@@ -1,14 +1,14 @@
 """Questions that patterns ask of a term. Each sees through views and casts, and gives None for "it is not that"."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from fusepass.graph.match.equivalence import same
 from fusepass.graph.match.fusion import Operand
-from fusepass.graph.match.indices import Axis, Index, indices, is_whole
+from fusepass.graph.match.indices import Axis, Index, extent, indices, is_whole
 from fusepass.graph.match.terms import MOVES, Term
 from fusepass.graph.trace.ir import Op, Value
 
@@ -52,6 +52,16 @@ class Linear:
     @property
     def dtype(self) -> torch.dtype:
         return self.op.outputs[0].dtype
+
+    def summing_like(self, other: "Linear") -> "Linear | None":
+        """This layer with the other's label on its input's channels, if they are as many."""
+        if not self.input.sizes.equal(extent(self.summed), extent(other.summed)):
+            return None
+        source, weight = (
+            replace(term, axes=tuple(other.summed if axis is self.summed else axis for axis in term.axes))
+            for term in (self.input, self.weight)
+        )
+        return replace(self, input=source, weight=weight, summed=other.summed)
 
     def operands(self, name: str, features: Axis, inputs: Axis) -> dict[str, Operand | None]:
         """Its weight as [features, inputs] and its bias, under the ops' names."""

@@ -99,8 +99,8 @@ def with_tail(fusion: Fusion, tail: Tail, takes_scale: bool = True) -> Fusion:
     axes, channels = fusion.axes, fusion.axes[-1]
     vectors = [term for term in tail.factors if takes_scale and set(term.core().indices) <= set(indices(channels))]
     masks = [term for term in tail.factors if term not in vectors]
-    if tail.root.value.requires_grad and any(map(needs_gradient, masks)):
-        raise Superseded("`keep` gets no gradient")
+    if tail.root.value.requires_grad and any(map(needs_gradient, tail.factors)):
+        raise Superseded("a factor's gradient needs the update, which the ops do not keep")
     count = len(masks) + bool(tail.dropped) + (not takes_scale and tail.number != 1)
     spanned = {index for term in masks for index in term.core().indices}
     if count > 1 and (tail.dropped or spanned >= set(tail.root.indices)):

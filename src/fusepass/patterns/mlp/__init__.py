@@ -1,0 +1,55 @@
+"""A narrow MLP, such as AlphaFold's transition, found from its projection down:
+
+    z = norm(x)    h = act(z Wu) · (z Wv)    residual + keep · scale · (h Wd)
+
+The norm, the second projection up and all that follows Wd may be absent. A wide MLP is cuBLAS's, and is not reported.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from torch.fx import Node
+
+from fusepass._torch import dynamo_graph, symbolic
+from fusepass._torch.dynamo_graph import ENCODER_LAYER
+from fusepass.graph.match.fusion import Context, Fusion, Pattern
+from fusepass.graph.match.queries import CONTRACTIONS, downstream
+from fusepass.graph.match.tail import LONGEST_TAIL, TAIL_OPS
+from fusepass.graph.refusal import Refusal
+from fusepass.graph.trace.ir import Op, call_name
+from fusepass.kernels.mlp.spec import WIDEST
+from fusepass.patterns.mlp.activation import ACTIVATION_CALLS
+from fusepass.patterns.mlp.match import read_mlp
+from fusepass.patterns.mlp.replacement import fusion
+
+_LAYER_CALLS = frozenset({"linear", "matmul", "__matmul__", "linalg_matmul", "mm", "addmm", "einsum", ENCODER_LAYER})
+
+
+def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
+    """The fusions to try around one product: the longest tail first, and each with the norm before without."""
+    result = anchor.outputs[0]
+    try:
+        if not read_mlp(result, anchor):
+            return
+        roots = list(downstream(result, TAIL_OPS, 1 + LONGEST_TAIL))  # the bias may be a step of its own
+        matches = [mlp for root in reversed(roots) if (mlp := read_mlp(root, anchor))]
+    except Refusal:  # empty, or of a size that depends on data
+        return
+    for mlp in matches:
+        for norm in [mlp.norm, None] if mlp.norm else [None]:
+            yield partial(fusion, mlp, norm, context.precision)
+
+
+def _is_narrow_layer(node: Node) -> bool:
+    """Whether a call in Dynamo's graph could be the projection down."""
+    name, shape = call_name(node), getattr(dynamo_graph.example_value(node), "shape", ())
+    return name in _LAYER_CALLS and len(shape) > 1 and (symbolic.hint(shape[-1]) or 0) <= WIDEST
+
+
+PATTERN = Pattern(
+    name="mlp",
+    needs=(_LAYER_CALLS, ACTIVATION_CALLS | {ENCODER_LAYER}),
+    anchors=CONTRACTIONS,
+    attempts=_attempts,
+    needs_call=_is_narrow_layer,
+)
