@@ -10,8 +10,6 @@ import chart
 import sweep_table
 from markdown_table import line
 
-from fusepass.patterns import FUSIONS
-
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "bench" / "results.json"
 LENGTHS = ROOT / "bench" / "lengths.json"
@@ -140,9 +138,10 @@ def pages() -> dict[Path, str]:
     results, lengths, models = (json.loads(path.read_text()) for path in (RESULTS, LENGTHS, MODELS))
     tables = {"results": render(results), "lengths": render_lengths(lengths), "models": render_models(models)}
     tables |= _sweep_and_host()
+    measured = {name.partition("/")[0] for name in results["cases"]}
     blocks = {
         ROOT / "docs" / "performance.md": tables,
-        ROOT / "docs" / "fusions.md": {pattern: speed_up(results, pattern) for pattern in FUSIONS},
+        ROOT / "docs" / "fusions.md": {pattern: speed_up(results, pattern) for pattern in measured},
         ROOT / "docs" / "dev" / "results.md": tables,
         ROOT / "docs" / "dev" / "sizes.md": tables,
         ROOT / "docs" / "dev" / "benchmarks.md": tables,

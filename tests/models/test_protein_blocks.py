@@ -2,14 +2,16 @@
 
 import copy
 import gc
+import re
 import weakref
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from helpers.predictions import FP64, AllInFloat64
 from helpers.proteins import CHUNK, FAMILIES
-from helpers.support import DEVICE, check, check_training
+from helpers.support import BF16, DEVICE, FLOOR, check, check_training
 from torch import nn
 
 import fusepass
@@ -70,6 +72,24 @@ def test_a_training_step(name, graphs):
     s, z = random(1, tokens, single, grad=True), random(1, tokens, tokens, pair, grad=True)
     report = check_training(model, s, z, *padding(tokens), compiler=fusepass.compile_blocks)
     assert not report.declined and tuple(map(sum, list(zip(*graphs, strict=True))[1:])) == sites
+    assert_ends_in_the_residuals(name, report)
+
+
+@pytest.mark.parametrize("name", PAIR_BLOCKS)
+def test_inference_under_autocast(name, graphs, any_device_autocast):
+    path, single, pair, call, _ = PAIR_BLOCKS[name]
+    model, tokens, mode = Caller(name, path, call).eval(), 5, partial(torch.autocast, DEVICE, BF16)
+    args = random(1, tokens, single), random(1, tokens, tokens, pair), *padding(tokens)
+    report = check(model, *args, compiler=compiler_of(model), mode=mode, floor=FLOOR[BF16])
+    assert not report.declined
+    assert_ends_in_the_residuals(name, report)
+
+
+def assert_ends_in_the_residuals(name, report):
+    """Each transition and triangle update is one site. ESMFold2 adds its updates outside any compiled block."""
+    updates, transitions = ([s.detail for s in report.fused if s.pattern == pattern] for pattern in ("trimul", "mlp"))
+    assert transitions and all(re.fullmatch("LayerNorm, .*residual", form) for form in transitions), report
+    assert name == "esmfold2" or all(re.fullmatch("(outgoing|incoming), .*residual", form) for form in updates), report
 
 
 @pytest.mark.parametrize("graphs", ["inductor"], indirect=True)

@@ -3,7 +3,6 @@
 import copy
 import gc
 import weakref
-from dataclasses import replace
 
 import pytest
 import torch
@@ -138,14 +137,6 @@ def test_a_write_to_one_of_two_results_that_is_the_default(graphs):
     apart, results = block(s, z, False), block(s, z=z)
     assert_close((apart, results), (expected, expected))
     assert apart[1] is not z and results[1] is z and graphs.runs == 2
-
-
-@pytest.mark.slow
-def test_chunks_that_no_kernel_replaces_are_kept(graphs):
-    block, eager = chunked(replace(ENTRY, arguments={}, kept_chunks="chunk"))
-    for x, args in (tokens(batch=3), ()), (tokens(batch=5), (4,)), (tokens(batch=3), (3,)):
-        assert_close(block(x, *args), eager(x, *args))
-    assert block.eager_calls == [(2, False, "own"), (4, False, "own")] and graphs.runs == 1
 
 
 def own_path(block, eager):

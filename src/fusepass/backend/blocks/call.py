@@ -39,6 +39,7 @@ class CompiledBlock:
             for name, value in entry.attributes.items()
         ]
         self._attributes = [(weakref.ref(part), name, value) for part, name, value in attributes]
+        self._switches_forward = any(part is block and name == "forward" for part, name, _ in attributes)
         self._lock = _SWITCHING if attributes else threading.RLock()
         switched = [_described(name, value) for name, value in kind.switchboard.values.items()]
         switched += dict.fromkeys(_described(f"{type(p).__name__}.{name}", value) for p, name, value in attributes)
@@ -68,8 +69,6 @@ class CompiledBlock:
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs the plain path compiled, or else the model's own."""
         call = self._kind.switchboard.plain_call(args, kwargs)
-        if call is None:
-            return forward(*args, **kwargs)
         attempt = Attempt(self._kind, self._block(), self._scope, call)
         try:
             with ExitStack() as undo:
@@ -78,7 +77,7 @@ class CompiledBlock:
                         _assign(part, name, MethodType(value, part) if isinstance(value, FunctionType) else value, undo)
                 if self._layer_index is not None:
                     kv_cache.single_out((*args, *kwargs.values()), self._layer_index, undo)
-                result = attempt.run(forward)
+                result = attempt.run(self._block().forward if self._switches_forward else forward)
         except NotCompiled:
             result = _ABSENT  # so that an error of the model's own is not chained to this
         if result is _ABSENT:

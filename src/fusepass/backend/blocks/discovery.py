@@ -22,7 +22,7 @@ def switches_of(module: nn.Module) -> Switches | None:
     for cls in type(module).__mro__:
         entry = REGISTERED.get(full_name(cls)) or _LISTED.get(full_name(cls))
         if entry or "forward" in vars(cls):
-            return entry
+            return entry if entry and entry.applies(module) else None
     return None
 
 

@@ -1,17 +1,18 @@
 """The published models whose blocks need switches: for each package, its classes by their paths inside it.
 
 A block that keeps chunks of its own, as an MSA block does for its outer product, is not listed: it stays eager, and the
-listed blocks inside it are compiled. Triangle updates and attentions are listed beside the pair blocks around them, and
-take over wherever those stay eager.
+listed blocks inside it are compiled. Triangle updates, attentions and transitions are listed beside the pair blocks around
+them, and take over wherever those stay eager.
 """
 
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusepass.backend.blocks.switches import Switches
+from fusepass.kernels.mlp.spec import WIDEST
 
 
 def _layer_norm(self: Any, x: Tensor) -> Tensor:
@@ -45,14 +46,26 @@ def _windowed_attention(self: Any, q_x: Tensor, kv_x: Tensor, z: Tensor, *window
     return self.attention._wrap_up(result[..., atom // queries, atom % queries, :, :], q_x)
 
 
+def _transition(self: Any, hidden_states: Tensor) -> Tensor:
+    """The transition with its residual, without a loop over rows."""
+    return hidden_states + self.mlp(self.norm(hidden_states))
+
+
+def _is_narrow(transition: nn.Module) -> bool:
+    """Whether mlp takes its width. A wider one has no kernel that would make its chunks needless."""
+    return all(min(weight.shape) <= WIDEST for weight in transition.parameters() if weight.ndim == 2)
+
+
 _TRIMUL, _ATTENTION, _PAIR = {"trimul": 1}, {"attention": 1}, {"trimul": 2, "attention": 2}
+_MLP = {"mlp": 1}
 _AS_IT_IS = Switches()
 
 # The three modules that OpenFold's descendants share. They differ in how their own kernels are turned off.
 _UPDATE = Switches(needs=_TRIMUL, in_place_flag="inplace_safe", writes=("z",), residual_flag="_add_with_inplace")
 _TRIANGLE_ATTENTION = Switches(needs=_ATTENTION, in_place_flag="inplace_safe")
-_PAIR_BLOCK = Switches(needs=_PAIR, in_place_flag="inplace_safe", writes=("z",), kept_chunks="chunk_size")
+_PAIR_BLOCK = Switches(needs=_PAIR | _MLP, in_place_flag="inplace_safe", writes=("z",))
 _UNCHUNKED = {"chunk_size": None}
+_TRANSITION = Switches(_UNCHUNKED, needs=_MLP, applies=_is_narrow)
 
 _BOLTZ = {"use_kernels": False}
 _BOLTZ_PAIR = Switches(
@@ -65,6 +78,7 @@ _OPENFOLD_UPDATE = {"use_cuequivariance_multiplicative_update": False}
 _OPENFOLD_ATTENTION = {"use_deepspeed_evo_attention": False, "use_cuequivariance_attention": False}
 _OPENFOLD3_UPDATE = {"use_cueq_triangle_kernels": False, "use_triton_triangle_kernels": False}
 _OPENFOLD3_ATTENTION = _OPENFOLD3_UPDATE | {"use_deepspeed_evo_attention": False, "use_lma": False}
+_OPENFOLD3_PAIR = _OPENFOLD3_ATTENTION | _UNCHUNKED | {"_attn_chunk_size": None}
 
 KNOWN: dict[str, dict[str, Switches]] = {
     "boltz.model": {
@@ -73,6 +87,7 @@ KNOWN: dict[str, dict[str, Switches]] = {
         "layers.triangular_mult.TriangleMultiplicationOutgoing": Switches(needs=_TRIMUL, newer_arguments=_BOLTZ),
         "layers.triangular_mult.TriangleMultiplicationIncoming": Switches(needs=_TRIMUL, newer_arguments=_BOLTZ),
         "layers.triangular_attention.attention.TriangleAttention": Switches(_BOLTZ | _UNCHUNKED, needs=_ATTENTION),
+        "layers.transition.Transition": _TRANSITION,
         "modules.transformersv2.DiffusionTransformerLayer": _AS_IT_IS,
         "modules.trunk.PairformerLayer": _BOLTZ_PAIR,  # these two are Boltz-1's
         "modules.transformers.DiffusionTransformerLayer": _AS_IT_IS,
@@ -85,6 +100,7 @@ KNOWN: dict[str, dict[str, Switches]] = {
         "triangular.triangular.TriangleAttention": replace(
             _TRIANGLE_ATTENTION, arguments=_PROTENIX_ATTENTION | _UNCHUNKED
         ),
+        "modules.primitives.Transition": replace(_TRANSITION, arguments={}),
         "modules.transformer.DiffusionTransformerBlock": Switches(
             _UNCHUNKED, needs=_ATTENTION, in_place_flag="inplace_safe"
         ),
@@ -96,7 +112,7 @@ KNOWN: dict[str, dict[str, Switches]] = {
     "openfold.model": {
         "evoformer.PairStack": replace(
             _PAIR_BLOCK,
-            arguments={"_attn_chunk_size": None, "use_lma": False},
+            arguments=_UNCHUNKED | {"_attn_chunk_size": None, "use_lma": False},
             newer_arguments=_OPENFOLD_UPDATE | _OPENFOLD_ATTENTION,
         ),
         "triangular_multiplicative_update.TriangleMultiplicativeUpdate": replace(
@@ -110,14 +126,12 @@ KNOWN: dict[str, dict[str, Switches]] = {
             arguments=_UNCHUNKED | {"use_lma": False, "use_memory_efficient_kernel": False},
             newer_arguments=_OPENFOLD_ATTENTION,
         ),
+        "pair_transition.PairTransition": _TRANSITION,
+        "evoformer.MSATransition": _TRANSITION,
     },
     "openfold3.core.model": {
-        "latent.base_blocks.PairBlock": replace(
-            _PAIR_BLOCK, arguments=_OPENFOLD3_ATTENTION | {"_attn_chunk_size": None}
-        ),
-        "latent.pairformer.PairFormerBlock": replace(
-            _PAIR_BLOCK, arguments=_OPENFOLD3_ATTENTION | {"_attn_chunk_size": None}, writes=("s", "z")
-        ),
+        "latent.base_blocks.PairBlock": replace(_PAIR_BLOCK, arguments=_OPENFOLD3_PAIR),
+        "latent.pairformer.PairFormerBlock": replace(_PAIR_BLOCK, arguments=_OPENFOLD3_PAIR, writes=("s", "z")),
         "layers.triangular_multiplicative_update.TriangleMultiplicativeUpdate": replace(
             _UPDATE, arguments=_OPENFOLD3_UPDATE
         ),
@@ -127,6 +141,7 @@ KNOWN: dict[str, dict[str, Switches]] = {
         "layers.triangular_attention.TriangleAttention": replace(
             _TRIANGLE_ATTENTION, arguments=_OPENFOLD3_ATTENTION | _UNCHUNKED
         ),
+        "layers.transition.Transition": replace(_TRANSITION, arguments=_UNCHUNKED | {"ckpt_chunk_size": None}),
         "layers.diffusion_transformer.DiffusionTransformerBlock": Switches(_OPENFOLD3_ATTENTION, needs=_ATTENTION),
     },
     "transformers.models.esm.modeling_esmfold": {
@@ -136,6 +151,7 @@ KNOWN: dict[str, dict[str, Switches]] = {
         "EsmFold2TriangleMultiplicativeUpdate": Switches(
             attributes={"_triangular_contract": _contraction}, needs=_TRIMUL
         ),
+        "EsmFold2Transition": replace(_TRANSITION, arguments={}, attributes={"forward": _transition}),
         "EsmFold2DiffusionLayer": _AS_IT_IS,
         "EsmFold2AtomLayer": _AS_IT_IS,
     },

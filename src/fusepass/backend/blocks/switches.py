@@ -1,8 +1,7 @@
 """`Switches`, which say how a class of module is made to run plain PyTorch code, and the registry of them."""
 
 import inspect
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from inspect import Parameter
 from itertools import takewhile
@@ -25,13 +24,13 @@ class Switches:
     writes: tuple[str | None, ...] = ()
     newer_arguments: Mapping[str, Any] = field(default_factory=dict)  # which a version may lack
     residual_flag: str | None = None  # with this and the in-place flag, the result is added to what it would overwrite
-    kept_chunks: str | None = None  # a chunk size that no kernel replaces. It is dropped only if it covers all the rows
     is_block: bool = True  # otherwise it is only switched, as a part of a block
+    applies: Callable[[nn.Module], bool] = lambda module: True  # otherwise the module counts as not listed
     extra_keywords: tuple[str, ...] = ()  # those of the names above that `forward` takes through its `**kwargs`
 
     def missing(self, module: nn.Module) -> list[str]:
         """The arguments and attributes that this version of the module lacks."""
-        flags = self.in_place_flag, self.residual_flag, self.kept_chunks
+        flags = self.in_place_flag, self.residual_flag
         known = [*parameter_names(type(module)), *self.extra_keywords]
         absent = [name for name in (*self.arguments, *self.writes, *flags) if name and name not in known]
         return list(dict.fromkeys(absent + [name for name in self.attributes if not hasattr(module, name)]))
@@ -66,19 +65,14 @@ class Switchboard:
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._positional_only = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
         newer = {name: value for name, value in entry.newer_arguments.items() if name in names}
-        flags = {entry.in_place_flag: False, entry.kept_chunks: None}
-        self.values = {**entry.arguments, **newer, **{name: value for name, value in flags.items() if name}}
+        self.values = {**entry.arguments, **newer, **({entry.in_place_flag: False} if entry.in_place_flag else {})}
 
-    def plain_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PlainCall | None:
-        """The call with the switched values, each passed as the caller has passed its own. None if chunks must stay."""
+    def plain_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PlainCall:
+        """The call with the switched values, each passed as the caller has passed its own."""
         if not self.values:
             return PlainCall(args, kwargs)
         entry = self._entry
         named: dict[Any, Any] = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
-        if size := named.get(entry.kept_chunks):
-            tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-            if any(math.prod(tensor.shape[:-2]) > size for tensor in tensors):
-                return None
         omitted = takewhile(named.__contains__, self._positional_only[len(args) :])
         given, keywords = [*args, *(named[name] for name in omitted)], dict(self.values)
         for at, name in enumerate(self._positional[: len(given)]):
