@@ -9,6 +9,7 @@ from table import DECLINED
 from workloads import Workload
 from workloads.attention import attention
 from workloads.conv1d import conv1d, into_output
+from workloads.mlp import mlp
 from workloads.segments import segments
 from workloads.trimul import esmfold_trimul, trained, trimul
 from workloads.var_mean import Normalisation, TwoCalls, var_mean
@@ -85,6 +86,24 @@ _ATTENTION = {
     },
 }
 
+_transition = partial(mlp, 512**2, 128, 512)
+_MLP = {
+    "MLPs in inference": {
+        "transition-n512": _transition,
+        "transition-fp32-n512": partial(_transition, torch.float32),
+        "transition-c256-n384": partial(mlp, 384**2, 256, 1024),
+        "msa-transition-c64": partial(mlp, 1024 * 512, 64, 256),
+        "swin-b128-c96": partial(mlp, 128 * 56**2, 96, 384, gated=False),
+    },
+    "MLPs in training": {
+        "train-transition-n384": partial(_trained, mlp, 384**2, 128, 512),
+        "train-autocast-transition-n384": partial(
+            _trained, mlp, 384**2, 128, 512, torch.float32, autocast=torch.bfloat16
+        ),
+        "train-swin-b128-c96": partial(_trained, mlp, 128 * 56**2, 96, 384, gated=False),
+    },
+}
+
 _conv = partial(conv1d, 8, 2048, 4096)
 _over_time = partial(_conv, channels_last=False)
 _CONV1D = {
@@ -144,7 +163,7 @@ _VAR_MEAN = {
         "channel-norm": partial(_bf16, (128, 256, 56, 56), 1, kind=Normalisation),
     },
 }
-_GROUPS = {"attention": _ATTENTION, "conv1d": _CONV1D, "segments": _SEGMENTS, "var_mean": _VAR_MEAN}
+_GROUPS = {"attention": _ATTENTION, "mlp": _MLP, "conv1d": _CONV1D, "segments": _SEGMENTS, "var_mean": _VAR_MEAN}
 
 CASES = [
     *(

@@ -16,11 +16,12 @@ from torch import Tensor
 from workloads import Workload
 from workloads.attention import attention, sdpa_call
 from workloads.conv1d import conv1d
+from workloads.mlp import mlp
 from workloads.segments import segments
 from workloads.trimul import trained, trimul
 from workloads.var_mean import Normalisation, Statistics, var_mean
 
-_LENGTH_AT = {"trimul": 1, "attention": 2, "conv1d": 1, "segments": 0, "var_mean": 0}  # among a name's sizes
+_LENGTH_AT = {"trimul": 1, "attention": 2, "conv1d": 1, "segments": 0, "var_mean": 0, "mlp": 0}  # among a name's sizes
 
 
 class Shape(NamedTuple):
@@ -53,6 +54,12 @@ class Shape(NamedTuple):
 def _trimul(shape: Shape, dtype: torch.dtype, train: bool) -> Workload:
     """Batch × N × C, with H = C."""
     workload = trimul(*shape.sizes, shape.sizes[-1], dtype, gate_last=True, masked=True)
+    return trained(workload) if train else workload
+
+
+def _mlp(shape: Shape, dtype: torch.dtype, train: bool) -> Workload:
+    """Tokens × C × H. It is SwiGLU, unless it says `gelu`."""
+    workload = mlp(*shape.sizes, dtype, gated="gelu" not in shape.words)
     return trained(workload) if train else workload
 
 
@@ -108,6 +115,7 @@ _BUILDERS: dict[str, Callable[[Shape, torch.dtype, bool], Workload]] = {
     "conv1d": _conv1d,
     "segments": _segments,
     "var_mean": _var_mean,
+    "mlp": _mlp,
 }
 
 _FITTED = {
@@ -172,6 +180,17 @@ _FITTED = {
         "sdpa-padded-decode": "1x8x256x64 16x32x1024x128",
         "sdpa-padded-decode-grouped": "1x32x4096x128",
         "sdpa-padded-dynamic": "8x12x500x64",
+    },
+    "mlp": {
+        "train": "1024x128x512 16384x128x512 147456x128x512 65536x64x256 65536x256x1024",
+        "gelu-train": "100352x96x384",
+        "train-tf32": "65536x128x512",
+        "train-fp32": "65536x128x512",
+        "": "256x128x512 4096x128x512 16384x128x512 262144x128x512 8192x64x256 4096x256x1024 65536x256x1024",
+        "gelu": "3136x96x384 100352x96x384 25088x192x768",
+        "tf32": "4096x128x512 65536x128x512",
+        "fp32": "4096x128x512 65536x128x512 65536x256x1024",
+        "dynamic": "65536x128x512",
     },
     "conv1d": {
         "train": "1x16x64x4x1 2x512x1536x4x1 8x2048x2048x4x1 4x512x512x15x4",

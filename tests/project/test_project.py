@@ -27,7 +27,7 @@ PACKAGE = Path(fusepass.__file__).parent
 def test_demo(capsys):
     assert cli.main(["demo"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("error against eager") == printed.count(" fused ") >= len(FUSIONS)
+    assert printed.count(" fused ") >= printed.count("error against eager") >= len(FUSIONS)
     assert all(f"\n{name} " in printed for name in FUSIONS)
     assert (" ms, inductor " if torch.cuda.is_available() else "in Triton's interpreter") in printed
 

@@ -35,6 +35,19 @@ class TriangleMultiplication(nn.Module):
         return self.out(t) * gate if self.gate_last else self.out(t * gate)
 
 
+class Transition(nn.Module):
+    """AlphaFold 3's SwiGLU transition, with its residual."""
+
+    def __init__(self, dim: int, hidden: int) -> None:
+        super().__init__()
+        self.norm, self.down = nn.LayerNorm(dim), nn.Linear(hidden, dim, bias=False)
+        self.up, self.value = (nn.Linear(dim, hidden, bias=False) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        z = self.norm(x)
+        return x + self.down(F.silu(self.up(z)) * self.value(z))
+
+
 def triangle_attention(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor, pair_bias: Tensor) -> Tensor:
     return (q @ k.mT * q.shape[-1] ** -0.5 + key_mask + pair_bias).softmax(-1) @ v
 
@@ -76,6 +89,9 @@ def _cases(device: str) -> Iterator[tuple[str, Callable[..., Any], Sequence[Tens
     model = TriangleMultiplication(dim, dim, gate_last=True).to(device)
     args = [torch.randn(1, n, n, dim, device=device), (randn(1, n, n) > 0).float()]
     yield f"AlphaFold's TriMul, fp32, N = {n}, C = {dim}", model, args
+
+    transition = Transition(dim, 4 * dim).to(device, torch.bfloat16)
+    yield f"AlphaFold 3's transition, bf16, N = {n}, C = {dim}", transition, [randn(1, n, n, dim)]
 
     batch = 3 if small else n
     key_mask = -1e9 * (randn(batch, 1, 1, n) > 1).bfloat16()

@@ -1,8 +1,8 @@
 """The published models whose blocks need switches: for each package, its classes by their paths inside it.
 
 A block that keeps chunks of its own, as an MSA block does for its outer product, is not listed: it stays eager, and the
-listed blocks inside it are compiled. Triangle updates, attentions and transitions are listed beside the pair blocks around
-them, and take over wherever those stay eager.
+listed blocks inside it are compiled. Triangle updates, attentions and transitions are listed beside the pair blocks
+around them, and take over wherever those stay eager.
 """
 
 from dataclasses import replace

@@ -37,7 +37,7 @@ def fusion(mlp: Mlp, norm: Norm | None, precision: str) -> Fusion:
         function=partial(_call, eps=eps, norm=kind, activation=activation, **settings),
         operands=operands,
         dtype=up.dtype,
-        replaces=[*(layer.op for layer in mlp.layers), *(norm.ops if norm else ())],
+        replaces=[*(layer.op for layer in mlp.layers), down.input.core().op, *(norm.ops if norm else ())],
         deduced=[*mlp.also_read, *(norm.also_read if norm else ())],
         detail=_NORMS[kind] + (_GATED if mlp.value else _ACTIVATIONS)[activation],
         **threshold(tokens, *widths, bool(mlp.value), up.dtype, precision, root.value.requires_grad),
