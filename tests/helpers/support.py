@@ -136,9 +136,9 @@ def check_training(model, *args, compiler=rewritten, mode=nullcontext, floor=Non
     return report
 
 
-def forms(report):
-    """What fused, without the note on why the rest did not."""
-    return [site.detail.partition(" (")[0] for site in report.fused]
+def forms(report, pattern=None):
+    """What fused, of one pattern or of all, without the note on why the rest did not."""
+    return [site.detail.partition(" (")[0] for site in report.fused if pattern in (None, site.pattern)]
 
 
 def kernels(step):

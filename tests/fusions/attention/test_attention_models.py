@@ -46,7 +46,7 @@ def build(kind):
 def test_every_layer_fuses(kind):
     run = check_training if kind in ("llama", "t5", "gpt_oss") else check
     report = run(*build(kind))
-    assert forms(report) == [f"Triton: {form}" for form in MODELS[kind][1]], report
+    assert forms(report, "attention") == [f"Triton: {form}" for form in MODELS[kind][1]], report
     assert not report.declined, report
 
 

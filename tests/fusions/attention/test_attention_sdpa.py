@@ -395,7 +395,7 @@ def test_multihead_attention_without_its_weights(masks, form):
 def test_the_encoder_layers_fast_path(settings, masks, form):
     layer = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True, **settings).eval()
     model = Calling(layer, lambda layer, x, pad: layer(x, **masks(x, pad)))
-    assert forms(check(model, randn(3, 11, 32), ~padded(11, 6, 0))) == [f"Triton: {form}"]
+    assert forms(check(model, randn(3, 11, 32), ~padded(11, 6, 0)), "attention") == [f"Triton: {form}"]
 
 
 @pytest.mark.slow

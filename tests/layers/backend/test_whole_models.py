@@ -113,7 +113,7 @@ def test_generate_with_a_static_cache_and_a_compiled_forward():
     model.forward = through_inductor(model.forward, fullgraph=True)
     with fusepass.record() as report:
         assert_same_generation(generate(model, disable_compile=True), eager)
-    assert (len(report.fused), report.declined) == (4, [])  # two layers, for the prompt and for all later steps
+    assert (len(report.fused), report.declined) == (8, [])  # two sites a layer, for the prompt and for all later steps
 
 
 def test_generate_with_its_own_compile_config():
@@ -125,7 +125,7 @@ def test_generate_with_its_own_compile_config():
     with fusepass.record() as report:
         for _ in range(2):
             assert_same_generation(generate(model, compile_config=config), eager)
-    assert (len(report.fused), report.declined) == (1, [])
+    assert (len(report.fused), report.declined) == (2, [])
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -142,7 +142,7 @@ def test_regional_compilation_compiles_equal_blocks_once(training):
         layer.compile(backend="fusepass", options=OPTIONS)
     with fusepass.record() as report:
         torch.testing.assert_close(step(), eager, rtol=1e-4, atol=1e-4)
-    assert (len(report.fused), report.declined) == (1, [])
+    assert (len(report.fused), report.declined) == (2, [])
 
 
 def test_an_esmfold_block_fuses_whole_although_it_asks_for_deepspeed():
@@ -154,7 +154,7 @@ def test_an_esmfold_block_fuses_whole_although_it_asks_for_deepspeed():
     block = shaken(esm.EsmFoldTriangularSelfAttentionBlock(TrunkConfig(**widths))).to(DEVICE, BF16)
     args = [x.to(BF16) for x in (randn(1, 4, 32), randn(1, 4, 4, 32), torch.ones(1, 4, device=DEVICE))]
     report = check(block, *args, compiler=through_inductor)
-    assert sorted(site.pattern for site in report.fused) == ["attention"] * 3 + ["trimul"] * 2
+    assert sorted(site.pattern for site in report.fused) == ["attention"] * 3 + ["mlp"] * 2 + ["trimul"] * 2
 
 
 def by_spec():
