@@ -1,4 +1,4 @@
-"""A sixth pattern, silu(gate) · up. Importing this file adds it. Without a GPU, set TRITON_INTERPRET=1."""
+"""A pattern of your own, silu(gate) · up. Importing this file adds it. Without a GPU, set TRITON_INTERPRET=1."""
 
 import torch
 import triton

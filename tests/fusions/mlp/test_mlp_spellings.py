@@ -120,6 +120,7 @@ TAILS = {
     "channels first": (lambda m, x, mask: x.mT.contiguous() + update(m, x).mT, [PLAIN]),
     "masked_fill": (lambda m, x, mask: x + update(m, x).masked_fill(mask == 0, 0), [PLAIN]),
     "gated": (lambda m, x, mask: x + update(m, x) * x.sigmoid(), [PLAIN]),
+    "a computed factor": (lambda m, x, mask: x + update(m, x) * x.cos(), [PLAIN]),
     "alpha": (lambda m, x, mask: torch.add(x, update(m, x), alpha=2), [PLAIN]),
     "wider residual": (lambda m, x, mask: torch.stack([x, -x]) + update(m, x), [PLAIN]),
     "update returned": (lambda m, x, mask: (y := update(m, x), x + y), [PLAIN]),

@@ -134,7 +134,7 @@ def gate_in_place(m, x, z, t):
 ENDINGS = {
     "gate first": (lambda m, x, z, t: m.out(m.out_norm(t) * m.first_gate(z).sigmoid()), "gate first"),
     "no gate": (lambda m, x, z, t: m.out(m.out_norm(t)), "no gate"),
-    "another gate": (lambda m, x, z, t: m.out(m.out_norm(t)) * m.gate(z).tanh(), "no gate, scaled"),
+    "another gate": (lambda m, x, z, t: m.out(m.out_norm(t)) * m.gate(z).tanh(), "no gate"),
     "gate from x": (lambda m, x, z, t: m.out(m.out_norm(t)) * m.gate(x).sigmoid(), "no gate"),
     "residual": (lambda m, x, z, t: x + finish(m, z, t), "gate last, residual"),
     "eval dropout": (lambda m, x, z, t: F.dropout(finish(m, z, t), 0.25, False) + x, "gate last, residual"),

@@ -218,7 +218,7 @@ def test_the_work_of_matching_grows_linearly():
 
     def backend(module, inputs):
         with cProfile.Profile() as profile:
-            assert len(fuse(module, Options(interpret=True))) == layers
+            assert len(fuse(module, Options(interpret=True))) == 2 * layers
         counts.append(pstats.Stats(profile).total_calls)
         return lambda *inputs: [None]
 

@@ -103,8 +103,9 @@ def with_tail(fusion: Fusion, tail: Tail, takes_scale: bool = True) -> Fusion:
         raise Superseded("a factor's gradient needs the update, which the ops do not keep")
     count = len(masks) + bool(tail.dropped) + (not takes_scale and tail.number != 1)
     spanned = {index for term in masks for index in term.core().indices}
-    if count > 1 and (tail.dropped or spanned >= set(tail.root.indices)):
-        raise Superseded("the product of the masks would be as large as the update")
+    is_computed = count > 1 or any(term.value.dtype.is_floating_point and term.core().op.inputs for term in masks)
+    if is_computed and (tail.dropped or spanned >= set(tail.root.indices)):
+        raise Superseded("storing `keep` would cost as much as storing the update")
     if tail.dropped and not (takes_scale and _draws_alike(tail.dropped, tail.root, axes)):
         raise Superseded("the dropout's mask would not be eager's")
     in_place = tail.adds_in_place
