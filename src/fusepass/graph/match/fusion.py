@@ -34,6 +34,24 @@ class Operand:
         return all(axis <= held or (self.broadcasts and not axis & held) for axis in axes)
 
 
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """An earlier call of a replacement that makes several. It runs once, and later calls read it by `Intermediate`s."""
+
+    function: Callable[..., Any]  # as a fusion's
+    operands: Any
+
+
+@dataclass(frozen=True)
+class Intermediate:
+    """An operand that a `stage` computes: its result, which has the `labels`, viewed with these `axes`."""
+
+    stage: Stage
+    labels: Sequence[Axis]
+    axes: Sequence[Axis]
+    position: int | None = None  # among its results, if it gives a list
+
+
 @dataclass(frozen=True)
 class Fusion:
     """A match: the claim that `root` equals `function(operands)`, whose result has the given `axes`.
@@ -52,7 +70,7 @@ class Fusion:
     root: Term
     axes: Sequence[Axis]
     function: Callable[..., Any]  # torch calls, traced into Dynamo's graph
-    operands: Any  # `Operand`s and numbers, in any dicts, lists and tuples
+    operands: Any  # `Operand`s, `Intermediate`s and numbers, in any dicts, lists and tuples
     dtype: torch.dtype  # the working precision: nothing in the match may be coarser
     replaces: Sequence[Op]  # the costly ops; if one must still run, the fusion is pointless
     detail: str  # for the report

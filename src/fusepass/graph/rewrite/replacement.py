@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fusepass._torch import autograd, dynamo_graph, fake_tensor, pytree, symbolic
-from fusepass.graph.match.fusion import Fusion, Operand
+from fusepass.graph.match.fusion import Fusion, Intermediate, Operand, Stage
 from fusepass.graph.match.indices import Axis, Digit, Index, Window, atoms, extent, indices
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import require
@@ -24,6 +24,14 @@ Snapshot = Callable[[Any], Any]  # copies a tensor, by an op that inductor neith
 def _blank(value: Value) -> torch.Tensor:
     """An empty fake tensor with the value's layout."""
     return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=value.device)
+
+
+def _view_key(have: Sequence[Axis], want: Sequence[Axis]) -> Any:
+    """A key for the view from one labelling to another, which is the same under other names for the indices."""
+    held = indices(digit for axis in have for digit in axis)
+    names: dict[Digit, Any] = {index: (place, symbolic.expression(index.size)) for place, index in enumerate(held)}
+    given = tuple(tuple(names.get(digit, digit) for digit in atoms(axis)) for axis in have)
+    return given, tuple(tuple(names[index] for index in indices(axis) if index in names) for axis in want)
 
 
 class Replacement:
@@ -52,6 +60,7 @@ class Replacement:
         self._snapshots = snapshots
         self._copies: dict[fx.Node, Any] = {}  # a snapshot's proxy, by its placeholder
         self._views: dict[Any, Any] = {}  # an op can then tell that two of its operands are one tensor
+        self._staged: dict[Stage, Any] = {}  # what each stage has given
         result = fusion.function(pytree.tree_map(self._argument, fusion.operands))
         results = zip(result if fusion.beside else [result], fusion.roots, strict=True)
         self.results: list[fx.Node] = [(one if self.target else self._as_root(one, root)).node for one, root in results]
@@ -140,6 +149,8 @@ class Replacement:
 
     def _argument(self, arg: Any) -> Any:
         """What the fusion's function gets for one of its operands: a number, or a tensor with the wanted axes."""
+        if isinstance(arg, Intermediate):
+            return self._intermediate(arg)
         if not isinstance(arg, Operand):
             return self._number(arg)
         if arg.written or arg.as_is:
@@ -158,7 +169,7 @@ class Replacement:
             tensor = self._copies[given.node]
         if value.is_host_scalar and self._fusion.root.value.device != value.device:  # a product passes it by value
             tensor = (tensor * torch.ones_like(tensor, device=self._fusion.root.value.device)).float()
-        key = tensor.node, *(tuple(map(atoms, axes)) for axes in (leaf.axes, arg.axes))
+        key = tensor.node, _view_key(leaf.axes, arg.axes)
         if key not in self._views:
             self._views[key] = self._arranged(tensor, leaf.axes, arg.axes)
         tensor = self._views[key]
@@ -168,6 +179,15 @@ class Replacement:
             self.writes_an_input = tensor is given and value.op.node.op == "placeholder"
             views = autograd.share_storage(self.evaluate(tensor.node), self.evaluate(given.node))
             require(views, "the target has no view with those axes")
+        return tensor
+
+    def _intermediate(self, arg: Intermediate) -> Any:
+        """A stage's result with the wanted axes. The stage is called when it is first read."""
+        if arg.stage not in self._staged:
+            self._staged[arg.stage] = arg.stage.function(pytree.tree_map(self._argument, arg.stage.operands))
+        result = self._staged[arg.stage]
+        tensor = self._arranged(result if arg.position is None else result[arg.position], arg.labels, arg.axes)
+        self.evaluate(tensor.node)
         return tensor
 
     def _needing_no_view(self, leaf: Term, want: Sequence[Axis]) -> Term:
