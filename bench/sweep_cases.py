@@ -14,7 +14,7 @@ import torch
 from sweep_blocks import in_a_block
 from torch import Tensor
 from workloads import Workload
-from workloads.attention import attention, sdpa_call
+from workloads.attention import attention, gated_attention, sdpa_call
 from workloads.conv1d import conv1d
 from workloads.mlp import mlp
 from workloads.segments import segments
@@ -66,8 +66,11 @@ def _mlp(shape: Shape, dtype: torch.dtype, train: bool) -> Workload:
 def _attention(shape: Shape, dtype: torch.dtype, train: bool) -> Workload:
     """Batch × heads × keys × head size, and perhaps × queries. `triangle` has a key mask and a pair bias.
 
-    `sdpa` is a call of scaled_dot_product_attention, and the next word is its mask.
+    `sdpa` is a call of scaled_dot_product_attention, and the next word is its mask. `gated` has its layers around
+    it, and is rows × length × width.
     """
+    if "gated" in shape.words:
+        return gated_attention(*shape.sizes, dtype, columns="columns" in shape.words, train=train)
     words, (batch, heads, keys, dim, *queries) = shape.words, shape.sizes
     if "sdpa" in words:
         form = {"queries": 1 if "decode" in words else keys, "groups": 4 if "grouped" in words else 1}
@@ -166,6 +169,13 @@ _FITTED = {
         "plain-block": "1x12x197x64",
         "plain-dynamic": "2x16x2048x128 16x16x512x64 4x8x1024x64 4x16x2048x64",
         "decode-dynamic": "8x32x1024x128",
+        "gated-train": "16x16x128 96x96x128 256x256x128 128x128x64 64x256x256",
+        "gated-columns-train": "256x256x128",
+        "gated-train-fp32": "128x128x128",
+        "gated": "16x16x128 96x96x128 384x384x128 128x128x64 8x32x256 128x256x256",
+        "gated-columns": "384x384x128 128x256x256",
+        "gated-fp32": "32x32x128 192x192x128 64x128x256",
+        "gated-tf32": "192x192x128",
         "sdpa-dense-train": "1x12x64x64 8x12x256x64 2x8x1024x128 2x8x2048x256",
         "sdpa-padded-train": "8x12x512x64 4x16x1024x128",
         "sdpa-bias-train": "4x8x128x64 2x8x1024x128",

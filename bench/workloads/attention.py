@@ -67,6 +67,32 @@ def attention(
     return Workload(model, (q, k, v, *biases), least_bytes, int(flops), peers)
 
 
+class GatedAttention(nn.Module):
+    """AlphaFold's attention along the rows of x, or its columns, from norm to residual, in heads of 32."""
+
+    def __init__(self, width: int, pair_bias: bool, columns: bool) -> None:
+        super().__init__()
+        self.norm, self.columns = nn.LayerNorm(width), columns
+        self.q, self.k, self.v, self.gate, self.out = (nn.Linear(width, width, bias=False) for _ in range(5))
+        self.bias = nn.Linear(width, width // 32, bias=False) if pair_bias else None
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        z = self.norm(x.transpose(0, 1) if self.columns else x)
+        q, k, v = (layer(z).unflatten(-1, (-1, 32)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        scores = q * 32**-0.5 @ k.mT + 1e9 * ((mask.mT if self.columns else mask)[:, None, None] - 1)
+        scores = scores + self.bias(z).permute(2, 0, 1) if self.bias else scores
+        update = self.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2) * self.gate(z).sigmoid())
+        return x + (update.transpose(0, 1) if self.columns else update)
+
+
+def gated_attention(rows: int, length: int, width: int, dtype: torch.dtype, *, columns: bool, train: bool) -> Workload:
+    """Triangle attention if x is square, and otherwise an MSA's, without a pair bias."""
+    model = GatedAttention(width, rows == length, columns).to(dtype)
+    x, mask = torch.randn(rows, length, width, dtype=dtype, requires_grad=train), torch.ones(rows, length, dtype=dtype)
+    flops = x.numel() * (10 * width + 4 * (rows if columns else length)) * (3 if train else 1)
+    return Workload(model, (x, mask), x.nbytes * (5 if train else 2), flops, trains_parameters=train)
+
+
 class SdpaCall(nn.Module):
     def __init__(self, causal: bool) -> None:
         super().__init__()

@@ -259,4 +259,6 @@ def check(program):
     if not program.edit:
         whole = [site for site in report.fused if site.pattern == PATTERN_OF[program.pattern] and _is_whole(site)]
         assert whole and not report.declined, f"it did not fuse:\n{report}"
+        has_layers = all(part in whole[0].detail for part in ("norm, Q, K, V", "output layer"))
+        assert has_layers or program.pattern != "attention_layers", f"its layers did not fuse:\n{report}"
     return report

@@ -181,6 +181,48 @@ def _learned_bias(w, shapes):
         w.line(f"mask = {w.plus('mask', 'bias')}")
 
 
+def attention_layers(w):
+    """Triangle or MSA attention, from its norm to its residual."""
+    w.sizes(B=2, N=5, C=16, H=3, D=8)
+    w.tensor("x", "B N N C")
+    transposed = w.one("", "", "before", "after")
+    source = w.one("x.transpose(1, 2)", "x.permute(0, 2, 1, 3).contiguous()") if transposed == "before" else "x"
+    w.line(f"z = {_norm(w, source, 'C', 'n')}", f"z = F.rms_norm({source}, [C], eps=0.01)")
+    w.line("z = z.transpose(1, 2)" * (transposed == "after"))
+    packed = w.sometimes(3)
+    if packed:
+        w.line(f"a = {_linear(w, 'z', 'a', '3*H*D C')}")
+        w.line("q, k, v = a.chunk(3, -1)", "q, k, v = a.unflatten(-1, (H * D, 3)).unbind(-1)")
+    for name in "qkv":
+        w.line("" if packed else f"{name} = {_linear(w, 'z', name, 'H*D C')}")
+        w.line(f"{name} = {name}.{w.one('unflatten(-1, (H, D))', 'reshape(B, N, N, H, D)')}.transpose(2, 3)")
+    w.line("", "q = q * 0.4", "k = k / 2.5", *["q /= 3.0"] * (not packed))
+    biases = [f"(({w.tensor('keep', 'B N 1 1 N', 'keep')}).to(q.dtype) - 1) * 1e4"] if w.sometimes() else []
+    if normed := w.one("z", "z", "", "pairs"):
+        if normed == "pairs":
+            w.line(f"pairs = {_norm(w, w.tensor('u', 'B N N C'), 'C', 'u')}")
+        order = w.one("0, 3, 1, 2", "0, 3, 2, 1")
+        w.line(f"bias = ({_linear(w, normed, 'p', 'H C')}).permute({order})[:, None]")
+        biases.append("bias")
+    if w.sometimes(3):
+        w.line(f"o = sdpa(q, k, v, {' + '.join(biases) or None})")
+    else:
+        w.line("s = q @ k.mT", "s = torch.einsum('...qd,...kd->...qk', q, k) * 0.3")
+        for bias in biases:
+            w.line(f"s = s + {bias}", f"s += {bias}")
+        w.line("o = s.softmax(-1) @ v")
+    w.line(f"g = {_sigmoid(w, _linear(w, 'z', 'g', 'H*D C'))}")
+    w.line(
+        f"o = {w.times('o.transpose(2, 3).flatten(-2)', 'g')}",
+        f"o = ({w.times('o.transpose(2, 3)', 'g.unflatten(-1, (H, D))')}).flatten(-2)",
+    )
+    w.line(f"y = {_linear(w, 'o', 'o', 'C H*D')}")
+    w.line("y = y.transpose(1, 2)" * bool(transposed))
+    if w.sometimes(4):
+        w.line(f"y = y * {w.tensor('kept', 'B 1 N C', 'keep')}")
+    w.line("return y", f"return {w.plus('x', 'y')}", f"return {w.plus('x', 'y')}")
+
+
 def trimul(w):
     w.sizes(B=2, N=5, C=16, H=8)
     w.tensor("x", "B N N C")
@@ -378,5 +420,6 @@ def segments(w):
         w.line("return x", "return x.neg()")
 
 
-SPELLINGS = {write.__name__: write for write in (attention, sdpa, trimul, conv1d, var_mean, segments, mlp)}
-PATTERN_OF = {name: name for name in SPELLINGS} | {"sdpa": "attention"}
+_WRITERS = attention, sdpa, attention_layers, trimul, conv1d, var_mean, segments, mlp
+SPELLINGS = {write.__name__: write for write in _WRITERS}
+PATTERN_OF = {name: name for name in SPELLINGS} | dict.fromkeys(["sdpa", "attention_layers"], "attention")

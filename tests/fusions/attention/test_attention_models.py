@@ -12,11 +12,12 @@ pytestmark = pytest.mark.slow
 TEXT = {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
 GROUPED = TEXT | {"num_key_value_heads": 1, "head_dim": 16, "intermediate_size": 32, "use_cache": False}
 IMAGE = {"image_size": 8, "patch_size": 2, "num_channels": 1}
+QKV = "norm, Q, K, V"  # these models are narrow enough for their projections to fuse
 MODELS = {
     "llama": (GROUPED, ["causal, mask"] * 2),
-    "gpt2": (TEXT | {"use_cache": False, "bos_token_id": 1, "eos_token_id": 1}, ["causal, mask"] * 2),
-    "bert": (TEXT | {"intermediate_size": 32}, ["mask"] * 2),
-    "t5": (TEXT | {"d_kv": 16, "d_ff": 32}, ["bias, mask"] * 2),
+    "gpt2": (TEXT | {"use_cache": False, "bos_token_id": 1, "eos_token_id": 1}, [f"causal, mask; {QKV}"] * 2),
+    "bert": (TEXT | {"intermediate_size": 32}, [f"mask; {QKV}"] * 2),
+    "t5": (TEXT | {"d_kv": 16, "d_ff": 32}, [f"bias, mask; {QKV}"] * 2),
     "gemma2": (
         GROUPED | {"sliding_window": 3, "attn_logit_softcapping": 2.0},
         ["soft cap, window, mask", "soft cap, causal, mask"],
@@ -25,8 +26,8 @@ MODELS = {
         GROUPED | {"sliding_window": 3, "num_local_experts": 2, "num_experts_per_tok": 1},
         ["window, mask, sinks", "causal, mask, sinks"],
     ),
-    "bloom": (TEXT | {"use_cache": False}, ["bias, causal, mask"] * 2),
-    "vit": (IMAGE | TEXT | {"intermediate_size": 32}, ["plain"] * 2),
+    "bloom": (TEXT | {"use_cache": False}, [f"bias, causal, mask; {QKV}"] * 2),
+    "vit": (IMAGE | TEXT | {"intermediate_size": 32}, [f"plain; {QKV}"] * 2),
     "swin": (IMAGE | {"embed_dim": 16, "depths": [2], "num_heads": [2], "window_size": 2}, ["bias", "bias, bias"]),
 }
 
@@ -59,4 +60,5 @@ def test_esmfolds_triangle_attention(starting):
     model = Triangle(EsmFoldTriangleAttention(16, 8, 2, starting=starting))
     x, mask = torch.randn(1, 4, 4, 16, device=DEVICE), torch.ones(1, 4, 4, device=DEVICE)
     mask[..., 3, 1:] = 0
-    assert forms((check_training if starting else check)(model, x, mask)) == ["Triton: bias, bias"]
+    report = (check_training if starting else check)(model, x, mask)
+    assert forms(report) == [f"Triton: bias, bias; {QKV}, bias; gate, output layer"]

@@ -388,7 +388,11 @@ def test_multihead_attention_without_its_weights(masks, form):
     ("settings", "masks", "form"),
     [
         ({}, lambda x, pad: {}, "plain"),
-        ({"norm_first": True, "activation": "gelu"}, lambda x, pad: {"src_key_padding_mask": pad}, "mask"),
+        (
+            {"norm_first": True, "activation": "gelu"},
+            lambda x, pad: {"src_key_padding_mask": pad},
+            "mask; norm, Q, K, V",
+        ),
         ({}, lambda x, pad: {"src_mask": future(x)}, "causal"),
     ],
 )

@@ -21,7 +21,7 @@ def find_pattern_barrier(anchor: Op) -> Op | None:
         return None
     softmax, side = found
     try:
-        if side == 0 and _is_usual(read_chain(anchor.outputs[0], side)):
+        if side == 0 and _is_usual(read_chain(Term.of(anchor.outputs[0]), side)):
             return None
     except Refusal:
         pass

@@ -53,7 +53,7 @@ def on_our_kernels(attention: Attention, context: Context, unless_ahead: Refusal
         "steps": pytree.tree_map(as_operand, list(attention.steps)),
         "sinks": attention.sinks and Operand(attention.sinks, (*outer, queries, ()), broadcasts=True),
     }
-    order, precision = memory_order(attention.root, axes), precision_of(attention, context)
+    order, precision = memory_order(attention.stored_like or attention.root, axes), precision_of(attention, context)
     function = partial(_call_op, attention, order, precision, unless_ahead)
     return _fusion(attention, "Triton", precision, axes=axes, function=function, operands=operands)
 

@@ -41,6 +41,7 @@ class Attention:
     deduced: Sequence[Term]  # read by the model, and not by us
     inductor_calls_sdpa: bool
     is_call: bool = False  # the model itself calls SDPA
+    stored_like: Term | None = None  # the result's memory order, if that is not the root's
 
     @property
     def queries(self) -> Axis:

@@ -180,19 +180,29 @@ def _varies(number: Any, term: Term) -> bool:
 
 def without_own_scales(scores: Scores) -> Scores:
     """Moves numbers that multiply Q or K into the scale, which saves a pass over them."""
-    while peeled := _peeled(scores.query):
-        scores = replace(scores, query=peeled.source, scale=scores.scale * peeled.factor).then(deduced=peeled.folded)
-    while peeled := _peeled(scores.key):
-        scores = replace(scores, key=peeled.source, scale=scores.scale * peeled.factor).then(deduced=peeled.folded)
-    return scores
+    (query, of_query, known), (key, of_key, more) = map(before_scale, (scores.query, scores.key))
+    scale, deduced = scores.scale * of_query * of_key, (*scores.deduced, *known, *more)
+    return replace(scores, query=query, key=key, scale=scale, deduced=deduced)
 
 
-def _peeled(term: Term) -> _Reading | None:
+def before_scale(term: Term, in_place: bool = False) -> tuple[Term, float, list[Term]]:
+    """The term before constants multiplied it, their product, and those of them that are tensors.
+
+    A product `in_place` can be undone only by a match that computes the tensor again.
+    """
+    factor, deduced = 1.0, []
+    while peeled := _peeled(term, in_place):
+        term, factor = peeled.source, factor * peeled.factor
+        deduced += [peeled.folded] * isinstance(peeled.folded, Term)
+    return term, factor, deduced
+
+
+def _peeled(term: Term, in_place: bool) -> _Reading | None:
     """The term before a moderate constant multiplied it."""
     *moves, core = term.history()
     op = core.op
     bound = op.bind("self", "other") if op.name in ("mul", "div") else None
-    if bound is None or op in core.value.storage.writes:
+    if bound is None or (op in core.value.storage.writes and not in_place):
         return None
     pair = [core.operand(arg) if isinstance(arg, Value) else arg for arg in bound]
     for source, by in (pair, pair[::-1])[: 1 + (op.name == "mul")]:

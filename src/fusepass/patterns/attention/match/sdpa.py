@@ -17,10 +17,9 @@ from fusepass.patterns.attention.match import Attention, Computed, outer_axes
 from fusepass.patterns.attention.match.masks import with_proved_masks
 
 
-def read_call(root: Value, proves: bool) -> Attention:
+def read_call(root: Term, proves: bool) -> Attention:
     """Reads the call that gives `root`. Unless it `proves`, the mask is taken as the model hands it over."""
-    result = Term.of(root)
-    call = result.core()
+    call = root.core()
     args, sizes, dtype = call.op.args, call.sizes, call.value.dtype
     require("attn_mask" in args, "the result is used only through a view that cannot be followed")
     require(not args["names_backend"], "the model names SDPA's backend with `sdpa_kernel`, and so keeps it")
@@ -48,7 +47,7 @@ def read_call(root: Value, proves: bool) -> Attention:
     shared = set(value.indices) - {*query.indices, *key.indices, *indices(channels)}
     require(not (dropout and shared), "the same dropped weights multiply several values")
     attention = Attention(
-        root=result,
+        root=root,
         query=query,
         key=key,
         value=value,

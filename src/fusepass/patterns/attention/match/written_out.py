@@ -62,9 +62,8 @@ def _nearest(value: Value, names: set[str] | frozenset[str], through: frozenset[
     return reached
 
 
-def read_chain(root: Value, side: int) -> Chain:
+def read_chain(term: Term, side: int) -> Chain:
     """Reads back from the second product, whose factor number `side` is the weights."""
-    term = Term.of(root)
     product = found(
         contraction(term), "the second product is scaled, or used only through a view that cannot be followed"
     )
@@ -81,7 +80,7 @@ def read_chain(root: Value, side: int) -> Chain:
     return Chain(term, product, weights, scores, value, queries, indices(channels))
 
 
-def read_written_out(side: int, root: Value, proves: bool) -> Attention:
+def read_written_out(side: int, root: Term, proves: bool) -> Attention:
     """Unless it `proves`, Q, K, masks and biases are taken as the model hands them over."""
     chain = read_chain(root, side)
     scores, weights, keys = chain.scores, chain.weights, chain.product.summed
