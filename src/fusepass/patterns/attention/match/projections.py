@@ -77,7 +77,7 @@ def with_their_scales(attention: Attention, fronts: Sequence[Front]) -> Attentio
 
 def is_narrow(axis: Axis, term: Term) -> bool:
     """Whether the kernels take so many channels. If so, their number is fixed."""
-    return len(axis) > 0 and term.sizes.hint(extent(axis)) <= WIDEST and bool(term.sizes.fixed(extent(axis)))
+    return 1 < term.sizes.hint(extent(axis)) <= WIDEST and bool(term.sizes.fixed(extent(axis)))
 
 
 def _projections(attention: Attention) -> Iterator[Projection]:
