@@ -24,6 +24,8 @@ from torch import einsum, nn
 from torch._inductor.utils import run_and_get_code
 
 import fusepass
+from fusepass.backend.driver import fuse
+from fusepass.options import Options
 
 C, HEADS, D = 24, 2, 8
 FRONT, BACK = "norm, Q, K, V, bias", "gate, output layer"
@@ -322,3 +324,20 @@ def test_both_nodes_are_three_passes_each():
     _, (code,) = run_and_get_code(through_inductor(model), *inputs())
     assert re.findall(r"= torch\.ops\.fusepass\.(\w+)", code) == ["projections", "attention", "mlp"] * 2
     assert not re.findall(rf"empty_strided_\w+\(\([^)]*\b({C}|{HEADS * D}|{D})\)", code)
+
+
+@slow
+@pytest.mark.parametrize("body", [starting, ending, between_copies])
+def test_the_residuals_gradient_needs_no_sum_of_its_own(body):
+    """The op adds it to x's if it gets one tensor for both."""
+    graphs = []
+
+    def backend(module, example_inputs):
+        fuse(module, Options(force=True, interpret=True))
+        graphs.append(module.graph)
+        return module.forward
+
+    torch.compile(Layers(body), backend=backend)(*inputs(batch=(1,)))
+    (call,) = graphs[0].find_nodes(op="call_function", target=torch.ops.fusepass.mlp.default)
+    x, *_, residual = call.args[0]
+    assert x is residual

@@ -19,6 +19,7 @@ from fusepass._torch import pytree
 from fusepass.graph.match.equivalence import same
 from fusepass.graph.match.fusion import Fusion, Operand
 from fusepass.graph.match.indices import Axis, extent, indices, is_whole
+from fusepass.graph.match.layout import memory_order
 from fusepass.graph.match.queries import dropout, needs_gradient, product, summands, written_back
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Superseded
@@ -53,6 +54,20 @@ class Tail:
     def detail(self) -> str:
         """Its part of a site's text in the report."""
         return ", scaled" * self.is_scaled + ", dropout" * bool(self.dropped) + ", residual" * bool(self.residual)
+
+    def token_axes(self, channels: Axis) -> list[Axis]:
+        """An axis for each of the root's other indices, in its memory order. Axes of size 1 stay, which saves a view.
+
+        Raises `Superseded` if the channels are not innermost, and a shorter tail exists.
+        """
+        root, channels = self.root, indices(channels)
+        every = [axis for own in root.axes for axis in [(index,) for index in indices(own)] or [()]]
+        ordered = [every[at] for at in memory_order(root, every)]
+        if ordered[-1][0] not in channels and self.update is not root:
+            raise Superseded("inductor's kernel for the tail also does the transposing copy")
+        if list(filter(None, ordered)) == list(filter(None, every)):
+            ordered = every
+        return [axis for axis in ordered if not (axis and axis[0] in channels)]
 
 
 def read_tails(root: Term, after: Op) -> Iterator[Tail]:

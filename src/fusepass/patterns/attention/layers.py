@@ -60,7 +60,8 @@ def _with_front(fusion: Fusion, front: Front, precision: str) -> Fusion:
 def _with_back(fusion: Fusion, back: Back, precision: str) -> Fusion:
     """The fusion that goes on from the attention's result to the tail's root."""
     require(back.out.dtype == fusion.dtype, "mixed dtypes: the gate and the output layer differ from the attention")
-    tokens, channels, hidden, norm = back.token_axes, back.gate.summed, back.out.summed, back.norm
+    tokens = back.tail.token_axes(back.out.features)
+    channels, hidden, norm = back.gate.summed, back.out.summed, back.norm
     back.x.sizes.fixed(extent(hidden))
     operands = {
         "x": Operand(back.x, (*tokens, channels)),

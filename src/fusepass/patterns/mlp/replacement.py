@@ -4,11 +4,10 @@ from functools import partial
 from typing import Any
 
 from fusepass.graph.match.fusion import Fusion, Operand
-from fusepass.graph.match.indices import Axis, extent, indices
-from fusepass.graph.match.layout import memory_order
+from fusepass.graph.match.indices import extent
 from fusepass.graph.match.norm import Norm
 from fusepass.graph.match.tail import with_tail
-from fusepass.graph.refusal import Superseded, require
+from fusepass.graph.refusal import require
 from fusepass.ops import _mlp as ops
 from fusepass.patterns.mlp.match import Mlp
 from fusepass.patterns.mlp.profitability import threshold
@@ -23,7 +22,7 @@ def fusion(mlp: Mlp, norm: Norm | None, precision: str) -> Fusion:
     root, up, down, activation = mlp.tail.root, mlp.up, mlp.down, mlp.hidden.activation
     require(not mlp.hidden.obstacle, mlp.hidden.obstacle)
     require(len({layer.dtype for layer in mlp.layers}) == 1, "mixed dtypes: the linear layers differ in precision")
-    tokens, channels, hidden, outputs = _token_axes(mlp), up.summed, down.summed, (mlp.channel,)
+    tokens, channels, hidden, outputs = mlp.tail.token_axes((mlp.channel,)), up.summed, down.summed, (mlp.channel,)
     widths = [root.sizes.fixed(extent(axis)) for axis in (channels, hidden, outputs)]
     operands: dict[str, Any] = {"x": Operand(norm.input if norm else up.input, (*tokens, channels))}
     operands |= norm.operands(channels) if norm else {}
@@ -43,18 +42,6 @@ def fusion(mlp: Mlp, norm: Norm | None, precision: str) -> Fusion:
         **threshold(tokens, *widths, bool(mlp.value), up.dtype, precision, root.value.requires_grad),
     )
     return with_tail(whole, mlp.tail)
-
-
-def _token_axes(mlp: Mlp) -> list[Axis]:
-    """An axis for each of the root's other indices, in its memory order. Axes of size 1 stay, which saves a view."""
-    root, channels = mlp.tail.root, indices([mlp.channel])
-    every = [axis for own in root.axes for axis in [(index,) for index in indices(own)] or [()]]
-    ordered = [every[at] for at in memory_order(root, every)]
-    if ordered[-1][0] not in channels and mlp.tail.update is not root:
-        raise Superseded("inductor's kernel for the tail also does the transposing copy")
-    if list(filter(None, ordered)) == list(filter(None, every)):
-        ordered = every
-    return [axis for axis in ordered if not (axis and axis[0] in channels)]
 
 
 def _call(operands: dict[str, Any], ending: dict[str, Any], **settings: Any) -> Any:

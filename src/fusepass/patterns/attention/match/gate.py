@@ -4,8 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fusepass.graph.match.indices import Axis, indices, is_whole
-from fusepass.graph.match.layout import memory_order
+from fusepass.graph.match.indices import indices, is_whole
 from fusepass.graph.match.norm import Norm, read_norm
 from fusepass.graph.match.queries import CONTRACTIONS, Linear, downstream, linear, product
 from fusepass.graph.match.tail import LONGEST_TAIL, TAIL_OPS, Tail, read_tails
@@ -27,12 +26,6 @@ class Back:
     @property
     def x(self) -> Term:
         return self.norm.input if self.norm else self.gate.input
-
-    @property
-    def token_axes(self) -> list[Axis]:
-        """In the root's memory order."""
-        axes: list[Axis] = [(index,) for index in self.tail.root.indices if index not in self.out.features]
-        return [axes[at] for at in memory_order(self.tail.root, axes)]
 
 
 def find_roots(anchor: Op) -> list[Value]:
@@ -70,12 +63,11 @@ def _backs(tail: Tail, anchor: Op) -> Iterator[Back]:
 
 def _lines_up(back: Back, attended: Term) -> bool:
     """Whether the whole result is used, with a gate for each of its elements, and nothing is broadcast."""
-    held, channels = set(back.x.core().indices), set(indices(back.gate.summed))
-    tokens, hidden = {index for (index,) in back.token_axes}, set(indices(back.out.summed))
+    tokens, hidden = set(back.tail.root.indices) - set(back.out.features), set(indices(back.out.summed))
     return (
         all(map(is_whole, attended.axes))
+        and set(back.out.features) <= set(back.tail.root.indices)
         and set(back.gate.features) == hidden
         and set(attended.indices) == tokens | hidden
-        and held == tokens | channels
-        and set(back.tail.root.indices) == tokens | set(back.out.features)
+        and set(back.x.core().indices) == tokens | set(indices(back.gate.summed))
     )
