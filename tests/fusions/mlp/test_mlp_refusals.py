@@ -109,6 +109,9 @@ def test_a_wide_mlp_beside_a_narrow_layer_has_no_row():
 
 
 @pytest.mark.slow
-def test_few_tokens_do_not_pay():
-    report = check(Layers(transition), *tokens(), compiler=lambda model: rewritten(model, force=False))
-    assert not report.fused and "tokens, and there are 18" in report.declined[0].reason
+def test_a_width_at_which_cublas_is_ahead_needs_force():
+    model, args = Layers(transition, dim=256), tokens(dim=256, grad=True)
+    with torch.enable_grad(), fusepass.record() as report:
+        rewritten(model, force=False)(*args)
+    assert not report.fused and "in training at float32 accuracy cuBLAS is faster" in report.declined[0].reason
+    assert check(model, *args).fused

@@ -182,7 +182,7 @@ def test_any_leading_axes(shape):
 @pytest.mark.slow
 def test_one_graph_serves_all_lengths_and_each_width_has_its_own():
     def function(x, up, down):
-        return x + F.linear(F.gelu(F.linear(F.layer_norm(x, x.shape[-1:]), up)), down)
+        return x + F.linear(gelu_new(F.linear(F.layer_norm(x, x.shape[-1:]), up)), down)
 
     fast, counts = rewritten(function, dynamic=True), []
     for length, dim, hidden in [(5, C, H), (7, C, H), (7, C, 24), (7, 8, 24)]:

@@ -27,4 +27,4 @@ def test_its_modulations_and_gates_fuse(run, dtype):
     x, time = (randn(shape, dtype=dtype).requires_grad_(run is check_training) for shape in ((1, 20, 32), (2, 8)))
     index = torch.tensor([1] * 4 + [3] * 11 + [5] * 5, device=DEVICE)
     report = run(Block().to(DEVICE, dtype), x, time, index, randn(20, 12), compiler=through_inductor)
-    assert forms(report, "segments") == SITES and not report.declined, report
+    assert [form for form in forms(report) if "GLU" not in form] == SITES and not report.declined, report

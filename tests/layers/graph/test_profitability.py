@@ -37,6 +37,7 @@ THRESHOLDS = [  # a size just short of one, what it needs, and a size that has i
     ("attention/decode-fp32-1x8x1023x128", "needs 8,192 scores", "1x8x1024x128"),
     ("attention/causal-train-fp32-2x8x2047x128", "needs 2,048 keys", "2x8x2048x128"),
     ("attention/plain-train-fp32-1x15x16384x128", "needs 4,294,967,296 scores", "1x16x16384x128"),
+    ("mlp/8191x128x512", "an MLP needs 8,192 tokens, and there are 8,191", "8192x128x512"),
     ("var_mean/rows-24414x4096", "needs 100,000,000 elements, and there are 99,999,744", "24415x4096"),
     ("var_mean/rows-train-61035x4096", "training needs 250,000,000 elements", "61036x4096"),
     ("var_mean/rows-131072x1024", "needs 1,025 elements in a row", "131072x1028"),

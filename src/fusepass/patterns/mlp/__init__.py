@@ -19,7 +19,7 @@ from fusepass.graph.refusal import Refusal
 from fusepass.graph.trace.ir import Op, call_name
 from fusepass.kernels.mlp.spec import WIDEST
 from fusepass.patterns.mlp.activation import ACTIVATION_CALLS
-from fusepass.patterns.mlp.match import read_mlp
+from fusepass.patterns.mlp.match import Mlp, read_mlp
 from fusepass.patterns.mlp.replacement import fusion
 
 _LAYER_CALLS = frozenset({"linear", "matmul", "__matmul__", "linalg_matmul", "mm", "addmm", "einsum", ENCODER_LAYER})
@@ -28,16 +28,20 @@ _LAYER_CALLS = frozenset({"linear", "matmul", "__matmul__", "linalg_matmul", "mm
 def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
     """The fusions to try around one product: the longest tail first, and each with the norm before without."""
     result = anchor.outputs[0]
+    matches: list[Mlp] = []
     try:
         if not read_mlp(result, anchor):
             return
-        roots = list(downstream(result, TAIL_OPS, 1 + LONGEST_TAIL))  # the bias may be a step of its own
-        matches = [mlp for root in reversed(roots) if (mlp := read_mlp(root, anchor))]
+        for root in downstream(result, TAIL_OPS, 1 + LONGEST_TAIL):  # the bias may be a step of its own
+            if mlp := read_mlp(root, anchor):
+                matches.insert(0, mlp)
+                if mlp.tail.residual:
+                    break
     except Refusal:  # empty, or of a size that depends on data
         return
     for mlp in matches:
         for norm in [mlp.norm, None] if mlp.norm else [None]:
-            yield partial(fusion, mlp, norm, context.precision)
+            yield partial(fusion, mlp, norm, context)
 
 
 def _is_narrow_layer(node: Node) -> bool:

@@ -90,7 +90,7 @@ def _written_out_gelu(core: Term, others: list[Term]) -> Hidden | None:
 def _polynomial(term: Any, variable: Term, depth: int) -> list[float]:
     """A term's or a number's coefficients in `variable`, from the constant up. They are NaN if it is no polynomial."""
     if not isinstance(term, Term):
-        return [term if isinstance(term, int | float) else math.nan]
+        return [variable.sizes.fixed(term)]
     if same_elements(term, variable):
         return [0, 1]
     core = term.core()

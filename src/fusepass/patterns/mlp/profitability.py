@@ -1,4 +1,8 @@
-"""When mlp pays. It saves the hidden tensor's trips through memory, so that must be large."""
+"""When mlp pays. This was measured on an H100.
+
+Each tile of tokens walks through all the weights, so there must be enough tiles to fill the GPU. What the kernels save
+grows with the width and what they compute with its square, so from some width on cuBLAS is ahead at any size.
+"""
 
 import math
 from typing import Any
@@ -7,13 +11,20 @@ import torch
 
 from fusepass.graph.match.indices import Axis, extent
 from fusepass.graph.match.profitability import at_least, threshold_fields
+from fusepass.graph.refusal import require
 
-_HIDDEN_ELEMENTS = 2**22
+_LEAST_TOKENS = 8192
+_WIDEST = {"half": (128, 128), "high": (64, 64), "highest": (128, 64)}  # that pays, in inference and in training
+_WORDS = {"half": "in half precision", "high": "at TF32 accuracy", "highest": "at float32 accuracy"}
 
 
-def threshold(
-    tokens: list[Axis], dim: int, hidden: int, out: int, gated: bool, dtype: torch.dtype, precision: str, trains: bool
-) -> dict[str, Any]:
+def require_a_paying_width(width: int, dtype: torch.dtype, precision: str, trains: bool) -> None:
+    arithmetic = precision if dtype == torch.float32 else "half"
+    widest, where = _WIDEST[arithmetic][trains], "in training " * trains + _WORDS[arithmetic]
+    reason = f"{where} cuBLAS is faster above {widest} channels: fusepass.force fuses it anyway, to save memory"
+    require(width <= widest, reason)
+
+
+def threshold(tokens: list[Axis]) -> dict[str, Any]:
     """The fields of a `Fusion` that say when it pays."""
-    rule = at_least(math.prod(map(extent, tokens)), _HIDDEN_ELEMENTS // hidden, "tokens")
-    return threshold_fields(f"an MLP of {dim} × {hidden}", [rule])
+    return threshold_fields("an MLP", [at_least(math.prod(map(extent, tokens)), _LEAST_TOKENS, "tokens")])

@@ -3,33 +3,35 @@
 from functools import partial
 from typing import Any
 
-from fusepass.graph.match.fusion import Fusion, Operand
+from fusepass.graph.match.fusion import Context, Fusion, Operand
 from fusepass.graph.match.indices import extent
 from fusepass.graph.match.norm import Norm
 from fusepass.graph.match.tail import with_tail
 from fusepass.graph.refusal import require
 from fusepass.ops import _mlp as ops
 from fusepass.patterns.mlp.match import Mlp
-from fusepass.patterns.mlp.profitability import threshold
+from fusepass.patterns.mlp.profitability import require_a_paying_width, threshold
 
 _ACTIVATIONS = {"relu": "ReLU", "gelu": "GELU", "gelu_tanh": "tanh GELU", "silu": "SiLU", "sigmoid": "sigmoid"}
 _GATED = {"relu": "ReGLU", "gelu": "GEGLU", "gelu_tanh": "tanh GEGLU", "silu": "SwiGLU", "sigmoid": "GLU"}
 _NORMS = {"layer": "LayerNorm, ", "rms": "RMSNorm, ", "none": ""}
 
 
-def fusion(mlp: Mlp, norm: Norm | None, precision: str) -> Fusion:
+def fusion(mlp: Mlp, norm: Norm | None, context: Context) -> Fusion:
     """Fuses the MLP up to its tail's root, from the input of `norm` or else from that of the projection up."""
     root, up, down, activation = mlp.tail.root, mlp.up, mlp.down, mlp.hidden.activation
     require(not mlp.hidden.obstacle, mlp.hidden.obstacle)
     require(len({layer.dtype for layer in mlp.layers}) == 1, "mixed dtypes: the linear layers differ in precision")
     tokens, channels, hidden, outputs = mlp.tail.token_axes((mlp.channel,)), up.summed, down.summed, (mlp.channel,)
-    widths = [root.sizes.fixed(extent(axis)) for axis in (channels, hidden, outputs)]
+    dim, _, out = (root.sizes.fixed(extent(axis)) for axis in (channels, hidden, outputs))
+    if not context.force:
+        require_a_paying_width(max(dim, out), up.dtype, context.precision, root.value.requires_grad)
     operands: dict[str, Any] = {"x": Operand(norm.input if norm else up.input, (*tokens, channels))}
     operands |= norm.operands(channels) if norm else {}
     operands |= up.operands("up", hidden, channels) | down.operands("down", outputs, hidden)
     operands |= mlp.value.operands("value", hidden, channels) if mlp.value else {}
     kind, eps = (norm.kind, norm.eps) if norm else ("none", 0.0)
-    settings = {"working": up.dtype, "precision": precision, "dtype": root.value.dtype}
+    settings = {"working": up.dtype, "precision": context.precision, "dtype": root.value.dtype}
     whole = Fusion(
         root=root,
         axes=(*tokens, outputs),
@@ -39,7 +41,7 @@ def fusion(mlp: Mlp, norm: Norm | None, precision: str) -> Fusion:
         replaces=[*(layer.op for layer in mlp.layers), down.input.core().op, *(norm.ops if norm else ())],
         deduced=[*mlp.also_read, *(norm.also_read if norm else ())],
         detail=_NORMS[kind] + (_GATED if mlp.value else _ACTIVATIONS)[activation],
-        **threshold(tokens, *widths, bool(mlp.value), up.dtype, precision, root.value.requires_grad),
+        **threshold(tokens),
     )
     return with_tail(whole, mlp.tail)
 

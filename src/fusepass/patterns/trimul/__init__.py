@@ -14,7 +14,7 @@ from fusepass.graph.match.indices import indices
 from fusepass.graph.match.queries import CONTRACTIONS, downstream, layer_norm, linear, product
 from fusepass.graph.match.tail import LONGEST_TAIL, TAIL_OPS
 from fusepass.graph.refusal import Refusal
-from fusepass.graph.trace.ir import Op
+from fusepass.graph.trace.ir import Op, Value
 from fusepass.patterns.trimul.match import Planes, read_backs, whole_product
 from fusepass.patterns.trimul.replacement import back_only, front_only, whole_update
 
@@ -33,7 +33,7 @@ def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
         t, planes = whole_product(anchor)
         if not planes or anchor is not planes.ops[0]:
             return
-        roots = [root for root in reversed(list(downstream(t, _AFTER, _LONGEST_BACK))) if read_backs(root, anchor)]
+        roots = list(_roots(t, anchor))[::-1]
     except Refusal:  # empty, or of a size that depends on data
         return
     gated = [bool(planes.batch and product(side).gates) for side in (planes.left, planes.right)]
@@ -47,6 +47,15 @@ def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
     yield from (partial(back_only, root, anchor, precision) for root in roots)
     if not roots:
         yield partial(_refuse, "the product does not go through a LayerNorm over its channels and then a linear layer")
+
+
+def _roots(t: Value, anchor: Op) -> Iterator[Value]:
+    """The values at which a back ends, nearest first. None lies past the residual."""
+    for root in downstream(t, _AFTER, _LONGEST_BACK):
+        if backs := read_backs(root, anchor):
+            yield root
+            if backs[0].tail.residual:
+                return
 
 
 def _is_unrolled(planes: Planes) -> bool:
