@@ -1,6 +1,7 @@
 """Inductor and AOTAutograd: their settings, their caches' keys, the code that they generate and what they save."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -49,8 +50,30 @@ def add_to_cache_key(compiler: Any, entry: str, key: str) -> None:
     compiler.config[_CACHE_KEY_SETTING] = {**entries, entry: key}
 
 
+def prepare_for_gpu(values: Iterable[Any]) -> None:
+    """If one of these is a tensor on a GPU, starts what inductor would later wait for: a hash, and its workers.
+
+    It also moves Triton's cache to where inductor would at its first kernel. Ours would otherwise be built into one
+    folder, and looked for in the other.
+    """
+    if gpus := [value.device.index for value in values if isinstance(value, torch.Tensor) and value.is_cuda]:
+        from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+        os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(gpus[0]))
+        _prefetch_cache_keys()
+        worker_pool()
+
+
+def worker_pool() -> Any:
+    """Inductor's pool of worker processes, which this starts, or None if it is to compile in this process."""
+    from torch._inductor.async_compile import AsyncCompile, get_compile_threads
+
+    AsyncCompile.use_process_pool()  # which is False until they are ready
+    return AsyncCompile.process_pool() if AsyncCompile._ready_future and get_compile_threads() > 1 else None
+
+
 @functools.cache
-def prefetch_cache_keys() -> None:
+def _prefetch_cache_keys() -> None:
     """Hashes Triton's binaries in another thread. Inductor's caches need that, and it takes half a second."""
     from torch.utils._triton import has_triton_package, triton_hash_with_backend
 

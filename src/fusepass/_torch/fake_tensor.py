@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
-from fusepass._torch.symbolic import evaluated
+from fusepass._torch.symbolic import evaluated, hint
 
 
 @contextmanager
@@ -75,6 +75,17 @@ def in_fake_mode() -> bool:
 def storage_key(tensor: torch.Tensor) -> int:
     """A number that a fake tensor shares with its views. One that is not plain has a number of its own."""
     return tensor.untyped_storage()._cdata if is_plain(tensor) else id(tensor)
+
+
+def outline(value: Any) -> str:
+    """A nested value as text, with the dtypes and layouts of its tensors, and each symbol at its present value."""
+
+    def plain(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.dtype, *map(hint, (leaf.storage_offset(), *leaf.shape, *leaf.stride()))
+        return hint(leaf)
+
+    return str(tree_map(plain, value))
 
 
 def as_meta(value: Any, resize: Callable[[int], int]) -> Any:

@@ -44,8 +44,7 @@ class Backend:
         inductor = compiler.inductor(mode, inductor_options)  # outside `attempt`: a bad mode is the caller's error
         if inductor.config.get("triton.cudagraphs"):
             self._with_cuda_graphs = inductor
-        if any(getattr(value, "is_cuda", False) for value in example_inputs):
-            compiler.prefetch_cache_keys()
+        compiler.prepare_for_gpu(example_inputs)
         earlier_guards = len(symbolic.size_guards())
         compiled = split = None
 

@@ -20,7 +20,7 @@ from fusepass.ops._first_order import anchored, first_order
 _LIBRARY = torch.library.Library("fusepass", "DEF")
 _OPS: list[Any] = []
 _TILE = 64
-_seen_ahead: ContextVar[set[str] | None] = ContextVar("seen_ahead", default=None)  # calls, inside `building_ahead`
+_planned_ahead: ContextVar[set[str] | None] = ContextVar("planned_ahead", default=None)  # inside `building_ahead`
 
 
 def define_op(
@@ -73,8 +73,14 @@ def define_op(
         return run_on_their_gpu(tensors, *args)
 
     def fake_and_build(tensors: list[Tensor], *args: Any) -> Any:
-        if (seen := _seen_ahead.get()) is not None and tensors[0].is_cuda:
-            _build_ahead(run, [tensors, *args], seen)
+        planned = _planned_ahead.get()
+        if (
+            planned is not None
+            and tensors[0].is_cuda
+            and (call := fake_tensor.outline([name, tensors, args])) not in planned
+        ):
+            planned.add(call)  # a graph is traced four times
+            _build_ahead(run, [tensors, *args])
         return fake(tensors, *args)
 
     tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.needs_fixed_stride_order] * takes_padding]
@@ -96,22 +102,18 @@ def define_op(
 @contextmanager
 def building_ahead() -> Iterator[None]:
     """Inside, each op that is traced for a GPU starts to build its kernels, for its present sizes and likely others."""
-    token = _seen_ahead.set(set())
+    token = _planned_ahead.set(set())
     try:
         yield
     finally:
-        _seen_ahead.reset(token)
+        _planned_ahead.reset(token)
 
 
-def _build_ahead(run: Callable[..., Any], arguments: list[Any], seen: set[str]) -> None:
+def _build_ahead(run: Callable[..., Any], arguments: list[Any]) -> None:
     """Calls `run` on meta tensors in place of fake ones. If that fails, the kernels are built at their first launch."""
     for resize in (int, _otherwise_aligned):
         with suppress(Exception), fake_tensor.unfaked(), torch.cuda.device(arguments[0][0].device):
-            metas = fake_tensor.as_meta(arguments, resize)
-            layouts = [tensor.stride() for tensor in metas[0]]
-            if (call := f"{run} {metas} {layouts}") not in seen:  # a graph is traced several times
-                seen.add(call)
-                run(*metas)
+            run(*fake_tensor.as_meta(arguments, resize))
 
 
 def _otherwise_aligned(length: int) -> int:

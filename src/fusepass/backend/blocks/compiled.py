@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from fusepass._torch import fake_tensor, modules, steering
+from fusepass._torch import compiler, fake_tensor, modules, steering
 from fusepass.backend import Backend
 from fusepass.backend.blocks.switches import PlainCall, Switchboard, Switches
 from fusepass.backend.retracing import expect_package_probes
@@ -182,6 +182,7 @@ class Attempt:
         try:
             duck_sizing = "trimul" in self._kind.needs and _has_only_squares(self._block, self._call)
             with steering.settings_for_blocks(self._whole, duck_sizing), without_collections():
+                compiler.prepare_for_gpu((*self._call.args, *self._call.kwargs.values()))
                 graphs[key] += compile_frame()
         finally:
             current_block.reset(token)

@@ -1,8 +1,11 @@
 """Finds the blocks of a model: those that the table lists, and elsewhere the outermost modules that repeat."""
 
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from itertools import takewhile
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -52,7 +55,13 @@ def find_blocks(model: nn.Module) -> list[tuple[nn.Module, Switches | None]]:
 
 def _tell(cls: type[nn.Module], reason: str, remedy: str = "") -> None:
     publish([Site(BLOCK, definition_of(_forward(cls)), reason)])
-    warnings.warn(f"fusepass: {reason}{remedy}", stacklevel=5)
+    warnings.warn(f"fusepass: {reason}{remedy}", stacklevel=_level_of_the_user())
+
+
+def _level_of_the_user() -> int:
+    """The caller's `stacklevel` for the nearest frame that is neither fusepass's nor a decorator's from contextlib."""
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in walk_stack(sys._getframe(1)))
+    return 1 + len(list(takewhile({"fusepass", "contextlib"}.__contains__, packages)))
 
 
 class _Search:

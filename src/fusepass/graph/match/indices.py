@@ -70,7 +70,8 @@ def is_whole(digits: Iterable[Digit]) -> bool:
 
 def extent(digits: Iterable[Digit]) -> Size:
     """The size of the axis that has these digits."""
-    return math.prod(digit.size for digit in digits)
+    first, *others = [digit.size for digit in digits] or [1]  # even a product with 1 is slow for a symbolic size
+    return math.prod(others, start=first)
 
 
 @dataclass

@@ -188,11 +188,7 @@ class LaunchPlan:
         """Starts to build all its kernels."""
         for step in self._steps:
             if isinstance(step, _Launch):
-                step.build_ahead(self._stand_in)
-
-    def _stand_in(self, buffer: Buffer) -> Tensor:
-        """A meta tensor with all that Triton reads of a pointer: its dtype, and whether it is aligned."""
-        return torch.empty(2, dtype=buffer.meta.dtype, device=_META)[int(not self.is_aligned(buffer)) :]
+                step.build_ahead(lambda buffer: builds.Pointer(buffer.meta.dtype, self.is_aligned(buffer)))
 
     def _make_direct(self) -> None:
         """Has the launches skip Triton. It waits for a second call: a growing sequence has many layouts only once."""
@@ -274,7 +270,7 @@ class _Launch:
         args = replaced(self._args, Buffer, lambda buffer: buffer.tensor(tensors))
         self._compiled = launch_through_triton(self._kernel, self._grid, self._device, args, options=self._options)
 
-    def build_ahead(self, stand_in: Callable[[Buffer], Tensor]) -> None:
+    def build_ahead(self, stand_in: Callable[[Buffer], builds.Pointer]) -> None:
         builds.build_ahead(self._kernel, replaced(self._args, Buffer, stand_in), self._options)
 
     def direct(self) -> Step:
