@@ -42,6 +42,16 @@ def call_directly_from_inductor(op: OpOverload, attribute: str) -> None:
     custom.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = custom.CustomCodegen(python=generate)
 
 
+def store_inputs_once(op: OpOverload) -> None:
+    """Tells inductor that the op reads its inputs from memory, which it otherwise learns only as it first meets the op.
+
+    Until then it stores an elementwise result once for each op that reads it, as it would attention's x.
+    """
+    from torch._inductor.lowering import add_needs_realized_inputs
+
+    add_needs_realized_inputs(op)
+
+
 def add_to_cache_key(compiler: Any, entry: str, key: str) -> None:
     """Adds an entry to the keys of inductor's and AOTAutograd's caches, for what this `inductor(...)` compiles."""
     from torch._inductor import config

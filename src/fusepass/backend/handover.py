@@ -11,7 +11,7 @@ from fusepass.backend.scope import current_block
 from fusepass.graph.trace.ir import calls
 from fusepass.graph.trace.sharding import is_distributed
 from fusepass.ops._first_order import first_order_graph
-from fusepass.ops._library import building_ahead, skip_dispatch_in_inductor
+from fusepass.ops._library import building_ahead, introduce_to_inductor
 from fusepass.options import Options
 from fusepass.source import source_hash
 
@@ -36,7 +36,7 @@ def compile_fused(
 
     `split` is what `join_graph` gave: it cuts the graph for DDP, and has inductor compile each piece.
     """
-    skip_dispatch_in_inductor()
+    introduce_to_inductor()
     compiler.add_to_cache_key(inductor, "fusepass", f"{source_hash()} {options}")
     if options.fallback_random:
         # In torch 2.11 this pass moves each draw down to its first user, and a fused op can swap two of them.

@@ -154,7 +154,8 @@ def viewed_inputs(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 @functools.cache
-def skip_dispatch_in_inductor() -> None:
-    """From now on, the code that inductor generates calls each op's `directly`."""
+def introduce_to_inductor() -> None:
+    """From now on, the code that inductor generates calls each op's `directly`, and stores their inputs once."""
     for op in _OPS:
         compiler.call_directly_from_inductor(op, "directly")
+        compiler.store_inputs_once(op)

@@ -319,11 +319,11 @@ def test_verify_checks_the_whole_site(monkeypatch):
 
 @slow
 def test_both_nodes_are_three_passes_each():
-    """Inductor has nothing left to do but the masks."""
-    model = Layers(lambda m, x, mask: ending(m, starting(m, x, mask), mask))
+    """Inductor has nothing left to do but the masks and the first sum, which two passes read."""
+    model = Layers(lambda m, x, mask: ending(m, starting(m, x + x.flip(0), mask), mask))
     _, (code,) = run_and_get_code(through_inductor(model), *inputs())
     assert re.findall(r"= torch\.ops\.fusepass\.(\w+)", code) == ["projections", "attention", "mlp"] * 2
-    assert not re.findall(rf"empty_strided_\w+\(\([^)]*\b({C}|{HEADS * D}|{D})\)", code)
+    assert re.findall(rf"empty_strided_\w+\(\([^)]*\b({C}|{HEADS * D}|{D})\)", code) == [str(C)]
 
 
 @slow
