@@ -5,6 +5,7 @@ workspace, from which `wgrad` sums the parameters' gradients. An mlp's workspace
 holds one piece of the tokens at a time. All sums are in a fixed order.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,17 +16,17 @@ import triton.language as tl
 
 from fusepass.kernels.constants import round_up
 from fusepass.kernels.mlp import config
-from fusepass.kernels.mlp.activation import activated, through_activation
+from fusepass.kernels.mlp.hopper import config as hopper
 from fusepass.kernels.mlp.layers import (
     as_operand,
     down_rows,
+    hidden_backward,
     kept,
     layer_rows,
     linear,
     times_transposed,
-    without_padding,
 )
-from fusepass.kernels.mlp.norm import load_normed, norm_backward
+from fusepass.kernels.mlp.norm import affine, load_normed, load_standardized, store_sums, through_norm
 from fusepass.kernels.mlp.spec import BackwardSpec
 from fusepass.kernels.mlp.tokens import Tokens, as_tokens, load_tile, store_parts, store_rows, store_tile
 from fusepass.kernels.parts import add_product
@@ -44,9 +45,9 @@ class Workspace(NamedTuple):
     d_update: Buffer | None  # also None where it is dy
 
 
-@triton.jit(do_not_specialize=["start", "end"])
+@triton.jit(do_not_specialize=["first_sum", "start", "end"])
 def fusepass_mlp_bwd(
-    x, eps, value, keep, dy, weights, table, dx, d_value, sums, workspace, start, end,
+    x, eps, value, keep, dy, weights, table, dx, d_value, workspace, sums, first_sum, start, end,
     ADDS_DY: tl.constexpr, CFG: tl.constexpr, TOKENS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """Takes the tokens from `start` to `end`, which are the workspace's rows."""
@@ -54,7 +55,7 @@ def fusepass_mlp_bwd(
     rows = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     tokens, channels, outputs = start + rows, tl.arange(0, CFG.padded), tl.arange(0, CFG.padded_out)
     valid = tokens < end
-    z = as_operand(load_normed(x, tokens, valid, eps, table, CFG), weights, CFG)
+    z = as_operand(load_normed(x, tokens, valid, channels, eps, table, CFG), weights, CFG)
     if workspace.z is not None:
         store_parts(workspace.z, rows, valid, channels, z, CFG.padded)
     d_update = kept(
@@ -74,12 +75,9 @@ def fusepass_mlp_bwd(
             v = linear(z, second, table, H + hidden, CFG)
         elif CFG.v_from == "tensor":
             v = load_tile(value, tokens, valid, hidden, CFG.hidden, H)
-        dh = times_transposed(d_update, down_rows(weights, hidden, CFG))
-        opened, slope = activated(u, CFG)
-        du = without_padding(through_activation(dh * v, slope, CFG), hidden, CFG)
-        dv = without_padding(dh * opened, hidden, CFG)
+        h, du, dv = hidden_backward(u, v, times_transposed(d_update, down_rows(weights, hidden, CFG)), hidden, CFG)
         if workspace.h is not None:
-            store_parts(workspace.h, rows, valid, hidden, as_operand(opened * v, weights, CFG), H)
+            store_parts(workspace.h, rows, valid, hidden, as_operand(h, weights, CFG), H)
         if workspace.d_layers is not None:
             store_rows(workspace.d_layers, rows, valid, hidden, du, CFG.rows, CFG.rows)
             if CFG.v_from == "layer":
@@ -89,13 +87,19 @@ def fusepass_mlp_bwd(
         dz = add_product(dz, du, up, CFG.parts)
         if CFG.v_from == "layer":
             dz = add_product(dz, dv, second, CFG.parts)
-    tile = start // TOKENS + tl.program_id(0)
-    norm_backward(dz, x, dy if ADDS_DY else None, tokens, valid, eps, table, dx, sums, tile, CFG)
+    normed, factor = load_standardized(x, tokens, valid, channels, eps, CFG)
+    if sums is not None:
+        store_sums(sums, first_sum + tl.program_id(0), channels, dz * normed, dz, CFG)
+    if dx is not None:
+        dz = through_norm(dz, normed, factor, table, channels, CFG)
+        if ADDS_DY:
+            dz += load_tile(dy, tokens, valid, channels, CFG.dim, CFG.padded)
+        store_tile(dx, tokens, valid, channels, dz, CFG.dim, CFG.padded)
 
 
 @triton.jit(do_not_specialize=["count"])
 def fusepass_projections_bwd(
-    x, eps, gradients, weights, table, dx, sums, z, count,
+    x, eps, gradients, weights, table, dx, z, sums, count,
     HEIGHTS: tl.constexpr, CFG: tl.constexpr, TOKENS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """The `gradients` are contiguous, and `HEIGHTS` wide."""
@@ -108,10 +112,18 @@ def fusepass_projections_bwd(
         pointers = gradient + tokens.to(tl.int64)[:, None] * height + (rows - start)[None, :]
         values = tl.load(pointers, valid[:, None] & (rows - start < height)[None, :], 0.0)
         dz = add_product(dz, values, layer_rows(weights, rows, CFG), CFG.parts)
+    channels = tl.arange(0, CFG.padded)
+    normed, factor = load_standardized(x, tokens, valid, channels, eps, CFG)
     if z is not None:
-        parts = as_operand(load_normed(x, tokens, valid, eps, table, CFG), weights, CFG)
-        store_parts(z, tokens, valid, tl.arange(0, CFG.padded), parts, CFG.padded)
-    norm_backward(dz, x, None, tokens, valid, eps, table, dx, sums, tl.program_id(0), CFG)
+        store_parts(
+            z, tokens, valid, channels, as_operand(affine(normed, table, channels, CFG), weights, CFG), CFG.padded
+        )
+    if sums is not None:
+        store_sums(sums, tl.program_id(0), channels, dz * normed, dz, CFG)
+    if dx is not None:
+        store_tile(
+            dx, tokens, valid, channels, through_norm(dz, normed, factor, table, channels, CFG), CFG.dim, CFG.padded
+        )
 
 
 @planned
@@ -133,7 +145,7 @@ class _Backward:
         self.plan, self.spec, self.eps, self.config = plan, spec, eps, config.Config(spec)
         self.given, self.incoming = dict(zip(spec.given, buffers, strict=False)), buffers[len(spec.given) :]
         self.x, self.leading = as_tokens(self.given["x"]), self.given["x"].shape[:-1]
-        self.count, self.packed = math.prod(self.leading), (self.given["weights"], self.given["table"])
+        self.count = math.prod(self.leading)
         layouts = config.gradient_layouts(spec, {name: buffer.meta for name, buffer in self.given.items()})
         self.results = {name: plan.empty(*layout) for name, layout in layouts.items()}
         self.dx, self.d_value = (as_tokens(self.results[name]) if name in layouts else None for name in ("x", "value"))
@@ -141,17 +153,28 @@ class _Backward:
         self.layers = [layer.name for layer in spec.layers]
 
     def projections(self) -> None:
-        tile = config.projections_backward_tile(self.config, self.plan.capability)
         gradients = tuple(map(self.plan.contiguous, self.incoming))
+        tile: config.Tile | hopper.Roles = config.projections_backward_tile(self.config, self.plan.capability)
+        kernel, weights = fusepass_projections_bwd, self.given["weights"]
+        if roles := hopper.projections_backward_roles(self.plan, self.config, gradients):
+            from fusepass.kernels.mlp.hopper.backward import fusepass_projections_bwd_sm90
+
+            kernel, tile, weights = fusepass_projections_bwd_sm90, roles, roles.descriptor(weights, self.config)
         z = self._new_input(self.count, self.config.padded) if self._wanted(self.layers) else None
-        args = (self.x, self.eps, gradients, *self.packed, self.dx, self._norm_sums(tile), z, self.count)
+        results = (self.dx, z, self._norm_sums(tile.sums(self.plan, self.count)))
+        args = (self.x, self.eps, gradients, weights, self.given["table"], *results, self.count)
         heights = tuple(gradient.shape[-1] for gradient in gradients)
-        tile.launch(self.plan, fusepass_projections_bwd, self.count, *args, heights, self.config)
+        tile.launch(self.plan, kernel, self.count, *args, heights, self.config)
         if z:
             self._layer_sums(self.layers, gradients, z, self.count).launch(self.count)
 
     def mlp(self) -> None:
-        tile, (dy,) = config.backward_tile(self.config, self.plan.capability), self.incoming
+        tile: config.Tile | hopper.Roles = config.backward_tile(self.config, self.plan.capability)
+        kernel, weights, (dy,) = fusepass_mlp_bwd, self.given["weights"], self.incoming
+        if roles := hopper.backward_roles(self.plan, self.config):
+            from fusepass.kernels.mlp.hopper.backward import fusepass_mlp_bwd_sm90
+
+            kernel, tile, weights = fusepass_mlp_bwd_sm90, roles, roles.descriptor(weights, self.config)
         piece = self._piece(tile.tokens)
         workspace, wgrads = self._new_workspace(piece, dy), []
         if workspace.z and workspace.d_layers:
@@ -162,11 +185,14 @@ class _Backward:
             wgrads.append((self._layer_sums(["down"], [workspace.d_update or dy], workspace.h, piece), reads_dy))
 
         inputs = (self.x, self.eps, self._tokens("value", self.config.hidden), self._tokens("keep", self.spec.out))
-        results = (self.dx, self.d_value, self._norm_sums(tile), workspace)
-        for start in range(0, self.count, piece):
-            count = min(piece, self.count - start)
-            args = (*inputs, as_tokens(dy), *self.packed, *results, start, start + count)
-            tile.launch(self.plan, fusepass_mlp_bwd, count, *args, self.spec.adds_dy, self.config)
+        pieces = {start: min(piece, self.count - start) for start in range(0, self.count, piece)}
+        *first_sums, all_sums = itertools.accumulate(
+            (tile.sums(self.plan, count) for count in pieces.values()), initial=0
+        )
+        results = (self.dx, self.d_value, workspace, self._norm_sums(all_sums))
+        for (start, count), first_sum in zip(pieces.items(), first_sums, strict=True):
+            args = (*inputs, as_tokens(dy), weights, self.given["table"], *results, first_sum, start, start + count)
+            tile.launch(self.plan, kernel, count, *args, self.spec.adds_dy, self.config)
             for sums, reads_dy in wgrads:
                 sums.launch(count, skipped=start * reads_dy)
 
@@ -201,11 +227,11 @@ class _Backward:
         """Those parameters of these layers that need a gradient."""
         return [name for layer in layers for name in (f"{layer}_weight", f"{layer}_bias") if name in self.results]
 
-    def _norm_sums(self, tile: config.Tile) -> Buffer | None:
-        """Allocates the tiles' sums for the norm's parameters, if they need a gradient."""
+    def _norm_sums(self, rows: int) -> Buffer | None:
+        """Allocates the partial sums of the norm's parameters, if they need a gradient."""
         if not (wanted := self._wanted(["norm"])):
             return None
-        sums = self.plan.empty([triton.cdiv(self.count, tile.tokens), 2, self.config.padded], torch.float32)
+        sums = self.plan.empty([rows, 2, self.config.padded], torch.float32)
         self.totals |= {name: tile_sums(sums, name == "norm_bias", self.spec.dim) for name in wanted}
         return sums
 

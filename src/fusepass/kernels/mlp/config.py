@@ -114,6 +114,10 @@ class Tile(NamedTuple):
     stages: int
     registers: int | None = None
 
+    def sums(self, plan: Any, tokens: int) -> int:
+        """The rows of partial sums that a backward launch writes for the norm's parameters."""
+        return -(-tokens // self.tokens)
+
     def launch(self, plan: Any, kernel: Any, tokens: int, *args: Any) -> None:
         """Adds a launch with a program for each tile of so many `tokens`. The kernel takes the tile's sizes last."""
         options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
@@ -131,16 +135,16 @@ def _tile(config: Config, capability: int, tuned: Tile) -> Tile:
 
 
 def forward_tile(config: Config, capability: int) -> Tile:
-    return _tile(config, capability, Tile(128, 32, 8, 3, 128) if config.v_from == "tensor" else Tile(128, 64, 8, 3))
+    return _tile(config, capability, Tile(64, 32, 4, 2, 168))
 
 
 def backward_tile(config: Config, capability: int) -> Tile:
-    return _tile(config, capability, Tile(128, 32, 8, 3))
+    return _tile(config, capability, Tile(64, 32, 4, 3))
 
 
 def projections_tile(config: Config, capability: int) -> Tile:
-    return _tile(config, capability, Tile(128, 64, 8, 2, 128))
+    return _tile(config, capability, Tile(64, 64, 4, 2, 128))
 
 
 def projections_backward_tile(config: Config, capability: int) -> Tile:
-    return _tile(config, capability, Tile(64, 64, 4, 3))
+    return _tile(config, capability, Tile(64, 32, 4, 4, 168))

@@ -15,7 +15,6 @@ from fusepass.kernels.mlp.spec import Spec
 from fusepass.kernels.mlp.tokens import as_tokens, load_tile, store_rows, store_tile
 from fusepass.kernels.parts import add_product
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
-from fusepass.kernels.runtime.launcher import Descriptor
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -26,7 +25,7 @@ def fusepass_mlp_fwd(
     """Walks over the hidden channels, a chunk at a time, with z and the update in registers."""
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     valid = tokens < count
-    z = as_operand(load_normed(x, tokens, valid, eps, table, CFG), weights, CFG)
+    z = as_operand(load_normed(x, tokens, valid, tl.arange(0, CFG.padded), eps, table, CFG), weights, CFG)
     update = tl.zeros((TOKENS, tl.constexpr(CFG.padded_out)), tl.float32)
     for first in range(0, CFG.padded_hidden, CHUNK):
         hidden = first + tl.arange(0, CHUNK)
@@ -67,7 +66,7 @@ def fusepass_projections_fwd(
 ):  # fmt: skip
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     valid = tokens < count
-    z = as_operand(load_normed(x, tokens, valid, eps, table, CFG), weights, CFG)
+    z = as_operand(load_normed(x, tokens, valid, tl.arange(0, CFG.padded), eps, table, CFG), weights, CFG)
     for n in tl.static_range(tl.constexpr(len(outs))):
         _project(z, weights, table, outs[n], tokens, valid, STARTS[n], tl.constexpr(HEIGHTS[n]), CHUNK, CFG)
 
@@ -89,13 +88,11 @@ def forward(plan: LaunchPlan, buffers: list[Buffer], spec: Spec, eps: float, sav
         config.projections_tile(constants, plan.capability).launch(
             plan, fusepass_projections_fwd, count, *args, constants
         )
-    elif roles := hopper.roles(plan, constants, x, value):
+    elif roles := hopper.forward_roles(plan, constants, x, value):
         from fusepass.kernels.mlp.hopper.forward import fusepass_mlp_fwd_sm90
 
-        rows = Descriptor(weights, [constants.part_size // spec.dim, spec.dim], [spec.dim, 1], [roles.chunk, spec.dim])
-        programs = min(plan.processors, triton.cdiv(count, roles.consumers * hopper.TOKENS))
-        inputs = (x, eps, value, keep, residual, rows, table)
-        plan.launch(fusepass_mlp_fwd_sm90, (programs,), *inputs, *results, count, constants, roles, **roles.options)
+        inputs = (x, eps, value, keep, residual, roles.descriptor(weights, constants), table)
+        roles.launch(plan, fusepass_mlp_fwd_sm90, count, *inputs, *results, count, constants)
     else:
         args = (x, eps, value, keep, residual, weights, table, *results, count, constants)
         config.forward_tile(constants, plan.capability).launch(plan, fusepass_mlp_fwd, count, *args)

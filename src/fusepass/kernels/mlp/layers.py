@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from fusepass.kernels.mlp.activation import activated, through_activation
 from fusepass.kernels.mlp.tokens import load_tile, token_pointers
 from fusepass.kernels.parts import add_product_of_parts, split
 
@@ -56,6 +57,14 @@ def linear(z, layer, table, rows, CFG: tl.constexpr):
 def without_padding(values, hidden, CFG: tl.constexpr):
     """Zeros the hidden channels that only pad H, where an infinite token has left 0 · inf."""
     return values if CFG.hidden == CFG.padded_hidden else tl.where((hidden < CFG.hidden)[None, :], values, 0.0)
+
+
+@triton.jit
+def hidden_backward(u, v, dh, hidden, CFG: tl.constexpr):
+    """h, du and dv, for a chunk of the `hidden` channels."""
+    opened, slope = activated(u, CFG)
+    du = through_activation(dh * v, slope, CFG)
+    return opened * v, without_padding(du, hidden, CFG), without_padding(dh * opened, hidden, CFG)
 
 
 @triton.jit

@@ -1,28 +1,49 @@
-"""Which calls the Gluon kernel takes, and how. The numbers were measured on an H100."""
+"""Which calls the Gluon kernels take, and how. The numbers were measured on an H200, with C = 128."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fusepass.kernels.constants import Constant
-from fusepass.kernels.mlp.config import Config
+from fusepass.kernels.mlp.config import STEP, Config
 from fusepass.kernels.mlp.tokens import Tokens
-from fusepass.kernels.runtime.launch_plan import LaunchPlan
+from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan
+from fusepass.kernels.runtime.launcher import Descriptor
 
 TOKENS = 64  # in a consumer's tile
+CHUNK = STEP  # rows of the weights in a stage
 
 
 @dataclass(eq=False, repr=False)
 class Roles(Constant):
-    """The consumers, and the pipelines that feed them the weights."""
+    """The stages of the pipelines that feed the consumers. It is launched like a portable kernel's `Tile`."""
 
-    consumers: int
-    chunk: int  # hidden channels in a stage
     up_stages: int
-    down_stages: int
-    pins: bool = True
+    down_stages: int  # 0 for projections
+    consumers: int = 2
 
     @property
-    def options(self) -> dict[str, int]:
-        return {"num_warps": 4, "maxnreg": {2: 168, 3: 128}[self.consumers], "launch_pdl": True}
+    def tokens(self) -> int:
+        """Those that a program takes at a time."""
+        return self.consumers * TOKENS
+
+    def _programs(self, plan: LaunchPlan, tokens: int) -> int:
+        return min(plan.processors, -(-tokens // self.tokens))
+
+    def sums(self, plan: LaunchPlan, tokens: int) -> int:
+        return self.consumers * self._programs(plan, tokens)
+
+    def descriptor(self, weights: Buffer, config: Config) -> Descriptor:
+        """All the packed weights, as rows of C."""
+        return Descriptor(weights, [config.part_size // config.dim, config.dim], [config.dim, 1], [CHUNK, config.dim])
+
+    def launch(self, plan: LaunchPlan, kernel: Any, tokens: int, *args: Any) -> None:
+        """The kernel starts while the launch before it ends, with all the registers that three warpgroups can have."""
+        plan.launch(kernel, (self._programs(plan, tokens),), *args, self, num_warps=4, maxnreg=168, launch_pdl=True)
+
+
+def _takes(plan: LaunchPlan, config: Config) -> bool:
+    return plan.hopper and config.parts == 1 and config.dim in (64, 128) and config.out in (0, config.dim)
 
 
 def _is_in_vectors(plan: LaunchPlan, tensor: Tokens) -> bool:
@@ -30,10 +51,20 @@ def _is_in_vectors(plan: LaunchPlan, tensor: Tokens) -> bool:
     return plan.is_aligned(tensor.data) and tensor.channel_stride == 1 and not any(s % 16 for s in tensor.strides)
 
 
-def roles(plan: LaunchPlan, config: Config, x: Tokens, value: Tokens | None) -> Roles | None:
+def forward_roles(plan: LaunchPlan, config: Config, x: Tokens, value: Tokens | None) -> Roles | None:
     """The settings for `fusepass_mlp_fwd_sm90`, or None where it does not apply."""
-    if not (plan.hopper and config.parts == 1 and config.dim == config.out in (64, 128) and _is_in_vectors(plan, x)):
+    if not (_takes(plan, config) and _is_in_vectors(plan, x)):
         return None
-    if value and not (config.hidden in (64, 128) and _is_in_vectors(plan, value)):
-        return None
-    return Roles(2, 64, 2 if value else 3, 2)
+    if value:  # a whole tile of it waits in shared memory
+        return Roles(2, 2) if config.hidden in (64, 128) and _is_in_vectors(plan, value) else None
+    return Roles(3, 2)
+
+
+def backward_roles(plan: LaunchPlan, config: Config) -> Roles | None:
+    """The same for `fusepass_mlp_bwd_sm90`."""
+    return Roles(2, 2) if _takes(plan, config) else None
+
+
+def projections_backward_roles(plan: LaunchPlan, config: Config, gradients: Sequence[Buffer]) -> Roles | None:
+    """The same for `fusepass_projections_bwd_sm90`."""
+    return Roles(4, 0) if _takes(plan, config) and all(map(plan.is_aligned, gradients)) else None

@@ -1,0 +1,67 @@
+"""A consumer's tiles of tokens: their layout for loads and stores, and their way into L2 and shared memory."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from fusepass.kernels.attention.hopper.mma import sums_layout
+from fusepass.kernels.mlp.hopper import config
+from fusepass.kernels.mlp.tokens import token_pointers
+from fusepass.kernels.runtime.triton_compat import async_load, barrier
+
+TOKENS = gl.constexpr(config.TOKENS)
+_THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
+
+@gluon.constexpr_function
+def lines(element_bits: int) -> Any:
+    """A layout in which eight threads take 128 adjacent bytes of a token."""
+    return gl.BlockedLayout([1, 128 // element_bits], [4, 8], [4, 1], [1, 0])
+
+
+LINES = gl.constexpr(lines(16))
+
+
+@gluon.jit
+def indices(first, WIDTH: gl.constexpr, LAYOUT: gl.constexpr):
+    """The tokens from `first` on, and the channels."""
+    return first + gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+
+
+@gluon.jit
+def in_lines(sums, like):
+    """A product's sums in the layout for stores. They pass through shared memory in the dtype of `like`."""
+    return gl.convert_layout(sums.to(like.dtype), LINES)
+
+
+@gluon.jit
+def prefetch(tensor, first, end, WIDTH: gl.constexpr):
+    """Asks L2 for the tile from token `first` on. Two threads share a token."""
+    thread = gl.arange(0, 2 * TOKENS, _THREADS)
+    pointers = token_pointers(tensor, gl.minimum(first + thread // 2, end - 1))
+    LINE: gl.constexpr = 1024 // tensor.data.dtype.element_ty.primitive_bitwidth
+    for at in gl.static_range(0, WIDTH, 2 * LINE):
+        line = pointers + gl.minimum(at + thread % 2 * LINE, WIDTH - 1).to(gl.int64) * tensor.channel_stride
+        gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [line], gl.int32, False, 1)
+
+
+@gluon.jit
+def fetch(staged, tensor, first, count, channel):
+    """Starts the copy of the tile from token `first` and this `channel` on. Tokens past the `count` become zeros."""
+    tokens, channels = indices(first, staged.shape[1], lines(staged.dtype.primitive_bitwidth))
+    pointers = token_pointers(tensor, tokens)[:, None] + (channel + channels)[None, :]
+    async_load(staged, pointers, (tokens < count)[:, None])
+    async_copy.commit_group()
+
+
+@gluon.jit
+def take(staged, tensor, following, count, channel, LATER: gl.constexpr):
+    """A fetched tile in fp32, once only `LATER` copies are pending. The `following` tile's copy then begins."""
+    async_copy.wait_group(LATER)
+    barrier()
+    values = staged.load(sums_layout(staged.shape[1]))
+    barrier()
+    fetch(staged, tensor, following, count, channel)
+    return values.to(gl.float32)
