@@ -5,7 +5,6 @@ workspace, from which `wgrad` sums the parameters' gradients. An mlp's workspace
 holds one piece of the tokens at a time. All sums are in a fixed order.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,7 +25,7 @@ from fusepass.kernels.mlp.layers import (
     linear,
     times_transposed,
 )
-from fusepass.kernels.mlp.norm import affine, load_normed, load_standardized, store_sums, through_norm
+from fusepass.kernels.mlp.norm import affine, load_normed, load_standardized, norm_parameters, store_sums, through_norm
 from fusepass.kernels.mlp.spec import BackwardSpec
 from fusepass.kernels.mlp.tokens import Tokens, as_tokens, load_tile, store_parts, store_rows, store_tile
 from fusepass.kernels.parts import add_product
@@ -45,24 +44,24 @@ class Workspace(NamedTuple):
     d_update: Buffer | None  # also None where it is dy
 
 
-@triton.jit(do_not_specialize=["first_sum", "start", "end"])
+@triton.jit(do_not_specialize=["start", "end"])
 def fusepass_mlp_bwd(
-    x, eps, value, keep, dy, weights, table, dx, d_value, workspace, sums, first_sum, start, end,
+    x, eps, value, keep, dy, weights, table, dx, d_value, zs, d_layers, hs, d_updates, sums, start, end,
     ADDS_DY: tl.constexpr, CFG: tl.constexpr, TOKENS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
-    """Takes the tokens from `start` to `end`, which are the workspace's rows."""
+    """Takes the tokens from `start` to `end`, which are the rows of the `Workspace`'s four matrices."""
     H: tl.constexpr = CFG.padded_hidden
     rows = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     tokens, channels, outputs = start + rows, tl.arange(0, CFG.padded), tl.arange(0, CFG.padded_out)
     valid = tokens < end
     z = as_operand(load_normed(x, tokens, valid, channels, eps, table, CFG), weights, CFG)
-    if workspace.z is not None:
-        store_parts(workspace.z, rows, valid, channels, z, CFG.padded)
+    if zs is not None:
+        store_parts(zs, rows, valid, channels, z, CFG.padded)
     d_update = kept(
         load_tile(dy, tokens, valid, outputs, CFG.out, CFG.padded_out), keep, tokens, valid, table, outputs, CFG
     )
-    if workspace.d_update is not None:
-        store_rows(workspace.d_update, rows, valid, outputs, d_update, CFG.padded_out, CFG.padded_out)
+    if d_updates is not None:
+        store_rows(d_updates, rows, valid, outputs, d_update, CFG.padded_out, CFG.padded_out)
     d_update = as_operand(d_update, weights, CFG)
 
     dz = tl.zeros((TOKENS, tl.constexpr(CFG.padded)), tl.float32)
@@ -76,12 +75,12 @@ def fusepass_mlp_bwd(
         elif CFG.v_from == "tensor":
             v = load_tile(value, tokens, valid, hidden, CFG.hidden, H)
         h, du, dv = hidden_backward(u, v, times_transposed(d_update, down_rows(weights, hidden, CFG)), hidden, CFG)
-        if workspace.h is not None:
-            store_parts(workspace.h, rows, valid, hidden, as_operand(h, weights, CFG), H)
-        if workspace.d_layers is not None:
-            store_rows(workspace.d_layers, rows, valid, hidden, du, CFG.rows, CFG.rows)
+        if hs is not None:
+            store_parts(hs, rows, valid, hidden, as_operand(h, weights, CFG), H)
+        if d_layers is not None:
+            store_rows(d_layers, rows, valid, hidden, du, CFG.rows, CFG.rows)
             if CFG.v_from == "layer":
-                store_rows(workspace.d_layers, rows, valid, H + hidden, dv, CFG.rows, CFG.rows)
+                store_rows(d_layers, rows, valid, H + hidden, dv, CFG.rows, CFG.rows)
         if d_value is not None:
             store_tile(d_value, tokens, valid, hidden, dv, CFG.hidden, H)
         dz = add_product(dz, du, up, CFG.parts)
@@ -89,9 +88,9 @@ def fusepass_mlp_bwd(
             dz = add_product(dz, dv, second, CFG.parts)
     normed, factor = load_standardized(x, tokens, valid, channels, eps, CFG)
     if sums is not None:
-        store_sums(sums, first_sum + tl.program_id(0), channels, dz * normed, dz, CFG)
+        store_sums(sums, start // TOKENS + tl.program_id(0), channels, dz * normed, dz, CFG)
     if dx is not None:
-        dz = through_norm(dz, normed, factor, table, channels, CFG)
+        dz = through_norm(dz, normed, factor, norm_parameters(table, channels, CFG), CFG)
         if ADDS_DY:
             dz += load_tile(dy, tokens, valid, channels, CFG.dim, CFG.padded)
         store_tile(dx, tokens, valid, channels, dz, CFG.dim, CFG.padded)
@@ -99,7 +98,7 @@ def fusepass_mlp_bwd(
 
 @triton.jit(do_not_specialize=["count"])
 def fusepass_projections_bwd(
-    x, eps, gradients, weights, table, dx, z, sums, count,
+    x, eps, gradients, weights, table, dx, zs, sums, count,
     HEIGHTS: tl.constexpr, CFG: tl.constexpr, TOKENS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """The `gradients` are contiguous, and `HEIGHTS` wide."""
@@ -114,16 +113,13 @@ def fusepass_projections_bwd(
         dz = add_product(dz, values, layer_rows(weights, rows, CFG), CFG.parts)
     channels = tl.arange(0, CFG.padded)
     normed, factor = load_standardized(x, tokens, valid, channels, eps, CFG)
-    if z is not None:
-        store_parts(
-            z, tokens, valid, channels, as_operand(affine(normed, table, channels, CFG), weights, CFG), CFG.padded
-        )
+    parameters = norm_parameters(table, channels, CFG)
+    if zs is not None:
+        store_parts(zs, tokens, valid, channels, as_operand(affine(normed, parameters, CFG), weights, CFG), CFG.padded)
     if sums is not None:
         store_sums(sums, tl.program_id(0), channels, dz * normed, dz, CFG)
     if dx is not None:
-        store_tile(
-            dx, tokens, valid, channels, through_norm(dz, normed, factor, table, channels, CFG), CFG.dim, CFG.padded
-        )
+        store_tile(dx, tokens, valid, channels, through_norm(dz, normed, factor, parameters, CFG), CFG.dim, CFG.padded)
 
 
 @planned
@@ -161,7 +157,7 @@ class _Backward:
 
             kernel, tile, weights = fusepass_projections_bwd_sm90, roles, roles.descriptor(weights, self.config)
         z = self._new_input(self.count, self.config.padded) if self._wanted(self.layers) else None
-        results = (self.dx, z, self._norm_sums(tile.sums(self.plan, self.count)))
+        results = (self.dx, z, self._norm_sums(tile.tokens))
         args = (self.x, self.eps, gradients, weights, self.given["table"], *results, self.count)
         heights = tuple(gradient.shape[-1] for gradient in gradients)
         tile.launch(self.plan, kernel, self.count, *args, heights, self.config)
@@ -175,7 +171,7 @@ class _Backward:
             from fusepass.kernels.mlp.hopper.backward import fusepass_mlp_bwd_sm90
 
             kernel, tile, weights = fusepass_mlp_bwd_sm90, roles, roles.descriptor(weights, self.config)
-        piece = self._piece(tile.tokens)
+        piece = self._piece()
         workspace, wgrads = self._new_workspace(piece, dy), []
         if workspace.z and workspace.d_layers:
             starts = config.first_rows(self.spec)
@@ -185,25 +181,23 @@ class _Backward:
             wgrads.append((self._layer_sums(["down"], [workspace.d_update or dy], workspace.h, piece), reads_dy))
 
         inputs = (self.x, self.eps, self._tokens("value", self.config.hidden), self._tokens("keep", self.spec.out))
-        pieces = {start: min(piece, self.count - start) for start in range(0, self.count, piece)}
-        *first_sums, all_sums = itertools.accumulate(
-            (tile.sums(self.plan, count) for count in pieces.values()), initial=0
-        )
-        results = (self.dx, self.d_value, workspace, self._norm_sums(all_sums))
-        for (start, count), first_sum in zip(pieces.items(), first_sums, strict=True):
-            args = (*inputs, as_tokens(dy), weights, self.given["table"], *results, first_sum, start, start + count)
+        matrices = roles.matrices(*workspace) if roles else workspace
+        results = (self.dx, self.d_value, *matrices, self._norm_sums(tile.tokens))
+        for start in range(0, self.count, piece):
+            count = min(piece, self.count - start)
+            args = (*inputs, as_tokens(dy), weights, self.given["table"], *results, start, start + count)
             tile.launch(self.plan, kernel, count, *args, self.spec.adds_dy, self.config)
             for sums, reads_dy in wgrads:
                 sums.launch(count, skipped=start * reads_dy)
 
-    def _piece(self, tile: int) -> int:
-        """The tokens that the workspace holds: whole tiles, and where there are several pieces, whole waves of them."""
+    def _piece(self) -> int:
+        """The tokens that the workspace holds: all of them, or else whole waves of tiles."""
         width = self.config.rows + self.config.padded_hidden
         allowed = max(
             config.WORKSPACE * self.count * self.spec.dim, config.LEAST_WORKSPACE // self.spec.working.itemsize
         )
         pieces = triton.cdiv(self.count * width, allowed) if self._wanted([*self.layers, "down"]) else 1
-        return min(self.count, round_up(triton.cdiv(self.count, pieces), tile * max(1, self.plan.processors)))
+        return min(self.count, round_up(triton.cdiv(self.count, pieces), config.WAVE * max(1, self.plan.processors)))
 
     def _new_workspace(self, tokens: int, dy: Buffer) -> Workspace:
         z = d_layers = h = d_update = None
@@ -227,11 +221,11 @@ class _Backward:
         """Those parameters of these layers that need a gradient."""
         return [name for layer in layers for name in (f"{layer}_weight", f"{layer}_bias") if name in self.results]
 
-    def _norm_sums(self, rows: int) -> Buffer | None:
-        """Allocates the partial sums of the norm's parameters, if they need a gradient."""
+    def _norm_sums(self, tile: int) -> Buffer | None:
+        """Allocates each tile's sums for the norm's parameters, if they need a gradient."""
         if not (wanted := self._wanted(["norm"])):
             return None
-        sums = self.plan.empty([rows, 2, self.config.padded], torch.float32)
+        sums = self.plan.empty([triton.cdiv(self.count, tile), 2, self.config.padded], torch.float32)
         self.totals |= {name: tile_sums(sums, name == "norm_bias", self.spec.dim) for name in wanted}
         return sums
 

@@ -15,7 +15,8 @@ from fusepass.kernels.constants import Constant, Kind, round_up
 from fusepass.kernels.mlp.spec import BackwardSpec, Spec
 
 STEP = 64  # each layer's rows are padded to a multiple of this, which every chunk divides
-WORKSPACE = 5  # the backward's hidden tensors take at most this many times x's elements,
+WAVE = 128  # tokens that a multiprocessor works on at a time in the backward. Every tile divides it
+WORKSPACE = 7  # the backward's hidden tensors take at most this many times x's elements,
 LEAST_WORKSPACE = 64 << 20  # or this many bytes
 
 
@@ -114,10 +115,6 @@ class Tile(NamedTuple):
     stages: int
     registers: int | None = None
 
-    def sums(self, plan: Any, tokens: int) -> int:
-        """The rows of partial sums that a backward launch writes for the norm's parameters."""
-        return -(-tokens // self.tokens)
-
     def launch(self, plan: Any, kernel: Any, tokens: int, *args: Any) -> None:
         """Adds a launch with a program for each tile of so many `tokens`. The kernel takes the tile's sizes last."""
         options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
@@ -131,7 +128,7 @@ def _tile(config: Config, capability: int, tuned: Tile) -> Tile:
         return Tile(64, 32, 4, 2) if load <= 128 else Tile(32, 16, 4, 2 if load <= 256 else 1)
     if load <= 128 and config.parts == 1:
         return tuned
-    return Tile(64, 32, 4, 2) if load <= 384 else Tile(64, 16, 8, 1)
+    return Tile(64, 32, 4, 2) if load <= 256 else Tile(64, 16, 4, 2) if load <= 384 else Tile(64, 16, 8, 1)
 
 
 def forward_tile(config: Config, capability: int) -> Tile:

@@ -70,10 +70,11 @@ def hidden_backward(u, v, dh, hidden, CFG: tl.constexpr):
 @triton.jit
 def kept(update, keep, tokens, valid, table, channels, CFG: tl.constexpr):
     """An update, or its gradient, times `scale` and `keep`."""
+    update = update.to(tl.float32)
     if CFG.has_scale:
         update *= tl.load(table + CFG.scale_at + channels)[None, :]
     if CFG.keeps_tokens:
         update *= tl.load(token_pointers(keep, tokens), valid, 0.0).to(tl.float32)[:, None]
     elif keep is not None:
-        update *= load_tile(keep, tokens, valid, channels, CFG.out, CFG.padded_out)
+        update *= load_tile(keep, tokens, valid, channels, CFG.out, CFG.padded_out).to(tl.float32)
     return update

@@ -18,8 +18,10 @@ def _centered(values, channels, CFG: tl.constexpr):
 
 
 @triton.jit
-def standardized(values, valid, channels, eps, FROM_FP32: tl.constexpr, CFG: tl.constexpr):
+def standardized(values, valid, channels, eps, CFG: tl.constexpr):
     """The norm before its weight and bias, and 1 / deviation as [tokens, 1]. Both are zero where not `valid`."""
+    FROM_FP32: tl.constexpr = values.dtype == tl.float32
+    values = values.to(tl.float32)
     if CFG.norm == "layer":
         values = _centered(values, channels, CFG)
         if FROM_FP32 or CFG.dim < CFG.padded:  # the mean is rounded, and a constant token must still become zero
@@ -32,29 +34,33 @@ def standardized(values, valid, channels, eps, FROM_FP32: tl.constexpr, CFG: tl.
 
 
 @triton.jit
-def affine(normed, table, channels, CFG: tl.constexpr):
-    if CFG.norm != "none":
-        normed = normed * tl.load(table + channels)[None, :] + tl.load(table + CFG.padded + channels)[None, :]
-    return normed
+def norm_parameters(table, channels, CFG: tl.constexpr):
+    """The norm's weight and bias, as rows."""
+    return tl.load(table + channels)[None, :], tl.load(table + CFG.padded + channels)[None, :]
+
+
+@triton.jit
+def affine(normed, parameters, CFG: tl.constexpr):
+    return normed if CFG.norm == "none" else normed * parameters[0] + parameters[1]
 
 
 @triton.jit
 def load_standardized(x, tokens, valid, channels, eps, CFG: tl.constexpr):
-    values = load_tile(x, tokens, valid, channels, CFG.dim, CFG.padded)
-    return standardized(values, valid, channels, eps, x.data.dtype.element_ty == tl.float32, CFG)
+    return standardized(load_tile(x, tokens, valid, channels, CFG.dim, CFG.padded), valid, channels, eps, CFG)
 
 
 @triton.jit
 def load_normed(x, tokens, valid, channels, eps, table, CFG: tl.constexpr):
     """z for these tokens, in fp32."""
-    return affine(load_standardized(x, tokens, valid, channels, eps, CFG)[0], table, channels, CFG)
+    normed, _ = load_standardized(x, tokens, valid, channels, eps, CFG)
+    return affine(normed, norm_parameters(table, channels, CFG), CFG)
 
 
 @triton.jit
-def through_norm(dz, normed, factor, table, channels, CFG: tl.constexpr):
+def through_norm(dz, normed, factor, parameters, CFG: tl.constexpr):
     """x's gradient, from z's and the results of `standardized`."""
     if CFG.norm != "none":
-        dz *= tl.load(table + channels)[None, :]
+        dz *= parameters[0]
         along = normed * _mean(dz * normed, CFG)
         dz = (dz - (along + _mean(dz, CFG) if CFG.norm == "layer" else along)) * factor
     return dz

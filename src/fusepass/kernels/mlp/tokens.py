@@ -61,9 +61,8 @@ def _inside(valid, channels, WIDTH: tl.constexpr, PADDED: tl.constexpr):
 
 @triton.jit
 def load_tile(tensor, tokens, valid, channels, WIDTH: tl.constexpr, PADDED: tl.constexpr):
-    """[tokens, channels] in fp32, with zeros past the edges. No channel reaches `PADDED`."""
-    pointers = _pointers(tensor, tokens, channels)
-    return tl.load(pointers, _inside(valid, channels, WIDTH, PADDED), 0.0).to(tl.float32)
+    """[tokens, channels], with zeros past the edges. No channel reaches `PADDED`."""
+    return tl.load(_pointers(tensor, tokens, channels), _inside(valid, channels, WIDTH, PADDED), 0.0)
 
 
 @triton.jit

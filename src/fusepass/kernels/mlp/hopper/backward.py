@@ -1,7 +1,4 @@
-"""x's gradient and the workspace for the parameters', as the portable `fusepass_mlp_bwd` and `fusepass_projections_bwd`.
-
-Each consumer keeps the sums for the norm's parameters in its registers, and stores them after its last tile.
-"""
+"""x's gradient and the workspace for the parameters', as the portable `fusepass_mlp_bwd` and `fusepass_projections_bwd`."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,72 +11,128 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.language.extra.cuda import gdc_wait
 
 from fusepass.kernels.attention.hopper import pipeline
-from fusepass.kernels.attention.hopper.mma import columns_layout, sums_layout, zeros
-from fusepass.kernels.attention.hopper.smem import new_tiles
-from fusepass.kernels.mlp.hopper.tiles import LINES, TOKENS, in_lines, indices, prefetch
+from fusepass.kernels.attention.hopper.mma import columns_layout, left_layout, sums_layout, zeros
+from fusepass.kernels.attention.hopper.smem import new_tiles, wait_for_stores
+from fusepass.kernels.mlp.hopper.tiles import LINES, TOKENS, in_lines, indices, new_tile, prefetch
 from fusepass.kernels.mlp.hopper.weights import CHUNK, as_left, new_weights, produce, start_layers, start_transposed
 from fusepass.kernels.mlp.layers import hidden_backward, kept, with_bias
-from fusepass.kernels.mlp.norm import affine, load_normed, load_standardized, store_sums, through_norm
+from fusepass.kernels.mlp.norm import affine, norm_parameters, standardized, store_sums, through_norm
 from fusepass.kernels.mlp.tokens import load_tile, store_rows, store_tile
-from fusepass.kernels.runtime.triton_compat import async_load, barrier
+from fusepass.kernels.runtime.triton_compat import async_load, barrier, tma_store
 from fusepass.kernels.wgrad import matrix_at
 
-_AT_ONCE = gl.constexpr(16)  # tokens that a warpgroup holds side by side in `LINES`
+_SLICE = gl.constexpr(16)  # tokens that go through the norm at once. A whole tile would spill registers
+_SLICES = gl.constexpr(TOKENS.value // _SLICE.value)
 _AHEAD = gl.constexpr(7)  # chunks of the projections' gradients on their way: a tile of Q, K, V and a pair bias
 
 
 @gluon.jit
-def _no_sums(C: gl.constexpr):
-    nothing = gl.full((_AT_ONCE, C), 0.0, gl.float32, LINES)
-    return nothing, nothing
+def _slice_tokens(first, n):
+    return first + n * _SLICE + gl.arange(0, _SLICE, gl.SliceLayout(1, LINES))
 
 
 @gluon.jit
-def _with_tile(sums, dz, normed):
-    """Adds a tile to the sums for the norm's weight and bias, within each thread."""
-    added, tiles = (), (dz * normed, dz)
-    for n in gl.static_range(2):
-        own = gl.sum(tiles[n].reshape(TOKENS // _AT_ONCE, _AT_ONCE, dz.shape[1]), 0)
-        added += (sums[n] + gl.convert_layout(own, LINES, assert_trivial=True),)
-    return added
+def _load_slices(tensor, first, end, channels):
+    """The tile from token `first` on. All of its loads start before any slice is used."""
+    slices = ()
+    for n in gl.static_range(_SLICES):
+        tokens = _slice_tokens(first, n)
+        slices += (load_tile(tensor, tokens, tokens < end, channels, channels.shape[0], channels.shape[0]),)
+    return slices
+
+
+@gluon.jit
+def _norm_backward(dz, staged, x, eps, dy, table, dx, zs, sums, first, end, CFG: gl.constexpr):
+    """Stores a tile of x's gradient, plus `dy` if it is given, of z, and of the `sums`, where those are wanted."""
+    channels = indices(0, CFG.dim, LINES)[1]
+    staged.store(dz.to(staged.dtype))
+    xs, parameters = _load_slices(x, first, end, channels), norm_parameters(table, channels, CFG)
+    if dy is not None:
+        dys = _load_slices(dy, first, end, channels)
+    of_weight = gl.full((_SLICE, CFG.dim), 0.0, gl.float32, LINES)
+    of_bias = of_weight
+    barrier()
+    for n in gl.static_range(_SLICES):
+        tokens, gradient = _slice_tokens(first, n), staged.slice(n * _SLICE, _SLICE).load(LINES).to(gl.float32)
+        normed, factor = standardized(xs[n], tokens < end, channels, eps, CFG)
+        if zs is not None:
+            store_rows(zs, tokens, tokens < end, channels, affine(normed, parameters, CFG), CFG.dim, CFG.dim)
+        of_weight, of_bias = of_weight + gradient * normed, of_bias + gradient
+        if dx is not None:
+            gradient = through_norm(gradient, normed, factor, parameters, CFG)
+            store_tile(
+                dx, tokens, tokens < end, channels, gradient if dy is None else gradient + dys[n], CFG.dim, CFG.dim
+            )
+    if sums is not None:
+        if first < end:
+            store_sums(sums, first // TOKENS, channels, of_weight, of_bias, CFG)
+
+
+@gluon.jit
+def _stage_inputs(z, d_update, x, eps, dy, keep, table, first, end, CFG: gl.constexpr):
+    """Puts a tile of z and of the update's gradient into shared memory."""
+    channels = indices(0, CFG.dim, LINES)[1]
+    xs, dys = _load_slices(x, first, end, channels), _load_slices(dy, first, end, channels)
+    parameters = norm_parameters(table, channels, CFG)
+    for n in gl.static_range(_SLICES):
+        tokens = _slice_tokens(first, n)
+        normed = affine(standardized(xs[n], tokens < end, channels, eps, CFG)[0], parameters, CFG)
+        z.slice(n * _SLICE, _SLICE).store(normed.to(z.dtype))
+        gradient = kept(dys[n], keep, tokens, tokens < end, table, channels, CFG)
+        d_update.slice(n * _SLICE, _SLICE).store(gradient.to(z.dtype))
+    fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def _store_chunk(staged, d_layers, hs, h, du, dv, row, column, CFG: gl.constexpr):
+    """Starts to store a chunk of the hidden channels into the workspace, through the tiles in `staged`."""
+    if hs is not None:
+        staged[0].store(h.to(hs.dtype))
+    if d_layers is not None:
+        staged[1].store(du.to(d_layers.dtype))
+        if CFG.v_from == "layer":
+            staged[2].store(dv.to(d_layers.dtype))
+    fence_async_shared()
+    barrier()
+    if hs is not None:
+        tma_store(hs, (row, column), staged[0])
+    if d_layers is not None:
+        tma_store(d_layers, (row, column), staged[1])
+        if CFG.v_from == "layer":
+            tma_store(d_layers, (row, CFG.padded_hidden + column), staged[2])
 
 
 @gluon.jit
 def _mlp_consumer(
-    x, eps, value, keep, dy, weights, table, dx, d_value, workspace, sums, first_sum, start, end,
+    x, eps, value, keep, dy, weights, table, dx, d_value, zs, d_layers, hs, d_updates, sums, start, end,
     G: gl.constexpr, ADDS_DY: gl.constexpr, CFG: gl.constexpr, R: gl.constexpr,
 ):  # fmt: skip
     """One warpgroup's tiles. z and the update's gradient stay in shared memory, which leaves room for three products."""
     C: gl.constexpr = CFG.dim
     H: gl.constexpr = CFG.padded_hidden
     consumer, step = gl.program_id(0) * R.consumers + G, gl.num_programs(0) * R.consumers * TOKENS
-    z = new_tiles(weights.up.dtype, 1, TOKENS, C).index(0)
-    d_update = new_tiles(weights.up.dtype, 1, TOKENS, C).index(0)
-    up, down, totals = pipeline.start(), pipeline.start(), _no_sums(C)
+    z, d_update, staged = new_tile(weights.up.dtype, C), new_tile(weights.up.dtype, C), ()
+    for _ in gl.static_range(3 if CFG.v_from == "layer" else 2):
+        staged += (new_tile(z.dtype, CHUNK),)
+    up, down = pipeline.start(), pipeline.start()
     gdc_wait()
     for first in range(start + consumer * TOKENS, end + G * TOKENS, step):
-        tokens, channels = indices(first, C, LINES)
-        rows, valid = tokens - start, tokens < end
-        gradient = kept(load_tile(dy, tokens, valid, channels, C, C), keep, tokens, valid, table, channels, CFG)
-        normed = load_normed(x, tokens, valid, channels, eps, table, CFG)
-        z.store(normed.to(z.dtype))
-        d_update.store(gradient.to(z.dtype))
-        fence_async_shared()
-        barrier()
-        if workspace.z is not None:
-            store_rows(workspace.z, rows, valid, channels, normed, C, C)
-        if workspace.d_update is not None:
-            store_rows(workspace.d_update, rows, valid, channels, gradient, C, C)
+        _stage_inputs(z, d_update, x, eps, dy, keep, table, first, end, CFG)
+        if zs is not None:
+            tma_store(zs, (first - start, 0), z)
+        if d_updates is not None:
+            tma_store(d_updates, (first - start, 0), d_update)
 
         dz = zeros(C)
         for chunk in range(0, H, CHUNK):
             pending = start_layers(z, weights, up, CFG)
             pipeline.wait(weights.down_pipe, down)
             pending += (start_transposed(d_update, weights.down.index(down.stage)),)
-            hidden, stored = chunk + gl.arange(0, CHUNK, columns_layout(CHUNK)), chunk + indices(0, CHUNK, LINES)[1]
-            v = 1.0
+            hidden, v = chunk + gl.arange(0, CHUNK, columns_layout(CHUNK)), 1.0
+            tokens, columns = indices(first, CHUNK, LINES)
             if CFG.v_from == "tensor":
-                v = load_tile(value, tokens, valid, stored, CFG.hidden, H).to(value.data.dtype.element_ty)
+                v = load_tile(value, tokens, tokens < end, chunk + columns, CFG.hidden, H)
             if chunk == max(0, H - 2 * CHUNK):  # any sooner, and the stores would push the lines out of L2 again
                 prefetch(x, first + step, end, C)
                 prefetch(dy, first + step, end, C)
@@ -91,7 +144,7 @@ def _mlp_consumer(
             products = warpgroup_mma_wait(0, pending)
             pipeline.release(weights.down_pipe, down.stage)
             if CFG.v_from == "tensor":
-                v = gl.convert_layout(v, sums_layout(CHUNK)).to(gl.float32)
+                v = gl.convert_layout(v, sums_layout(CHUNK))
             elif CFG.v_from == "layer":
                 v = with_bias(products[1], table, H + hidden, CFG)
             h, du, dv = hidden_backward(with_bias(products[0], table, hidden, CFG), v, products[-1], hidden, CFG)
@@ -99,44 +152,32 @@ def _mlp_consumer(
             adding = warpgroup_mma(lefts[0], weights.up.index(up.stage), dz, is_async=True)
             if CFG.v_from == "layer":
                 adding = warpgroup_mma(lefts[1], weights.second.index(up.stage), adding, is_async=True)
-            if workspace.h is not None:
-                store_rows(workspace.h, rows, valid, stored, in_lines(h, z), H, H)
-            if workspace.d_layers is not None:
-                store_rows(workspace.d_layers, rows, valid, stored, in_lines(du, z), CFG.rows, CFG.rows)
-                if CFG.v_from == "layer":
-                    store_rows(workspace.d_layers, rows, valid, H + stored, in_lines(dv, z), CFG.rows, CFG.rows)
+            wait_for_stores()
+            barrier()  # one thread issues the stores, and so only it has waited
+            _store_chunk(staged, d_layers, hs, h, du, dv, first - start, chunk, CFG)
             if d_value is not None:
-                store_tile(d_value, tokens, valid, stored, in_lines(dv, z), CFG.hidden, H)
+                store_tile(d_value, tokens, tokens < end, chunk + columns, in_lines(dv, z), CFG.hidden, H)
             dz = warpgroup_mma_wait(0, (adding, lefts[0], lefts[1]))[0]
             pipeline.release(weights.up_pipe, up.stage)
             up, down = pipeline.advance(up, R.up_stages), pipeline.advance(down, R.down_stages)
-
-        added = load_tile(dy, tokens, valid, channels, C, C) if ADDS_DY else 0.0
-        normed, factor = load_standardized(x, tokens, valid, channels, eps, CFG)
-        gradient = in_lines(dz, z).to(gl.float32)
-        totals = _with_tile(totals, gradient, normed)
-        if dx is not None:
-            store_tile(
-                dx, tokens, valid, channels, through_norm(gradient, normed, factor, table, channels, CFG) + added, C, C
-            )
-    if sums is not None:
-        store_sums(sums, first_sum + consumer, indices(0, C, LINES)[1], totals[0], totals[1], CFG)
+        _norm_backward(dz, z, x, eps, dy if ADDS_DY else None, table, dx, None, sums, first, end, CFG)
+    wait_for_stores()
 
 
-@gluon.jit(do_not_specialize=["first_sum", "start", "end"])
+@gluon.jit(do_not_specialize=["start", "end"])
 def fusepass_mlp_bwd_sm90(
-    x, eps, value, keep, dy, packed, table, dx, d_value, workspace, sums, first_sum, start, end,
+    x, eps, value, keep, dy, packed, table, dx, d_value, zs, d_layers, hs, d_updates, sums, start, end,
     ADDS_DY: gl.constexpr, CFG: gl.constexpr, R: gl.constexpr,
 ):  # fmt: skip
     weights = new_weights(packed, CFG, R)
     gl.warp_specialize([
         (_mlp_consumer, (
-            x, eps, value, keep, dy, weights, table, dx, d_value, workspace, sums, first_sum, start, end,
-            0, ADDS_DY, CFG, R,
+            x, eps, value, keep, dy, weights, table, dx, d_value, zs, d_layers, hs, d_updates, sums,
+            start, end, 0, ADDS_DY, CFG, R,
         )),
         (_mlp_consumer, (
-            x, eps, value, keep, dy, weights, table, dx, d_value, workspace, sums, first_sum, start, end,
-            1, ADDS_DY, CFG, R,
+            x, eps, value, keep, dy, weights, table, dx, d_value, zs, d_layers, hs, d_updates, sums,
+            start, end, 1, ADDS_DY, CFG, R,
         )),
         (produce, (packed, weights, end - start, CFG, R)),
     ], [4, 1], [240, 24])  # fmt: skip
@@ -156,50 +197,40 @@ def _fetch_gradient(staged, gradients, done, start, step, count, HEIGHTS: gl.con
 
 @gluon.jit
 def _projections_consumer(
-    x, eps, gradients, weights, table, dx, z, sums, count,
+    x, eps, gradients, weights, table, dx, zs, sums, count,
     G: gl.constexpr, HEIGHTS: gl.constexpr, CFG: gl.constexpr, R: gl.constexpr,
 ):  # fmt: skip
     """One warpgroup's tiles. x is on its way while the gradients are multiplied."""
     C: gl.constexpr = CFG.dim
     consumer, step = gl.program_id(0) * R.consumers + G, gl.num_programs(0) * R.consumers * TOKENS
-    staged = new_tiles(weights.up.dtype, _AHEAD, TOKENS, CHUNK)
-    state, totals, done = pipeline.start(), _no_sums(C), 0
+    staged, passing = new_tiles(weights.up.dtype, _AHEAD, TOKENS, CHUNK), new_tile(weights.up.dtype, C)
+    state, done = pipeline.start(), 0
     gdc_wait()
     for early in range(_AHEAD):
         _fetch_gradient(staged, gradients, early, consumer * TOKENS, step, count, HEIGHTS, CFG)
     for first in range(consumer * TOKENS, count + G * TOKENS, step):
-        tokens, channels = indices(first, C, LINES)
-        valid, dz = tokens < count, zeros(C)
+        dz = zeros(C)
         prefetch(x, first, count, C)
         for _ in range(CFG.rows // CHUNK):
             async_copy.wait_group(_AHEAD - 1)
-            fence_async_shared()
             barrier()
+            gradient = staged.index(done % _AHEAD).load(left_layout(C))
             pipeline.wait(weights.up_pipe, state)
-            dz = warpgroup_mma(staged.index(done % _AHEAD), weights.up.index(state.stage), dz)
+            dz = warpgroup_mma(gradient, weights.up.index(state.stage), dz)
             pipeline.release(weights.up_pipe, state.stage)
             _fetch_gradient(staged, gradients, done + _AHEAD, consumer * TOKENS, step, count, HEIGHTS, CFG)
             state, done = pipeline.advance(state, R.up_stages), done + 1
-
-        normed, factor = load_standardized(x, tokens, valid, channels, eps, CFG)
-        if z is not None:
-            store_rows(z, tokens, valid, channels, affine(normed, table, channels, CFG), C, C)
-        gradient = in_lines(dz, staged).to(gl.float32)
-        totals = _with_tile(totals, gradient, normed)
-        if dx is not None:
-            store_tile(dx, tokens, valid, channels, through_norm(gradient, normed, factor, table, channels, CFG), C, C)
+        _norm_backward(dz, passing, x, eps, None, table, dx, zs, sums, first, count, CFG)
     async_copy.wait_group(0)
-    if sums is not None:
-        store_sums(sums, consumer, indices(0, C, LINES)[1], totals[0], totals[1], CFG)
 
 
 @gluon.jit(do_not_specialize=["count"])
 def fusepass_projections_bwd_sm90(
-    x, eps, gradients, packed, table, dx, z, sums, count, HEIGHTS: gl.constexpr, CFG: gl.constexpr, R: gl.constexpr
+    x, eps, gradients, packed, table, dx, zs, sums, count, HEIGHTS: gl.constexpr, CFG: gl.constexpr, R: gl.constexpr
 ):
     weights = new_weights(packed, CFG, R)
     gl.warp_specialize([
-        (_projections_consumer, (x, eps, gradients, weights, table, dx, z, sums, count, 0, HEIGHTS, CFG, R)),
-        (_projections_consumer, (x, eps, gradients, weights, table, dx, z, sums, count, 1, HEIGHTS, CFG, R)),
+        (_projections_consumer, (x, eps, gradients, weights, table, dx, zs, sums, count, 0, HEIGHTS, CFG, R)),
+        (_projections_consumer, (x, eps, gradients, weights, table, dx, zs, sums, count, 1, HEIGHTS, CFG, R)),
         (produce, (packed, weights, count, CFG, R)),
     ], [4, 1], [232, 40])  # fmt: skip

@@ -21,25 +21,24 @@ class Roles(Constant):
     up_stages: int
     down_stages: int  # 0 for projections
     consumers: int = 2
-
-    @property
-    def tokens(self) -> int:
-        """Those that a program takes at a time."""
-        return self.consumers * TOKENS
-
-    def _programs(self, plan: LaunchPlan, tokens: int) -> int:
-        return min(plan.processors, -(-tokens // self.tokens))
-
-    def sums(self, plan: LaunchPlan, tokens: int) -> int:
-        return self.consumers * self._programs(plan, tokens)
+    tokens = TOKENS
 
     def descriptor(self, weights: Buffer, config: Config) -> Descriptor:
         """All the packed weights, as rows of C."""
         return Descriptor(weights, [config.part_size // config.dim, config.dim], [config.dim, 1], [CHUNK, config.dim])
 
+    def matrices(self, *workspace: Buffer | None) -> list[Descriptor | None]:
+        """The backward's workspace, which is stored by whole tiles of z and d_update, and by chunks of the other two."""
+        widths = (None, CHUNK, CHUNK, None)
+        return [
+            matrix and Descriptor(matrix, matrix.shape, matrix.strides, [TOKENS, width or matrix.shape[1]])
+            for matrix, width in zip(workspace, widths, strict=True)
+        ]
+
     def launch(self, plan: LaunchPlan, kernel: Any, tokens: int, *args: Any) -> None:
         """The kernel starts while the launch before it ends, with all the registers that three warpgroups can have."""
-        plan.launch(kernel, (self._programs(plan, tokens),), *args, self, num_warps=4, maxnreg=168, launch_pdl=True)
+        programs = min(plan.processors, -(-tokens // (self.consumers * TOKENS)))
+        plan.launch(kernel, (programs,), *args, self, num_warps=4, maxnreg=168, launch_pdl=True)
 
 
 def _takes(plan: LaunchPlan, config: Config) -> bool:

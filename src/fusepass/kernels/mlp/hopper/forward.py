@@ -9,10 +9,10 @@ from fusepass.kernels.attention.hopper import pipeline
 from fusepass.kernels.attention.hopper.mma import columns_layout, sums_layout, zeros
 from fusepass.kernels.attention.hopper.smem import new_tiles
 from fusepass.kernels.mlp.activation import activated
-from fusepass.kernels.mlp.hopper.tiles import LINES, TOKENS, fetch, in_lines, indices, take
+from fusepass.kernels.mlp.hopper.tiles import LINES, TOKENS, fetch, in_lines, indices, new_tile, take
 from fusepass.kernels.mlp.hopper.weights import CHUNK, as_left, new_weights, produce, start_layers
 from fusepass.kernels.mlp.layers import kept, with_bias, without_padding
-from fusepass.kernels.mlp.norm import affine, standardized
+from fusepass.kernels.mlp.norm import affine, norm_parameters, standardized
 from fusepass.kernels.mlp.tokens import load_tile, store_rows
 
 
@@ -38,7 +38,7 @@ def _consume(
     C: gl.constexpr = CFG.dim
     CHUNKS: gl.constexpr = CFG.padded_hidden // CHUNK
     start, step = (gl.program_id(0) * R.consumers + G) * TOKENS, gl.num_programs(0) * R.consumers * TOKENS
-    staged, values = new_tiles(x.data.dtype.element_ty, 1, TOKENS, C).index(0), ()
+    staged, values = new_tile(x.data.dtype.element_ty, C), ()
     fetch(staged, x, start, count, 0)
     if CFG.v_from == "tensor":
         values = new_tiles(value.data.dtype.element_ty, CHUNKS, TOKENS, CHUNK)
@@ -49,8 +49,8 @@ def _consume(
     for first in range(start, count + G * TOKENS, step):  # both consumers take every stage of the weights
         z = take(staged, x, first + step, count, 0, CHUNKS if CFG.v_from == "tensor" else 0)
         rows, columns = indices(first, C, sums_layout(C))
-        z = standardized(z, rows < count, columns, eps, staged.dtype == gl.float32, CFG)[0]
-        z = as_left(affine(z, table, columns, CFG), weights, CHUNK)
+        z = standardized(z, rows < count, columns, eps, CFG)[0]
+        z = as_left(affine(z, norm_parameters(table, columns, CFG), CFG), weights, CHUNK)
 
         h = _hidden(start_layers(z, weights, up, CFG), 0, weights, up, table, value, values, first + step, count, CFG)
         up, update = pipeline.advance(up, R.up_stages), zeros(C)
@@ -73,7 +73,7 @@ def _consume(
         down = pipeline.advance(down, R.down_stages)
         if CFG.has_down_bias:
             update += gl.load(table + CFG.down_bias_at + columns)[None, :]
-        result = kept(in_lines(update, weights.up).to(gl.float32), keep, tokens, tokens < count, table, channels, CFG)
+        result = kept(in_lines(update, weights.up), keep, tokens, tokens < count, table, channels, CFG)
         store_rows(out, tokens, tokens < count, channels, result if residual is None else result + added, C, C)
     async_copy.wait_group(0)
 

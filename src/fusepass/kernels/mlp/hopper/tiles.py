@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from fusepass.kernels.attention.hopper.mma import sums_layout
+from fusepass.kernels.attention.hopper.smem import swizzled
 from fusepass.kernels.mlp.hopper import config
 from fusepass.kernels.mlp.tokens import token_pointers
 from fusepass.kernels.runtime.triton_compat import async_load, barrier
@@ -22,6 +23,11 @@ def lines(element_bits: int) -> Any:
 
 
 LINES = gl.constexpr(lines(16))
+
+
+@gluon.jit
+def new_tile(dtype: gl.constexpr, WIDTH: gl.constexpr):
+    return gl.allocate_shared_memory(dtype, [TOKENS, WIDTH], swizzled(dtype, WIDTH))
 
 
 @gluon.jit
@@ -58,10 +64,10 @@ def fetch(staged, tensor, first, count, channel):
 
 @gluon.jit
 def take(staged, tensor, following, count, channel, LATER: gl.constexpr):
-    """A fetched tile in fp32, once only `LATER` copies are pending. The `following` tile's copy then begins."""
+    """A fetched tile, once only `LATER` copies are pending. The `following` tile's copy then begins."""
     async_copy.wait_group(LATER)
     barrier()
     values = staged.load(sums_layout(staged.shape[1]))
     barrier()
     fetch(staged, tensor, following, count, channel)
-    return values.to(gl.float32)
+    return values
