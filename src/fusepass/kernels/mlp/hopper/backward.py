@@ -13,7 +13,20 @@ from triton.language.extra.cuda import gdc_wait
 from fusepass.kernels.attention.hopper import pipeline
 from fusepass.kernels.attention.hopper.mma import columns_layout, left_layout, sums_layout, zeros
 from fusepass.kernels.attention.hopper.smem import new_tiles, wait_for_stores
-from fusepass.kernels.mlp.hopper.tiles import LINES, TOKENS, in_lines, indices, new_tile, prefetch
+from fusepass.kernels.mlp.hopper.tiles import (
+    LINES,
+    SLICE,
+    SLICES,
+    TOKENS,
+    in_lines,
+    indices,
+    load_slice,
+    new_tile,
+    prefetch,
+    read_slice,
+    slice_tokens,
+    write_slice,
+)
 from fusepass.kernels.mlp.hopper.weights import CHUNK, as_left, new_weights, produce, start_layers, start_transposed
 from fusepass.kernels.mlp.layers import hidden_backward, kept, with_bias
 from fusepass.kernels.mlp.norm import affine, norm_parameters, standardized, store_sums, through_norm
@@ -21,48 +34,31 @@ from fusepass.kernels.mlp.tokens import load_tile, store_rows, store_tile
 from fusepass.kernels.runtime.triton_compat import async_load, barrier, tma_store
 from fusepass.kernels.wgrad import matrix_at
 
-_SLICE = gl.constexpr(16)  # tokens that go through the norm at once. A whole tile would spill registers
-_SLICES = gl.constexpr(TOKENS.value // _SLICE.value)
 _AHEAD = gl.constexpr(7)  # chunks of the projections' gradients on their way: a tile of Q, K, V and a pair bias
 
 
 @gluon.jit
-def _slice_tokens(first, n):
-    return first + n * _SLICE + gl.arange(0, _SLICE, gl.SliceLayout(1, LINES))
-
-
-@gluon.jit
-def _load_slices(tensor, first, end, channels):
-    """The tile from token `first` on. All of its loads start before any slice is used."""
-    slices = ()
-    for n in gl.static_range(_SLICES):
-        tokens = _slice_tokens(first, n)
-        slices += (load_tile(tensor, tokens, tokens < end, channels, channels.shape[0], channels.shape[0]),)
-    return slices
-
-
-@gluon.jit
 def _norm_backward(dz, staged, x, eps, dy, table, dx, zs, sums, first, end, CFG: gl.constexpr):
-    """Stores a tile of x's gradient, plus `dy` if it is given, of z, and of the `sums`, where those are wanted."""
+    """Stores a tile of x's gradient, plus `dy` if it is given, and of z and the `sums` where those are wanted."""
     channels = indices(0, CFG.dim, LINES)[1]
-    staged.store(dz.to(staged.dtype))
-    xs, parameters = _load_slices(x, first, end, channels), norm_parameters(table, channels, CFG)
-    if dy is not None:
-        dys = _load_slices(dy, first, end, channels)
-    of_weight = gl.full((_SLICE, CFG.dim), 0.0, gl.float32, LINES)
+    own_x, own_dy = load_slice(x, first, 0, end, channels), load_slice(dy, first, 0, end, channels)
+    parameters, of_weight = norm_parameters(table, channels, CFG), gl.full((SLICE, CFG.dim), 0.0, gl.float32, LINES)
     of_bias = of_weight
+    staged.store(dz.to(staged.dtype))
     barrier()
-    for n in gl.static_range(_SLICES):
-        tokens, gradient = _slice_tokens(first, n), staged.slice(n * _SLICE, _SLICE).load(LINES).to(gl.float32)
-        normed, factor = standardized(xs[n], tokens < end, channels, eps, CFG)
+    for n in range(SLICES):
+        coming = load_slice(x, first, n + 1, end, channels), load_slice(dy, first, n + 1, end, channels)
+        tokens, gradient = slice_tokens(first, n), read_slice(staged, n).to(gl.float32)
+        normed, factor = standardized(own_x, tokens < end, channels, eps, CFG)
         if zs is not None:
             store_rows(zs, tokens, tokens < end, channels, affine(normed, parameters, CFG), CFG.dim, CFG.dim)
         of_weight, of_bias = of_weight + gradient * normed, of_bias + gradient
         if dx is not None:
             gradient = through_norm(gradient, normed, factor, parameters, CFG)
             store_tile(
-                dx, tokens, tokens < end, channels, gradient if dy is None else gradient + dys[n], CFG.dim, CFG.dim
+                dx, tokens, tokens < end, channels, gradient if dy is None else gradient + own_dy, CFG.dim, CFG.dim
             )
+        own_x, own_dy = coming
     if sums is not None:
         if first < end:
             store_sums(sums, first // TOKENS, channels, of_weight, of_bias, CFG)
@@ -72,14 +68,15 @@ def _norm_backward(dz, staged, x, eps, dy, table, dx, zs, sums, first, end, CFG:
 def _stage_inputs(z, d_update, x, eps, dy, keep, table, first, end, CFG: gl.constexpr):
     """Puts a tile of z and of the update's gradient into shared memory."""
     channels = indices(0, CFG.dim, LINES)[1]
-    xs, dys = _load_slices(x, first, end, channels), _load_slices(dy, first, end, channels)
+    own_x, own_dy = load_slice(x, first, 0, end, channels), load_slice(dy, first, 0, end, channels)
     parameters = norm_parameters(table, channels, CFG)
-    for n in gl.static_range(_SLICES):
-        tokens = _slice_tokens(first, n)
-        normed = affine(standardized(xs[n], tokens < end, channels, eps, CFG)[0], parameters, CFG)
-        z.slice(n * _SLICE, _SLICE).store(normed.to(z.dtype))
-        gradient = kept(dys[n], keep, tokens, tokens < end, table, channels, CFG)
-        d_update.slice(n * _SLICE, _SLICE).store(gradient.to(z.dtype))
+    for n in range(SLICES):
+        coming = load_slice(x, first, n + 1, end, channels), load_slice(dy, first, n + 1, end, channels)
+        tokens = slice_tokens(first, n)
+        gradient = kept(own_dy, keep, tokens, tokens < end, table, channels, CFG)
+        write_slice(z, n, affine(standardized(own_x, tokens < end, channels, eps, CFG)[0], parameters, CFG))
+        write_slice(d_update, n, gradient)
+        own_x, own_dy = coming
     fence_async_shared()
     barrier()
 

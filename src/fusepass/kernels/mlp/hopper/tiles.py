@@ -9,10 +9,13 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from fusepass.kernels.attention.hopper.mma import sums_layout
 from fusepass.kernels.attention.hopper.smem import swizzled
 from fusepass.kernels.mlp.hopper import config
-from fusepass.kernels.mlp.tokens import token_pointers
-from fusepass.kernels.runtime.triton_compat import async_load, barrier
+from fusepass.kernels.mlp.tokens import load_tile, token_pointers
+from fusepass.kernels.runtime.triton_compat import async_load, barrier, reinterpret
 
 TOKENS = gl.constexpr(config.TOKENS)
+SLICE = gl.constexpr(16)  # tokens of a tile that a warpgroup holds side by side in `LINES`
+SLICES = gl.constexpr(config.TOKENS // SLICE.value)
+_SWIZZLE = gl.constexpr(64)  # a tile lies in shared memory as blocks of this many columns
 _THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
@@ -70,4 +73,44 @@ def take(staged, tensor, following, count, channel, LATER: gl.constexpr):
     values = staged.load(sums_layout(staged.shape[1]))
     barrier()
     fetch(staged, tensor, following, count, channel)
+    return values
+
+
+@gluon.jit
+def slice_tokens(first, n):
+    return first + n * SLICE + gl.arange(0, SLICE, gl.SliceLayout(1, LINES))
+
+
+@gluon.jit
+def load_slice(tensor, first, n, end, channels):
+    """One slice of the tile from token `first` on, or zeros past its end. No tensor gives a plain 0."""
+    values, tokens = 0, slice_tokens(first, n)
+    if tensor is not None:
+        values = load_tile(
+            tensor, tokens, (tokens < end) & (n < SLICES), channels, channels.shape[0], channels.shape[0]
+        )
+    return values
+
+
+@gluon.jit
+def _blocks(tile):
+    """A tile in shared memory as [column blocks · SLICES, SLICE, 64]."""
+    return reinterpret(tile, tile.dtype, [tile.shape[1] // _SWIZZLE * SLICES, SLICE, _SWIZZLE], tile.layout)
+
+
+@gluon.jit
+def write_slice(tile, n, values):
+    blocks = (values.to(tile.dtype),)
+    if tile.shape[1] > _SWIZZLE:
+        blocks = blocks[0].reshape(SLICE, 2, _SWIZZLE).permute(0, 2, 1).split()
+    for at in gl.static_range(len(blocks)):
+        _blocks(tile).index(at * SLICES + n).store(blocks[at])
+
+
+@gluon.jit
+def read_slice(tile, n):
+    values = _blocks(tile).index(n).load(LINES)
+    if tile.shape[1] > _SWIZZLE:
+        both = gl.join(values, _blocks(tile).index(SLICES + n).load(LINES))
+        values = gl.convert_layout(both.permute(0, 2, 1).reshape(SLICE, 2 * _SWIZZLE), LINES, assert_trivial=True)
     return values
