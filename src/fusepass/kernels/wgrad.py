@@ -21,8 +21,10 @@ from fusepass.kernels.runtime.launcher import unspecialized
 
 @dataclass(eq=False, repr=False)
 class _Shares(Constant):
-    """The shape of the partial sums, and the tile: the `S` of `fusepass_wgrad`."""
+    """The shape of one group's partial sums, and its tile: the `S` of `fusepass_wgrad`."""
 
+    first_block: int  # among the grid's columns
+    blocks: int
     rows: int  # a whole number of tiles
     padded: int  # the input's width, and the bias's column
     pitch: int
@@ -65,13 +67,35 @@ def matrix_at(matrices, column, HEIGHTS: tl.constexpr, STEP: tl.constexpr):
     return matrix, height, start
 
 
-@triton.jit(do_not_specialize=["skipped", "tokens", "share", "adds"])
+@triton.jit(do_not_specialize=["tokens", "share", "adds"])
 def fusepass_wgrad(gradients, inputs, shares, skipped, tokens, share, adds, HEIGHTS: tl.constexpr, S: tl.constexpr):
-    """One tile, summed over one `share` of the tokens. Programs with the same are neighbours, and meet in L2."""
+    """One tile of one group, summed over one `share` of the tokens. The tuples have an item for each group.
+
+    Programs with the same share are neighbours, and meet in L2.
+    """
+    for n in tl.static_range(tl.constexpr(len(inputs))):
+        block = tl.program_id(0) - S[n].first_block
+        if block >= 0 and block < S[n].blocks:
+            _sum_tile(
+                gradients[n],
+                inputs[n],
+                shares[n],
+                skipped[n],
+                block,
+                tokens,
+                share,
+                adds,
+                tl.constexpr(HEIGHTS[n]),
+                tl.constexpr(S[n]),
+            )
+
+
+@triton.jit
+def _sum_tile(gradients, inputs, shares, skipped, block, tokens, share, adds, HEIGHTS: tl.constexpr, S: tl.constexpr):
     ROWS: tl.constexpr = S.tile_rows
     COLUMNS: tl.constexpr = S.tile_columns
     ACROSS: tl.constexpr = (S.padded + COLUMNS - 1) // COLUMNS
-    first_row, first_column = tl.program_id(0) // ACROSS * ROWS, tl.program_id(0) % ACROSS * COLUMNS
+    first_row, first_column = block // ACROSS * ROWS, block % ACROSS * COLUMNS
     rows, columns, k = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS), tl.arange(0, S.depth)
     target = shares + tl.program_id(1) * (S.rows * S.pitch) + rows[:, None] * S.pitch
     gradient, height, own_start = matrix_at(gradients, first_row, HEIGHTS, ROWS)
@@ -125,42 +149,64 @@ def fusepass_wgrad_reduce(results, sources, counts, PLACES: tl.constexpr):
             _add_up(results[job], sources[job], counts[job], tl.constexpr(PLACES[job]))
 
 
-def _tile(width: int, parts: int, capability: int) -> MatmulTile:
+def _tile(parts: int, capability: int) -> MatmulTile:
     """Measured on an H100, for TriMul at N = 384 to 768. Other chips get a small tile that fits."""
     by_parts = {1: MatmulTile(128, 128, 64, 4, 4), 2: MatmulTile(128, 128, 64, 8, 3), 3: three_parts_tile()}
-    tile = by_parts[parts] if capability == 90 else SMALL_TILE
-    return tile._replace(columns=min(tile.columns, triton.next_power_of_2(width)))
+    return by_parts[parts] if capability == 90 else SMALL_TILE
+
+
+class Group(NamedTuple):
+    """Layers that read one input."""
+
+    gradients: tuple[Buffer, ...]
+    inputs: Buffer
+    biases: bool  # whether a bias's gradient is wanted
+
+    @property
+    def heights(self) -> tuple[int, ...]:
+        return tuple(gradient.shape[-1] for gradient in self.gradients)
 
 
 class LayerSums:
-    """The partial sums of layers that read one input, which holds at most `tokens` at a time."""
+    """The partial sums of some groups of layers, whose inputs hold at most `tokens` at a time."""
 
-    def __init__(
-        self, plan: LaunchPlan, gradients: Sequence[Buffer], inputs: Buffer, parts: int, biases: bool, tokens: int
-    ) -> None:
-        self._plan, self._operands = plan, (tuple(gradients), inputs)
-        self._heights, width = tuple(gradient.shape[-1] for gradient in gradients), inputs.shape[-1] // parts
-        self._tile = tile = _tile(width, parts, plan.capability)
-        *self.starts, rows = itertools.accumulate((round_up(height, tile.rows) for height in self._heights), initial=0)
-        self._shape = _Shares(rows, width, width + 16, biases, parts, *tile.shape)
-        self._blocks = rows // tile.rows * triton.cdiv(width, tile.columns)
-        self._share = round_up(triton.cdiv(tokens, max(2, plan.processors // self._blocks)), tile.depth)
-        self._shares = plan.empty([triton.cdiv(tokens, self._share), rows, self._shape.pitch], torch.float32)
-        self._has_sums = False
+    def __init__(self, plan: LaunchPlan, groups: Sequence[Group], parts: int, tokens: int) -> None:
+        self._plan, self._groups, self._tile = plan, groups, _tile(parts, plan.capability)
+        self._shapes: list[_Shares] = []
+        self._blocks, self._has_sums = 0, False
+        for at, group in enumerate(groups):
+            rows, width = self.first_rows(at)[-1], group.inputs.shape[-1] // parts
+            tile = self._tile._replace(columns=min(self._tile.columns, triton.next_power_of_2(width)))
+            blocks = rows // tile.rows * triton.cdiv(width, tile.columns)
+            self._shapes.append(
+                _Shares(self._blocks, blocks, rows, width, width + 16, group.biases, parts, *tile.shape)
+            )
+            self._blocks += blocks
+        self._share = round_up(triton.cdiv(tokens, max(2, plan.processors // self._blocks)), self._tile.depth)
+        self._count = triton.cdiv(tokens, self._share)
+        self._shares = tuple(
+            plan.empty([self._count, shape.rows, shape.pitch], torch.float32) for shape in self._shapes
+        )
 
-    def launch(self, tokens: int, skipped: int = 0) -> None:
-        """Adds the input's first `tokens` to the sums. Their gradients come after the `skipped` ones."""
-        sizes = skipped, tokens, self._share, int(self._has_sums)
-        grid, args = (self._blocks, self._shares.shape[0]), (*self._operands, self._shares, *sizes, self._heights)
-        self._plan.launch(fusepass_wgrad, grid, *args, self._shape, **self._tile.options)
+    def first_rows(self, group: int = 0) -> list[int]:
+        """Where each of a group's gradients starts among the rows of its sums, and where the last one ends."""
+        heights = (round_up(height, self._tile.rows) for height in self._groups[group].heights)
+        return list(itertools.accumulate(heights, initial=0))
+
+    def launch(self, tokens: int, skipped: Sequence[int] = (0,)) -> None:
+        """Adds the inputs' first `tokens` to the sums. Each group's gradients for them come after its `skipped` ones."""
+        gradients, inputs, _ = zip(*self._groups, strict=True)
+        args = (gradients, inputs, self._shares, unspecialized(skipped), tokens, self._share, int(self._has_sums))
+        constants = tuple(group.heights for group in self._groups), tuple(self._shapes)
+        self._plan.launch(fusepass_wgrad, (self._blocks, self._count), *args, *constants, **self._tile.options)
         self._has_sums = True
 
-    def total(self, first_row: int, shape: Sequence[int], interleaved: bool = False) -> Total:
+    def total(self, first_row: int, shape: Sequence[int], group: int = 0, interleaved: bool = False) -> Total:
         """The gradient of the weight, or of the bias if `shape` is a vector's, whose layer starts at this row."""
-        rows, pitch = self._shape.rows, self._shape.pitch
-        start, columns = (0, shape[1]) if len(shape) == 2 else (self._shape.padded, 1)
-        place = _Place(256, first_row * pitch + start, shape[0], columns, pitch, rows * pitch, interleaved)
-        return Total(self._shares, place)
+        sums = self._shapes[group]
+        start, columns = (0, shape[1]) if len(shape) == 2 else (sums.padded, 1)
+        where = first_row * sums.pitch + start, shape[0], columns, sums.pitch, sums.rows * sums.pitch
+        return Total(self._shares[group], _Place(256, *where, interleaved))
 
 
 def tile_sums(sums: Buffer, row: int, size: int) -> Total:

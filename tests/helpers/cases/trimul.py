@@ -125,7 +125,8 @@ def _layer_norm_bwd(launch):
 
 
 def _wgrad(launch):
-    return picked(launch.S, "parts", "tile_rows", "tile_columns", "depth"), (len(launch.gradients), launch.S.padded)
+    shape = max(launch.S, key=lambda shape: shape.padded)
+    return picked(shape, "parts", "tile_rows", "tile_columns", "depth"), (sum(map(len, launch.gradients)), shape.padded)
 
 
 def _bmm_bwd(launch):

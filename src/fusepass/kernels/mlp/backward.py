@@ -30,7 +30,7 @@ from fusepass.kernels.mlp.spec import BackwardSpec
 from fusepass.kernels.mlp.tokens import Tokens, as_tokens, load_tile, store_parts, store_rows, store_tile
 from fusepass.kernels.parts import add_product
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
-from fusepass.kernels.wgrad import LayerSums, Total, add_up, matrix_at, tile_sums
+from fusepass.kernels.wgrad import Group, LayerSums, Total, add_up, matrix_at, tile_sums
 
 _STEP = tl.constexpr(config.STEP)
 
@@ -146,7 +146,7 @@ class _Backward:
         self.results = {name: plan.empty(*layout) for name, layout in layouts.items()}
         self.dx, self.d_value = (as_tokens(self.results[name]) if name in layouts else None for name in ("x", "value"))
         self.totals: dict[str, Total] = {}  # where each parameter's partial sums lie
-        self.layers = [layer.name for layer in spec.layers]
+        self.layers = tuple(layer.name for layer in spec.layers)
 
     def projections(self) -> None:
         gradients = tuple(map(self.plan.contiguous, self.incoming))
@@ -162,7 +162,9 @@ class _Backward:
         heights = tuple(gradient.shape[-1] for gradient in gradients)
         tile.launch(self.plan, kernel, self.count, *args, heights, self.config)
         if z:
-            self._layer_sums(self.layers, gradients, z, self.count).launch(self.count)
+            sums = LayerSums(self.plan, [self._group(self.layers, gradients, z)], self.config.parts, self.count)
+            self._note_totals(sums, 0, self.layers, sums.first_rows())
+            sums.launch(self.count)
 
     def mlp(self) -> None:
         tile: config.Tile | hopper.Roles = config.backward_tile(self.config, self.plan.capability)
@@ -172,14 +174,8 @@ class _Backward:
 
             kernel, tile, weights = fusepass_mlp_bwd_sm90, roles, roles.descriptor(weights, self.config)
         piece = self._piece()
-        workspace, wgrads = self._new_workspace(piece, dy), []
-        if workspace.z and workspace.d_layers:
-            starts = config.first_rows(self.spec)
-            wgrads.append((self._layer_sums(self.layers, [workspace.d_layers], workspace.z, piece, starts), False))
-        if workspace.h:
-            reads_dy = not workspace.d_update
-            wgrads.append((self._layer_sums(["down"], [workspace.d_update or dy], workspace.h, piece), reads_dy))
-
+        workspace = self._new_workspace(piece, dy)
+        sums, reads_dy = self._new_layer_sums(workspace, dy, piece)
         inputs = (self.x, self.eps, self._tokens("value", self.config.hidden), self._tokens("keep", self.spec.out))
         matrices = roles.matrices(*workspace) if roles else workspace
         results = (self.dx, self.d_value, *matrices, self._norm_sums(tile.tokens))
@@ -187,8 +183,8 @@ class _Backward:
             count = min(piece, self.count - start)
             args = (*inputs, as_tokens(dy), weights, self.given["table"], *results, start, start + count)
             tile.launch(self.plan, kernel, count, *args, self.spec.adds_dy, self.config)
-            for sums, reads_dy in wgrads:
-                sums.launch(count, skipped=start * reads_dy)
+            if sums:
+                sums.launch(count, [start * reads for reads in reads_dy])
 
     def _piece(self) -> int:
         """The tokens that the workspace holds: all of them, or else whole waves of tiles."""
@@ -217,7 +213,7 @@ class _Backward:
     def _tokens(self, name: str, width: int) -> Tokens | None:
         return as_tokens(self.given[name], [*self.leading, width]) if name in self.given else None
 
-    def _wanted(self, layers: list[str]) -> list[str]:
+    def _wanted(self, layers: Sequence[str]) -> list[str]:
         """Those parameters of these layers that need a gradient."""
         return [name for layer in layers for name in (f"{layer}_weight", f"{layer}_bias") if name in self.results]
 
@@ -229,12 +225,23 @@ class _Backward:
         self.totals |= {name: tile_sums(sums, name == "norm_bias", self.spec.dim) for name in wanted}
         return sums
 
-    def _layer_sums(
-        self, layers: list[str], gradients: Sequence[Buffer], inputs: Buffer, tokens: int, starts: Sequence[int] = ()
-    ) -> LayerSums:
-        """Allocates these layers' partial sums. Each has one of the `gradients`, or else its rows begin at `starts`."""
-        biases = any(name.endswith("bias") for name in self._wanted(layers))
-        sums = LayerSums(self.plan, gradients, inputs, self.config.parts, biases, tokens)
-        for layer, start in zip(layers, starts or sums.starts, strict=False):
-            self.totals |= {name: sums.total(start, self.results[name].shape) for name in self._wanted([layer])}
-        return sums
+    def _new_layer_sums(self, workspace: Workspace, dy: Buffer, tokens: int) -> tuple[LayerSums | None, list[bool]]:
+        """Allocates an mlp's partial sums, and says of each group whether its gradient is dy itself."""
+        groups = {}
+        if workspace.z and workspace.d_layers:
+            groups[self.layers] = self._group(self.layers, (workspace.d_layers,), workspace.z)
+        if workspace.h:
+            groups["down",] = self._group(("down",), (workspace.d_update or dy,), workspace.h)
+        if not groups:
+            return None, []
+        sums = LayerSums(self.plan, list(groups.values()), self.config.parts, tokens)
+        for group, layers in enumerate(groups):
+            self._note_totals(sums, group, layers, config.first_rows(self.spec))
+        return sums, [group.gradients[0] is dy for group in groups.values()]
+
+    def _group(self, layers: Sequence[str], gradients: tuple[Buffer, ...], inputs: Buffer) -> Group:
+        return Group(gradients, inputs, any(name.endswith("bias") for name in self._wanted(layers)))
+
+    def _note_totals(self, sums: LayerSums, group: int, layers: Sequence[str], first_rows: Sequence[int]) -> None:
+        for layer, row in zip(layers, first_rows, strict=False):
+            self.totals |= {name: sums.total(row, self.results[name].shape, group) for name in self._wanted([layer])}

@@ -121,27 +121,33 @@ class Tile(NamedTuple):
         plan.launch(kernel, (-(-tokens // self.tokens),), *args, self.tokens, self.chunk, **options)
 
 
-def _tile(config: Config, capability: int, tuned: Tile) -> Tile:
-    """The `tuned` tile where it fits: on sm_90, for half precision and up to 128 channels. Otherwise a smaller one."""
+def _tile(config: Config, capability: int, light: Tile, double: Tile) -> Tile:
+    """The tile for sm_90, measured on an H200, by how many 16-bit numbers a token is: up to 128, or up to 256.
+
+    Heavier tokens, and other chips, get small tiles that fit.
+    """
     load = max(config.padded, config.padded_out) * config.parts
-    if capability != 90:
-        return Tile(64, 32, 4, 2) if load <= 128 else Tile(32, 16, 4, 2 if load <= 256 else 1)
-    if load <= 128 and config.parts == 1:
-        return tuned
-    return Tile(64, 32, 4, 2) if load <= 256 else Tile(64, 16, 4, 2) if load <= 384 else Tile(64, 16, 8, 1)
+    if capability == 90 and load <= 384:
+        return light if load <= 128 and config.parts == 1 else double if load <= 256 else Tile(64, 32, 4, 2)
+    if load <= 256:
+        return Tile(64, 32, 4, 2) if load <= 128 else Tile(32, 16, 4, 2)
+    return Tile(16, 16, 4, 1)
 
 
 def forward_tile(config: Config, capability: int) -> Tile:
-    return _tile(config, capability, Tile(64, 32, 4, 2, 168))
+    return _tile(config, capability, Tile(64, 32, 4, 2, 168), Tile(128, 32, 8, 3))
 
 
 def backward_tile(config: Config, capability: int) -> Tile:
-    return _tile(config, capability, Tile(64, 32, 4, 3))
+    tile = _tile(
+        config, capability, Tile(64, 32, 4, 3), Tile(128, 16, 8, 3) if config.parts == 1 else Tile(64, 32, 4, 2)
+    )
+    return tile._replace(chunk=16) if config.parts == 3 else tile  # it holds three layers' chunks at once
 
 
 def projections_tile(config: Config, capability: int) -> Tile:
-    return _tile(config, capability, Tile(64, 64, 4, 2, 128))
+    return _tile(config, capability, Tile(64, 64, 4, 2, 128), Tile(64, 32, 4, 2))
 
 
 def projections_backward_tile(config: Config, capability: int) -> Tile:
-    return _tile(config, capability, Tile(64, 32, 4, 4, 168))
+    return _tile(config, capability, Tile(64, 32, 4, 4, 168), Tile(64, 32, 4, 2))

@@ -20,7 +20,7 @@ from fusepass.kernels.trimul.layer_norm_bwd import NormConfig, fusepass_trimul_l
 from fusepass.kernels.trimul.out_proj import fusepass_trimul_out_gate_bwd
 from fusepass.kernels.trimul.spec import SIDES, BackwardSpec
 from fusepass.kernels.trimul.tiles import Pairs
-from fusepass.kernels.wgrad import LayerSums, Total, add_up, tile_sums
+from fusepass.kernels.wgrad import Group, LayerSums, Total, add_up, tile_sums
 
 
 @planned
@@ -116,10 +116,10 @@ class _Backward(Call):
         names = [f"{layer}_{kind}" for layer in layers for kind in ("weight", "bias")]
         if wanted := [name for name in names if name in self.kinds]:
             biases, pairs = any(name.endswith("bias") for name in wanted), self.batch * self.n**2
-            sums = LayerSums(self.plan, gradients, normed, self.config.plain_parts, biases, pairs)
+            sums = LayerSums(self.plan, [Group(gradients, normed, biases)], self.config.plain_parts, pairs)
             sums.launch(pairs)
-            side = self.config.side_rows
-            first_rows = dict(zip(SIDES, (0, 8, side, side + 8), strict=True)) | {"gate": sums.starts[-1], "out": 0}
+            side, gate_row = self.config.side_rows, sums.first_rows()[1]
+            first_rows = dict(zip(SIDES, (0, 8, side, side + 8), strict=True)) | {"gate": gate_row, "out": 0}
             for name in wanted:
                 layer = name.rpartition("_")[0]
                 self.totals[name] = sums.total(first_rows[layer], self.kinds[name][0], interleaved=layer in SIDES)

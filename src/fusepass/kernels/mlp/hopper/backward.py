@@ -115,6 +115,9 @@ def _mlp_consumer(
     up, down = pipeline.start(), pipeline.start()
     gdc_wait()
     for first in range(start + consumer * TOKENS, end + G * TOKENS, step):
+        tokens, columns = indices(first, CHUNK, LINES)
+        if CFG.v_from == "tensor":
+            coming = load_tile(value, tokens, tokens < end, columns, CFG.hidden, H)
         _stage_inputs(z, d_update, x, eps, dy, keep, table, first, end, CFG)
         if zs is not None:
             tma_store(zs, (first - start, 0), z)
@@ -127,22 +130,22 @@ def _mlp_consumer(
             pipeline.wait(weights.down_pipe, down)
             pending += (start_transposed(d_update, weights.down.index(down.stage)),)
             hidden, v = chunk + gl.arange(0, CHUNK, columns_layout(CHUNK)), 1.0
-            tokens, columns = indices(first, CHUNK, LINES)
             if CFG.v_from == "tensor":
-                v = load_tile(value, tokens, tokens < end, chunk + columns, CFG.hidden, H)
+                v = gl.convert_layout(coming, sums_layout(CHUNK))
+                coming = load_tile(
+                    value, tokens, (tokens < end) & (chunk + CHUNK < H), chunk + CHUNK + columns, CFG.hidden, H
+                )
             if chunk == max(0, H - 2 * CHUNK):  # any sooner, and the stores would push the lines out of L2 again
-                prefetch(x, first + step, end, C)
-                prefetch(dy, first + step, end, C)
+                prefetch(x, first + step, end, C, R.line)
+                prefetch(dy, first + step, end, C, R.line)
                 if CFG.v_from == "tensor":
-                    prefetch(value, first + step, end, CFG.hidden)
+                    prefetch(value, first + step, end, CFG.hidden, R.line)
                 if H > 2 * CHUNK:
-                    prefetch(x, first, end, C)
-                    prefetch(dy, first, end, C)
+                    prefetch(x, first, end, C, R.line)
+                    prefetch(dy, first, end, C, R.line)
             products = warpgroup_mma_wait(0, pending)
             pipeline.release(weights.down_pipe, down.stage)
-            if CFG.v_from == "tensor":
-                v = gl.convert_layout(v, sums_layout(CHUNK))
-            elif CFG.v_from == "layer":
+            if CFG.v_from == "layer":
                 v = with_bias(products[1], table, H + hidden, CFG)
             h, du, dv = hidden_backward(with_bias(products[0], table, hidden, CFG), v, products[-1], hidden, CFG)
             lefts = (as_left(du, weights, C), as_left(dv, weights, C))
@@ -207,7 +210,7 @@ def _projections_consumer(
         _fetch_gradient(staged, gradients, early, consumer * TOKENS, step, count, HEIGHTS, CFG)
     for first in range(consumer * TOKENS, count + G * TOKENS, step):
         dz = zeros(C)
-        prefetch(x, first, count, C)
+        prefetch(x, first, count, C, R.line)
         for _ in range(CFG.rows // CHUNK):
             async_copy.wait_group(_AHEAD - 1)
             barrier()
