@@ -194,7 +194,7 @@ class LayerSums:
         return list(itertools.accumulate(heights, initial=0))
 
     def launch(self, tokens: int, skipped: Sequence[int] = (0,)) -> None:
-        """Adds the inputs' first `tokens` to the sums. Each group's gradients for them come after its `skipped` ones."""
+        """Adds the inputs' first `tokens` to the sums. A group's gradients for them follow its `skipped` ones."""
         gradients, inputs, _ = zip(*self._groups, strict=True)
         args = (gradients, inputs, self._shares, unspecialized(skipped), tokens, self._share, int(self._has_sums))
         constants = tuple(group.heights for group in self._groups), tuple(self._shapes)

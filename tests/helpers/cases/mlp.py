@@ -5,11 +5,13 @@ from functools import partial
 
 from fusepass.kernels.mlp import config
 from fusepass.kernels.mlp.spec import WIDEST
+from fusepass.kernels.runtime import launch_plan
 from fusepass.ops import _mlp, _projections
 from helpers.cases import ARITHMETICS, by_constants, learned, picked, with_and_without_gradients
 from helpers.mlp import BIASES, GATE, SWIGLU, mlp, projections
-from helpers.support import BF16, FP16, FP32
+from helpers.support import BF16, FP16, FP32, GLUON
 
+ON_HOPPER = [(launch_plan, "processors", lambda device: 2)]  # so that each program has several tiles
 IN_PIECES = [(config, "LEAST_WORKSPACE", 0), (config, "WORKSPACE", 3)]
 
 SCENARIOS = [
@@ -19,6 +21,12 @@ SCENARIOS = [
     mlp("with a scale", BF16, (70,), (7, 3, 17), "gelu_tanh", "scale down_bias", "none", trains=False),
     projections("in bf16", BF16, (3, 47), 40, (70, 4, 32)),
 ]
+if GLUON:
+    SCENARIOS += [
+        mlp("on Hopper", BF16, (3, 203), (128, 150, 128), "silu", SWIGLU, to_x=True, rules=ON_HOPPER + IN_PIECES),
+        mlp("as a gate on Hopper", BF16, (3, 203), (64, 128, 64), "sigmoid", f"{GATE} keep", rules=ON_HOPPER),
+        projections("on Hopper", BF16, (3, 203), 128, (128, 70, 4), rules=ON_HOPPER),
+    ]
 
 
 def mlp_calls():
@@ -31,7 +39,8 @@ def mlp_calls():
         for more in ({"value_weight": weight}, {"value": new(4, 1000, 4 * dim), "keep": x.detach()}, {}):
             call = partial(_mlp.call, layers | more, dtype=dtype, activation="silu", **form)
             with_and_without_gradients(call, x)
-        call = partial(_projections.call, x, vector, None, [(weight, None), (new(4, dim), new(4))], **form)
+        layers = [(weight, None), (new(4, dim), new(4))]
+        call = partial(_projections.call, x, vector, None, layers, **form)
         with_and_without_gradients(lambda call=call: call()[0], x)
 
 

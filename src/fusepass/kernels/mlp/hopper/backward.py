@@ -1,4 +1,4 @@
-"""x's gradient and the workspace for the parameters', as the portable `fusepass_mlp_bwd` and `fusepass_projections_bwd`."""
+"""x's gradient and the workspace, as the portable `fusepass_mlp_bwd` and `fusepass_projections_bwd`."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -105,7 +105,7 @@ def _mlp_consumer(
     x, eps, value, keep, dy, weights, table, dx, d_value, zs, d_layers, hs, d_updates, sums, start, end,
     G: gl.constexpr, ADDS_DY: gl.constexpr, CFG: gl.constexpr, R: gl.constexpr,
 ):  # fmt: skip
-    """One warpgroup's tiles. z and the update's gradient stay in shared memory, which leaves room for three products."""
+    """One warpgroup's tiles. z and d_update stay in shared memory: three products fill the registers."""
     C: gl.constexpr = CFG.dim
     H: gl.constexpr = CFG.padded_hidden
     consumer, step = gl.program_id(0) * R.consumers + G, gl.num_programs(0) * R.consumers * TOKENS

@@ -29,7 +29,7 @@ class Roles(Constant):
         return Descriptor(weights, [config.part_size // config.dim, config.dim], [config.dim, 1], [CHUNK, config.dim])
 
     def matrices(self, *workspace: Buffer | None) -> list[Descriptor | None]:
-        """The backward's workspace, which is stored by whole tiles of z and d_update, and by chunks of the other two."""
+        """The backward's workspace. z and d_update are stored by whole tiles, and the other two by chunks."""
         widths = (None, CHUNK, CHUNK, None)
         return [
             matrix and Descriptor(matrix, matrix.shape, matrix.strides, [TOKENS, width or matrix.shape[1]])

@@ -1,4 +1,4 @@
-"""The weights' way through shared memory: their stages, the producer that fills them, and the products that read them."""
+"""The weights in shared memory: their stages, the producer that fills them, and the products that read them."""
 
 from typing import Any, NamedTuple
 
