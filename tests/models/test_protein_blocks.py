@@ -86,7 +86,9 @@ def test_inference_under_autocast(name, graphs, any_device_autocast):
 
 
 def assert_ends_in_the_residuals(name, report):
-    """Each transition and triangle update is one site. ESMFold2 adds its updates outside any compiled block."""
+    """Each part of the block is one site. ESMFold2 has no attention, and adds its updates outside any block."""
+    triangles = [s for s in report.fused if re.search("norm, Q, K, V, bias; gate, output layer.*residual$", s.detail)]
+    assert len(triangles) >= 2 or name == "esmfold2", report
     updates, transitions = ([s.detail for s in report.fused if s.pattern == pattern] for pattern in ("trimul", "mlp"))
     assert transitions and all(re.fullmatch("LayerNorm, .*residual", form) for form in transitions), report
     assert name == "esmfold2" or all(re.fullmatch("(outgoing|incoming), .*residual", form) for form in updates), report

@@ -26,6 +26,7 @@ from torch._inductor.utils import run_and_get_code
 import fusepass
 from fusepass.backend.driver import fuse
 from fusepass.options import Options
+from fusepass.patterns.attention import profitability
 
 C, HEADS, D = 24, 2, 8
 FRONT, BACK = "norm, Q, K, V, bias", "gate, output layer"
@@ -299,13 +300,54 @@ def test_windows_of_an_image_keep_their_layers():
     assert layers_of(check(Layers(body), *inputs(4, 4))) == ""
 
 
+def details(model, *args):
+    """What fuses without `force`. Nothing runs."""
+    sites = []
+
+    def backend(module, example_inputs):
+        sites.extend(fuse(module, Options(interpret=True)))
+        return lambda *args: [None]
+
+    torch.compile(model, backend=backend, dynamic=False)(*args)
+    return [site.detail.removeprefix("Triton: bias") for site in sites]
+
+
+def one_layer(m, x, mask):
+    q, k, v, _ = map(heads, m.packed(m.norm(x)).chunk(4, -1))
+    return attend(q, k, v, mask)
+
+
 @slow
-def test_a_call_that_stays_with_torch_still_gets_its_layers():
+@pytest.mark.parametrize(
+    ("body", "rows", "width", "dtype", "trains", "said"),
+    [
+        (msa_column, 64, 128, FP32, True, f"; {WITHOUT_BIAS}$"),
+        (msa_column, 63, 128, BF16, False, "^ .*they need 2,048 tokens, and there are 2,016"),
+        (msa_column, 512, 256, BF16, False, f"; {WITHOUT_BIAS}$"),
+        (msa_column, 511, 256, BF16, False, "^ .*they need 16,384 tokens"),
+        (msa_column, 512, 256, BF16, True, "^ .*in training for bfloat16 layers of over 128 channels"),
+        (msa_column, 512, 256, FP32, False, "^ .*for float32 layers of over 128 channels"),
+        (msa_row, 64, 128, BF16, False, f"; {WITHOUT_BIAS} .*there are 1,024"),
+        (one_layer, 64, 128, BF16, False, "^ .*as fast for a single layer"),
+    ],
+)
+def test_layers_fuse_only_where_they_pay(body, rows, width, dtype, trains, said):
+    with torch.set_grad_enabled(trains):
+        (detail,) = details(Layers(body, width, dtype), *inputs(rows, 32, width, dtype, batch=(1,)))
+    assert re.search(said, detail), detail
+
+
+@slow
+def test_a_call_that_stays_with_torch_still_gets_its_layers(monkeypatch):
     def body(m, x, mask):
         z = m.norm(x)
         return x + gated(m, z, merged(F.scaled_dot_product_attention(*qkv(m, z))))
 
-    report = check(Layers(body, dtype=BF16), *inputs(dtype=BF16, batch=()), compiler=partial(rewritten, force=False))
+    model, args = Layers(body, dtype=BF16), inputs(dtype=BF16, grad=True, batch=())
+    (site,) = check(model, *args, compiler=partial(rewritten, force=False)).declined
+    assert "torch's own kernel" in site.reason
+    monkeypatch.setattr(profitability, "_LEAST_TOKENS", (1, 1))
+    report = check_training(model, *args, compiler=partial(rewritten, force=False))
     assert forms(report) == [f"SDPA: plain; {WITHOUT_BIAS}"]
 
 

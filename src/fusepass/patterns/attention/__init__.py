@@ -40,7 +40,7 @@ def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
     result = next(downstream(anchor.outputs[0], (), 0), anchor.outputs[0])
     proved = cache(lambda: read(Term.of(last_copy(result)), True))
     with suppress(Refusal):  # the attempts below give the reason
-        for layers in read_layers(anchor, proved(), read):
+        for layers in read_layers(anchor, proved(), read, context):
             yield partial(_ours_between_layers, layers, context)
             yield partial(_sdpa_between_layers, layers, context)
     yield lambda: _ours(proved(), context, may_yield_to_sdpa=True)
@@ -69,7 +69,7 @@ def _sdpa(attention: Attention, context: Context) -> Fusion:
 
 def _ours_between_layers(layers: Layers, context: Context) -> Fusion:
     attention = layers.attention
-    if _repeats_the_call(attention, context):
+    if _repeats_the_call(layers, context):
         core = on_our_kernels(attention, context, Superseded())
     else:
         core = _ours(attention, context, may_yield_to_sdpa=True)
@@ -78,14 +78,16 @@ def _ours_between_layers(layers: Layers, context: Context) -> Fusion:
 
 def _sdpa_between_layers(layers: Layers, context: Context) -> Fusion:
     attention = layers.attention
-    core = on_sdpa(attention) if _repeats_the_call(attention, context) else _sdpa(attention, context)
+    core = on_sdpa(attention) if _repeats_the_call(layers, context) else _sdpa(attention, context)
     return with_layers(core, layers, context)
 
 
-def _repeats_the_call(attention: Attention, context: Context) -> bool:
+def _repeats_the_call(layers: Layers, context: Context) -> bool:
     """Whether it is a call that would stay with torch. The layers around it still fuse, with such a call between."""
-    is_plain_call = attention.is_call and not context.force and as_call(attention, context.fallback_random)
-    return bool(is_plain_call and profitability.why_the_call_stays(attention))
+    attention, has_layers = layers.attention, layers.fronts or layers.back
+    if not (has_layers and attention.is_call) or context.force:
+        return False
+    return bool(as_call(attention, context.fallback_random) and profitability.why_the_call_stays(attention))
 
 
 PATTERN = Pattern(

@@ -27,7 +27,9 @@ def with_layers(fusion: Fusion, layers: Layers, context: Context) -> Fusion:
     """The attention's fusion, with all that was found around it."""
     for front in layers.fronts:
         fusion = _with_front(fusion, front, context.precision)
-    return _with_back(fusion, layers.back, context.precision) if layers.back else fusion
+    fusion = _with_back(fusion, layers.back, context.precision) if layers.back else fusion
+    note = layers.left_out and f" (layers around it would not pay: {layers.left_out})"
+    return replace(fusion, detail=fusion.detail + note)
 
 
 def _with_front(fusion: Fusion, front: Front, precision: str) -> Fusion:

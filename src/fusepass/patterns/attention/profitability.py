@@ -1,6 +1,7 @@
 """Where our kernels are behind inductor's or SDPA's, as `make sweep` measured it on an H100."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fusepass.graph.match.equivalence import same
 from fusepass.graph.match.fusion import Context
 from fusepass.graph.match.indices import extent, indices
 from fusepass.graph.match.profitability import Rule, at_least, threshold_fields
+from fusepass.graph.match.queries import Linear
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, require
 from fusepass.kernels.attention.spec import MASKS, block_mask_pays
@@ -33,6 +35,11 @@ _LEAST_SCORES = 1 << 23
 _LEAST_FOR_ONE_QUERY = 257  # keys, from which ours take two launches
 _LEAST_FOR_WIDE_HEADS = 65  # as a length, for heads of over 64 channels
 _OURS_FROM_LENGTH = 4096  # for plain bf16 inference with heads of 64, where ours needs no maximum
+
+# For the layers around a site.
+_WIDEST_LAYER = 128  # channels, and twice as many for inference in half precision
+_LEAST_TOKENS = (2048, 16384)  # up to that width, and above it
+_WIDEST_BIAS = 16  # channels of a layer that pays alone, since all its time is the norm's
 
 
 def threshold(attention: Attention, precision: str | None) -> dict[str, Any]:
@@ -182,6 +189,28 @@ def why_the_call_stays(attention: Attention) -> Refusal | None:
         return None
     require(not is_unmeasured(device), "torch's own kernel takes it, and ours have not been timed on this GPU")
     return None if attention.computed == torch.float32 else Refusal("torch's own kernel is level with ours, or ahead")
+
+
+def why_layers_stay(layers: Sequence[Linear], trains: bool, context: Context, is_gated: bool) -> str:
+    """Why cuBLAS and inductor are ahead of one pass for these layers, if they are.
+
+    Only their width matters under `force`, which `compile_blocks` sets to get the attention itself. A symbolic number
+    of tokens counts as enough, so that no guard is needed: with few, the pass is still cheaper for the host.
+    """
+    first = layers[0]
+    heights = [symbolic.hint(extent(layer.features)) for layer in layers]
+    width = max(symbolic.hint(extent(first.summed)), *heights)
+    widest = _WIDEST_LAYER * (1 if trains or first.dtype == torch.float32 else 2)
+    if width > widest:
+        dtype = str(first.dtype).removeprefix("torch.")
+        return f"cuBLAS is faster {'in training ' * trains}for {dtype} layers of over {widest} channels"
+    if context.force:
+        return ""
+    if not is_gated and len({layer.op for layer in layers}) == 1 and sum(heights) > _WIDEST_BIAS:
+        return "cuBLAS is as fast for a single layer"
+    tokens = extent(index for index in first.input.indices if index not in indices(first.summed))
+    least = _LEAST_TOKENS[width > _WIDEST_LAYER]
+    return f"they need {least:,} tokens, and there are {tokens:,}" if isinstance(tokens, int) and tokens < least else ""
 
 
 def step_to_summarize(attention: Attention) -> int | None:
