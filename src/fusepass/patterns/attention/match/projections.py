@@ -10,12 +10,15 @@ from dataclasses import dataclass, replace
 
 from fusepass.graph.match.indices import Axis, extent, indices, is_whole
 from fusepass.graph.match.norm import Norm, read_norm
-from fusepass.graph.match.queries import Linear, linear
-from fusepass.graph.match.terms import Term
+from fusepass.graph.match.queries import CONTRACTIONS, Linear, linear
+from fusepass.graph.match.terms import MOVES, Term
 from fusepass.graph.trace.ir import Op
 from fusepass.kernels.mlp.spec import WIDEST
 from fusepass.patterns.attention.match import Attention
 from fusepass.patterns.attention.match.scores import before_scale
+from fusepass.patterns.attention.match.written_out import nearest
+
+_AFTER_A_LAYER = MOVES | {"add", "mul", "div"}
 
 
 @dataclass(frozen=True)
@@ -89,9 +92,16 @@ def _projections(attention: Attention) -> Iterator[Projection]:
         ("V", attention.value, [keys], attention.channels),
         *(("bias", bias, [queries, keys], ()) for bias in biases if isinstance(bias, Term)),
     ]
-    for operand in operands if queries else ():
-        if (one := _projection(*operand)) and one.layer.dtype == attention.working:
+    for name, term, runs, channels in operands if queries else ():
+        one = _follows_a_narrow_product(term) and _projection(name, term, runs, channels)
+        if one and one.layer.dtype == attention.working:
             yield one
+
+
+def _follows_a_narrow_product(term: Term) -> bool:
+    """A first test that needs no labels, so that a language model's sites cost no time."""
+    products = nearest(term.value, CONTRACTIONS, _AFTER_A_LAYER)
+    return any(term.sizes.hint(op.inputs[-1].shape[-2]) <= WIDEST for op in products)
 
 
 def _projection(name: str, term: Term, runs: list[Axis], channels: Axis) -> Projection | None:

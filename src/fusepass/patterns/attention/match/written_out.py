@@ -37,9 +37,9 @@ class Chain(NamedTuple):
 def find_softmax(anchor: Op) -> tuple[Op, int] | None:
     """If a product, a softmax and `anchor` follow each other: the softmax or its exp, and which factor it gives."""
     for side, factor in enumerate(anchor.inputs[-2:]):
-        for op in _nearest(factor, {"_softmax", "exp"}, _AFTER_SOFTMAX):
+        for op in nearest(factor, {"_softmax", "exp"}, _AFTER_SOFTMAX):
             by_hand = any(user.name == "div" for user in op.outputs[0].users) or op.inputs[0].op.name == "_log_softmax"
-            if (_landmark(op) == "_softmax" or by_hand) and _nearest(op.inputs[0], CONTRACTIONS, _BEFORE_SOFTMAX):
+            if (_landmark(op) == "_softmax" or by_hand) and nearest(op.inputs[0], CONTRACTIONS, _BEFORE_SOFTMAX):
                 return op, side
     return None
 
@@ -52,7 +52,7 @@ def _landmark(op: Op) -> str:
     return "_softmax" if name == "softmax" else name
 
 
-def _nearest(value: Value, names: set[str] | frozenset[str], through: frozenset[str]) -> list[Op]:
+def nearest(value: Value, names: set[str] | frozenset[str], through: frozenset[str]) -> list[Op]:
     """The ops of these `names` that lie behind `value`, with only ops of `through` on the way."""
     reached, frontier = [], [value.op]
     for _ in range(_FURTHEST):
