@@ -1,4 +1,4 @@
-"""Keeps a gradient fit for cuDNN's attention.
+"""The call of SDPA that a site is lowered to. It ignores autocast, which may be on where the site ends and not within.
 
 torch keys cuDNN's backward plans by the layouts of q, k and v alone, so a later gradient with other strides is read as
 if it had the first one's. A misaligned one crashes the kernel. Each gradient is therefore given the result's strides.
@@ -7,6 +7,7 @@ if it had the first one's. A misaligned one crashes the kernel. Each gradient is
 import functools
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusepass._torch import compiler, fake_tensor
@@ -34,11 +35,14 @@ def _with_strides(strides: tuple[int, ...], gradient: Tensor | None) -> Tensor |
     return gradient if fake_tensor.is_real(gradient) else compiler.pin_strides(gradient)
 
 
-def _watch(result: Tensor) -> Tensor:
+def _call(q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool, scale: float, grouped: bool) -> Tensor:
+    with torch.autocast(q.device.type, enabled=False):
+        result = F.scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=scale, enable_gqa=grouped)
     if result.requires_grad:
         result.register_hook(functools.partial(_with_strides, result.stride()))
     return result
 
 
-# Gives SDPA's result back as it is, with the hook on its gradient.
-with_cudnn_safe_gradient = define_composite("sdpa_result(Tensor(a) result) -> Tensor(a)", _watch)
+call = define_composite(
+    "sdpa(Tensor q, Tensor k, Tensor v, float dropout, bool causal, float scale, bool grouped) -> Tensor", _call
+)

@@ -67,6 +67,14 @@ def test_only_hopper_is_measured(monkeypatch, capability, unmeasured):
 
 @pytest.mark.usefixtures("off_hopper")
 class TestOffHopper:
+    def test_autocast_that_starts_before_the_sites_last_copy(self):
+        def model(q, k, v):
+            result = plain(q, k, v)
+            with torch.autocast(DEVICE, BF16):
+                return result.transpose(1, 2).contiguous()
+
+        assert forms(check(model, *qkv(dtype=FP16), compiler=by_default)) == ["SDPA: plain"]
+
     @pytest.mark.parametrize("train", [False, True])
     @pytest.mark.parametrize(
         ("model", "sizes", "form"),

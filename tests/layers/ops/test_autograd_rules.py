@@ -54,7 +54,7 @@ CASES = {
         [(6, 8), (3, 8)],
     ),
 }
-HELPERS = "sdpa_result", "snapshot", "copy"
+HELPERS = "sdpa", "snapshot", "copy"
 COMPILERS = {"direct": None, "rewritten": rewritten, "inductor": through_inductor}
 
 

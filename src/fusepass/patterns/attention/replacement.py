@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from fusepass._torch import pytree, symbolic
 from fusepass.graph.match.equivalence import same
@@ -16,7 +15,7 @@ from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, require
 from fusepass.kernels.attention.spec import LONGEST, UNLIMITED, WIDEST, Step
 from fusepass.ops import _attention as ops
-from fusepass.ops._sdpa import with_cudnn_safe_gradient
+from fusepass.ops import _sdpa
 from fusepass.patterns.attention.match import Attention, Computed
 from fusepass.patterns.attention.profitability import precision_of, step_to_summarize, threshold
 from fusepass.patterns.attention.sdpa_backends import head_axes
@@ -154,8 +153,5 @@ def _call_sdpa(attention: Attention, grouped: bool, operands: list[Any]) -> Any:
         return tensor if aligned else tensor.contiguous()
 
     q, k, v = map(ready, operands)
-    result = F.scaled_dot_product_attention(
-        q, k, v, dropout_p=attention.dropout, is_causal=bool(attention.steps), scale=attention.scale, enable_gqa=grouped
-    )
-    result = with_cudnn_safe_gradient(result) if attention.trains else result
+    result = _sdpa.call(q, k, v, attention.dropout, bool(attention.steps), attention.scale, grouped)
     return result if attention.root.value.dtype == attention.computed else result.to(attention.root.value.dtype)
