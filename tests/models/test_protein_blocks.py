@@ -107,7 +107,7 @@ def test_a_template_is_written_in_place(graphs):
     for tokens in (5, CHUNK + 1):
         mask = padding(tokens)[1].expand(1, 2, -1, -1)
         assert not check(model, random(1, 2, tokens, tokens, 16), mask, compiler=compiler).declined
-        assert sorted(sites for _, *sites in graphs) == [[0, 1], [0, 1], [1, 0], [1, 0]]
+        assert sorted(sites for _, *sites in graphs) == [[0, 0], [0, 1], [0, 1], [1, 0], [1, 0]]
 
 
 def test_a_pair_block_writes_its_arguments_and_keeps_none(graphs):

@@ -1,6 +1,7 @@
 """Whole predictions by the published protein models, after `compile_blocks`, against their own plain paths."""
 
 import re
+from collections import defaultdict
 
 import pytest
 import torch
@@ -30,9 +31,10 @@ KINDS = {
         *((name, 0, 1) for name in ("EsmFold2DiffusionLayer", "EsmFold2AtomLayer")),
     },
 }
-# OpenFold3's atoms fill their windows at 8 tokens. Past its chunk size its transitions keep their chunks, so the parts
-# of its pair blocks take over.
-LATER_KINDS = {("openfold3", 8): {DIFFUSION_BLOCK}, ("openfold3", CHUNK + 1): {*TRIANGLES, ATTENTION}}
+TRANSITIONS = defaultdict(  # that stand outside any pair block, and lose their chunks
+    set, boltz1={"Transition"}, boltz2={"Transition"}, openfold3={"SwiGLUTransition"}, esmfold2={"EsmFold2Transition"}
+)
+LATER_KINDS = {("openfold3", 8): {DIFFUSION_BLOCK}}  # its atoms fill their windows at 8 tokens
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -54,4 +56,5 @@ def test_a_prediction_at_five_lengths(name, graphs):
         assert not [site for site in report.declined if not LANGUAGE_MODELS.search(site.source)]
         kinds[tokens] = {kind for kind in graphs if kind[0] in {block for block, *_ in KINDS[name]}}
         graphs.clear()
+        assert tokens != LENGTHS[0] or TRANSITIONS[name] <= {site.detail.partition(":")[0] for site in report.switched}
     assert kinds == {n: LATER_KINDS.get((name, n), set()) for n in LENGTHS} | {LENGTHS[0]: KINDS[name]}
