@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers.predictions import FP64, AllInFloat64
 from helpers.proteins import CHUNK, FAMILIES
-from helpers.support import BF16, DEVICE, FLOOR, check, check_training
+from helpers.support import BF16, DEVICE, FLOOR, check, check_training, forms
 from torch import nn
 
 import fusepass
@@ -83,6 +83,19 @@ def test_inference_under_autocast(name, graphs, any_device_autocast):
     report = check(model, *args, compiler=compiler_of(model), mode=mode, floor=FLOOR[BF16])
     assert not report.declined
     assert_ends_in_the_residuals(name, report)
+
+
+def test_only_inference_needs_a_pair_blocks_transition(graphs, monkeypatch):
+    """Without `force`, it fuses at any size in float32 inference, and at none in training."""
+    monkeypatch.delenv("FUSEPASS_FORCE")
+    model = Caller("openfold3", "pairformer_stack.blocks.0", with_both_masks)
+    args = random(1, 5, 16, grad=True), random(1, 5, 5, 16, grad=True), *padding(5)
+    training = check_training(model, *args, compiler=fusepass.compile_blocks)
+    assert {site.pattern for site in training.declined} == {"mlp"} and graphs == [("PairFormerBlock", 2, 3)]
+    assert forms(check(model, *args, compiler=compiler_of(model)), "mlp")
+    monkeypatch.setenv("FUSEPASS_DISABLE", "mlp")
+    unfused = check(model, *args, compiler=compiler_of(model))
+    assert any("PairFormerBlock keeps its own path, since 0 of its 1 mlp" in site.reason for site in unfused.declined)
 
 
 def assert_ends_in_the_residuals(name, report):

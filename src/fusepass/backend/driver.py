@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -89,7 +89,6 @@ def decide(module: GraphModule, options: Options, obstacle: Obstacle) -> Decisio
     Its one change to `module` is to write out the `nn.MultiheadAttention` nodes in which something fuses.
     """
     patterns, decision = _candidates(module), Decision()
-    options = replace(options, force=True) if needed_sites() else options
     if patterns:  # the shadow trace is too slow to run for nothing
         expansions = expand(module)
         with fake_tensor.faking(dynamo_graph.fake_mode_of(module.graph)):
@@ -140,7 +139,8 @@ def _find(
     patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obstacle, profitability: Profitability
 ) -> Iterator[_Finding]:
     """Tries each pattern at each of its anchors, largest match first, and keeps the legal ones and the reasons."""
-    context = Context(options.precision or torch_precision(), options.force, options.fallback_random)
+    force = options.force or bool(needed_sites())
+    context = Context(options.precision or torch_precision(), force, options.force, options.fallback_random)
     claimed: set[Op] = set()
     for anchor, pattern in itertools.product(trace.ops, patterns):
         if not (anchor.live and anchor.name in pattern.anchors):
@@ -149,7 +149,7 @@ def _find(
         for attempt in pattern.attempts(anchor, context):
             try:
                 legal = _accept(attempt(), pattern, trace, options, obstacle)
-                if not options.force:
+                if not force:
                     profitability.require_gain(legal.fusion)
             except Superseded:
                 continue

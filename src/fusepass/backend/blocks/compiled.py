@@ -88,6 +88,7 @@ class Kind:
     ) -> None:
         self.name, self.source = cls.__name__, definition_of(cls.forward)
         self.needs = switches.needs if switches else {}
+        self.inference_needs = switches.inference_needs if switches else {}
         self.switchboard = Switchboard(cls, switches or Switches())
         self._histories: WeakKeyDictionary[Any, _History] = WeakKeyDictionary()
         steering.steer_compilations(_steer)
@@ -178,7 +179,8 @@ class Attempt:
                 f"recompiles shows what varies, and {steering.RECOMPILE_LIMIT} is the limit"
             )
             return
-        token = current_block.set(self._scope)
+        needs = {**self._scope.needs, **({} if torch.is_grad_enabled() else self._kind.inference_needs)}
+        token = current_block.set(self._scope._replace(needs=needs))
         try:
             duck_sizing = "trimul" in self._kind.needs and _has_only_squares(self._block, self._call)
             with steering.settings_for_blocks(self._whole, duck_sizing), without_collections():

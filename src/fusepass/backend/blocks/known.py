@@ -63,7 +63,7 @@ _AS_IT_IS = Switches()
 # The three modules that OpenFold's descendants share. They differ in how their own kernels are turned off.
 _UPDATE = Switches(needs=_TRIMUL, in_place_flag="inplace_safe", writes=("z",), residual_flag="_add_with_inplace")
 _TRIANGLE_ATTENTION = Switches(needs=_ATTENTION, in_place_flag="inplace_safe")
-_PAIR_BLOCK = Switches(needs=_PAIR | _MLP, in_place_flag="inplace_safe", writes=("z",))
+_PAIR_BLOCK = Switches(needs=_PAIR, inference_needs=_MLP, in_place_flag="inplace_safe", writes=("z",))
 _UNCHUNKED = {"chunk_size": None}
 _TRANSITION = Switches(_UNCHUNKED, needs=_MLP, applies=_is_narrow)
 

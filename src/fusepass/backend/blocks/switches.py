@@ -24,6 +24,7 @@ class Switches:
     writes: tuple[str | None, ...] = ()
     newer_arguments: Mapping[str, Any] = field(default_factory=dict)  # which a version may lack
     residual_flag: str | None = None  # with this and the in-place flag, the result is added to what it would overwrite
+    inference_needs: Mapping[str, int] = field(default_factory=dict)  # for chunks that save nothing in training
     is_block: bool = True  # otherwise it is only switched, as a part of a block
     applies: Callable[[nn.Module], bool] = lambda module: True  # otherwise the module counts as not listed
     extra_keywords: tuple[str, ...] = ()  # those of the names above that `forward` takes through its `**kwargs`

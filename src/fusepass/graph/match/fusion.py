@@ -104,7 +104,8 @@ class Context:
     """What a pattern is told of the compilation. There is one for each trace."""
 
     precision: str  # of fp32 products
-    force: bool  # thresholds do not apply
+    force: bool  # thresholds do not apply, as in a block that needs its sites at every size
+    force_always: bool  # the option `force`: nor does a rule that declines a site at every size
     fallback_random: bool  # random numbers must be eager's
     memo: dict[Any, Any] = field(default_factory=dict)  # for what a pattern works out once in a trace
 

@@ -31,7 +31,7 @@ class Norm:
     def operands(self, channels: Axis) -> dict[str, Operand | None]:
         """Its weight and bias, under the ops' names."""
         vectors = {"norm_weight": self.weight, "norm_bias": self.bias}
-        return {name: vector and Operand(vector, (channels,)) for name, vector in vectors.items()}
+        return {name: Operand(vector, (channels,)) if vector else None for name, vector in vectors.items()}
 
     def is_like(self, other: Norm) -> bool:
         pairs = (self.weight, other.weight), (self.bias, other.bias)

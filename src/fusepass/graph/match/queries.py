@@ -65,7 +65,7 @@ class Linear:
 
     def operands(self, name: str, features: Axis, inputs: Axis) -> dict[str, Operand | None]:
         """Its weight as [features, inputs] and its bias, under the ops' names."""
-        bias = self.bias and Operand(self.bias, (features,))
+        bias = Operand(self.bias, (features,)) if self.bias else None
         return {f"{name}_weight": Operand(self.weight, (features, inputs)), f"{name}_bias": bias}
 
 

@@ -61,13 +61,17 @@ class Tail:
         Raises `Superseded` if the channels are not innermost, and a shorter tail exists.
         """
         root, channels = self.root, indices(channels)
-        every = [axis for own in root.axes for axis in [(index,) for index in indices(own)] or [()]]
+        every = [axis for own in root.axes for axis in _one_for_each_index(own)]
         ordered = [every[at] for at in memory_order(root, every)]
         if ordered[-1][0] not in channels and self.update is not root:
             raise Superseded("inductor's kernel for the tail also does the transposing copy")
         if list(filter(None, ordered)) == list(filter(None, every)):
             ordered = every
         return [axis for axis in ordered if not (axis and axis[0] in channels)]
+
+
+def _one_for_each_index(axis: Axis) -> list[Axis]:
+    return [(index,) for index in indices(axis)] if indices(axis) else [()]
 
 
 def read_tails(root: Term, after: Op) -> Iterator[Tail]:

@@ -46,7 +46,7 @@ def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
 
 def _is_narrow_layer(node: Node) -> bool:
     """Whether a call in Dynamo's graph could be the projection down."""
-    name, shape = call_name(node), getattr(dynamo_graph.example_value(node), "shape", ())
+    name, shape = call_name(node), getattr(dynamo_graph.example_value(node), "shape", [])
     return name in _LAYER_CALLS and len(shape) > 1 and (symbolic.hint(shape[-1]) or 0) <= WIDEST
 
 

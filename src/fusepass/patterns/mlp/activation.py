@@ -57,7 +57,7 @@ def _times(activation: str, source: Term, others: list[Term]) -> Hidden | None:
 def _without(factors: list[Term], term: Term) -> list[Term] | None:
     """The other factors, if the term is one of them."""
     own = next((factor for factor in factors if same_elements(factor, term)), None)
-    return own and [factor for factor in factors if factor is not own]
+    return [factor for factor in factors if factor is not own] if own else None
 
 
 def _called(core: Term, others: list[Term]) -> Hidden | None:
@@ -104,6 +104,6 @@ def _polynomial(term: Any, variable: Term, depth: int) -> list[float]:
     if name == "div":
         return [a / right[0] for a in left] if len(right) == 1 and right[0] else [math.nan]
     if name == "pow":
-        return [0] * int(right[0]) + [1] if left == [0, 1] and right in ([2], [3]) else [math.nan]
+        return [0.0] * int(right[0]) + [1.0] if left == [0, 1] and right in ([2], [3]) else [math.nan]
     degrees = range(len(left) + len(right) - 1)
     return [sum(a * b for i, a in enumerate(left) for j, b in enumerate(right) if i + j == k) for k in degrees]

@@ -13,18 +13,19 @@ from fusepass.graph.match.indices import Axis, extent
 from fusepass.graph.match.profitability import at_least, threshold_fields
 from fusepass.graph.refusal import require
 
-_LEAST_TOKENS = 8192
-_WIDEST = {"half": (128, 128), "high": (64, 64), "highest": (128, 64)}  # that pays, in inference and in training
+_LEAST_TOKENS = 8192  # for each 128 channels
+_WIDEST = {"half": (256, 128), "high": (128, 0), "highest": (128, 0)}  # that pays, in inference and in training
 _WORDS = {"half": "in half precision", "high": "at TF32 accuracy", "highest": "at float32 accuracy"}
 
 
 def require_a_paying_width(width: int, dtype: torch.dtype, precision: str, trains: bool) -> None:
     arithmetic = precision if dtype == torch.float32 else "half"
     widest, where = _WIDEST[arithmetic][trains], "in training " * trains + _WORDS[arithmetic]
-    reason = f"{where} cuBLAS is faster above {widest} channels: fusepass.force fuses it anyway, to save memory"
-    require(width <= widest, reason)
+    above = f" above {widest} channels" if widest else ""
+    require(width <= widest, f"{where} cuBLAS is faster{above}: the option fusepass.force fuses it, to save memory")
 
 
-def threshold(tokens: list[Axis]) -> dict[str, Any]:
+def threshold(tokens: list[Axis], width: int) -> dict[str, Any]:
     """The fields of a `Fusion` that say when it pays."""
-    return threshold_fields("an MLP", [at_least(math.prod(map(extent, tokens)), _LEAST_TOKENS, "tokens")])
+    least = _LEAST_TOKENS * -(-width // 128)
+    return threshold_fields(f"an MLP of {width} channels", [at_least(math.prod(map(extent, tokens)), least, "tokens")])

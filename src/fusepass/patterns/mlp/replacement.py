@@ -24,14 +24,14 @@ def fusion(mlp: Mlp, norm: Norm | None, context: Context) -> Fusion:
     require(len({layer.dtype for layer in mlp.layers}) == 1, "mixed dtypes: the linear layers differ in precision")
     tokens, channels, hidden, outputs = mlp.tail.token_axes((mlp.channel,)), up.summed, down.summed, (mlp.channel,)
     dim, _, out = (root.sizes.fixed(extent(axis)) for axis in (channels, hidden, outputs))
-    if not context.force:
+    if not context.force_always:
         require_a_paying_width(max(dim, out), up.dtype, context.precision, root.value.requires_grad)
     operands: dict[str, Any] = {"x": Operand(norm.input if norm else up.input, (*tokens, channels))}
     operands |= norm.operands(channels) if norm else {}
     operands |= up.operands("up", hidden, channels) | down.operands("down", outputs, hidden)
     operands |= mlp.value.operands("value", hidden, channels) if mlp.value else {}
     kind, eps = (norm.kind, norm.eps) if norm else ("none", 0.0)
-    settings = {"working": up.dtype, "precision": context.precision, "dtype": root.value.dtype}
+    settings: dict[str, Any] = {"working": up.dtype, "precision": context.precision, "dtype": root.value.dtype}
     whole = Fusion(
         root=root,
         axes=(*tokens, outputs),
@@ -41,7 +41,7 @@ def fusion(mlp: Mlp, norm: Norm | None, context: Context) -> Fusion:
         replaces=[*(layer.op for layer in mlp.layers), down.input.core().op, *(norm.ops if norm else ())],
         deduced=[*mlp.also_read, *(norm.also_read if norm else ())],
         detail=_NORMS[kind] + (_GATED if mlp.value else _ACTIVATIONS)[activation],
-        **threshold(tokens),
+        **threshold(tokens, max(dim, out)),
     )
     return with_tail(whole, mlp.tail)
 
