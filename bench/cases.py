@@ -10,6 +10,7 @@ from workloads import Workload
 from workloads.attention import attention
 from workloads.conv1d import conv1d, into_output
 from workloads.mlp import mlp
+from workloads.pair_block import pair_block
 from workloads.segments import segments
 from workloads.trimul import esmfold_trimul, trained, trimul
 from workloads.var_mean import Normalisation, TwoCalls, var_mean
@@ -104,6 +105,13 @@ _MLP = {
     },
 }
 
+_PAIR_BLOCK = {
+    "AlphaFold 3's pair block": {f"block-n{n}": partial(pair_block, n) for n in (384, 512, 1001)},
+    "AlphaFold 3's pair block in training": {"train-block-n384": partial(_trained, pair_block, 384)},
+    "Triangle attention with its projections": {
+        f"{node}-n512": partial(pair_block, 512, [node]) for node in ("starting", "ending")
+    },
+}
 _conv = partial(conv1d, 8, 2048, 4096)
 _over_time = partial(_conv, channels_last=False)
 _CONV1D = {
@@ -163,7 +171,14 @@ _VAR_MEAN = {
         "channel-norm": partial(_bf16, (128, 256, 56, 56), 1, kind=Normalisation),
     },
 }
-_GROUPS = {"attention": _ATTENTION, "mlp": _MLP, "conv1d": _CONV1D, "segments": _SEGMENTS, "var_mean": _VAR_MEAN}
+_GROUPS = {
+    "attention": _ATTENTION,
+    "mlp": _MLP,
+    "pair": _PAIR_BLOCK,
+    "conv1d": _CONV1D,
+    "segments": _SEGMENTS,
+    "var_mean": _VAR_MEAN,
+}
 
 CASES = [
     *(

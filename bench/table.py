@@ -19,11 +19,11 @@ HOST = ROOT / "bench" / "host.json"
 CHART = ROOT / "docs" / "models.svg"
 MODES = ("inference", "training")
 CONTENDERS = ("eager", "inductor", "fusepass")
+PEERS = {"sdpa": "SDPA", "flex": "Flex", "cueq": "cuEquivariance"}  # kernels that are called by hand
 DECLINED = "Variance and mean that are left to inductor"  # the group that shows why
 _COLUMNS = [  # each is shown where a case has it
     ("forced ms", "forced", "ms"),
-    ("SDPA ms", "sdpa", "ms"),
-    ("Flex ms", "flex", "ms"),
+    *((f"{title} ms", name, "ms") for name, title in PEERS.items()),
     ("inductor GPU ms", "inductor", "gpu_ms"),
     ("fusepass GPU ms", "fusepass", "gpu_ms"),
     ("inductor MiB", "inductor", "peak_mib"),
@@ -72,12 +72,21 @@ def _cell(row: dict[str, Any], contender: str, key: str) -> str:
     return "" if value is None else f"{value:.3f}" if key.endswith("ms") else str(value)
 
 
+def _hand_called(rows: list[dict[str, Any]]) -> str:
+    """The geometric mean of the fastest peer's times, and whose they are. It is empty unless every row has a peer."""
+    best = [min(((row[name]["ms"], name) for name in PEERS if name in row), default=None) for row in rows]
+    if not all(best):
+        return ""
+    times, names = zip(*best, strict=True)
+    return f"{geometric_mean(times):.3f} ({', '.join(title for name, title in PEERS.items() if name in names)})"
+
+
 def headline(results: dict[str, Any]) -> str:
     """The README's table, with a row for each group."""
-    lines = [line(f"{results['gpu']}, geometric means", "eager ms", "inductor ms", "fusepass ms", "speed-up")]
-    lines.append(line("---", *["--:"] * 4))
-    fused = {group: rows for group, rows in _groups(results).items() if group != DECLINED}
-    lines += [line(group, *_times(list(rows.values()))) for group, rows in fused.items()]
+    head = "eager ms", "inductor ms", "fusepass ms", "speed-up", "hand-called ms"
+    lines = [line(f"{results['gpu']}, geometric means", *head), line("---", *["--:"] * len(head))]
+    fused = {group: list(rows.values()) for group, rows in _groups(results).items() if group != DECLINED}
+    lines += [line(group, *_times(rows), _hand_called(rows)) for group, rows in fused.items()]
     return "\n".join(lines) + "\n"
 
 
