@@ -51,13 +51,20 @@ def _run(operands: list[Tensor], encoded: str, eps: float, saves: bool = False) 
     tokens = operands[0].numel() // spec.dim
     if tokens > MOST_TOKENS:
         raise ValueError(f"mlp takes up to {MOST_TOKENS} tokens, not {tokens}: split the batch")
-    return forward(operands, spec, eps, saves) if tokens else _fake(operands, encoded, eps, saves)
+    if not tokens:
+        return _fake(operands, encoded, eps, saves)
+    results = forward(operands, spec, eps, saves)
+    return (
+        [*results, operands[0].clone()] if spec.passes_x and not saves else results
+    )  # only autograd may give an alias
 
 
 def _fake(operands: list[Tensor], encoded: str, eps: float, saves: bool = False) -> list[Tensor]:
     x, spec = operands[0], decode(Spec, encoded)
-    packed = [x.new_empty(shape, dtype=dtype) for shape, dtype in packed_kinds(spec) if saves]
-    return _allocated(x, result_layouts(spec, x.shape[:-1])) + packed
+    results = _allocated(x, result_layouts(spec, x.shape[:-1]))
+    if saves:
+        return results + [x.new_empty(shape, dtype=dtype) for shape, dtype in packed_kinds(spec)]
+    return [*results, x.clone()] if spec.passes_x else results
 
 
 def _allocated(like: Tensor, layouts: Iterable[Layout]) -> list[Tensor]:
@@ -92,18 +99,19 @@ def define_ops(name: str) -> Callable[..., Sequence[Tensor]]:
         named = dict(zip(spec.names, operands, strict=True))
         needed = (name for name, needs in zip(named, ctx.needs, strict=True) if needs)
         wanted = tuple((name, named[name].dtype) for name in needed if name not in ("keep", "scale", "residual"))
-        adds_dy = named.get("residual") is operands[0] and ctx.needs[0]
+        adds_dy = (spec.passes_x or named.get("residual") is operands[0]) and ctx.needs[0]
         encoded, ctx.encoded = _encoded_for_training(spec, wanted, adds_dy)
         *results, named["weights"], named["table"] = forward_op(operands, encoded, eps)
         if wanted:
             ctx.save_for_backward(*map(named.__getitem__, decode(BackwardSpec, ctx.encoded).given))
-        return tuple(results)
+        return *results, *operands[:1] * spec.passes_x
 
     def backward(ctx: Any, *incoming: Tensor) -> list[Tensor | None]:
         spec, saved = decode(BackwardSpec, ctx.encoded), ctx.saved_tensors
         gradients = {"residual": autograd.no_gradient(incoming[0]) if spec.adds_dy else incoming[0]}
         if spec.wanted:
-            tensors = [*saved, *(incoming if spec.out else map(_in_whole_vectors, incoming))]
+            projected = 0 if spec.out else len(spec.layers)
+            tensors = [*saved, *map(_in_whole_vectors, incoming[:projected]), *incoming[projected:]]
             results = backward_op(tensors, ctx.encoded, ctx.settings[1], viewed_inputs(saved))
             gradients.update(zip(dict(spec.wanted), results, strict=True))
         return [gradients.get(name) for name in spec.names]

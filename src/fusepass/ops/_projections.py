@@ -13,7 +13,10 @@ _PROJECTIONS = define_ops("projections")
 def call(
     x: Any, norm_weight: Any, norm_bias: Any, layers: Sequence[tuple[Any, Any]], *, eps: float = 0.0, **fields: Any
 ) -> list[Any]:
-    """norm(x) Wᵀ + b for each (W, b) of the `layers`, in the working dtype. `fields` are the spec's."""
+    """norm(x) Wᵀ + b for each (W, b) of the `layers`, in the working dtype. `fields` are the spec's.
+
+    With `passes_x`, x follows. If x's other readers take that one, training needs no pass to add up its gradients.
+    """
     operands = {"x": x, "norm_weight": norm_weight, "norm_bias": norm_bias}
     for at, (weight, bias) in enumerate(layers):
         operands |= {f"{at}_weight": weight, f"{at}_bias": bias}
@@ -21,4 +24,4 @@ def call(
     heights = tuple([Layer(f"{at}", width(weight, 0)) for at, (weight, _) in enumerate(layers)])
     spec = Spec(tuple(given), width(x, -1), heights, dtype=fields["working"], **fields)
     results = _PROJECTIONS(list(given.values()), encode(spec), eps)
-    return [results[at] for at in range(len(layers))]
+    return [results[at] for at in range(len(layers) + spec.passes_x)]

@@ -57,10 +57,11 @@ def step_of(name, leading, device=DEVICE, layout=lambda x: x):
                 (given["value_weight"], None),
                 (given["down_weight"].T[:4], None),
             ]
-            results = _projections.call(given["x"], given["norm_weight"], given["norm_bias"], layers, **form)
-        seeds = [
-            torch.arange(result.numel(), device=device).sin().view(result.shape).to(result.dtype) for result in results
-        ]
+            results = _projections.call(
+                given["x"], given["norm_weight"], given["norm_bias"], layers, passes_x=dim == 128, **form
+            )
+        draw = torch.Generator(device).manual_seed(1)
+        seeds = [torch.randn(one.shape, generator=draw, device=device).to(one.dtype) for one in results]
         return [*(result.detach() for result in results), *torch.autograd.grad(results, inputs, seeds)]
 
     return step

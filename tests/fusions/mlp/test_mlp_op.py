@@ -9,7 +9,7 @@ from helpers.mlp import BIASES, SWIGLU, mlp, operands, projections
 from helpers.offline import recording
 from helpers.support import BF16, FLOOR, FP16, FP32, assert_as_accurate
 
-from fusepass.kernels.mlp.reference import reference
+from fusepass.kernels.mlp.reference import normalized, reference
 from fusepass.kernels.mlp.spec import ACTIVATIONS, NORMS, WIDEST
 from fusepass.ops import _mlp, _projections
 
@@ -113,6 +113,18 @@ def test_frozen_weights_need_no_workspace():
         torch.autograd.grad(call(given, BF16), given["x"], torch.empty_like(given["x"]))
     assert [launch.name for launch in launches] == ["fusepass_mlp_pack", "fusepass_mlp_fwd", "fusepass_mlp_bwd"]
     assert not any((launches[-1].zs, launches[-1].d_layers, launches[-1].hs))
+
+
+def test_projections_add_the_gradient_of_the_x_that_they_pass_on():
+    given = operands((3, 5), 16, 24, 16, FP32, "")
+    x, layers = given["x"].requires_grad_(), [(given["up_weight"], None)]
+    form = {"working": FP32, "precision": None, "norm": "layer", "eps": 1e-5, "passes_x": True}
+    assert torch.equal(_projections.call(x, None, None, layers, **form)[1], x)
+    with torch.enable_grad():
+        runs = _projections.call(x, None, None, layers, **form), (normalized(given) @ given["up_weight"].T, x)
+        ours, eager = (torch.autograd.grad(y.square().sum() + passed.sin().sum(), x) for y, passed in runs)
+    assert runs[0][1].data_ptr() == x.data_ptr()
+    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
 
 
 def test_no_tokens():

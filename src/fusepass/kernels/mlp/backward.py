@@ -98,7 +98,7 @@ def fusepass_mlp_bwd(
 
 @triton.jit(do_not_specialize=["count"])
 def fusepass_projections_bwd(
-    x, eps, gradients, weights, table, dx, zs, sums, count,
+    x, eps, gradients, added, weights, table, dx, zs, sums, count,
     HEIGHTS: tl.constexpr, CFG: tl.constexpr, TOKENS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """The `gradients` are contiguous, and `HEIGHTS` wide."""
@@ -119,7 +119,10 @@ def fusepass_projections_bwd(
     if sums is not None:
         store_sums(sums, tl.program_id(0), channels, dz * normed, dz, CFG)
     if dx is not None:
-        store_tile(dx, tokens, valid, channels, through_norm(dz, normed, factor, parameters, CFG), CFG.dim, CFG.padded)
+        dz = through_norm(dz, normed, factor, parameters, CFG)
+        if added is not None:
+            dz += load_tile(added, tokens, valid, channels, CFG.dim, CFG.padded)
+        store_tile(dx, tokens, valid, channels, dz, CFG.dim, CFG.padded)
 
 
 @planned
@@ -149,7 +152,8 @@ class _Backward:
         self.layers = tuple(layer.name for layer in spec.layers)
 
     def projections(self) -> None:
-        gradients = tuple(map(self.plan.contiguous, self.incoming))
+        gradients = tuple(map(self.plan.contiguous, self.incoming[: len(self.layers)]))
+        added = as_tokens(self.incoming[-1]) if self.spec.adds_dy else None
         tile: config.Tile | hopper.Roles = config.projections_backward_tile(self.config, self.plan.capability)
         kernel, weights = fusepass_projections_bwd, self.given["weights"]
         if roles := hopper.projections_backward_roles(self.plan, self.config, gradients):
@@ -158,7 +162,7 @@ class _Backward:
             kernel, tile, weights = fusepass_projections_bwd_sm90, roles, roles.descriptor(weights, self.config)
         z = self._new_input(self.count, self.config.padded) if self._wanted(self.layers) else None
         results = (self.dx, z, self._norm_sums(tile.tokens))
-        args = (self.x, self.eps, gradients, weights, self.given["table"], *results, self.count)
+        args = (self.x, self.eps, gradients, added, weights, self.given["table"], *results, self.count)
         heights = tuple(gradient.shape[-1] for gradient in gradients)
         tile.launch(self.plan, kernel, self.count, *args, heights, self.config)
         if z:

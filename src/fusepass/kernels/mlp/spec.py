@@ -43,6 +43,7 @@ class Spec:
     activation: str = "none"  # for projections
     out: int = 0  # the channels of an mlp's result
     keeps_tokens: bool = False  # `keep` has one number for all of a token's channels
+    passes_x: bool = False  # projections give x as their last result, and add that one's gradient to x's
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,4 +52,4 @@ class BackwardSpec(Spec):
 
     given: tuple[str, ...]  # its tensors, x first. The results' gradients follow them
     wanted: tuple[tuple[str, torch.dtype], ...]  # the operands that need a gradient, with their dtypes
-    adds_dy: bool  # the residual is x, so x's gradient includes the result's
+    adds_dy: bool  # x is the residual, or is passed on, so its gradient includes the last result's

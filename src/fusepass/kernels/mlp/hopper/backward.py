@@ -34,8 +34,6 @@ from fusepass.kernels.mlp.tokens import load_tile, store_rows, store_tile
 from fusepass.kernels.runtime.triton_compat import async_load, barrier, tma_store
 from fusepass.kernels.wgrad import matrix_at
 
-_AHEAD = gl.constexpr(7)  # chunks of the projections' gradients on their way: a tile of Q, K, V and a pair bias
-
 
 @gluon.jit
 def _norm_backward(dz, staged, x, eps, dy, table, dx, zs, sums, first, end, CFG: gl.constexpr):
@@ -116,8 +114,6 @@ def _mlp_consumer(
     gdc_wait()
     for first in range(start + consumer * TOKENS, end + G * TOKENS, step):
         tokens, columns = indices(first, CHUNK, LINES)
-        if CFG.v_from == "tensor":
-            coming = load_tile(value, tokens, tokens < end, columns, CFG.hidden, H)
         _stage_inputs(z, d_update, x, eps, dy, keep, table, first, end, CFG)
         if zs is not None:
             tma_store(zs, (first - start, 0), z)
@@ -131,18 +127,17 @@ def _mlp_consumer(
             pending += (start_transposed(d_update, weights.down.index(down.stage)),)
             hidden, v = chunk + gl.arange(0, CHUNK, columns_layout(CHUNK)), 1.0
             if CFG.v_from == "tensor":
-                v = gl.convert_layout(coming, sums_layout(CHUNK))
-                coming = load_tile(
-                    value, tokens, (tokens < end) & (chunk + CHUNK < H), chunk + CHUNK + columns, CFG.hidden, H
+                v = gl.convert_layout(
+                    load_tile(value, tokens, tokens < end, chunk + columns, CFG.hidden, H), sums_layout(CHUNK)
                 )
             if chunk == max(0, H - 2 * CHUNK):  # any sooner, and the stores would push the lines out of L2 again
-                prefetch(x, first + step, end, C, R.line)
-                prefetch(dy, first + step, end, C, R.line)
+                prefetch(x, first + step, end, C)
+                prefetch(dy, first + step, end, C)
                 if CFG.v_from == "tensor":
-                    prefetch(value, first + step, end, CFG.hidden, R.line)
+                    prefetch(value, first + step, end, CFG.hidden)
                 if H > 2 * CHUNK:
-                    prefetch(x, first, end, C, R.line)
-                    prefetch(dy, first, end, C, R.line)
+                    prefetch(x, first, end, C)
+                    prefetch(dy, first, end, C)
             products = warpgroup_mma_wait(0, pending)
             pipeline.release(weights.down_pipe, down.stage)
             if CFG.v_from == "layer":
@@ -191,46 +186,60 @@ def _fetch_gradient(staged, gradients, done, start, step, count, HEIGHTS: gl.con
     tokens, columns = indices(start + done // (CFG.rows // CHUNK) * step, CHUNK, LINES)
     columns += row - own_start
     pointers = gradient + tokens.to(gl.int64)[:, None] * height + columns[None, :]
-    async_load(staged.index(done % _AHEAD), pointers, (tokens < count)[:, None] & (columns < height)[None, :])
+    async_load(staged.index(done % staged.shape[0]), pointers, (tokens < count)[:, None] & (columns < height)[None, :])
     async_copy.commit_group()
 
 
 @gluon.jit
 def _projections_consumer(
-    x, eps, gradients, weights, table, dx, zs, sums, count,
+    x, eps, gradients, added, weights, table, dx, zs, sums, count,
     G: gl.constexpr, HEIGHTS: gl.constexpr, CFG: gl.constexpr, R: gl.constexpr,
 ):  # fmt: skip
     """One warpgroup's tiles. x is on its way while the gradients are multiplied."""
     C: gl.constexpr = CFG.dim
     consumer, step = gl.program_id(0) * R.consumers + G, gl.num_programs(0) * R.consumers * TOKENS
-    staged, passing = new_tiles(weights.up.dtype, _AHEAD, TOKENS, CHUNK), new_tile(weights.up.dtype, C)
+    staged, passing = new_tiles(weights.up.dtype, R.ahead, TOKENS, CHUNK), new_tile(weights.up.dtype, C)
     state, done = pipeline.start(), 0
     gdc_wait()
-    for early in range(_AHEAD):
+    for early in range(R.ahead):
         _fetch_gradient(staged, gradients, early, consumer * TOKENS, step, count, HEIGHTS, CFG)
     for first in range(consumer * TOKENS, count + G * TOKENS, step):
         dz = zeros(C)
-        prefetch(x, first, count, C, R.line)
+        prefetch(x, first, count, C)
+        if added is not None:
+            prefetch(added, first, count, C)
         for _ in range(CFG.rows // CHUNK):
-            async_copy.wait_group(_AHEAD - 1)
+            async_copy.wait_group(R.ahead - 1)
             barrier()
-            gradient = staged.index(done % _AHEAD).load(left_layout(C))
+            gradient = staged.index(done % R.ahead).load(left_layout(C))
             pipeline.wait(weights.up_pipe, state)
             dz = warpgroup_mma(gradient, weights.up.index(state.stage), dz)
             pipeline.release(weights.up_pipe, state.stage)
-            _fetch_gradient(staged, gradients, done + _AHEAD, consumer * TOKENS, step, count, HEIGHTS, CFG)
+            _fetch_gradient(staged, gradients, done + R.ahead, consumer * TOKENS, step, count, HEIGHTS, CFG)
             state, done = pipeline.advance(state, R.up_stages), done + 1
-        _norm_backward(dz, passing, x, eps, None, table, dx, zs, sums, first, count, CFG)
+        _norm_backward(dz, passing, x, eps, added, table, dx, zs, sums, first, count, CFG)
     async_copy.wait_group(0)
 
 
 @gluon.jit(do_not_specialize=["count"])
 def fusepass_projections_bwd_sm90(
-    x, eps, gradients, packed, table, dx, zs, sums, count, HEIGHTS: gl.constexpr, CFG: gl.constexpr, R: gl.constexpr
+    x,
+    eps,
+    gradients,
+    added,
+    packed,
+    table,
+    dx,
+    zs,
+    sums,
+    count,
+    HEIGHTS: gl.constexpr,
+    CFG: gl.constexpr,
+    R: gl.constexpr,
 ):
     weights = new_weights(packed, CFG, R)
     gl.warp_specialize([
-        (_projections_consumer, (x, eps, gradients, weights, table, dx, zs, sums, count, 0, HEIGHTS, CFG, R)),
-        (_projections_consumer, (x, eps, gradients, weights, table, dx, zs, sums, count, 1, HEIGHTS, CFG, R)),
+        (_projections_consumer, (x, eps, gradients, added, weights, table, dx, zs, sums, count, 0, HEIGHTS, CFG, R)),
+        (_projections_consumer, (x, eps, gradients, added, weights, table, dx, zs, sums, count, 1, HEIGHTS, CFG, R)),
         (produce, (packed, weights, count, CFG, R)),
     ], [4, 1], [232, 40])  # fmt: skip

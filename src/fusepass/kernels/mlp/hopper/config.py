@@ -20,7 +20,7 @@ class Roles(Constant):
 
     up_stages: int
     down_stages: int  # 0 for projections
-    line: int = 32
+    ahead: int = 7
     consumers: int = 2
     tokens = TOKENS
 

@@ -46,11 +46,11 @@ def in_lines(sums, like):
 
 
 @gluon.jit
-def prefetch(tensor, first, end, WIDTH: gl.constexpr, BYTES: gl.constexpr):
+def prefetch(tensor, first, end, WIDTH: gl.constexpr):
     """Asks L2 for the tile from token `first` on. Two threads share a token."""
     thread = gl.arange(0, 2 * TOKENS, _THREADS)
     pointers = token_pointers(tensor, gl.minimum(first + thread // 2, end - 1))
-    LINE: gl.constexpr = 8 * BYTES // tensor.data.dtype.element_ty.primitive_bitwidth
+    LINE: gl.constexpr = 1024 // tensor.data.dtype.element_ty.primitive_bitwidth
     for at in gl.static_range(0, WIDTH, 2 * LINE):
         line = pointers + gl.minimum(at + thread % 2 * LINE, WIDTH - 1).to(gl.int64) * tensor.channel_stride
         gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [line], gl.int32, False, 1)
