@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fusepass
 from helpers.blocks import Block, pair, plain, shaken
+from helpers.sites import mlp
 from helpers.support import DEVICE, OPTIONS, through_inductor
 
 assert_close = partial(torch.testing.assert_close, rtol=2e-4, atol=2e-4)
@@ -40,7 +41,7 @@ def conv_on_shards(x, weight, bias):
 
 
 class Layer(nn.Module):
-    """All five patterns."""
+    """Five patterns in a row."""
 
     def __init__(self):
         super().__init__()
@@ -145,6 +146,7 @@ def tensor_parallel(mesh):
 
 
 QKV, CONV, ALL = [(2, 2, 8, 16)] * 3, [(4, 8, 12), (8, 1, 3), (8,)], Replicate()
+MLP = [(6, 16), (32, 16), (16, 32)]
 SCENARIOS = {
     "ddp": ddp,
     "verified ddp": verified_ddp,
@@ -157,6 +159,8 @@ SCENARIOS = {
     "attention by channel": partial(sharded, attention, [(2, 8, 16)] * 3, [Shard(2)] * 3),
     "attention of partial sums": partial(sharded, attention, [(2, 8, 16)] * 3, [ALL, ALL, Partial()]),
     "attention by uneven batch": partial(sharded, attention, [(3, 8, 16)] * 3, [Shard(0)] * 3),
+    "mlp by token": partial(sharded, mlp, MLP, [Shard(0), ALL, ALL]),
+    "mlp by hidden channel": partial(sharded, mlp, MLP, [ALL, Shard(0), Shard(1)]),
     "conv1d by batch": partial(sharded, conv, CONV, [Shard(0), ALL, ALL]),
     "conv1d by channel": partial(sharded, conv_on_shards, CONV, [Shard(1), Shard(0), Shard(0)]),
 }

@@ -15,6 +15,7 @@ from helpers.support import BF16, DEVICE, FLOOR, check, check_training, forms
 from torch import nn
 
 import fusepass
+from fusepass.patterns.mlp import profitability
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
@@ -88,6 +89,7 @@ def test_inference_under_autocast(name, graphs, any_device_autocast):
 def test_only_inference_needs_a_pair_blocks_transition(graphs, monkeypatch):
     """Without `force`, it fuses at any size in float32 inference, and at none in training."""
     monkeypatch.delenv("FUSEPASS_FORCE")
+    monkeypatch.setitem(profitability._WIDEST, "highest", (128, 8))  # the small model stands for one of 128 channels
     model = Caller("openfold3", "pairformer_stack.blocks.0", with_both_masks)
     args = random(1, 5, 16, grad=True), random(1, 5, 5, 16, grad=True), *padding(5)
     training = check_training(model, *args, compiler=fusepass.compile_blocks)

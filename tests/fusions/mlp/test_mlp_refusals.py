@@ -113,5 +113,5 @@ def test_a_width_at_which_cublas_is_ahead_needs_force():
     model, args = Layers(transition, dim=256), tokens(dim=256, grad=True)
     with torch.enable_grad(), fusepass.record() as report:
         rewritten(model, force=False)(*args)
-    assert not report.fused and "in training at float32 accuracy cuBLAS is faster" in report.declined[0].reason
+    assert not report.fused and "in training at float32 accuracy it gains nothing above 64" in report.declined[0].reason
     assert check(model, *args).fused

@@ -202,6 +202,7 @@ def size_read_later(m, x, mask):
 
 DROPOUTS = {
     "before the residual": (lambda m, x, mask: x + F.dropout(update(m, x), 0.25), f"{PLAIN}, dropout, residual"),
+    "with symbolic sizes": (lambda m, x, mask: F.dropout(update(m, x), 0.25) + x, f"{PLAIN}, dropout, residual"),
     "in place": (lambda m, x, mask: x + F.dropout(update(m, x), 0.25, inplace=True), PLAIN),
     "in another order": (lambda m, x, mask: x + F.dropout(update(m, x), 0.25).transpose(1, 2), f"{PLAIN}, dropout"),
     "a draw between": (drawn_between, f"{PLAIN}, dropout"),
@@ -216,7 +217,7 @@ def test_live_dropout_draws_eagers_masks(name):
     body, form = DROPOUTS[name]
     model, (x, mask), runs = Layers(lambda *args: (body(*args), torch.rand(3, device=DEVICE))), tokens(grad=True), []
     with torch.enable_grad(), fusepass.record() as report, torch._inductor.config.patch(fallback_random=True):
-        for function in (model, through_inductor(model)):
+        for function in (model, through_inductor(model, dynamic=name == "with symbolic sizes")):
             torch.manual_seed(1)
             results = torch.utils._pytree.tree_leaves(function(x, mask))
             runs.append([*results, *torch.autograd.grad(results[0].square().sum(), [x, model.up.weight])])
@@ -230,3 +231,10 @@ def test_torchs_encoder_layer(norm_first):
     layer = nn.TransformerEncoderLayer(C, 2, H, batch_first=True, norm_first=norm_first, device=DEVICE).eval()
     report = check(layer, tokens((2, 5))[0])
     assert "LayerNorm, " * norm_first + "ReLU, residual" in forms(report)
+
+
+@pytest.mark.slow
+def test_verify_checks_additions_in_place(monkeypatch):
+    monkeypatch.setenv("FUSEPASS_FORCE", "1")
+    result = fusepass.verify(Layers(added_twice), *tokens())
+    assert [check.passed for check in result.checks] == [True, True], result

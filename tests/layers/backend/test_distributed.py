@@ -48,9 +48,10 @@ def test_ddp_trains_on_after_verify(tmp_path):
 
 def test_dtensors_fuse_on_their_shards(tmp_path):
     scenarios = ["tensor parallel", "attention by batch", "attention by head", "conv1d by batch", "conv1d by channel"]
+    scenarios += ["mlp by token"]
     scenarios += ["attention by head, in a batch"] * (torch.__version__ >= "2.14")  # before, torch's matmul raises
     for name, outcome in launch(tmp_path, *scenarios).items():
-        assert (outcome["fused"], outcome["declined"]) == (["conv1d" if "conv1d" in name else "attention"], []), name
+        assert (outcome["fused"], outcome["declined"]) == ([name.split()[0].replace("tensor", "attention")], []), name
 
 
 @pytest.mark.skipif(RANKS == 1, reason="one rank holds every shard")
@@ -60,6 +61,7 @@ def test_other_placements_decline_and_stay_right_also_on_a_warm_start(tmp_path, 
         "attention by key": "moves data between ranks",
         "attention by channel": "moves data between ranks",
         "attention of partial sums": "Partial",
+        "mlp by hidden channel": "Partial",
         "attention by uneven batch": "unevenly",
     }
     for name, outcome in launch(tmp_path, *reasons).items():

@@ -16,7 +16,6 @@ import torch
 import torch.nn.functional as F
 
 from fusepass._torch import pytree
-from fusepass.graph.match.equivalence import same
 from fusepass.graph.match.fusion import Fusion, Operand
 from fusepass.graph.match.indices import Axis, extent, indices, is_whole
 from fusepass.graph.match.layout import memory_order
@@ -156,7 +155,7 @@ def _draws_alike(dropped: Term, root: Term, axes: Sequence[Axis]) -> bool:
     node = dropped.op.node
     while node is not root.op.node and list(node.users) == [node.next]:
         node = node.next
-    is_fresh = same(result.strides, source.strides) and not result.storage.writes
+    is_fresh = all(map(root.sizes.equal, result.strides, source.strides)) and not result.storage.writes
     return in_order and is_fresh and node is root.op.node
 
 

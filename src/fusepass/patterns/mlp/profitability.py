@@ -14,15 +14,15 @@ from fusepass.graph.match.profitability import at_least, threshold_fields
 from fusepass.graph.refusal import require
 
 _LEAST_TOKENS = 8192  # for each 128 channels
-_WIDEST = {"half": (256, 128), "high": (128, 0), "highest": (128, 0)}  # that pays, in inference and in training
+_WIDEST = {"half": (256, 128), "high": (128, 64), "highest": (128, 64)}  # that pays, in inference and in training
 _WORDS = {"half": "in half precision", "high": "at TF32 accuracy", "highest": "at float32 accuracy"}
 
 
 def require_a_paying_width(width: int, dtype: torch.dtype, precision: str, trains: bool) -> None:
     arithmetic = precision if dtype == torch.float32 else "half"
     widest, where = _WIDEST[arithmetic][trains], "in training " * trains + _WORDS[arithmetic]
-    above = f" above {widest} channels" if widest else ""
-    require(width <= widest, f"{where} cuBLAS is faster{above}: the option fusepass.force fuses it, to save memory")
+    reason = f"{where} it gains nothing above {widest} channels: the option fusepass.force fuses it, to save memory"
+    require(width <= widest, reason)
 
 
 def threshold(tokens: list[Axis], width: int) -> dict[str, Any]:
