@@ -222,6 +222,10 @@ _FITTED = {
         "norm": "64x256 16384x3072",
         "gathered": "64x256 2048x1024 16384x3072",
         "gathered-block": "64x256 8192x3072",
+        "indexed-block": "64x256 4096x1024",
+        "indexed-train": "64x256 2048x1024",
+        "joined-block": "64x256",
+        "joined-train": "64x256 2048x1024",
     },
     "var_mean": {
         "rows-train": "64x256 16384x4096 65536x4096",

@@ -39,16 +39,24 @@ class Gate(Loop):
         return x
 
 
-class Gathered(nn.Module):
-    """An RMSNorm and a modulation by gathered rows, as diffusers writes MiniMax H3."""
+class Joined(Loop):
+    """x · (1 + scale) + shift, as a `cat` of slices."""
 
-    def forward(self, x: Tensor, shift: Tensor, scale: Tensor, weight: Tensor, index: Tensor) -> Tensor:
+    def forward(self, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+        return torch.cat([x[a:b] * (1 + scale[row].to(x.dtype)) + shift[row].to(x.dtype) for a, b, row in self.spans])
+
+
+class Gathered(nn.Module):
+    """A modulation by gathered rows, after an RMSNorm if there is a weight, as diffusers writes MiniMax H3."""
+
+    def forward(self, x: Tensor, shift: Tensor, scale: Tensor, index: Tensor, weight: Tensor | None = None) -> Tensor:
         shift, scale = (table.index_select(0, index).to(x.dtype) for table in (shift, scale))
-        return F.rms_norm(x, weight.shape, weight, 1e-5) * (1 + scale) + shift
+        x = x if weight is None else F.rms_norm(x, weight.shape, weight, 1e-5)
+        return x * (1 + scale) + shift
 
 
 def segments(kind: str, rows: int, width: int, count: int = 4, train: bool = False) -> Workload:
-    """`count` segments in bf16. `kind` is "modulate", "gate", "norm" or "gathered"."""
+    """In bf16. `kind` is "modulate", "gate", "joined", "indexed", or with a norm "norm" or "gathered"."""
     x, weight = torch.randn(rows, width, dtype=torch.bfloat16), torch.randn(width, dtype=torch.bfloat16)
     shift, scale = (0.01 * torch.randn(_TABLE_ROWS, width) for _ in range(2))
     if kind == "gate":
@@ -56,10 +64,12 @@ def segments(kind: str, rows: int, width: int, count: int = 4, train: bool = Fal
     model, least_bytes = Modulate(rows, count), x.nbytes * (5 if train else 2)
     if kind == "modulate":
         return Workload(model, (x, shift, scale), least_bytes, 0, in_place=True)
-    narrow = kind == "gathered" and not train  # eager sums a gathered table's gradient in the table's dtype
+    narrow = kind in ("gathered", "indexed") and not train  # eager sums their gradients in the tables' dtype
     tables = [table.to(x.dtype) if narrow else table for table in (shift, scale)]
     args = tuple(tensor.requires_grad_(train) for tensor in (x, *tables, weight))
     if kind == "norm":
         return Workload(model, args, least_bytes, 0)
+    if kind == "joined":
+        return Workload(Joined(rows, count), args[:3], least_bytes, 0)
     index = torch.cat([torch.full((b - a,), row) for a, b, row in model.spans])
-    return Workload(Gathered(), (*args, index), least_bytes, 0)
+    return Workload(Gathered(), (*args[:3], index, *args[3:] * (kind == "gathered")), least_bytes, 0)

@@ -12,7 +12,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
-from fusepass._torch.fake_tensor import storage_key
+from fusepass._torch.fake_tensor import is_real, storage_key
 
 _CACHE_KEY_SETTING = "unsafe_marked_cacheable_functions"  # a dict in inductor's config that its caches' keys include
 
@@ -145,6 +145,13 @@ def keeping_what_our_ops_save() -> Iterator[None]:
     budget = {} if config.activation_memory_budget else {"activation_memory_budget": 1e-9}  # 0 ignores `MUST_SAVE`
     with mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", collect_others), config.patch(budget):
         yield
+
+
+def fma(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
+    """a · b + c with one rounding, also in a traced graph, where `addcmul` would be taken apart."""
+    from torch._inductor import inductor_prims
+
+    return torch.addcmul(c, a, b) if is_real(a) else inductor_prims.fma(*torch.broadcast_tensors(a, b, c))
 
 
 def pin_strides(tensor: torch.Tensor) -> torch.Tensor:

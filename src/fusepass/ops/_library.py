@@ -60,9 +60,7 @@ def define_op(
         if plain is not target:
             target.copy_(plain)
 
-    def with_autograd(tensors: list[Tensor], *args: Any) -> Any:
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return anchored(function.apply(args, *tensors), tensors)
+    def below_autograd(tensors: list[Tensor], *args: Any) -> Any:
         with dispatcher.below_autograd():
             return op(tensors, *args)
 
@@ -90,8 +88,7 @@ def define_op(
     if writes:
         _LIBRARY.impl(name, run_on_a_negated_target, "Negative")
     if forward and backward:
-        function = _autograd_function(f"fusepass_{name}", forward, backward)
-        _LIBRARY.impl(name, with_autograd, "Autograd")
+        _LIBRARY.impl(name, _with_autograd(name, below_autograd, forward, backward), "Autograd")
     torch.library.register_fake(f"fusepass::{name}", fake_and_build, lib=_LIBRARY)
     op = getattr(torch.ops.fusepass, name).default
     op.directly = directly
@@ -121,15 +118,27 @@ def _otherwise_aligned(length: int) -> int:
     return length if length < _TILE else length + (-length % _TILE or 1)
 
 
-def define_composite(schema: str, function: Callable[..., Any]) -> Any:
-    """Registers an op that only calls other ops. Unlike Dynamo, AOTAutograd traces through it."""
+def define_composite(
+    schema: str,
+    run: Callable[..., Any],
+    forward: Callable[..., Any] | None = None,
+    backward: Callable[..., Sequence[Tensor | None]] | None = None,
+) -> Any:
+    """Registers an op that only calls other ops. Unlike Dynamo, AOTAutograd traces through it.
+
+    Without `forward` and `backward`, which are as for `define_op`, it has the gradients of those ops.
+    """
     name = _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+    _LIBRARY.impl(
+        name, _with_autograd(name, run, forward, backward) if forward and backward else run, "CompositeImplicitAutograd"
+    )
     return getattr(torch.ops.fusepass, name).default
 
 
-def _autograd_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
-    """The `autograd.Function` for `define_op`'s `forward` and `backward`. It takes the settings, then the operands."""
+def _with_autograd(
+    name: str, run: Callable[..., Any], forward: Callable[..., Any], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`run`, or where a gradient is needed an `autograd.Function` of `define_op`'s `forward` and `backward`."""
 
     def run_forward(ctx: Any, settings: tuple[Any, ...], *operands: Tensor) -> Any:
         ctx.settings, ctx.needs = settings, ctx.needs_input_grad[1:]
@@ -140,7 +149,14 @@ def _autograd_function(name: str, forward: Callable[..., Any], backward: Callabl
         return None, *(gradient if needed else None for gradient, needed in gradients)
 
     methods = {"forward": staticmethod(run_forward), "backward": staticmethod(first_order(run_backward))}
-    return type(name, (torch.autograd.Function,), methods)
+    function: Any = type(f"fusepass_{name}", (torch.autograd.Function,), methods)
+
+    def call(tensors: list[Tensor], *args: Any) -> Any:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return anchored(function.apply(args, *tensors), tensors)
+        return run(tensors, *args)
+
+    return call
 
 
 def viewed_inputs(tensors: Sequence[Tensor]) -> list[Tensor]:

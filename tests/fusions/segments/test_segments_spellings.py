@@ -261,10 +261,6 @@ def test_autocast():
     assert check_bits(model, *args(FP32), mode=partial(torch.autocast, DEVICE, BF16)).fused
 
 
-def test_small_sites_fuse_without_force():
-    assert check_bits(modulate_, *args(), compiler=partial(rewritten, force=False)).fused
-
-
 def test_an_infinite_gradient_behind_a_biased_norm_stays_infinite():
     def model(x, shift, scale, weight, bias):
         y = F.layer_norm(x, (H,), weight, bias)

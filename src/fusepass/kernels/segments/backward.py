@@ -20,6 +20,7 @@ from fusepass.kernels.segments import tiles
 from fusepass.kernels.segments.config import backward_config, chooser, strided, tables, vector
 from fusepass.kernels.segments.spec import Segment, Spec, table_rows
 
+_SPARE_BYTES = 32 << 20  # for the parts of a small call, which needs short stretches to fill the GPU
 LONGEST_STRETCH = tl.constexpr(1024)
 PARTS_AT_ONCE, COLUMNS_AT_ONCE = tl.constexpr(64), tl.constexpr(64)
 
@@ -184,12 +185,14 @@ def backward(
     config = backward_config(operands.x, spec)
     programs = max(plan.processors, 2) * (8 // config.warps or 1) * (1 if spec.norm else 2)  # measured on an H100
     wanted = max(1, programs // (batch * config.blocks))
-    shortest = max(config.rows, 4 * (count + 1))  # so that the parts take little more memory than x
+    cell_width = spec.sums * width
+    roomy = triton.cdiv(4 * batch * length * (count + 1) * cell_width, _SPARE_BYTES)
+    shortest = max(config.rows, min(roomy, 4 * (count + 1)))  # so that large parts take little more memory than x
     stretch = min(max(triton.cdiv(length, wanted), shortest), LONGEST_STRETCH.value)
     stretches = triton.cdiv(length, stretch)
 
     dx = plan.empty(dy.shape, dx_dtype, dense_strides(dy.shape, spec.order)) if dx_dtype else None
-    cells, cell_width = batch * stretches * (count + 1), spec.sums * width
+    cells = batch * stretches * (count + 1)
     parts, written = plan.vectors((cells * cell_width, torch.float32), (cells, torch.int8)) if summing else (None, None)
     tensors = strided(dx), parts, written, strided(dy), strided(operands.x), tables(plan, operands.scales, width)
     norm = vector(operands.weight), vector(operands.bias)

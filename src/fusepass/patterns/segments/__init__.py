@@ -16,17 +16,18 @@ from fusepass.patterns.segments.replacement import Delivery, fusion
 def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
     """The matches to try. Each later one takes in less, so that less can stand in its way."""
     for candidate in candidates_at(anchor, context):
-        yield partial(_match, candidate, Reach.NORM, Delivery.CHEAPEST)
-        yield partial(_match, candidate, Reach.CASTS, Delivery.CHEAPEST)
+        match = partial(_match, candidate, context)
+        yield partial(match, Reach.NORM, Delivery.CHEAPEST)
+        yield partial(match, Reach.CASTS, Delivery.CHEAPEST)
         if candidate.updates:
-            yield partial(_match, candidate, Reach.CASTS, Delivery.IN_PLACE)
-            yield partial(_match, candidate, Reach.NEAREST, Delivery.IN_PLACE)
-            yield partial(_match, candidate, Reach.CASTS, Delivery.COPIED)
-        yield partial(_match, candidate, Reach.NEAREST, Delivery.COPIED if candidate.updates else Delivery.CHEAPEST)
+            yield partial(match, Reach.CASTS, Delivery.IN_PLACE)
+            yield partial(match, Reach.NEAREST, Delivery.IN_PLACE)
+            yield partial(match, Reach.CASTS, Delivery.COPIED)
+        yield partial(match, Reach.NEAREST, Delivery.COPIED if candidate.updates else Delivery.CHEAPEST)
 
 
-def _match(candidate: Candidate, reach: Reach, delivery: Delivery) -> Fusion:
-    return fusion(candidate, Reader(candidate, reach).read(), reach, delivery)
+def _match(candidate: Candidate, context: Context, reach: Reach, delivery: Delivery) -> Fusion:
+    return fusion(candidate, Reader(candidate, reach).read(), reach, delivery, context)
 
 
 PATTERN = Pattern(

@@ -1,6 +1,8 @@
 """Builds the fusion: the op's spec and operands, and whether it makes a new tensor or writes in place."""
 
 import enum
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import torch
 
 from fusepass.graph.match.equivalence import same
-from fusepass.graph.match.fusion import Fusion, Operand, example
+from fusepass.graph.match.fusion import Context, Fusion, Operand, example
 from fusepass.graph.match.indices import Axis, extent, indices
 from fusepass.graph.match.layout import memory_order
 from fusepass.graph.match.norm import Norm
@@ -17,9 +19,11 @@ from fusepass.graph.refusal import found, require
 from fusepass.graph.trace.ir import Size
 from fusepass.kernels.segments.spec import ROUNDINGS, Operands, Spec
 from fusepass.ops import _segments as ops
+from fusepass.ops import _segments_inline as inline
 from fusepass.patterns.segments.match.arithmetic import Formula, Reach, Rows, read_sources
 from fusepass.patterns.segments.match.segments import Candidate
 from fusepass.patterns.segments.match.tables import Vectors, in_one_table, lookup, separately
+from fusepass.patterns.segments.profitability import is_better_inline, threshold
 
 _MOST_TABLE_ROWS = 256  # more are positions or tokens. The backward keeps a slot for each
 _BLANKS = frozenset({"empty", "empty_like", "new_empty", "empty_strided", "zeros", "zeros_like", "new_zeros"})
@@ -33,16 +37,18 @@ class Delivery(enum.Enum):
     COPIED = enum.auto()  # by `copy_`, which inductor drops unless the tensor is a view or an input
 
 
-def fusion(candidate: Candidate, formula: Formula, reach: Reach, delivery: Delivery) -> Fusion:
+def fusion(candidate: Candidate, formula: Formula, reach: Reach, delivery: Delivery, context: Context) -> Fusion:
     """The call of our op that replaces a formula."""
     root, updated, training = formula.root, formula.updated, formula.root.value.requires_grad
     sources, in_place = read_sources(formula, reach), delivery != Delivery.CHEAPEST
-    if candidate.updates:
-        saves_a_pass = any(sources[name].skipped for name in updated) or _initial_content(candidate, formula)
-        in_place |= root.value.storage.external or not (training or saves_a_pass)
+    in_place |= bool(candidate.updates) and root.value.storage.external
+    vectors, table_rows = _tables(formula, reach)
+    may_inline = not (context.force or sources["x"].norm or in_place) and _has_constant_tiling(formula, table_rows)
+    inlined = may_inline and is_better_inline(formula)
+    if candidate.updates and not (training or inlined):
+        in_place |= not (any(sources[name].skipped for name in updated) or _initial_content(candidate, formula))
     if in_place:
         sources |= {name: Rows(formula.sides[name].term) for name in updated}
-    vectors, table_rows = _tables(formula, reach)
     rounds_twice = formula.addend or formula.shift or candidate.updates or candidate.dim or vectors[0].steps
     require(rounds_twice, "no shift or residual follows the product, so inductor rounds it as eager does")
     (axes, inner), norm = _result_axes(candidate, formula, vectors), sources["x"].norm
@@ -56,7 +62,7 @@ def fusion(candidate: Candidate, formula: Formula, reach: Reach, delivery: Deliv
     return Fusion(
         root=root,
         axes=axes,
-        function=partial(_call, spec=spec, updated=updated, into=into),
+        function=partial(_call, call=inline.call if inlined else ops.call, spec=spec, updated=updated, into=into),
         operands={
             "tensors": list(_operands(formula, read, vectors, axes, inner)),
             "target": Operand(root.labelled(candidate.before, root.axes), axes, written=True) if in_place else None,
@@ -66,7 +72,8 @@ def fusion(candidate: Candidate, formula: Formula, reach: Reach, delivery: Deliv
         replaces=[*formula.ops, *candidate.writes, *(op for source in sources.values() for op in source.skipped)],
         deduced=[*formula.also_read, *(t for one in vectors for t in one.also_read), *(norm.also_read if norm else ())],
         writes=candidate.writes,
-        detail=_detail(formula, norm, "in place" if into else "copied back" if in_place else ""),
+        detail=_detail(formula, norm, "in place" if into else "copied back" if in_place else "inline" * inlined),
+        **(threshold(formula) if norm else {}),
     )
 
 
@@ -119,18 +126,18 @@ def _detail(formula: Formula, norm: Norm | None, delivery: str) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _call(arguments: dict[str, Any], spec: Spec, updated: tuple[str, ...], into: bool) -> Any:
+def _call(arguments: dict[str, Any], call: Callable[..., Any], spec: Spec, updated: tuple[str, ...], into: bool) -> Any:
     """Calls the op: for a new tensor, `into` the target, or for a new tensor that is copied to the target."""
     operands, target, bounds = Operands(*arguments["tensors"]), arguments["target"], arguments["bounds"]
     full = target if operands.x is None else operands.x
     if operands.addend is not None and not same(example(operands.addend).shape, example(full).shape):
         operands = operands._replace(addend=operands.addend.expand_as(full))
     if target is None:
-        return ops.call(operands, spec, bounds)
+        return call(operands, spec, bounds)
     if into:
         return ops.call_into(operands, target, spec, bounds)
     operands = operands._replace(**dict.fromkeys(updated, target))
-    return target.copy_(ops.call(operands, spec, bounds))
+    return target.copy_(call(operands, spec, bounds))
 
 
 def _tables(formula: Formula, reach: Reach) -> tuple[list[Vectors], Sequence[Size]]:
@@ -181,7 +188,7 @@ def _result_axes(candidate: Candidate, formula: Formula, vectors: list[Vectors])
 def _gap_settings(candidate: Candidate, formula: Formula) -> dict[str, Any]:
     """The spec's fields about rows that no segment covers. Only the last resort puts a guard on the bounds."""
     tiled, sizes = {"gaps": "addend" if formula.addend else "zeros"}, formula.root.sizes
-    if _tiles(formula, same, lambda start, stop: all(isinstance(n, int) for n in (start, stop)) and start <= stop):
+    if _has_constant_tiling(formula):
         return tiled
     if not candidate.updates:
         return {"joined": True}
@@ -192,6 +199,12 @@ def _gap_settings(candidate: Candidate, formula: Formula) -> dict[str, Any]:
     covers = _tiles(formula, sizes.equal, lambda start, stop: sizes.at_most(start - stop, 0))
     require(covers, "the segments leave a part of the output as it was, and the op cannot write it in place")
     return tiled
+
+
+def _has_constant_tiling(formula: Formula, table_rows: Sequence[Size] = ()) -> bool:
+    """Whether any bounds, and these table rows, are plain numbers, and the segments tile the rows."""
+    numbers = itertools.chain(table_rows, *formula.bounds)
+    return all(isinstance(number, int) for number in numbers) and _tiles(formula, same, operator.le)
 
 
 def _tiles(formula: Formula, equal: Callable[[Size, Size], bool], ordered: Callable[[Size, Size], bool]) -> bool:

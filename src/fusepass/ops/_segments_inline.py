@@ -1,0 +1,139 @@
+"""A segments call as plain ops with eager's roundings, which inductor fuses into their neighbours.
+
+It has the arguments of the kernels' op, but no norm, and any bounds tile the rows. Inductor computes in fp32 across
+casts, and Triton makes one fma of a product and a sum. So a value is rounded through its bits, and passes a select on
+its way to a sum.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusepass._torch import compiler
+from fusepass.kernels.codec import decode, encode
+from fusepass.kernels.segments.spec import ROUNDINGS, Operands, Spec, table_rows
+from fusepass.ops._library import define_composite
+
+_DTYPES = {step: dtype for dtype, step in ROUNDINGS.items()}
+
+
+def call(operands: Operands, spec: Spec, bounds: Sequence[Any]) -> Any:
+    return _INLINE(operands.flat(), encode(spec), list(bounds))
+
+
+def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """The value at this precision, in fp32. Inductor would drop two views in a row, and LLVM drops the inversions."""
+    if dtype == torch.float32:
+        return value
+    return value.to(dtype).view(torch.int16).bitwise_not().bitwise_not().view(dtype).float()
+
+
+def _apart(value: Tensor) -> Tensor:
+    """The same value, which no compiler takes for a product."""
+    return torch.where(value != value, math.nan, value)
+
+
+def _after(value: Tensor, steps: str) -> Tensor:
+    """The value after a string of the spec's steps. It is first rounded to its dtype, which its producer may not do."""
+    value = _rounded(value, value.dtype)
+    for step in steps:
+        value = _apart(value) + 1 if step == "1" else _rounded(value, _DTYPES[step])
+    return value
+
+
+class _Chooser:
+    """Spreads tables of [B, T, H] over x's rows, and sums a gradient back into them."""
+
+    def __init__(self, operands: Operands, spec: Spec, bounds: Sequence[Any]) -> None:
+        self._count, self._index = table_rows(operands), operands.index
+        if self._index is None:
+            rows = torch.arange(operands.x.shape[-2], device=operands.x.device)[:, None]
+            self._segments = [((a <= rows) & (rows < b), row) for a, b, row in zip(*[iter(bounds)] * 3, strict=True)]
+        else:
+            index = self._index.long().expand(operands.x.shape[:-1])
+            self._index = index if spec.choice == "wrapping" else torch.where(index < 0, self._count, index)
+
+    def spread(self, tables: Sequence[Tensor]) -> Tensor:
+        if self._gathers(tables):
+            return tables[0][self._indices(tables[0])]
+        choices = self._choices(tables)
+        result = self._vector(tables, choices[0][1])
+        for chosen, row in choices[1:]:
+            result = torch.where(chosen, self._vector(tables, row), result)
+        return result
+
+    def gradients(self, tables: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
+        totals = [gradient.new_zeros((*table.shape[:-1], gradient.shape[-1])) for table in tables]
+        if self._gathers(tables):
+            totals[0] = totals[0].index_put(self._indices(tables[0]), gradient, accumulate=True)
+        else:
+            for chosen, row in self._choices(tables):
+                vector = self._vector(totals, row)
+                vector += torch.where(chosen, gradient, 0).sum_to_size(vector.shape)
+        return [total.sum_to_size(table.shape) for total, table in zip(totals, tables, strict=True)]
+
+    def _gathers(self, tables: Sequence[Tensor]) -> bool:
+        return self._index is not None and len(tables) == 1 and tables[0].shape[-2] == self._count
+
+    def _indices(self, table: Tensor) -> tuple[Tensor, ...]:
+        batch = [torch.arange(table.shape[0], device=table.device)[:, None]] if table.ndim == 3 else []
+        return *batch, self._index
+
+    def _choices(self, tables: Sequence[Tensor]) -> list[tuple[Tensor, int]]:
+        """Sets of rows as masks, each with its table row."""
+        if self._index is None:
+            return self._segments
+        if len(tables) == 1:
+            return [(torch.ones_like(self._index[..., None], dtype=torch.bool), 0)]
+        return [(self._index[..., None] == row, row) for row in range(len(tables))]
+
+    @staticmethod
+    def _vector(tables: Sequence[Tensor], row: int) -> Tensor:
+        if len(tables) > 1:
+            return tables[row]
+        return tables[0] if tables[0].shape[-2] == 1 else tables[0].narrow(-2, row, 1)
+
+
+def _run(tensors: list[Tensor], encoded: str, bounds: list[Any]) -> Tensor:
+    spec = decode(Spec, encoded)
+    operands = spec.operands(tensors)
+    chooser = _Chooser(operands, spec, bounds)
+    x, scale = _after(operands.x, spec.x_steps), _after(chooser.spread(operands.scales), spec.scale_steps)
+    sums = [(_after(operands.addend, spec.addend_steps), spec.sum_steps)] if spec.addend else []
+    sums += [(_after(chooser.spread(operands.shifts), spec.shift_steps), spec.last_steps)] if spec.shifts else []
+    if spec.fused:
+        (other, steps), *sums = sums
+        result = _after(compiler.fma(x, scale, other), steps)
+    else:
+        result = _after(x * scale, spec.product_steps)
+    for other, steps in sums:
+        result = _after(_apart(result) + _apart(other), steps)
+    return _apart(_rounded(result, spec.dtype)).to(spec.dtype)
+
+
+def _forward(ctx: Any, tensors: list[Tensor], encoded: str, bounds: list[Any]) -> Tensor:
+    """Saves the scale and the index, and x if the scale needs a gradient."""
+    spec = decode(Spec, encoded)
+    operands = spec.operands(tensors)
+    ctx.shift_shapes = [shift.shape for shift in operands.shifts]
+    x = operands.x if any(spec.operands(ctx.needs).scales) else None
+    ctx.save_for_backward(x, operands.index, *operands.scales)
+    return _run(tensors, encoded, bounds)
+
+
+def _backward(ctx: Any, dy: Tensor) -> list[Tensor | None]:
+    spec, (x, index, *scales), wide = decode(Spec, ctx.settings[0]), ctx.saved_tensors, dy.float()
+    shifts = [dy.new_empty(shape) for shape in ctx.shift_shapes]
+    chooser = _Chooser(Operands(dy, None, scales, shifts, index=index), spec, ctx.settings[1])
+    dx = wide * _after(chooser.spread(scales), spec.scale_steps)
+    dscales = [None] * len(scales) if x is None else chooser.gradients(scales, wide * x)
+    dshifts = chooser.gradients(shifts, wide) if shifts else []
+    return [dx, *[dy] * spec.addend, *dscales, *dshifts, *[None] * (index is not None)]
+
+
+_INLINE = define_composite(
+    "segments_inline(Tensor[] operands, str spec, SymInt[] bounds) -> Tensor", _run, _forward, _backward
+)
