@@ -1,7 +1,7 @@
 """Times fusepass against inductor from tiny shapes to large, and writes bench/sweep.json and the docs' tables.
 
 Other processes compile and check the cases. This one loads them from torch's caches, and times them once those have
-ended. Its exit status is 1 if a case could not be timed, or is slower than inductor and no segments case.
+ended. Its exit status is 1 if a case could not be timed, or is slower than inductor.
 """
 
 import argparse
@@ -166,13 +166,13 @@ def main() -> int:
     jobs = {name: ours if name in kept and not args.inductor else ours | {"inductor"} for name in names}
     with torch.cuda.stream(torch.cuda.Stream()):  # a graph cannot be captured on the default one
         timed = run(jobs, kept)
-        doubtful = [name for name, row in timed.items() if sweep_table.fails(name, row)]
+        doubtful = [name for name, row in timed.items() if sweep_table.fails(row)]
         timed |= {name: measure_afresh(name, ours | {"inductor"}) | {"second_look": True} for name in doubtful}
     rows = kept | timed
     results = {**setup, "cases": {name: rows[name] for name in FITTED + HELD_OUT if name in rows}}
     table.publish(args.out, sweep_table.as_json(results))
     failures = [f"not timed: {name}" for name in names if name not in timed]
-    failures += [f"slower: {sweep_table.describe(n, row)}" for n, row in timed.items() if sweep_table.fails(n, row)]
+    failures += [f"slower: {sweep_table.describe(n, row)}" for n, row in timed.items() if sweep_table.fails(row)]
     print("\n".join(failures) or "No case is slower than inductor.", file=sys.stderr if failures else sys.stdout)
     return 1 if failures else 0
 

@@ -23,9 +23,8 @@ def is_slower(row: dict[str, Any], mode: str) -> bool:
     return ratio(row, mode) > ALLOWED + noise(row, mode)
 
 
-def fails(name: str, row: dict[str, Any]) -> bool:
-    """Whether the case fails the sweep. Segment sites fuse at any cost, since only then do they have eager's bits."""
-    return not name.startswith("segments/") and any(is_slower(row, mode) for mode in MODES)
+def fails(row: dict[str, Any]) -> bool:
+    return any(is_slower(row, mode) for mode in MODES)
 
 
 def describe(name: str, row: dict[str, Any]) -> str:
@@ -43,7 +42,7 @@ def _summary(label: str, rows: list[dict[str, Any]]) -> str:
         worst = max(rows, key=lambda row: ratio(row, mode))
         mean = f"{geometric_mean(ratio(row, mode) for row in fused):.2f}" if fused else ""
         cells += mean, f"{ratio(worst, mode):.2f} ± {noise(worst, mode):.2f}"
-    return line(label, len(rows), len(fused), *cells, sum(any(is_slower(row, m) for m in MODES) for row in rows))
+    return line(label, len(rows), len(fused), *cells, sum(map(fails, rows)))
 
 
 def render(cases: dict[str, Any]) -> list[str]:
@@ -55,16 +54,6 @@ def render(cases: dict[str, Any]) -> list[str]:
         groups.setdefault(f"{name.partition('/')[0]}, {kind}", []).append(row)
     order = sorted(groups, key=lambda label: ("held out" in label, label))
     return [line("", *head), line("---", *["--:"] * len(head)), *(_summary(label, groups[label]) for label in order)]
-
-
-def render_slower(cases: dict[str, Any]) -> list[str]:
-    """The lines of the table of slower cases."""
-    lines = [line("case", "calls, µs", "graph, µs"), line("---", "--:", "--:")]
-    for name, row in cases.items():
-        if any(is_slower(row, mode) for mode in MODES):
-            pairs = (f"{row[mode]['inductor']['us']:.0f} → {row[mode]['fusepass']['us']:.0f}" for mode in MODES)
-            lines.append(line(f"`{name}`", *pairs))
-    return lines
 
 
 def render_host(ops: dict[str, Any]) -> list[str]:

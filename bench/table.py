@@ -132,7 +132,6 @@ def _sweep_and_host() -> dict[str, str]:
     sweep, host = (json.loads(path.read_text()) for path in (SWEEP, HOST))
     tables = {
         "sweep": [_setup(sweep), "", *sweep_table.render(sweep["cases"])],
-        "slower": sweep_table.render_slower(sweep["cases"]),
         "host": [
             f"{_setup(host)} There `x + x` takes {host['torch_add']:.0f} µs.",
             "",

@@ -91,7 +91,7 @@ def test_the_pages_and_the_chart_hold_the_results_files():
     for path, text in table.pages().items():
         assert "<!-- end of" in text and path.read_text(encoding="utf-8") == text, "run python bench/table.py"
     shown = {name for page in PAGES for name in re.findall(r"<!-- end of (\w+) -->", page.read_text(encoding="utf-8"))}
-    assert shown >= {"results", "lengths", "models", "sweep", "slower", "host"}
+    assert shown >= {"results", "lengths", "models", "sweep", "host"}
     assert chart.fingerprint(json.loads(table.MODELS.read_text())) in table.CHART.read_text(encoding="utf-8")
 
 

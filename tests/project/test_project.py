@@ -52,7 +52,7 @@ def test_every_shape_of_the_sweep_can_be_built():
 def test_the_sweep_allows_a_twentieth_beyond_the_noise(us, noise, fails):
     level = {"inductor": {"us": 100, "noise": noise}, "fusepass": {"us": 100, "noise": noise}}
     row = {"calls": level, "graph": level | {"fusepass": {"us": us, "noise": noise}}}
-    assert sweep_table.fails("conv1d/", row) == fails and not sweep_table.fails("segments/", row)
+    assert sweep_table.fails(row) == fails
 
 
 @pytest.mark.parametrize(("us", "status", "words"), [(100, 0, "No case"), (120, 1, "slower: "), (None, 1, "not timed")])
