@@ -111,7 +111,7 @@ def _run(tensors: list[Tensor], encoded: str, bounds: list[Any]) -> Tensor:
         result = _after(x * scale, spec.product_steps)
     for other, steps in sums:
         result = _after(_apart(result) + _apart(other), steps)
-    return _apart(_rounded(result, spec.dtype)).to(spec.dtype)
+    return spec.new_rows(x, x.shape[-2], spec.dtype).copy_(_apart(_rounded(result, spec.dtype)))
 
 
 def _forward(ctx: Any, tensors: list[Tensor], encoded: str, bounds: list[Any]) -> Tensor:

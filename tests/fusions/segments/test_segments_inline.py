@@ -85,6 +85,15 @@ def test_an_index_outside_the_table_fails(row):
 
 
 @pytest.mark.slow
+def test_a_transposed_operand_leaves_the_order_to_the_model():
+    def model(x, u, shift, gate):
+        return torch.cat([torch.addcmul(x[a:b], u[a:b], gate[row].to(x.dtype)) for a, b, row in SPANS])
+
+    x, *others = args()
+    assert is_inline(check_bits(model, x.T.contiguous().T, *others, compiler=as_it_is))
+
+
+@pytest.mark.slow
 def test_gaps_and_an_argument_keep_the_kernel():
     with_gaps = on_a_copy(partial(modulate_, spans=SPANS[::2]))
     assert forms(check_bits(with_gaps, *args(), compiler=as_it_is)) == ["modulate, 2 segments, bit-exact"]

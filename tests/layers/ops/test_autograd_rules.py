@@ -197,9 +197,10 @@ def test_every_op_belongs_to_a_case():
 
 @pytest.mark.parametrize("op", HELPERS)
 def test_opcheck_passes_for_the_helpers(op):
-    x = randn(2, 3, requires_grad=True)
+    x = randn(1, 2, 3, 4, requires_grad=True)
+    arguments = (x, x, x, 0.0, False, 0.5, False) if op == "sdpa" else ([x],)
     with torch.enable_grad():
-        outcome = torch.library.opcheck(getattr(torch.ops.fusepass, op).default, (x if "sdpa" in op else [x],))
+        outcome = torch.library.opcheck(getattr(torch.ops.fusepass, op).default, arguments)
     assert set(outcome.values()) == {"SUCCESS"}
 
 
@@ -217,9 +218,11 @@ def test_opcheck_passes_for_every_op(name, zeroed_buffers):
         made["conv1d_into"] = operands, randn(1, 2, outputs), form, left
     if name == "attention":  # only the pattern asks for a summary
         made["attention_mask_summary"] = made["attention_saved_summary"] = [randn(2, 40, 70) > 0], False, False
+    if name == "segments":  # only the pattern writes a site inline
+        made["segments_inline"] = made[name]
     assert set(made) == ops_of(name)
     for op, given in made.items():
-        learns = op == name
+        learns = op in (name, "segments_inline")
         given = tree_map_only(torch.Tensor, partial(detached, learns=learns), given)
         with torch.set_grad_enabled(learns):
             outcome = torch.library.opcheck(getattr(torch.ops.fusepass, op).default, given)
