@@ -271,6 +271,15 @@ def test_a_float32_stream_under_autocast():
 
 
 @slow
+def test_a_scale_in_float32_before_autocasts_cast():
+    def make(m, z, mask):
+        return attend(heads(m.q(z * 0.5)), heads(z @ m.k.weight.T + m.k.bias) / 2.5, heads(m.v(z)), mask)
+
+    mode = partial(torch.autocast, DEVICE, BF16)
+    assert layers_of(check(Layers(with_operands(make)), *inputs(), mode=mode, floor=FLOOR[BF16])) == WITHOUT_BIAS
+
+
+@slow
 def test_an_update_in_place():
     report = check(Layers(lambda m, x, mask: x.add_(update(m, m.norm(x), mask))), *inputs())
     assert layers_of(report) == WHOLE

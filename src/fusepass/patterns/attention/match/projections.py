@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from fusepass.graph.match.indices import Axis, extent, indices, is_whole
 from fusepass.graph.match.norm import Norm, read_norm
 from fusepass.graph.match.queries import CONTRACTIONS, Linear, linear
@@ -107,11 +109,12 @@ def _follows_a_narrow_product(term: Term) -> bool:
 def _projection(name: str, term: Term, runs: list[Axis], channels: Axis) -> Projection | None:
     """Reads an operand as a layer of a norm. A number may scale Q or K, and their input if the layer has no bias."""
     scales = name in ("Q", "K")
-    result, factor, deduced = before_scale(term, in_place=True) if scales else (term, 1.0, [])
+    result, factor, deduced = before_scale(term, recomputed=True) if scales else (term, 1.0, [])
     sequences = indices(digit for axis in runs for digit in axis)
     if not (layer := linear(result, sequences)) or not is_narrow(layer.summed, term):
         return None
-    normed, inner, more = before_scale(layer.input) if scales and not layer.bias else (layer.input, 1.0, [])
+    commutes = scales and not layer.bias and layer.dtype != torch.float16  # whose range the scale may be there for
+    normed, inner, more = before_scale(layer.input, recomputed=True) if commutes else (layer.input, 1.0, [])
     if not (norm := read_norm(normed, layer.summed)) or not all(map(is_whole, norm.input.axes)):
         return None
     features = (*(index for index in layer.features if index not in indices(channels)), *indices(channels))

@@ -185,29 +185,29 @@ def without_own_scales(scores: Scores) -> Scores:
     return replace(scores, query=query, key=key, scale=scale, deduced=deduced)
 
 
-def before_scale(term: Term, in_place: bool = False) -> tuple[Term, float, list[Term]]:
+def before_scale(term: Term, recomputed: bool = False) -> tuple[Term, float, list[Term]]:
     """The term before constants multiplied it, their product, and those of them that are tensors.
 
-    A product `in_place` can be undone only by a match that computes the tensor again.
+    A product in place, or in another dtype, is undone only if the term is `recomputed` by the match, and not read.
     """
     factor, deduced = 1.0, []
-    while peeled := _peeled(term, in_place):
+    while peeled := _peeled(term, recomputed):
         term, factor = peeled.source, factor * peeled.factor
         deduced += [peeled.folded] * isinstance(peeled.folded, Term)
     return term, factor, deduced
 
 
-def _peeled(term: Term, in_place: bool) -> _Reading | None:
+def _peeled(term: Term, recomputed: bool) -> _Reading | None:
     """The term before a moderate constant multiplied it."""
     *moves, core = term.history()
     op = core.op
     bound = op.bind("self", "other") if op.name in ("mul", "div") else None
-    if bound is None or (op in core.value.storage.writes and not in_place):
+    if bound is None or (op in core.value.storage.writes and not recomputed):
         return None
     pair = [core.operand(arg) if isinstance(arg, Value) else arg for arg in bound]
     for source, by in (pair, pair[::-1])[: 1 + (op.name == "mul")]:
         number = None if _varies(by, core) else constant(by, term.sizes)
         moderate = isinstance(source, Term) and number and 2**-20 < abs(number) < 2**20 and source.axes == core.axes
-        if number and moderate and all(step.value.dtype == source.value.dtype for step in (*moves, core)):
+        if number and moderate and (recomputed or all(t.value.dtype == source.value.dtype for t in (*moves, core))):
             return _Reading(source, number if op.name == "mul" else 1 / number, folded=by)
     return None
