@@ -21,6 +21,8 @@ from helpers.support import (
     through_inductor,
 )
 from torch import einsum, nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.utils import run_and_get_code
 
 import fusepass
@@ -252,7 +254,21 @@ def test_spellings(body, form):
 
 
 @slow
-@pytest.mark.parametrize("name", ["ending", "openfold", "sdpa", "msa row", "packed", "rms norm", "dropout mask"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ending",
+        "openfold",
+        "sdpa",
+        "msa row",
+        "packed",
+        "rms norm",
+        "dropout mask",
+        "a gate of other tokens",
+        "the norm is the residual",
+        "no residual",
+    ],
+)
 def test_gradients(name):
     body, form = SPELLINGS[name]
     assert layers_of(check_training(Layers(body), *inputs(grad=True, batch=(1,)))) == form
@@ -379,16 +395,29 @@ def test_both_nodes_are_three_passes_each():
 
 @slow
 @pytest.mark.parametrize("body", [starting, ending, between_copies])
-def test_the_residuals_gradient_needs_no_sum_of_its_own(body):
-    """The op adds it to x's if it gets one tensor for both."""
+def test_the_gradients_of_x_need_no_sum_of_their_own(body):
     graphs = []
+
+    def keep(module, example_inputs):
+        graphs.append(module.graph)
+        return make_boxed_func(module.forward)
 
     def backend(module, example_inputs):
         fuse(module, Options(force=True, interpret=True))
-        graphs.append(module.graph)
-        return module.forward
+        return aot_autograd(fw_compiler=keep, bw_compiler=keep)(module, example_inputs)
 
-    torch.compile(Layers(body), backend=backend)(*inputs(batch=(1,)))
-    (call,) = graphs[0].find_nodes(op="call_function", target=torch.ops.fusepass.mlp.default)
-    x, *_, residual = call.args[0]
-    assert x is residual
+    with torch.enable_grad():
+        torch.compile(Layers(body), backend=backend)(*inputs(grad=True, batch=(1,))).sum().backward()
+    sums = graphs[1].find_nodes(op="call_function", target=torch.ops.aten.add.Tensor)
+    assert [node.meta["val"].shape for node in sums] == [(C,)] * 2  # the norm's weight and bias
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("body", "autocast"), [(starting, False), (ending, False), (ending, True)])
+def test_a_triangle_attention_at_its_real_width(body, autocast):
+    """Without `force`, and through inductor."""
+    dtype, compiler = FP32 if autocast else BF16, partial(torch.compile, backend="fusepass")
+    model, args = Layers(body, 128, dtype), inputs(131, 131, 128, dtype, grad=True, batch=(1,))
+    settings = {"compiler": compiler, "mode": partial(torch.autocast, DEVICE, BF16, autocast), "floor": FLOOR[BF16]}
+    assert layers_of(check_training(model, *args, **settings)) == WHOLE
+    assert layers_of(check(model, *args, **settings)) == WHOLE

@@ -38,9 +38,7 @@ class Projection:
 
     @property
     def tokens(self) -> list[Axis]:
-        """The leading axes of x."""
-        channels = set(indices(self.layer.summed))
-        return [axis for axis in self.norm.input.axes if not set(indices(axis)) <= channels]
+        return _leading_axes(self.norm, self.layer)
 
 
 @dataclass(frozen=True)
@@ -53,11 +51,16 @@ class Front:
     def first(self) -> Projection:
         return self.projections[0]
 
-    def token_axes(self, projection: Projection) -> list[Axis]:
-        """The axes of x with this projection's labels. The sequence comes last, so its tokens will be adjacent."""
-        sequence, tokens = set(indices(self.first.runs[-1])), self.first.tokens
+    def token_axes(self, norm: Norm, layer: Linear) -> list[Axis]:
+        """The axes of x, as a layer of the norm labels them. The sequence comes last, so its tokens are adjacent."""
+        sequence, tokens, own = set(indices(self.first.runs[-1])), self.first.tokens, _leading_axes(norm, layer)
         order = sorted(range(len(tokens)), key=lambda axis: not sequence.isdisjoint(indices(tokens[axis])))
-        return [projection.tokens[axis] for axis in order]
+        return [own[axis] for axis in order]
+
+
+def _leading_axes(norm: Norm, layer: Linear) -> list[Axis]:
+    """The axes of x but for its channels, and those of size 1."""
+    return [axis for axis in norm.input.axes if not set(indices(axis)) <= set(indices(layer.summed))]
 
 
 def read_fronts(attention: Attention, beside: Sequence[Linear] = ()) -> list[Front]:
@@ -144,7 +147,7 @@ def _needs_no_copy(front: Front) -> bool:
         order, run = indices(digit for axis in tokens for digit in axis), indices(axis)
         return order[order.index(run[0]) :][: len(run)] == run
 
-    return all(is_a_run(axis, front.token_axes(one)) for one in front.projections for axis in one.runs)
+    return all(is_a_run(axis, front.token_axes(one.norm, one.layer)) for one in front.projections for axis in one.runs)
 
 
 def _saves_a_pass(front: Front, beside: Sequence[Linear]) -> bool:
