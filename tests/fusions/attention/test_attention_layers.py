@@ -24,6 +24,7 @@ from torch import einsum, nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.utils import run_and_get_code
+from workloads.attention import GatedAttention
 
 import fusepass
 from fusepass.backend.driver import fuse
@@ -253,22 +254,11 @@ def test_spellings(body, form):
     assert layers_of(check(Layers(body), *inputs())) == form
 
 
+TRAINED = ["ending", "openfold", "sdpa", "msa row", "packed", "rms norm", "dropout mask", "no residual"]
+
+
 @slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        "ending",
-        "openfold",
-        "sdpa",
-        "msa row",
-        "packed",
-        "rms norm",
-        "dropout mask",
-        "a gate of other tokens",
-        "the norm is the residual",
-        "no residual",
-    ],
-)
+@pytest.mark.parametrize("name", [*TRAINED, "a gate of other tokens", "the norm is the residual"])
 def test_gradients(name):
     body, form = SPELLINGS[name]
     assert layers_of(check_training(Layers(body), *inputs(grad=True, batch=(1,)))) == form
@@ -413,11 +403,12 @@ def test_the_gradients_of_x_need_no_sum_of_their_own(body):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("body", "autocast"), [(starting, False), (ending, False), (ending, True)])
-def test_a_triangle_attention_at_its_real_width(body, autocast):
+@pytest.mark.parametrize(("columns", "autocast"), [(False, False), (True, False), (True, True)])
+def test_a_triangle_attention_of_real_size(columns, autocast):
     """Without `force`, and through inductor."""
     dtype, compiler = FP32 if autocast else BF16, partial(torch.compile, backend="fusepass")
-    model, args = Layers(body, 128, dtype), inputs(131, 131, 128, dtype, grad=True, batch=(1,))
+    model = shaken(GatedAttention(128, pair_bias=True, columns=columns)).to(DEVICE, dtype)
+    args = inputs(160, 160, 128, dtype, grad=True, batch=())
     settings = {"compiler": compiler, "mode": partial(torch.autocast, DEVICE, BF16, autocast), "floor": FLOOR[BF16]}
     assert layers_of(check_training(model, *args, **settings)) == WHOLE
     assert layers_of(check(model, *args, **settings)) == WHOLE
