@@ -33,7 +33,7 @@ class Layer(nn.Module):
         self.up, self.down = nn.Linear(WIDTH, hidden), nn.Linear(hidden, WIDTH)
 
     def forward(self, x):
-        return x + self.down(self.up(x).sin())
+        return x + self.down(self.up(x).abs())
 
 
 class Stack(nn.Module):

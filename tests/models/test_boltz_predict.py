@@ -100,4 +100,5 @@ def test_boltz_predict(predict, graphs, monkeypatch):
         ("PairformerNoSeqLayer", 2, 2),
         ("PairformerLayer", 2, 3),
         ("DiffusionTransformerLayer", 0, 1),
+        ("Transition", 0, 0),
     }

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusepass._torch.precision import check_precision
 from fusepass.kernels.mlp.spec import ACTIVATIONS, WIDEST
 from fusepass.ops import _checks, _mlp
+
+_WIDEST_FP32 = 128  # on an H100, 256 channels take 2.5 to 4 times as long as with cuBLAS
 
 
 def mlp(
@@ -34,7 +37,8 @@ def mlp(
 
     `activation` is "relu", "gelu", "gelu_tanh", "silu" or "sigmoid", so SwiGLU is "silu" with a `value_weight`.
     `norm` is "layer", "rms" or None. Weights are laid out as in `nn.Linear`: [H, C] for up and value, and [O, H] for
-    down. C and O are at most 256. `mask` broadcasts to [...] and gets no gradient; `residual` broadcasts to [..., O].
+    down. C and O are at most 256, or 128 for products in float32. `mask` broadcasts to [...] and gets no gradient, and
+    `residual` broadcasts to [..., O].
     The products are in x's dtype, or autocast's. For float32, `precision` is "highest" or "high", by default as
     torch is set. The result is contiguous, in that dtype promoted with the residual's.
     """
@@ -70,6 +74,9 @@ def mlp(
     operands = {"x": x, **{name: tensor for name, (tensor, _) in parameters.items()}}
     operands |= {"keep": None if mask is None else mask[..., None], "residual": residual}
     working, dtype = _checks.working_and_result_dtypes(x, residual)
+    if working == torch.float32 and max(c, o) > _WIDEST_FP32:
+        widths = f"x has {c} channels and down_weight {o} rows"
+        raise ValueError(f"{widths}, and in float32 mlp takes up to {_WIDEST_FP32}: use half precision or autocast")
     form = {"norm": norm or "none", "activation": activation}
     return _mlp.call(operands, eps=eps, working=working, precision=precision, dtype=dtype, **form)
 

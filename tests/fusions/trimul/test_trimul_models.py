@@ -141,7 +141,7 @@ def written_back(m, x, mask, step=256, end=None):
 @pytest.mark.parametrize("compiler", [rewritten, through_inductor])
 def test_a_product_written_over_its_operand(compiler):
     report = check(Block(written_back), *pair(), compiler=compiler)
-    assert forms(report) == ["outgoing, gate last"] and not report.declined
+    assert forms(report) == ["outgoing, gate last, residual"] and not report.declined
 
 
 @pytest.mark.parametrize(
@@ -212,5 +212,5 @@ def test_hugging_faces_esmfold2(training):
     config = model.EsmFold2Config(pairwise_hidden_size=16, pair_transition_intermediate_size=16, chunk_size=2)
     layer, (x, mask) = shaken(model.EsmFold2PairUpdateLayer(config)).to(DEVICE), pair(5, 16, (1,))
     report = (check_training if training else check)(layer, x.requires_grad_(training), mask)
-    assert forms(report) == ["outgoing, gate last, residual", "incoming, gate last, residual"]
+    assert forms(report, "trimul") == ["outgoing, gate last, residual", "incoming, gate last, residual"]
     assert not report.declined

@@ -168,7 +168,16 @@ def direct(function, args):
     return partial(function, *(huge(*tensor.shape) for tensor in args))
 
 
+def mlp_call(c=8, o=8):
+    return partial(ops.mlp, huge(2, c), up_weight=huge(4, c), down_weight=huge(o, 4))
+
+
 FUNCTIONS = {
+    "x has 257 channels, and mlp takes from 1 to 256": mlp_call(c=257),
+    "down_weight has 257 rows, and mlp takes from 1 to 256": mlp_call(o=257),
+    "x has 129 channels and down_weight 8 rows, and in float32 mlp takes up to 128: use half precision or autocast": (
+        mlp_call(c=129)
+    ),
     "x has 1025 channels, and trimul takes from 1 to 1024": trimul_call(c=1025),
     "left_weight has 1025 rows, and trimul takes from 1 to 1024": trimul_call(h=1025),
     "x has N = 32769, and trimul takes N up to 32768": trimul_call(n=32769),
