@@ -45,9 +45,11 @@ def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
 
 
 def _is_narrow_layer(node: Node) -> bool:
-    """Whether a call in Dynamo's graph could be the projection down."""
-    name, shape = call_name(node), getattr(dynamo_graph.example_value(node), "shape", [])
-    return name in _LAYER_CALLS and len(shape) > 1 and (symbolic.hint(shape[-1]) or 0) <= WIDEST
+    """Whether a call in Dynamo's graph could be the projection down: it has a matrix, and gives few channels."""
+    if call_name(node) not in _LAYER_CALLS:
+        return False
+    result, *given = (getattr(dynamo_graph.example_value(n), "shape", []) for n in (node, *node.all_input_nodes))
+    return 2 in map(len, given) and len(result) > 1 and (symbolic.hint(result[-1]) or 0) <= WIDEST
 
 
 PATTERN = Pattern(
