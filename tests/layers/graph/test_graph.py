@@ -16,7 +16,9 @@ from fusepass.graph.match.queries import downstream
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import require
 from fusepass.graph.rewrite.choice import heaviest_independent_set
+from fusepass.graph.trace.shadow import called_names
 from fusepass.options import Options
+from fusepass.report import publish
 
 
 def negated_twice(root):
@@ -113,3 +115,23 @@ def test_two_light_matches_beat_the_heavy_one_between_them():
 def test_a_large_component_is_resolved_greedily():
     weights = [1, 2] * 200
     assert sorted(heaviest_independent_set(nx.path_graph(400), weights)) == list(range(1, 400, 2))
+
+
+@pytest.mark.parametrize("returns_q", [False, True])
+def test_matched_writes_go_unless_their_memory_is_still_read(returns_q):
+    def model(x, bias):
+        q = x.sin()
+        flat = q.flatten()
+        q /= 3
+        scores = q @ x.mT
+        scores += bias
+        return scores.softmax(-1) @ x, flat if returns_q else x
+
+    def backend(module, example_inputs):
+        publish(driver.fuse(module, Options(force=True, interpret=True)))
+        names.update(called_names(module))
+        return module.forward
+
+    names, tensors = set(), (torch.randn(2, 5, width, device=DEVICE) for width in (8, 5))
+    assert check(model, *tensors, compiler=partial(torch.compile, backend=backend)).fused
+    assert not names & {"matmul", "iadd"} and ("itruediv" in names or not returns_q)

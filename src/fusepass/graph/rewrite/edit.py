@@ -4,6 +4,8 @@ Each goes right after its root and reads only earlier nodes, so the graph cannot
 root's later uses change: whatever else still needs a matched node keeps it.
 """
 
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -119,14 +121,36 @@ def _writes_for_others(op: Op, storage: Storage) -> bool:
 def _drop_unused(trace: Trace, chosen: list[Legal]) -> None:
     """Erases the matched nodes that nothing uses any more, which saves AOTAutograd from tracing them.
 
-    Dead writes stay here, and go once it has made them functional.
+    So goes whatever only built their operands, such as a mask that a match has deduced. A matched write, as in
+    `scores += bias`, goes if no node that stays has a tensor in its memory.
     """
-    writers = {op.node for op in trace.ops for value in op.outputs if _writes_for_others(op, value.storage)}
-    values = [value for match in chosen for op in match.covered for value in op.outputs]
-    matched = {node for value in values for node in (value.op.node, *value.handles)}
-    made = {node for op in trace.ops for value in op.outputs for node in (op.node, *value.handles)}
-    pure = {node for node in made if node.op.startswith("call_")} - {op.node for op in trace.opaque} - writers
-    for node in reversed(trace.position):
-        if node in matched and node in pure and not node.users:
-            matched.update(node.all_input_nodes)  # whatever only built a mask that the match has deduced
+    covered = {op for match in chosen for op in match.covered}
+    results = {root.value.storage for match in chosen for root in match.fusion.roots}  # new nodes stand for these
+    writers: dict[fx.Node, set[fx.Node]] = defaultdict(set)  # for each node, those that write its result's memory
+    effects = {op.node for op in trace.opaque}
+    for op in trace.ops:
+        for value in op.outputs:
+            storage = value.storage
+            for node in (op.node, *value.handles):
+                writers[node].update(write.node for write in storage.writes)
+            is_seen = storage.external or storage.exposed or storage in results
+            if _writes_for_others(op, storage) and (is_seen or op not in covered):
+                effects.add(op.node)
+    nodes = set(trace.module.graph.nodes)
+    pure = {node for node in writers if node.op.startswith("call_")} - effects
+    matched = {node for op in covered for value in op.outputs for node in (value.op.node, *value.handles)}
+    candidates = _reached(matched & pure & nodes, lambda node: pure.intersection(node.all_input_nodes))
+    needed = _reached(nodes - candidates, lambda node: {*node.all_input_nodes, *writers[node] & nodes})
+    for node in reversed(trace.module.graph.nodes):
+        if node not in needed:
             trace.module.graph.erase_node(node)
+
+
+def _reached(nodes: set[fx.Node], neighbours: Callable[[fx.Node], set[fx.Node]]) -> set[fx.Node]:
+    """These nodes, their neighbours, and so on."""
+    reached, pending = set(nodes), list(nodes)
+    while pending:
+        new = neighbours(pending.pop()) - reached
+        reached |= new
+        pending += new
+    return reached
