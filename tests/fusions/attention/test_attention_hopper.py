@@ -12,7 +12,7 @@ import triton
 from helpers.attention import compare, randn
 from helpers.cases.attention import ON_HOPPER
 from helpers.layouts import laid_out
-from helpers.offline import barriers_under_other_memory, compiled, float_tile_starts, needs_of, recording
+from helpers.offline import barriers_under_other_memory, build_of, compiled, float_tile_starts, needs_of, recording
 from helpers.sass import overwritten_operands
 from helpers.support import BF16, DEVICE, FLOOR, FP16, FP32, check, check_training, forms, rewritten
 from torch._subclasses import FakeTensorMode
@@ -27,9 +27,13 @@ from fusepass.patterns.attention import profitability
 
 FORWARD, BACKWARD = "fusepass_attention_fwd_sm90", "fusepass_attention_bwd_dkdv_sm90"
 QUERY, PAIR = "fusepass_attention_bwd_dq_sm90", "fusepass_attention_bwd_dq_dbias_sm90"
-GLUON_KERNELS = {FORWARD, QUERY, PAIR, BACKWARD}
-BUILT_WITH_OTHERS = {"dq", "dkdv", "dq_dbias", "dkdv_with_pairs"}
+TRIANGLE = "fusepass_attention_fwd_triangle_sm90"
+GLUON_KERNELS = {FORWARD, TRIANGLE, QUERY, PAIR, BACKWARD}
+BUILT_WITH_OTHERS = {"dq", "dkdv", "triangle", "dq_dbias", "dkdv_with_pairs"}
+BY_TMA = "global.shared::cta.bulk_group"
 HALF = [(dtype, dim, causal) for dtype in (BF16, FP16) for dim in (64, 128) for causal in (False, True)]
+
+needs_gluon = pytest.mark.skipif(not hopper.is_tested_release(), reason="needs a Triton whose Gluon is tested")
 
 
 @pytest.fixture
@@ -83,39 +87,63 @@ def kernels_for(*tensors, train=False, **settings):
     return [launch for launch in launches if launch.name in GLUON_KERNELS]
 
 
+def assert_well_built(launch, store, folder):
+    kernel = compiled(launch, 90)
+    assert needs_of(kernel).fit(90) and not is_at_risk(kernel) and "cp.async.bulk.tensor" in kernel.asm["ptx"]
+    assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= kernel.asm["sass"].count("HGMMA") // 4, "serialised"
+    assert not barriers_under_other_memory(kernel, 90) and not overwritten_operands(kernel, folder)
+    starts = float_tile_starts(kernel, 90)
+    assert starts and not any(start % 128 for start in starts), "TMA faults on any other"
+    assert store in kernel.asm["ptx"], "narrow stores cost a tenth of the time"
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(not hopper.is_tested_release(), reason="needs a release of Triton whose Gluon is tested")
+@needs_gluon
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in config._TABLE if key[0] not in BUILT_WITH_OTHERS])
 def test_every_entry_of_the_table_builds(kind, dim, causal, tmp_path):
-    dtype = {"split_fp16": FP32, "shifted": FP16}.get(kind, BF16)
-    backward = {"saving": [QUERY, BACKWARD], "saving_with_pairs": [PAIR, BACKWARD]}.get(kind, [])
-    bias = [empty(4, 1, 1, 200), empty(2, 200, 200)] * (dim == 32)
-    launches = kernels_for(*[empty(4, 2, 200, dim, dtype=dtype)] * 3, *bias, train=bool(backward), causal=causal)
-    assert [launch.name for launch in launches] == [FORWARD, *backward]
-    for kernel in (compiled(launch, 90) for launch in launches):
-        assert needs_of(kernel).fit(90) and not is_at_risk(kernel) and "cp.async.bulk.tensor" in kernel.asm["ptx"]
-        most_waits = kernel.asm["sass"].count("HGMMA") // 4
-        if kernel.name == FORWARD and kind == "saving_with_pairs":  # its source has one for three instructions
-            most_waits = kernel.asm["ptx"].count("wgmma.wait_group")
-        assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= most_waits, "serialised"
-        assert not barriers_under_other_memory(kernel, 90) and not overwritten_operands(kernel, tmp_path)
-        starts = float_tile_starts(kernel, 90)
-        assert starts and not any(start % 128 for start in starts), "TMA faults on any other"
-        store = "global.shared::cta.bulk_group" if backward else "st.global.v4"
-        assert dtype == FP32 or store in kernel.asm["ptx"], "narrow stores cost a tenth of the time"
+    dtype, train = {"split_fp16": FP32, "shifted": FP16}.get(kind, BF16), kind == "saving"
+    launches = kernels_for(*[empty(4, 2, 200, dim, dtype=dtype)] * 3, train=train, causal=causal)
+    assert [launch.name for launch in launches] == [FORWARD, QUERY, BACKWARD][: 3 if train else 1]
+    for launch in launches:
+        assert_well_built(launch, BY_TMA if train else "st.global" if dtype == FP32 else "st.global.v4", tmp_path)
+
+
+@pytest.mark.slow
+@needs_gluon
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize(("key_type", "train"), [(BF16, True), (FP32, False)])
+def test_the_triangles_kernels_build(key_type, train, tmp_path):
+    with recording(90, gluon=True) as launches:
+        results([*[empty(4, 2, 200, 32)] * 3, empty(4, 1, 1, 200, dtype=key_type), empty(2, 200, 200)], train)
+    ours = [launch for launch in launches if launch.name in GLUON_KERNELS]
+    assert [launch.name for launch in ours] == [TRIANGLE, PAIR, BACKWARD][: 3 if train else 1]
+    assert compiled(launches[0], 90).name == "fusepass_attention_key_bias"
+    for launch in ours:
+        assert_well_built(launch, BY_TMA, tmp_path)
+
+
+@pytest.mark.parametrize("key_type", [None, BF16, FP32])
+def test_one_build_of_the_triangles_forward_takes_every_length(key_type):
+    builds = set()
+    for n in (384, 487, 512, 768, 1001, 2047, 4096):
+        rows = min(n, 500)
+        mask = [empty(n, rows, dtype=key_type).T[:, None, None]] if key_type else []
+        (launch,) = kernels_for(*[empty(rows, n, 4, 32).transpose(1, 2)] * 3, *mask, empty(4, n, n))
+        builds.add(build_of(launch, 90))
+    assert [name for name, *_ in builds] == [TRIANGLE]
 
 
 @pytest.mark.parametrize(
     ("rows", "length", "pair", "expected"),
     [
-        (384, 384, (4, 384, 384), [FORWARD, PAIR, BACKWARD]),
-        (320, 320, (4, 320, 320), [FORWARD, PAIR]),  # ragged tiles cost dK and dV all that they gain
+        (384, 384, (4, 384, 384), [TRIANGLE, PAIR, BACKWARD]),
+        (320, 320, (4, 320, 320), [TRIANGLE, PAIR]),  # ragged tiles cost dK and dV all that they gain
         (384, 384, (384, 4, 384, 384), []),  # no matrices share it
-        (384, 384, (1, 384, 384), [FORWARD, PAIR, BACKWARD]),
+        (384, 384, (1, 384, 384), [TRIANGLE, PAIR, BACKWARD]),
         (384, 384, (384, 1, 384, 384), []),  # too few do
-        (384, 380, (4, 380, 380), [FORWARD]),  # the statistics' rows are out of line for TMA
-        (640, 640, (4, 640, 640), []),
+        (384, 380, (4, 380, 380), [TRIANGLE]),  # the statistics' rows are out of line for TMA
+        (640, 640, (4, 640, 640), [TRIANGLE, BACKWARD]),
     ],
 )
 def test_which_triangle_steps_they_take(rows, length, pair, expected):
@@ -160,7 +188,7 @@ def test_a_pair_bias_that_only_repeats_in_memory_gets_a_gradient_for_each_matrix
         ((4, 2, 200, 32), {"bias": [empty(2, 200, 200)] * 2}),
         ((4, 2, 200, 32), {"bias": [empty(2, 200, 200), empty(4, 1, 200, 1)]}),
         ((4, 2, 200, 32), {"bias": empty(2, 200, 200), "causal": True}),
-        ((4, 2, 520, 32), {"bias": empty(2, 520, 520)}),
+        ((4, 2, 200, 32), {"bias": [empty(2, 200, 200), empty(4, 1, 1, 200, dtype=FP32)]}),
     ],
 )
 def test_other_forms_take_the_portable_kernels(shape, settings):
@@ -173,6 +201,8 @@ def test_so_do_other_layouts():
     odd = empty(x.numel() + 1)[1:].view_as(x), empty(4, 2, 200, 68)[..., :64], empty(4, 2, 64, 200).mT
     assert kernels_for(x, x, x) and not any(kernels_for(x, k, x) for k in (*odd, x[:, :, :1].expand_as(x)))
     assert not kernels_for(x, x[:, :, :100], x[:, :, :100], causal=True), "its first rows keep no key"
+    narrow = empty(4, 2, 200, 32)
+    assert not kernels_for(narrow[:1].expand_as(narrow), narrow, narrow, empty(2, 200, 200)), "one copy takes four Qs"
     assert not kernels_for(*[empty(3, 3, 3, 3, 200, 64)[:2, :2, :2, :2]] * 3)
 
 
@@ -277,7 +307,7 @@ def test_they_are_not_ahead_where_no_kernel_runs():
 @pytest.mark.parametrize("summed_first", [False, True])
 def test_the_portable_forward_rounds_two_biases_as_this_backward_does(at_any_size, monkeypatch, summed_first):
     """Otherwise the recomputed scores would not meet the saved maxima."""
-    monkeypatch.delitem(config._TABLE, ("saving_with_pairs", 32, False))
+    monkeypatch.delitem(config._TABLE, ("triangle", 32, False))
     monkeypatch.setattr(_attention, "obstacle", lambda device, interpret: None)
     args = [x.requires_grad_() for x in (*(empty(6, 2, 72, 32) for _ in "qkv"), empty(6, 1, 1, 72), empty(2, 72, 72))]
     with recording(90, gluon=True) as launches, torch.enable_grad():
@@ -335,7 +365,7 @@ class TestOnHopper:
             theirs = portably(call)
             assert not GLUON_KERNELS & set(launches)
             ours = call()
-            expected = [FORWARD] if not train else [FORWARD, PAIR if bias else QUERY, BACKWARD]
+            expected = ([TRIANGLE, PAIR, BACKWARD] if bias else [FORWARD, QUERY, BACKWARD])[: 3 if train else 1]
             assert [name for name in launches if name in GLUON_KERNELS] == expected
             for mine, other, replayed in zip(ours, theirs, call(), strict=True):
                 torch.testing.assert_close(replayed, mine, rtol=0, atol=0, equal_nan=True)
@@ -433,14 +463,58 @@ class TestOnHopper:
         tensors[where][1, 2, 200, 3] = value
         agree(*tensors)
 
-    @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (77, 9)])
+    @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (77, 9), (1001, 6), (40, 2)])
     def test_triangle(self, agree, length, rows):
         agree(*triangle(rows, length))
 
-    @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (40, 9)])
-    def test_triangle_in_training(self, agree, monkeypatch, length, rows):
-        monkeypatch.setattr(launch_plan, "processors", lambda device: max(4, length // 64))  # one for each block
+    @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (40, 9), (648, 3)])
+    def test_triangle_in_training(self, agree, length, rows):
         agree(*triangle(rows, length), train=True)
+
+    @pytest.mark.parametrize("key_type", [BF16, FP32])
+    @pytest.mark.parametrize(("length", "real"), [(333, 301), (333, 128), (256, 256), (4096, 4000)])
+    def test_a_padded_triangle_around_the_ending_node(self, agree, key_type, length, real):
+        """Its first blocks of keys are clear, its last rows are all padding, and its outer axes are swapped."""
+        q, k, v = (randn(length, 6, 2, 32, dtype=BF16).permute(1, 2, 0, 3) for _ in "qkv")
+        mask = torch.zeros(length, 6, dtype=key_type, device=DEVICE)
+        mask[real:] = mask[:, 5:] = -1e9
+        agree(q, k, v, mask.T[:, None, None], randn(2, length, length, dtype=BF16).mT)
+
+    @pytest.mark.parametrize("key_type", [BF16, FP32])
+    def test_a_row_of_padding_is_an_even_mix(self, launches, key_type):
+        q, k, v, mask, pair = triangle()
+        out = attention(q, k, v, bias=[mask.to(key_type).fill_(-1e9), pair])
+        torch.testing.assert_close(out, v.mean(-2, keepdim=True).expand_as(out), atol=1e-3, rtol=1e-2)
+        assert TRIANGLE in launches
+
+    @pytest.mark.parametrize(("key_type", "length"), [(FP32, 200), (BF16, 203)])
+    def test_the_portable_backward_after_the_triangles_forward(self, launches, key_type, length):
+        q, k, v, mask, pair = triangle(7, length)
+        mask[0, 2], mask[1, :4] = -1e9, 0
+        compare(q, k, v, mask.to(key_type), pair, train=True)
+        assert GLUON_KERNELS & set(launches) == {TRIANGLE}
+
+    @pytest.mark.parametrize("train", [False, True])
+    @pytest.mark.parametrize("shift", [-300, -50, 85, 3e4])
+    def test_triangle_scores_beyond_the_unshifted_range(self, agree, shift, train):
+        q, k, v, mask, pair = triangle(13)
+        k[..., 0], q[..., 0], mask[0] = 8, 0, 0
+        q[0, 1, 1, 5, 0] = q[0, 6, 0, 70:140, 0] = q[1, 12, 1, -1, 0] = shift * 32**0.5 / 8
+        agree(q, k, v, mask, pair, train=train)
+
+    @pytest.mark.parametrize("value", [math.nan, math.inf])
+    @pytest.mark.parametrize("where", range(5))
+    def test_a_triangles_nan_and_inf_fall_where_eagers_do(self, agree, where, value):
+        tensors = triangle()
+        tensors[3].zero_()
+        tensors[where][1, 0, 0, 0, 3] = value
+        agree(*tensors)
+
+    def test_no_copy_overtakes_a_triangles_stores(self, launches):
+        """The result leaves through the queries' slot, and tiles of one block reuse that soonest."""
+        call = partial(results, triangle(300, 64), False)
+        (first,) = call()
+        assert sum((first != call()[0]).sum() for _ in range(200)) == 0 and TRIANGLE in launches
 
     @pytest.mark.parametrize("summed_first", [False, True])
     def test_rows_under_a_mild_mask_get_gradients_that_fit_the_forward(self, launches, summed_first):

@@ -71,14 +71,15 @@ def attention(name, dtype, queries, keys, dim, sides=False, trains=True, rules=(
 
 
 def triangle_attention(name, rows, length, trains):
-    """One row of pairs is all padding, so that in inference its tiles are done again."""
+    """One row of pairs is all padding, and two have none. One has scores so high that its tile is done again."""
 
     def call(function, q, k, v, *biases):
         return function(q, k, v, bias=biases)
 
     def tensors():
         *made, padding = random(BF16, *[(rows, 1, length, 32)] * 3, (1, 1, length, length), (rows, 1, 1, length))
-        padding[1] = -1e9
+        padding[1], padding[4:] = -1e9, 0
+        made[0][2, 0, 3] *= 64
         return [*made, padding]
 
     functions = partial(call, written_attention), partial(call, ops.attention)
@@ -106,8 +107,8 @@ SCENARIOS = [
 if GLUON:
     SCENARIOS += [
         attention("causal, on Hopper", BF16, 72, 75, 64, rules=ON_HOPPER, kv=2, causal=True),
-        triangle_attention("of triangles", 5, 72, False),
-        triangle_attention("of triangles, in training", 5, 72, True),
+        triangle_attention("of triangles", 6, 72, False),
+        triangle_attention("of triangles, in training", 6, 72, True),
     ]
 
 

@@ -38,10 +38,17 @@ def forward(
     """The result, or all of `Results` if it `saves` for a backward."""
     call = Call(plan, buffers, spec, numbers, limits)
     results = call.new_results(saves)
+    written = [view.buffer for view in results] if saves else [results.out.buffer]
+    align_aux(call, but=[view for view in call.aux if not view.strides[-2]])  # the triangle copies a key bias itself
+    if (triangle := hopper.for_triangle(call, results, saves)) and triangle.pays:
+        from fusepass.kernels.attention.hopper.triangle import launch_triangle
+
+        launch_triangle(triangle, results)
+        return written
     align_aux(call)
     if saves:
         _launch_unsplit(call, results, saves=True)
-        return [view.buffer for view in results]
+        return written
     out, heads = _with_heads_as_queries(call, results.out), math.prod(call.outer)
     if call.dtype == torch.bfloat16 and not (call.steps or call.aux):
         call.tall = tall_tiles_pay(call.width, heads, call.queries, call.keys)
@@ -51,7 +58,7 @@ def forward(
         _launch_split_kv(call, out, splits)
     else:
         _launch_unsplit(call, Results(out, out, out), saves=False)
-    return [out.buffer]
+    return written
 
 
 def _with_heads_as_queries(call: Call, out: View) -> View:

@@ -3,7 +3,7 @@
 There is one program for each processor. In it, one producer warp copies tiles into shared memory by TMA. Each consumer
 warpgroup, whose number is `G`, owns 64 rows and runs at its own pace, so one's softmax overlaps another's products.
 
-`config` decides which calls they take, and is the only module here that can be imported without Gluon. `forward` and
-`backward` have the kernels. `tile_scheduler` assigns the tiles, `smem` copies them, `pipeline` passes them between the
-warps, and `mma` multiplies them.
+`config` decides which calls they take, and is the only module here that can be imported without Gluon. `forward`,
+`triangle` and `backward` have the kernels. `tile_scheduler` assigns the tiles, `smem` copies them, `pipeline` passes
+them between the warps, and `mma` multiplies them.
 """

@@ -13,9 +13,9 @@ from fusepass.kernels.attention.call import Axes, BackwardTensors, Call, Results
 from fusepass.kernels.attention.spec import acts_as_minus_infinity
 from fusepass.kernels.runtime.launcher import Descriptor, unspecialized
 
-PAIR_LENGTH = 512  # at which the pair bias of a tile's rows fills the shared memory that the pipelines leave
 _LONGEST_STRIDE = 1 << 38  # a descriptor has 40 bits for one, in bytes
 _MOST_ROWS = 1 << 30  # in all matrices together, so that tiles can be counted in 32 bits
+_KEY_BIAS_TYPES = torch.bfloat16, torch.float32
 _REGISTERS = {2: 168, 3: 128, 4: 96}  # for each thread at the start, by the number of consumers
 
 
@@ -31,6 +31,7 @@ class Config:
     in_registers: bool = True  # they keep those rows there
     pingpong: bool = True  # they alternate at the tensor cores
     order: str = "together"  # of an iteration's two products in the forward: see `softmax.key_loop`
+    each: int = 1  # matrices for each consumer
     # The table leaves the rest to the call.
     dim: int = 0
     mma_name: str = ""
@@ -39,14 +40,14 @@ class Config:
     safe_softmax: bool = False
     ragged: bool = False  # the blocks do not divide the loop's length
     split_fp16: bool = False
-    pair_blocks: int = 0  # for which the pair bias has room
+    pair_bias: bool = False
     key_bias: bool = False
     saves: bool = False
     unshifted: bool = False
 
     @property
     def consumers(self) -> int:
-        return self.stacked * self.matrices
+        return self.stacked * self.matrices // self.each
 
     @property
     def rows(self) -> int:
@@ -68,7 +69,7 @@ class Work(NamedTuple):
     rows: int
     loop_length: int
     processors: int
-    sharing: int = 1  # matrices that follow one another with the same pair bias
+    sharing: int = 1  # matrices with the same pair bias
 
 
 class _Entry(NamedTuple):
@@ -78,18 +79,18 @@ class _Entry(NamedTuple):
     least_scores: int = 1 << 26  # below which encoding the descriptors costs more than it gains
     least_fill: float = 0.8  # the portable kernels have smaller tiles, and lose less to ragged ones
     least_sharing: int = 1
+    longest: float = math.inf  # loop
 
 
 _NARROW, _WIDE, _FOR_KEYS = Config(128, 2, 1, stages=4), Config(128, 2, 1, stages=3), Config(64, 2, 1, stages=6)
 _OF_THREE = Config(128, 3, 1, stages=4, own_stages=2, in_registers=False)
 _OF_FOUR = Config(64, 4, 1, stages=8, own_stages=2, in_registers=False, pingpong=False)
 _TRIANGLE = _Entry(replace(_FOR_KEYS, pingpong=False), 256, least_fill=0.9, least_sharing=64)
-_OF_TWO_MATRICES = Config(64, 2, 2, stages=4, pingpong=False, order="apart")
+_OF_FOUR_MATRICES = Config(64, 2, 4, stages=3, own_stages=2, pingpong=False, order="overlapped", each=4)
 # By kind, head size and whether there is a causal mask.
 _TABLE = {
-    ("triangle", 32, False): _TRIANGLE._replace(tiles=_OF_TWO_MATRICES, least_scores=1 << 27),
-    ("saving_with_pairs", 32, False): _TRIANGLE._replace(tiles=Config(64, 1, 3, stages=4, pingpong=False)),
-    ("dq_dbias", 32, False): _TRIANGLE._replace(tiles=Config(64, 2, 1, stages=2), least_fill=0.8),
+    ("triangle", 32, False): _TRIANGLE._replace(tiles=_OF_FOUR_MATRICES, least_fill=0.7),
+    ("dq_dbias", 32, False): _TRIANGLE._replace(tiles=Config(64, 2, 1, stages=2), least_fill=0.8, longest=512),
     ("dkdv_with_pairs", 32, False): _TRIANGLE,
     ("split_fp16", 64, False): _Entry(_WIDE, 512, least_scores=1 << 24),
     ("unshifted", 64, False): _Entry(_OF_FOUR, 1024, 1024, 1 << 27, least_fill=0.9),
@@ -118,7 +119,8 @@ def pays(kind: str, dim: int, causal: bool, work: Work) -> bool:
     """Whether this entry of the table is ahead of the portable kernel."""
     entry, scores = _TABLE[kind, dim, causal], work.matrices * work.rows * work.loop_length
     large = min(work.rows, work.loop_length) >= entry.pays_from and scores >= entry.least_scores
-    return large and work.sharing >= entry.least_sharing and _fill(entry.tiles, causal, work) >= entry.least_fill
+    suits = work.sharing >= entry.least_sharing and work.loop_length <= entry.longest
+    return large and suits and _fill(entry.tiles, causal, work) >= entry.least_fill
 
 
 def beats_cudnn(kind: str, dim: int, causal: bool, work: Work) -> bool:
@@ -185,20 +187,20 @@ class Launch:
         outer = Outer(*unspecialized((1, 1, *self.axes.sizes)[-3:]))
         return Shape(outer, *unspecialized((self.work.rows, self.work.loop_length, diagonal)))
 
-    def descriptor(self, view: View | None, rows: int, columns: int = 0) -> Descriptor | None:
+    def descriptor(self, view: View | None, rows: int, columns: int = 0, matrices: int = 1) -> Descriptor | None:
         """A view, if there is one, for TMA copies of so many rows and columns: by default a head's channels."""
         if view is None:
             return None
-        strides, sizes = (*self._outer_strides(view), *view.strides[-2:]), (*self.shape.outer, *view.shape[-2:])
+        strides, sizes = (*self.outer_strides(view), *view.strides[-2:]), (*self.shape.outer, *view.shape[-2:])
         shape = [int(size) if stride else 1 for size, stride in zip(sizes, strides, strict=True)]
-        block = [1, 1, 1, rows, columns or self.config.dim]
+        block = [1, 1, matrices, rows, columns or self.config.dim]
         return Descriptor(view.buffer, shape, [stride or 8 for stride in strides], block)
 
     def strided(self, view: View, unit: int = 1) -> Strided:
-        *outer, row = unspecialized([stride // unit for stride in (*self._outer_strides(view), view.strides[-2])])
+        *outer, row = unspecialized([stride // unit for stride in (*self.outer_strides(view), view.strides[-2])])
         return Strided(view.buffer, Outer(*outer), row)
 
-    def _outer_strides(self, view: View) -> tuple[int, ...]:
+    def outer_strides(self, view: View) -> tuple[int, ...]:
         return (0, 0, *self.axes.outer_strides(view))[-3:]
 
     def add(self, kernel: Any, *args: Any, programs: int = 0) -> None:
@@ -206,9 +208,8 @@ class Launch:
         config, shape = self.config, self.shape
         blocks = triton.cdiv(shape.rows, config.rows)
         tiles = shape.outer.slow * shape.outer.middle * triton.cdiv(shape.outer.fast, config.matrices) * blocks
-        group_size = blocks if config.pair_blocks else 1
-        grid = (programs or min(self.work.processors // group_size * group_size, tiles),)
-        scales = self.call.scales(late=not config.pair_blocks, split_fp16=config.split_fp16)
+        grid = (programs or min(self.work.processors, tiles),)
+        scales = self.call.scales(late=not config.pair_bias, split_fp16=config.split_fp16)
         options = {"num_warps": 4, "maxnreg": _REGISTERS[config.consumers], "enable_fp_fusion": False}
         self.call.plan.launch(kernel, grid, *args, shape, scales, config, **options)
 
@@ -216,15 +217,18 @@ class Launch:
 def for_forward(call: Call, results: Results, saves: bool = False, kv_halves: Sequence[View] = ()) -> Launch | None:
     """The forward's launch, or None if it cannot run. Split-fp16 reads `kv_halves` in place of K and V."""
     split_fp16 = bool(kv_halves)
-    if split_fp16 and (call.steps or call.components(split_fp16) != 2):
+    if call.aux or (split_fp16 and (call.steps or call.components(split_fp16) != 2)):
         return None
-    if call.aux:
-        kind = "saving_with_pairs" if saves else "triangle"
-    else:
-        kind = "split_fp16" if split_fp16 else kind_of(call.dtype, saves)
+    kind = "split_fp16" if split_fp16 else kind_of(call.dtype, saves)
     dense = *(kv_halves or (call.k, call.v)), results.out, results.out_fp32
     unshifted = call.dtype == torch.bfloat16 and not saves
     return _select(call, kind, dense, [results.stats], split_fp16=split_fp16, saves=saves, unshifted=unshifted)
+
+
+def for_triangle(call: Call, results: Results, saves: bool) -> Launch | None:
+    """The launch of the forward with a pair bias, or None if it cannot run."""
+    dense = call.k, call.v, results.out, results.out_fp32
+    return _select(call, "triangle", dense, [results.stats], saves=saves) if call.aux and not call.groups else None
 
 
 def for_dq(call: Call, tensors: BackwardTensors) -> Launch | None:
@@ -269,25 +273,28 @@ def _select(
 ) -> Launch | None:
     """The launch of this kind of kernel, or None if it cannot take the call's steps, layouts or sizes.
 
-    Like q and the biases, the `dense` views are read or written 16 bytes at a time. The `others` are not.
+    Like q and the pair bias, the `dense` views are read or written 16 bytes at a time. The `others` are not.
     """
-    split_fp16, dim, dense = kind == "split_fp16", call.q.shape[-1], (call.q, *call.aux, *dense)
+    split_fp16, is_triangle, dim = kind == "split_fp16", kind == "triangle", call.q.shape[-1]
     if not call.plan.hopper or call.spec.sinks or call.spec.dropout or (call.dtype == torch.float32) != split_fp16:
         return None
-    if not (_has_triangle_biases(call) if call.aux else _is_plain_or_causal(call, split_fp16)):
-        return None
-    causal = bool(call.steps) and not call.aux
-    entry = _TABLE.get((kind, dim, causal))
-    if entry is None or dim != call.v.shape[-1] or not all(_has_aligned_rows(call, view) for view in dense):
+    if not (_has_triangle_biases(call, is_triangle) if call.aux else _is_plain_or_causal(call, split_fp16)):
         return None
     pair_bias = next((view for view in call.aux if view.strides[-2]), None)
     key_bias = next((view for view in call.aux if not view.strides[-2]), None)
-    inner = [axis for axis, stride in enumerate(pair_bias.strides[:-2]) if not stride] if pair_bias else call.groups
-    axes = Axes(call.outer, (*dense, *others), inner)
-    longer, processors = max(call.queries, call.keys), call.plan.processors
-    if len(axes.sizes) > 3 or axes.count * longer > _MOST_ROWS:
+    copied = call.q, *dense, *(view for view in call.aux if view is pair_bias or not is_triangle)
+    causal = bool(call.steps) and not call.aux
+    entry = _TABLE.get((kind, dim, causal))
+    if entry is None or dim != call.v.shape[-1] or not all(_has_aligned_rows(call, view) for view in copied):
         return None
-    if pair_bias and (axes.outer_strides(pair_bias)[-1] or longer > min(PAIR_LENGTH, entry.tiles.rows * processors)):
+    sharing = [axis for axis, stride in enumerate(pair_bias.strides[:-2]) if not stride] if pair_bias else []
+    inner = sharing if pair_bias and over_keys else call.groups
+    axes = Axes(call.outer, (call.q, *call.aux, *dense, *others), inner)
+    if len(axes.sizes) > 3 or axes.count * max(call.queries, call.keys) > _MOST_ROWS:
+        return None
+    if pair_bias and over_keys and axes.outer_strides(pair_bias)[-1]:
+        return None
+    if is_triangle and not all(axes.outer_strides(view)[-1] for view in (call.q, *dense)):  # one copy spans that axis
         return None
     rows, loop_length = (call.queries, call.keys) if over_keys else (call.keys, call.queries)
     config = replace(
@@ -297,12 +304,13 @@ def _select(
         causal=causal,
         rounds=call.spec.rounds and not split_fp16,
         safe_softmax=call.spec.safe_softmax,
-        ragged=loop_length % entry.tiles.block != 0 and not (causal and over_keys),  # the mask ends at the last key
-        pair_blocks=PAIR_LENGTH // entry.tiles.block if pair_bias else 0,
+        ragged=loop_length % entry.tiles.block != 0 and not (causal and over_keys or is_triangle),  # masks end there
+        pair_bias=pair_bias is not None,
         key_bias=key_bias is not None,
         **settings,  # type: ignore[arg-type]
     )
-    work = Work(axes.count, rows, loop_length, processors, axes.sizes[-1])
+    shared = axes.sizes[-1] if over_keys else math.prod(call.outer[axis] for axis in sharing)
+    work = Work(axes.count, rows, loop_length, call.plan.processors, shared)
     return Launch(call, kind, config, axes, work, pair_bias, key_bias)
 
 
@@ -317,12 +325,20 @@ def _is_plain_or_causal(call: Call, split_fp16: bool) -> bool:
     return low and static.has_upper and not static.has_lower and step.band.upper >= 0
 
 
-def _has_triangle_biases(call: Call) -> bool:
-    """Whether the steps only add a pair bias, and perhaps a key bias, all in bfloat16."""
+def _has_triangle_biases(call: Call, is_forward: bool) -> bool:
+    """Whether the steps only add a pair bias in bfloat16, and perhaps a key bias, as the kernel would round them.
+
+    Two biases are added to each other in half precision, as in `launch.paired`. Where that would not, the forward can
+    also add a key bias to the scores first.
+    """
     plain = all(step.kind in ("add", "hold") and step.tensor and step.number == 1 for step in call.steps)
-    in_bf16 = all(view.dtype == torch.bfloat16 for view in (call.q, *call.aux))
-    most = 2 if call.spec.rounds else 1  # two are added in half precision, here as in `launch.paired`
-    return plain and in_bf16 and len(call.steps) <= most and sum(view.strides[-2] != 0 for view in call.aux) == 1
+    pairs, keys = ([view for view in call.aux if bool(view.strides[-2]) == wanted] for wanted in (True, False))
+    if not plain or len(pairs) != 1 or len(keys) > 1 or not call.dtype == pairs[0].dtype == torch.bfloat16:
+        return False
+    if not keys or (keys[0].dtype == torch.bfloat16 and call.spec.rounds):
+        return True
+    first = call.steps[0]
+    return is_forward and first.kind == "add" and first.tensor is keys[0] and keys[0].dtype in _KEY_BIAS_TYPES
 
 
 def _has_aligned_rows(call: Call, view: View) -> bool:

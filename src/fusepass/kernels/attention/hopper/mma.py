@@ -79,6 +79,15 @@ def eight_sums(tile):
 
 
 @gluon.jit
+def times_eight_columns(tile, factors):
+    """The tile, with each row times a number that `factors` has in all its eight columns."""
+    groups = in_eights(tile)
+    factors = gl.convert_layout(factors, gl.SliceLayout(1, groups.type.layout), assert_trivial=True)
+    product = gl.reshape(groups * factors[:, None, :], tile.shape)
+    return gl.convert_layout(product, tile.type.layout, assert_trivial=True)
+
+
+@gluon.jit
 def columns_up_to(last, COLUMNS: gl.constexpr):
     """The mask of the columns up to `last`, which has one number for each row.
 
@@ -129,6 +138,13 @@ def start(left, tiles, stage, total, TRANSPOSED: gl.constexpr, ADDS: gl.constexp
 def start_scores(left, tiles, stage, C: gl.constexpr):
     """Starts the product of `left` with a transposed block, as Q Kᵀ and dO Vᵀ are."""
     return start(left, tiles, stage, zeros(C.block), True, False)
+
+
+@gluon.jit
+def start_row_sums(left, ones, sums):
+    """Starts adding the row sums of an operand to each of eight columns."""
+    left = gl.convert_layout(left, left_layout(8), assert_trivial=True)
+    return warpgroup_mma(left, ones.permute((1, 0)), sums, is_async=True)
 
 
 @gluon.jit

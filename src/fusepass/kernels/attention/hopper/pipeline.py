@@ -24,7 +24,6 @@ class Pipelines(NamedTuple):
 
     own: Pipeline  # of the rows that the consumers own
     loop: Pipeline  # of the blocks over which they loop
-    pair_bias: Pipeline  # of a pair bias that stays for a whole run
 
 
 class State(NamedTuple):
@@ -45,14 +44,8 @@ def _new_pipeline(STAGES: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def new_pipelines(KEEPS_PAIR_BIAS: gl.constexpr, C: gl.constexpr):
-    """Allocates a kernel's `Pipelines`. If the pair bias needs none, the first stands in.
-
-    Triton would give an unused pipeline's memory to a tile, and the GPU writes barriers back there when it switches
-    tasks.
-    """
-    own, loop = _new_pipeline(C.own_stages, C), _new_pipeline(C.stages, C)
-    return Pipelines(own, loop, _new_pipeline(1, C) if KEEPS_PAIR_BIAS else own)
+def new_pipelines(C: gl.constexpr):
+    return Pipelines(_new_pipeline(C.own_stages, C), _new_pipeline(C.stages, C))
 
 
 @gluon.jit

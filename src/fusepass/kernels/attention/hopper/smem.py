@@ -43,6 +43,25 @@ def new_vectors(dtype: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr):
 
 
 @gluon.jit
+def together(tiles, COUNT: gl.constexpr):
+    """The same memory with each `COUNT` neighbours as one, which a single copy fills."""
+    if len(tiles.shape) == 3:
+        groups = reinterpret(
+            tiles, tiles.dtype, [tiles.shape[0] // COUNT, COUNT * tiles.shape[1], tiles.shape[2]], tiles.layout
+        )
+    else:
+        groups = reinterpret(tiles, tiles.dtype, [tiles.shape[0] // COUNT, COUNT * tiles.shape[1]], tiles.layout)
+    return groups
+
+
+@gluon.jit
+def new_ones(dtype: gl.constexpr, LENGTH: gl.constexpr):
+    """The right operand of `mma.start_row_sums`."""
+    ones = gl.full((8, LENGTH), 1.0, dtype, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
+    return gl.allocate_shared_memory(dtype, [8, LENGTH], swizzled(dtype, LENGTH), ones)
+
+
+@gluon.jit
 def new_output(descriptor, C: gl.constexpr):
     return Output(descriptor, new_tiles(descriptor.dtype, C.consumers, 64, C.dim))
 
@@ -55,6 +74,18 @@ def load(source, at, row, column, filled, target):
         outer += (gl.minimum(at[axis], source.shape[axis] - 1),)
     tile = reinterpret(target, source.dtype, source.block_shape, source.layout)
     tma_load(source, outer + (row, column), filled, tile)
+
+
+@gluon.jit
+def store(target, at, row, tile):
+    """Starts the TMA copy of one tile out of shared memory."""
+    tma_store(target, at + (row, 0), reinterpret(tile, target.dtype, target.block_shape, target.layout))
+
+
+@gluon.jit
+def complete_stores():
+    """Waits until this consumer's stores have been written, so that a later one to the same place cannot lose."""
+    gl.inline_asm_elementwise("cp.async.bulk.wait_group 0;", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -73,6 +104,4 @@ def start_stores(outputs, tiles, matrices, first, G: gl.constexpr):
     fence_async_shared()
     barrier()
     for n in gl.static_range(len(tiles)):
-        descriptor, staged = outputs[n]
-        block = reinterpret(staged.index(G), descriptor.dtype, descriptor.block_shape, descriptor.layout)
-        tma_store(descriptor, matrices[n] + (first, 0), block)
+        store(outputs[n].descriptor, matrices[n], first, outputs[n].staged.index(G))

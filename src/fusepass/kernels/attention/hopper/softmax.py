@@ -6,34 +6,15 @@ with ones gives the row sum of the rounded weights in each. `shared` is the forw
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from fusepass.kernels.attention.hopper import mma, pipeline
-from fusepass.kernels.attention.scores import NO_SCORE, Softmax, finite, shifted_exp, widened
+from fusepass.kernels.attention.scores import NO_SCORE, Softmax, finite, shifted_exp
 
 
 @gluon.jit
-def _slot(stage, G: gl.constexpr, C: gl.constexpr):
-    """Where this consumer's matrix has its K, V and key bias in a stage."""
-    return stage * C.matrices + G // C.stacked
-
-
-@gluon.jit
-def _load_bias(shared, stage, block, G: gl.constexpr, C: gl.constexpr):
-    """One block's pair bias plus the key bias. The two are added in half precision, as in the portable kernels."""
-    bias = 0.0
-    if C.pair_blocks:
-        bias = shared.pair_bias.index(block * C.stacked + G % C.stacked).load(mma.sums_layout(C.block))
-        if C.key_bias:
-            bias += shared.key_bias.index(_slot(stage, G, C)).load(mma.columns_layout(C.block))[None, :]
-    return bias
-
-
-@gluon.jit
-def _weights(s, bias, row_max, first, block, shape, scales, EDGE: gl.constexpr, SHIFTS: gl.constexpr, C: gl.constexpr):
+def _weights(s, row_max, first, block, shape, scales, EDGE: gl.constexpr, SHIFTS: gl.constexpr, C: gl.constexpr):
     """One block's weights, and the new maxima."""
-    if C.pair_blocks:
-        s = gl.fma(s, scales.product, widened(bias))
     if EDGE:
         s = mma.masked(s, NO_SCORE, first, block, shape, C)
     if SHIFTS:
@@ -56,16 +37,15 @@ def _rescaled(sums, weights, row_max, scales, SHIFTS: gl.constexpr, C: gl.conste
 
 
 @gluon.jit
-def _start_values(p, sums, shared, stage, SHIFTS: gl.constexpr, G: gl.constexpr, C: gl.constexpr):
+def _start_values(p, sums, shared, stage, SHIFTS: gl.constexpr, C: gl.constexpr):
     """Starts the product of a block's weights and V.
 
     A long fp32 sum is kept out of the tensor cores, where it would drift towards zero.
     """
-    slot, total = _slot(stage, G, C), mma.zeros(C.dim) if C.split_fp16 else sums.total
-    started = (mma.start(p, shared.v, slot, total, False, not C.split_fp16),)
+    total = mma.zeros(C.dim) if C.split_fp16 else sums.total
+    started = (mma.start(p, shared.v, stage, total, False, not C.split_fp16),)
     if not SHIFTS:
-        rounded = gl.convert_layout(p[0], mma.left_layout(8), assert_trivial=True)
-        started += (warpgroup_mma(rounded, shared.ones.permute((1, 0)), sums.row_sum, is_async=True),)
+        started += (mma.start_row_sums(p[0], shared.ones, sums.row_sum),)
     return started
 
 
@@ -88,44 +68,39 @@ def key_loop(
 ):
     """The `Softmax` of the 64 queries from `first` on over `count` blocks of keys, and the pipeline's next state.
 
-    An iteration starts the product with a block's values, and the next block's scores. `C.order` says how: "together";
-    "apart", which needs the fewest registers; or "overlapped", where the softmax runs while the values are multiplied.
+    An iteration starts the product with a block's values, and the next block's scores. `C.order` says how: "together",
+    or "overlapped", where the softmax runs while the values are multiplied.
     """
     sums = Softmax(mma.zeros(C.dim), gl.full((64,), NO_SCORE, gl.float32, mma.rows_layout(C.block)), mma.zeros(8))
     pipeline.wait(pipe, state)
     pipeline.pingpong_wait(G, C)
-    first_scores = mma.start_scores(q, shared.k, _slot(state.stage, G, C), C)
+    first_scores = mma.start_scores(q, shared.k, state.stage, C)
     pipeline.pingpong_arrive(G, C)
-    bias = _load_bias(shared, state.stage, count - 1, G, C)
     s = warpgroup_mma_wait(0, deps=[first_scores])
-    weights, row_max = _weights(s, bias, sums.row_max, first, count - 1, shape, scales, C.causal or C.ragged, SHIFTS, C)
+    weights, row_max = _weights(s, sums.row_max, first, count - 1, shape, scales, C.causal or C.ragged, SHIFTS, C)
     p, sums = _rescaled(sums, weights, row_max, scales, SHIFTS, C)
     for done in range(1, count):
         before, state, block = state.stage, pipeline.advance(state, C.stages), count - 1 - done
         pipeline.wait(pipe, state)
         pipeline.pingpong_wait(G, C)
         if C.order == "overlapped":
-            next_scores = mma.start_scores(q, shared.k, _slot(state.stage, G, C), C)
-        started = _start_values(p, sums, shared, before, SHIFTS, G, C)
-        if C.order == "apart":
-            sums = _finish_values(started, sums, C)
+            next_scores = mma.start_scores(q, shared.k, state.stage, C)
+        started = _start_values(p, sums, shared, before, SHIFTS, C)
         if C.order != "overlapped":
-            next_scores = mma.start_scores(q, shared.k, _slot(state.stage, G, C), C)
+            next_scores = mma.start_scores(q, shared.k, state.stage, C)
         pipeline.pingpong_arrive(G, C)
-        bias = _load_bias(shared, state.stage, block, G, C)
         if C.order == "overlapped":
             s = warpgroup_mma_wait(1 if SHIFTS else 2, deps=[next_scores])
-            weights, row_max = _weights(s, bias, sums.row_max, first, block, shape, scales, C.causal, SHIFTS, C)
+            weights, row_max = _weights(s, sums.row_max, first, block, shape, scales, C.causal, SHIFTS, C)
             weights = pipeline.pinned(weights, pipe, state)
             sums = _finish_values(started, sums, C)
             pipeline.release(pipe, before)
         else:
-            if C.order == "together":
-                sums = _finish_values(started, sums, C)
+            sums = _finish_values(started, sums, C)
             s = warpgroup_mma_wait(0, deps=[next_scores])
             pipeline.release(pipe, before)
-            weights, row_max = _weights(s, bias, sums.row_max, first, block, shape, scales, C.causal, SHIFTS, C)
+            weights, row_max = _weights(s, sums.row_max, first, block, shape, scales, C.causal, SHIFTS, C)
         p, sums = _rescaled(sums, weights, row_max, scales, SHIFTS, C)
-    sums = _finish_values(_start_values(p, sums, shared, state.stage, SHIFTS, G, C), sums, C)
+    sums = _finish_values(_start_values(p, sums, shared, state.stage, SHIFTS, C), sums, C)
     pipeline.release(pipe, state.stage)
     return sums, pipeline.advance(state, C.stages)

@@ -1,7 +1,6 @@
 """The tile scheduler: which tiles each program takes.
 
-A tile is a block of rows in one matrix, or in `C.matrices` neighbours on the last of the three outer axes. A program's
-tiles have consecutive numbers, and those that share a block of the pair bias make a run.
+A tile is a block of rows in one matrix. The triangle's forward has larger ones: see `triangle_tile`.
 """
 
 from triton.experimental import gluon
@@ -14,12 +13,6 @@ from fusepass.kernels.attention.hopper.config import Outer
 def with_fast(at, fast):
     """The coordinates `at`, with another one on the last axis."""
     return Outer(at.slow, at.middle, fast)
-
-
-@gluon.jit
-def run_length(shape, C: gl.constexpr):
-    """The number of tiles in a run."""
-    return gl.cdiv(shape.outer.fast, C.matrices) if C.pair_blocks else 1
 
 
 @gluon.jit
@@ -45,20 +38,11 @@ def even_share(total, shares, share):
 
 @gluon.jit
 def own_tiles(shape, C: gl.constexpr):
-    """The range [first, end) of this program's tile numbers.
-
-    With a pair bias a program keeps to one block of queries. The others in its group take the other blocks of the same
-    matrices at the same time, so that K and V come from memory once.
-    """
-    sizes, blocks = shape.outer, gl.cdiv(shape.rows, C.rows)
-    if C.pair_blocks:
-        program_groups, program_group = gl.num_programs(0) // blocks, gl.program_id(0) // blocks
-        first, end = even_share(sizes.slow * sizes.middle * run_length(shape, C), program_groups, program_group)
-    else:
-        total = sizes.slow * sizes.middle * sizes.fast * blocks
-        rounds = total // gl.num_programs(0)
-        first, end = gl.to_tensor(0), rounds + (_scheduled_tile(rounds) < total).to(gl.int32)
-    return first, end
+    """The number of this program's tiles."""
+    sizes = shape.outer
+    total = sizes.slow * sizes.middle * sizes.fast * gl.cdiv(shape.rows, C.rows)
+    rounds = total // gl.num_programs(0)
+    return rounds + (_scheduled_tile(rounds) < total).to(gl.int32)
 
 
 @gluon.jit
@@ -88,16 +72,31 @@ def _by_length(number, matrices, blocks):
 
 
 @gluon.jit
-def run_at(run, shape, OWNS_KEYS: gl.constexpr, C: gl.constexpr):
-    """The outer coordinates of a run's first tile, and its first row."""
+def tile_at(number, shape, OWNS_KEYS: gl.constexpr, C: gl.constexpr):
+    """The outer coordinates and the first row of this program's tile in round `number`."""
     sizes, blocks = shape.outer, gl.cdiv(shape.rows, C.rows)
-    if C.pair_blocks:
-        outer, last, block = run, gl.to_tensor(0), gl.program_id(0) % blocks
+    if C.causal:
+        matrix, rank = _by_length(number, sizes.slow * sizes.middle * sizes.fast, blocks)
+        block = rank if OWNS_KEYS else blocks - 1 - rank
     else:
-        if C.causal:
-            matrix, rank = _by_length(run, sizes.slow * sizes.middle * sizes.fast, blocks)
-            block = rank if OWNS_KEYS else blocks - 1 - rank
-        else:
-            matrix, block = _scheduled_tile(run) // blocks, _scheduled_tile(run) % blocks
-        outer, last = matrix // sizes.fast, matrix % sizes.fast
-    return Outer(outer // sizes.middle, outer % sizes.middle, last), block * C.rows
+        matrix, block = _scheduled_tile(number) // blocks, _scheduled_tile(number) % blocks
+    outer = matrix // sizes.fast
+    return Outer(outer // sizes.middle, outer % sizes.middle, matrix % sizes.fast), block * C.rows
+
+
+@gluon.jit
+def triangle_tiles(shape, C: gl.constexpr):
+    """The number of tiles in the triangle's forward, which the programs take in turn."""
+    sizes = shape.outer
+    return sizes.slow * sizes.middle * gl.cdiv(sizes.fast, C.matrices) * gl.cdiv(shape.rows, C.rows)
+
+
+@gluon.jit
+def triangle_tile(tile, shape, C: gl.constexpr):
+    """The first matrix and the first row of a tile, which has `C.matrices` neighbours on the last outer axis.
+
+    All rows and heads of those matrices run at the same time, so that K and V come from memory once.
+    """
+    sizes, blocks = shape.outer, gl.cdiv(shape.rows, C.rows)
+    groups, rest = gl.cdiv(sizes.fast, C.matrices), tile // blocks // sizes.middle
+    return Outer(rest // groups, tile // blocks % sizes.middle, rest % groups * C.matrices), tile % blocks * C.rows

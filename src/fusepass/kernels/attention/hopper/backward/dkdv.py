@@ -13,7 +13,7 @@ from fusepass.kernels.attention.call import BackwardTensors
 from fusepass.kernels.attention.hopper import mma, pipeline, smem
 from fusepass.kernels.attention.hopper.backward.recompute import recompute
 from fusepass.kernels.attention.hopper.config import Launch
-from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles, run_at, run_length, with_fast
+from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles, tile_at
 from fusepass.kernels.attention.scores import RowStats
 
 
@@ -74,39 +74,31 @@ def _load_keys(k, v, key_bias, shared, pipe, state, at, first, C: gl.constexpr):
 
 
 @gluon.jit
-def _load_queries(q, d_out, stats, deltas, shared, pipe, state, at, first):
-    """Fills one stage with a block of queries."""
-    filled = pipeline.acquire(pipe, state, 2 * q.block_type.nbytes + 3 * stats.block_type.nbytes)
+def _load_queries(q, d_out, stats, deltas, pair_bias, shared, pipe, state, at, first, key, C: gl.constexpr):
+    """Fills one stage with a block of queries, and its pair bias for the tile that begins with this key."""
+    BYTES: gl.constexpr = 2 * q.block_type.nbytes + 3 * stats.block_type.nbytes
+    filled = pipeline.acquire(pipe, state, BYTES + C.pair_bias * C.consumers * pair_bias.block_type.nbytes)
     smem.load(q, at, first, 0, filled, shared.q.index(state.stage))
     smem.load(d_out, at, first, 0, filled, shared.d_out.index(state.stage))
     for n in gl.static_range(3):
         smem.load(stats if n < 2 else deltas, at, n % 2, first, filled, shared.rows.index(3 * state.stage + n))
+    for g in gl.static_range(gl.constexpr(C.pair_bias * C.consumers)):
+        smem.load(pair_bias, at, first, key + 64 * g, filled, shared.pair_bias.index(state.stage * C.consumers + g))
 
 
 @gluon.jit
 def _produce(sources, shared, pipes, shape, C: gl.constexpr):
-    """Loads each run's pair bias, each tile's keys, and then its blocks of queries."""
+    """Loads each tile's keys, and then its blocks of queries."""
     q, k, v, d_out, stats, deltas, pair_bias, key_bias = sources
-    key_state, state, pair_state = pipeline.start(), pipeline.start(), pipeline.start()
-    begin, end = own_tiles(shape, C)
-    each = run_length(shape, C)
-    PAIR_TILES: gl.constexpr = C.pair_blocks * C.consumers
-    for run in range(begin // each, gl.cdiv(end, each)):
-        home, first = run_at(run, shape, True, C)
-        if C.pair_blocks:
-            filled = pipeline.acquire(pipes.pair_bias, pair_state, PAIR_TILES * pair_bias.block_type.nbytes)
-            for n in range(PAIR_TILES):
-                row, column = n // C.consumers * C.block, first + n % C.consumers * 64
-                smem.load(pair_bias, home, row, column, filled, shared.pair_bias.index(n))
-            pair_state = pipeline.advance(pair_state, 1)
-        first_block, end_block = _query_blocks(first, shape, C)
-        for tile in range(gl.maximum(begin, run * each), gl.minimum(end, (run + 1) * each)):
-            at = with_fast(home, home.fast + tile - run * each)
-            _load_keys(k, v, key_bias, shared, pipes.own, key_state, at, first, C)
-            key_state = pipeline.advance(key_state, 1)
-            for block in range(first_block, end_block):
-                _load_queries(q, d_out, stats, deltas, shared, pipes.loop, state, at, block * C.block)
-                state = pipeline.advance(state, C.stages)
+    key_state, state = pipeline.start(), pipeline.start()
+    for tile in range(own_tiles(shape, C)):
+        at, key = tile_at(tile, shape, True, C)
+        _load_keys(k, v, key_bias, shared, pipes.own, key_state, at, key, C)
+        key_state = pipeline.advance(key_state, 1)
+        begin, end = _query_blocks(key, shape, C)
+        for block in range(begin, end):
+            _load_queries(q, d_out, stats, deltas, pair_bias, shared, pipes.loop, state, at, block * C.block, key, C)
+            state = pipeline.advance(state, C.stages)
 
 
 @gluon.jit
@@ -123,11 +115,11 @@ def _start_scores(own, shared, stage, C: gl.constexpr):
 
 
 @gluon.jit
-def _load_bias(own, shared, block, G: gl.constexpr, C: gl.constexpr):
+def _load_bias(own, shared, stage, G: gl.constexpr, C: gl.constexpr):
     """One block's pair bias plus the key bias. The two are added in half precision, as in the forward."""
     bias = 0.0
-    if C.pair_blocks:
-        bias = shared.pair_bias.index(block * C.consumers + G).permute((1, 0)).load(mma.sums_layout(C.block))
+    if C.pair_bias:
+        bias = shared.pair_bias.index(stage * C.consumers + G).permute((1, 0)).load(mma.sums_layout(C.block))
         if C.key_bias:
             bias += own.bias[:, None]
     return bias
@@ -175,7 +167,7 @@ def _query_loop(own, shared, pipes, state, first, shape, scales, G: gl.constexpr
     pipeline.pingpong_wait(G, C)
     started = _start_scores(own, shared, state.stage, C)
     pipeline.pingpong_arrive(G, C)
-    bias = _load_bias(own, shared, begin, G, C)
+    bias = _load_bias(own, shared, state.stage, G, C)
     s, d_weights = warpgroup_mma_wait(0, deps=started)
     weights, d_scores = _recompute_transposed(s, d_weights, bias, shared, state.stage, begin, limits, scales, C)
     p, d_s = mma.as_left(weights, C), mma.as_left(d_scores, C)
@@ -185,15 +177,21 @@ def _query_loop(own, shared, pipes, state, first, shape, scales, G: gl.constexpr
         before, state = state.stage, pipeline.advance(state, C.stages)
         pipeline.wait(pipes.loop, state)
         pipeline.pingpong_wait(G, C)
-        next_scores = _start_scores(own, shared, state.stage, C)
-        adding = _start_adding(p, d_s, d_k, d_v, shared, before)
+        if C.order == "apart":
+            d_k, d_v = warpgroup_mma_wait(0, deps=_start_adding(p, d_s, d_k, d_v, shared, before))
+            next_scores = _start_scores(own, shared, state.stage, C)
+            pipeline.release(pipes.loop, before)
+        else:
+            next_scores = _start_scores(own, shared, state.stage, C)
+            adding = _start_adding(p, d_s, d_k, d_v, shared, before)
         pipeline.pingpong_arrive(G, C)
-        bias = _load_bias(own, shared, block, G, C)
-        s, d_weights = warpgroup_mma_wait(2, deps=next_scores)
+        bias = _load_bias(own, shared, state.stage, G, C)
+        s, d_weights = warpgroup_mma_wait(0 if C.order == "apart" else 2, deps=next_scores)
         weights, d_scores = _recompute_transposed(s, d_weights, bias, shared, state.stage, block, limits, scales, C)
-        d_scores = pipeline.pinned(d_scores, pipes.loop, state)
-        d_k, d_v = warpgroup_mma_wait(0, deps=adding)
-        pipeline.release(pipes.loop, before)
+        if C.order != "apart":
+            d_scores = pipeline.pinned(d_scores, pipes.loop, state)
+            d_k, d_v = warpgroup_mma_wait(0, deps=adding)
+            pipeline.release(pipes.loop, before)
         p, d_s = mma.as_left(weights, C), mma.as_left(d_scores, C)
     d_k, d_v = warpgroup_mma_wait(0, deps=_start_adding(p, d_s, d_k, d_v, shared, state.stage))
     pipeline.release(pipes.loop, state.stage)
@@ -203,24 +201,15 @@ def _query_loop(own, shared, pipes, state, first, shape, scales, G: gl.constexpr
 @gluon.jit
 def _consume(outputs, shared, pipes, shape, scales, G: gl.constexpr, C: gl.constexpr):
     """Computes 64 rows of each of this program's tiles."""
-    key_state, state, pair_state = pipeline.start(), pipeline.start(), pipeline.start()
-    begin, end = own_tiles(shape, C)
-    each = run_length(shape, C)
+    key_state, state = pipeline.start(), pipeline.start()
     pipeline.pingpong_start(G, C)
-    for run in range(begin // each, gl.cdiv(end, each)):
-        home, first = run_at(run, shape, True, C)
-        if C.pair_blocks:
-            pipeline.wait(pipes.pair_bias, pair_state)
-        for tile in range(gl.maximum(begin, run * each), gl.minimum(end, (run + 1) * each)):
-            pipeline.wait(pipes.own, key_state)
-            own = _own_keys(shared, G, C)
-            key_state = pipeline.advance(key_state, 1)
-            d_k, d_v, state = _query_loop(own, shared, pipes, state, first, shape, scales, G, C)
-            at = with_fast(home, home.fast + tile - run * each)
-            smem.start_stores(outputs, (d_k * scales.gradient, d_v), (at, at), first + 64 * G, G)
-        if C.pair_blocks:
-            pipeline.release(pipes.pair_bias, 0)
-            pair_state = pipeline.advance(pair_state, 1)
+    for tile in range(own_tiles(shape, C)):
+        at, first = tile_at(tile, shape, True, C)
+        pipeline.wait(pipes.own, key_state)
+        own = _own_keys(shared, G, C)
+        key_state = pipeline.advance(key_state, 1)
+        d_k, d_v, state = _query_loop(own, shared, pipes, state, first, shape, scales, G, C)
+        smem.start_stores(outputs, (d_k * scales.gradient, d_v), (at, at), first + 64 * G, G)
     pipeline.pingpong_finish(G, C)
     smem.wait_for_stores()
 
@@ -232,8 +221,8 @@ def _new_shared(dtype: gl.constexpr, C: gl.constexpr):
     d_out = smem.new_tiles(dtype, C.stages, C.block, C.dim)
     rows = smem.new_vectors(gl.float32, 3 * C.stages, C.block)
     pair_bias, key_bias = kv, kv  # stand-ins
-    if C.pair_blocks:
-        pair_bias = smem.new_tiles(dtype, C.pair_blocks * C.consumers, C.block, 64)
+    if C.pair_bias:
+        pair_bias = smem.new_tiles(dtype, C.stages * C.consumers, C.block, 64)
     if C.key_bias:
         key_bias = smem.new_vectors(dtype, C.consumers, 64)
     return Shared(kv, q, d_out, rows, pair_bias, key_bias)
@@ -244,12 +233,20 @@ def fusepass_attention_bwd_dkdv_sm90(
     q, k, v, d_out, stats, deltas, pair_bias, key_bias, d_k, d_v, shape, scales, C: gl.constexpr
 ):
     """dK and dV on Hopper. The first ten arguments are descriptors."""
-    shared, pipes = _new_shared(k.dtype, C), pipeline.new_pipelines(C.pair_blocks, C)
-    sources = q, k, v, d_out, stats, deltas, pair_bias if C.pair_blocks else k, key_bias if C.key_bias else k
+    shared, pipes = _new_shared(k.dtype, C), pipeline.new_pipelines(C)
+    sources = q, k, v, d_out, stats, deltas, pair_bias if C.pair_bias else k, key_bias if C.key_bias else k
     outputs = smem.new_output(d_k, C), smem.new_output(d_v, C)
     fence_async_shared()
-    gl.warp_specialize([
-        (_consume, (outputs, shared, pipes, shape, scales, 0, C)),
-        (_consume, (outputs, shared, pipes, shape, scales, 1, C)),
-        (_produce, (sources, shared, pipes, shape, C)),
-    ], [4, 1], [232, 40])  # fmt: skip
+    if C.consumers == 2:
+        gl.warp_specialize([
+            (_consume, (outputs, shared, pipes, shape, scales, 0, C)),
+            (_consume, (outputs, shared, pipes, shape, scales, 1, C)),
+            (_produce, (sources, shared, pipes, shape, C)),
+        ], [4, 1], [232, 40])  # fmt: skip
+    else:
+        gl.warp_specialize([
+            (_consume, (outputs, shared, pipes, shape, scales, 0, C)),
+            (_consume, (outputs, shared, pipes, shape, scales, 1, C)),
+            (_consume, (outputs, shared, pipes, shape, scales, 2, C)),
+            (_produce, (sources, shared, pipes, shape, C)),
+        ], [4, 4, 1], [160, 160, 32])  # fmt: skip

@@ -13,7 +13,7 @@ from fusepass.kernels.attention.call import BackwardTensors
 from fusepass.kernels.attention.hopper import mma, pipeline, smem
 from fusepass.kernels.attention.hopper.backward import recompute
 from fusepass.kernels.attention.hopper.config import Launch
-from fusepass.kernels.attention.hopper.tile_scheduler import key_blocks, own_tiles, run_at
+from fusepass.kernels.attention.hopper.tile_scheduler import key_blocks, own_tiles, tile_at
 
 
 class Inputs(NamedTuple):
@@ -32,9 +32,8 @@ def launch_dq(launch: Launch, tensors: BackwardTensors) -> None:
 def _produce(sources, shared, pipes, shape, C: gl.constexpr):
     """Loads each tile's queries, and then its blocks of K and V."""
     own_state, state = pipeline.start(), pipeline.start()
-    _, tiles = own_tiles(shape, C)
-    for tile in range(tiles):
-        at, first = run_at(tile, shape, False, C)
+    for tile in range(own_tiles(shape, C)):
+        at, first = tile_at(tile, shape, False, C)
         recompute.load_queries(sources.queries, shared.queries, pipes.own, own_state, at, first, 1, C)
         own_state = pipeline.advance(own_state, 1)
         for block in range(key_blocks(first, shape, C) - 1, -1, -1):
@@ -84,9 +83,8 @@ def _consume(d_q, deltas, shared, pipes, shape, scales, G: gl.constexpr, C: gl.c
     """Computes 64 rows of each of this program's tiles."""
     own_state, state = pipeline.start(), pipeline.start()
     pipeline.pingpong_start(G, C)
-    _, tiles = own_tiles(shape, C)
-    for tile in range(tiles):
-        at, first = run_at(tile, shape, False, C)
+    for tile in range(own_tiles(shape, C)):
+        at, first = tile_at(tile, shape, False, C)
         pipeline.wait(pipes.own, own_state)
         own = recompute.own_queries(shared.queries, G, C)
         own_state, row = pipeline.advance(own_state, 1), first + 64 * G
@@ -103,7 +101,7 @@ def fusepass_attention_bwd_dq_sm90(q, d_out, out_fp32, stats, k, v, d_q, deltas,
     k_tiles = smem.new_tiles(q.dtype, C.stages, C.block, C.dim)
     v_tiles = smem.new_tiles(q.dtype, C.stages, C.block, C.dim)
     shared = Inputs(recompute.new_queries(q.dtype, C.consumers, C), k_tiles, v_tiles)
-    pipes, output = pipeline.new_pipelines(False, C), smem.new_output(d_q, C)
+    pipes, output = pipeline.new_pipelines(C), smem.new_output(d_q, C)
     sources = Inputs(recompute.QueryInputs(q, d_out, out_fp32, stats), k, v)
     fence_async_shared()
     gl.warp_specialize([

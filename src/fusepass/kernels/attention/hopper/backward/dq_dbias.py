@@ -117,7 +117,7 @@ def _with_key_bias(pair, shared, slot, C: gl.constexpr):
 def _d_scores(s, d_weights, bias, own, last, scales, C: gl.constexpr):
     """dS for one block of keys. `last` is the block's last key that exists."""
     _, d_scores = recompute.recompute(s, d_weights, bias, own.rows, scales, C)
-    if last + 1 < C.block:
+    if C.ragged:
         inside = mma.columns_up_to(last + gl.zeros((64,), gl.int32, mma.rows_layout(C.block)), C.block)
         d_scores = gl.where(inside, d_scores, 0.0)
     return d_scores
@@ -142,10 +142,10 @@ def _add_block(totals, own, shared, stage, last, both, scales, G: gl.constexpr, 
     started = recompute.start_scores(own[1], shared, 2 * stage + 1, C)
     pipeline.pingpong_arrive(G, C)
     total, s, d_weights = warpgroup_mma_wait(0, deps=(adding,) + started)
-    others = _d_scores(s, d_weights, other_bias, own[1], gl.where(both, last, -1), scales, C)
+    others = _d_scores(s, d_weights, other_bias, own[1], last, scales, C)
 
     adding = mma.start(mma.as_left(others, C), shared.k, 2 * stage + 1, totals[1], False, True)
-    return total, adding, d_scores + others
+    return total, adding, gl.fma(others, both.to(gl.float32), d_scores)
 
 
 @gluon.jit
@@ -220,7 +220,7 @@ def fusepass_attention_bwd_dq_dbias_sm90(
         key_bias=smem.new_vectors(q.dtype, 2 * C.stages, C.block),
     )
     near = gl.allocate_shared_memory(gl.float32, [_NEAR * C.consumers, _SLAB_TILE], smem.UNSWIZZLED)
-    pipes = pipeline.new_pipelines(False, C)
+    pipes = pipeline.new_pipelines(C)
     sources = Inputs(recompute.QueryInputs(q, d_out, out_fp32, stats), k, v, pair_bias, key_bias if C.key_bias else k)
     outputs = smem.new_output(d_q, C), smem.new_output(d_q, C)
     fence_async_shared()

@@ -47,7 +47,7 @@ def dq_arguments(launch: Launch, tensors: BackwardTensors) -> tuple[Any, ...]:
 @gluon.jit
 def recompute(s, d_weights, bias, rows, scales, C: gl.constexpr):
     """p and dS, from Q Kᵀ, dO Vᵀ and the `RowStats`."""
-    if C.pair_blocks:
+    if C.pair_bias:
         s = gl.fma(s, scales.product, widened(bias))
     weights = gl.exp2(gl.fma(s - rows.row_max, scales.exponent, rows.log_row_sum * -1.0))
     return weights, weights * (d_weights - rows.delta)
