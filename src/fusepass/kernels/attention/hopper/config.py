@@ -90,6 +90,7 @@ _OF_FOUR_MATRICES = Config(64, 2, 4, stages=3, own_stages=2, pingpong=False, ord
 # By kind, head size and whether there is a causal mask.
 _TABLE = {
     ("triangle", 32, False): _TRIANGLE._replace(tiles=_OF_FOUR_MATRICES, least_fill=0.7),
+    ("saving_triangle", 32, False): _TRIANGLE._replace(tiles=replace(_OF_FOUR_MATRICES, stages=2)),
     ("dq_dbias", 32, False): _TRIANGLE._replace(tiles=Config(64, 2, 1, stages=2), least_fill=0.8, longest=512),
     ("dkdv_with_pairs", 32, False): _TRIANGLE,
     ("split_fp16", 64, False): _Entry(_WIDE, 512, least_scores=1 << 24),
@@ -296,6 +297,8 @@ def _select(
         return None
     if is_triangle and not all(axes.outer_strides(view)[-1] for view in (call.q, *dense)):  # one copy spans that axis
         return None
+    if is_triangle and settings["saves"]:
+        entry = _TABLE["saving_triangle", dim, causal]
     rows, loop_length = (call.queries, call.keys) if over_keys else (call.keys, call.queries)
     config = replace(
         entry.tiles,

@@ -18,7 +18,7 @@ class Output(NamedTuple):
     """A tensor that TMA writes, which drops whatever lies outside it."""
 
     descriptor: Any
-    staged: Any  # a tile for each consumer
+    staged: Any  # a tile for each consumer's matrix
 
 
 @gluon.constexpr_function
@@ -63,7 +63,7 @@ def new_ones(dtype: gl.constexpr, LENGTH: gl.constexpr):
 
 @gluon.jit
 def new_output(descriptor, C: gl.constexpr):
-    return Output(descriptor, new_tiles(descriptor.dtype, C.consumers, 64, C.dim))
+    return Output(descriptor, new_tiles(descriptor.dtype, C.consumers * C.each, 64, C.dim))
 
 
 @gluon.jit

@@ -64,7 +64,7 @@ def launch_triangle(launch: Launch, results: Results) -> None:
     call, block, matrices = launch.call, launch.config.block, launch.config.matrices
     q, k, v = (launch.descriptor(x, n, matrices=matrices) for x, n in ((call.q, 64), (call.k, block), (call.v, block)))
     biases = launch.descriptor(launch.pair_bias, 64, block), *prepare_key_bias(launch)
-    saved = (launch.strided(results.out_fp32, 8), launch.strided(results.stats)) if launch.config.saves else (None,) * 2
+    saved = (launch.descriptor(results.out_fp32, 64), launch.strided(results.stats)) if launch.config.saves else (None,) * 2
     launch.add(fusepass_attention_fwd_triangle_sm90, q, k, v, *biases, launch.descriptor(results.out, 64), *saved)
 
 
@@ -121,8 +121,8 @@ def _own_rows(shared, place, M: gl.constexpr, G: gl.constexpr, C: gl.constexpr):
 
 @gluon.jit
 def _from_summary(shared, slot, N: gl.constexpr):
-    numbers = reinterpret(shared.summary, gl.float32, [shared.summary.shape[0] * SUMMARY, 1], smem.UNSWIZZLED)
-    return gl.max(numbers.index(slot * SUMMARY + N).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    numbers = reinterpret(shared.summary, gl.float32, [2 * SUMMARY, 1], smem.UNSWIZZLED)
+    return gl.max(numbers.index(slot * shared.summary.shape[1] + N).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
 
 @gluon.jit
@@ -213,14 +213,19 @@ def _add_block(states, shared, ones, pipes, place, scales, KIND: gl.constexpr, G
 
 
 @gluon.jit
-def _save(result, sums, targets, at, first, end, C: gl.constexpr):
-    """Stores what the backward reads. It needs no true maximum, only the shift under which the sum was taken."""
+def _store_stats(sums, stats, at, first, end, C: gl.constexpr):
+    """The backward needs no true maximum, only the shift under which the sum was taken."""
     ROWS: gl.constexpr = mma.rows_layout(C.block)
-    mma.store_tile(targets.out_fp32, at, first, end, result)
-    base, stride = mma.matrix_at(targets.stats, at, 1)
+    base, stride = mma.matrix_at(stats, at, 1)
     i, row_sum = first + gl.arange(0, 64, ROWS), gl.convert_layout(gl.max(sums.row_sum, 1), ROWS, assert_trivial=True)
     gl.store(base + i, finite(sums.row_max), i < end)
     gl.store(base + stride + i, gl.log2(divisor(row_sum, C)), i < end)
+
+
+@gluon.jit
+def _reciprocal(x):
+    """1 / x in one instruction, where neither is subnormal."""
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
@@ -230,14 +235,18 @@ def _finish(states, targets, shared, place, at, first, shape, G: gl.constexpr, C
     for m in gl.static_range(gl.constexpr(C.each)):
         sums, exists = states[m], at.fast + m < shape.outer.fast
         fine = fine & (in_unshifted_range(sums.row_sum, mma.eight_sums(gl.abs(sums.total))) | ~exists)
-        result = mma.times_eight_columns(sums.total, 1.0 / divisor(sums.row_sum, C))
+        result = mma.times_eight_columns(sums.total, _reciprocal(divisor(sums.row_sum, C)))
         _own_rows(shared, place, m, G, C).store(result.to(gl.bfloat16))
         if C.saves:
-            _save(result, sums, targets, with_fast(at, at.fast + m), first, gl.where(exists, shape.rows, 0), C)
+            targets.out_fp32.staged.index(G * C.each + m).store(result)
+            _store_stats(sums, targets.stats, with_fast(at, at.fast + m), first, gl.where(exists, shape.rows, 0), C)
     fence_async_shared()
     barrier()
     for m in gl.static_range(gl.constexpr(C.each)):
         smem.store(targets.out, with_fast(at, at.fast + m), first, _own_rows(shared, place, m, G, C))
+        if C.saves:
+            staged = targets.out_fp32.staged.index(G * C.each + m)
+            smem.store(targets.out_fp32.descriptor, with_fast(at, at.fast + m), first, staged)
     return fine
 
 
@@ -296,7 +305,7 @@ def _consume(targets, shared, ones, pipes, failures, shape, scales, G: gl.conste
 def fusepass_attention_fwd_triangle_sm90(
     q, k, v, pair_bias, key_bias, summary, out, out_fp32, stats, shape, scales, C: gl.constexpr
 ):
-    """The triangle's forward on Hopper. The first seven arguments are descriptors."""
+    """The triangle's forward on Hopper. The first eight arguments are descriptors."""
     gl.static_assert(C.own_stages == 2)
     shared = Inputs(
         q=smem.new_tiles(q.dtype, 2 * C.stacked * C.matrices, 64, C.dim),
@@ -304,11 +313,11 @@ def fusepass_attention_fwd_triangle_sm90(
         v=smem.new_tiles(q.dtype, C.stages * C.matrices, C.block, C.dim),
         pair_bias=smem.new_tiles(q.dtype, C.stages * C.stacked, 64, C.block),
         key_bias=smem.new_vectors(key_bias.dtype, C.stages * C.matrices, C.block),
-        summary=smem.new_vectors(gl.float32, 2 * C.matrices, SUMMARY),
+        summary=smem.new_vectors(gl.float32, 2 * C.matrices, SUMMARY // C.matrices),
     )
     ones, pipes, failures = smem.new_ones(q.dtype, C.block), pipeline.new_pipelines(C), retry.new_failures()
     sources = Inputs(q, k, v, pair_bias, key_bias, summary)
-    targets = Results(out, out_fp32, stats) if C.saves else Results(out, out, out)
+    targets = Results(out, smem.new_output(out_fp32, C), stats) if C.saves else Results(out, out, out)
     fence_async_shared()
     if C.consumers == 2:
         gl.warp_specialize([
@@ -316,6 +325,13 @@ def fusepass_attention_fwd_triangle_sm90(
             (_consume, (targets, shared, ones, pipes, failures, shape, scales, 1, C)),
             (_produce, (sources, shared, pipes, failures, shape, C)),
         ], [4, 1], [232, 40])  # fmt: skip
+    elif C.consumers == 3:
+        gl.warp_specialize([
+            (_consume, (targets, shared, ones, pipes, failures, shape, scales, 0, C)),
+            (_consume, (targets, shared, ones, pipes, failures, shape, scales, 1, C)),
+            (_consume, (targets, shared, ones, pipes, failures, shape, scales, 2, C)),
+            (_produce, (sources, shared, pipes, failures, shape, C)),
+        ], [4, 4, 1], [160, 160, 32])  # fmt: skip
     else:
         gl.warp_specialize([
             (_consume, (targets, shared, ones, pipes, failures, shape, scales, 0, C)),
