@@ -29,7 +29,7 @@ FORWARD, BACKWARD = "fusepass_attention_fwd_sm90", "fusepass_attention_bwd_dkdv_
 QUERY, PAIR = "fusepass_attention_bwd_dq_sm90", "fusepass_attention_bwd_dq_dbias_sm90"
 TRIANGLE = "fusepass_attention_fwd_triangle_sm90"
 GLUON_KERNELS = {FORWARD, TRIANGLE, QUERY, PAIR, BACKWARD}
-BUILT_WITH_OTHERS = {"dq", "dkdv", "triangle", "dq_dbias", "dkdv_with_pairs"}
+BUILT_WITH_OTHERS = {"dq", "dkdv", "triangle", "saving_triangle", "dq_dbias", "dkdv_with_pairs"}
 BY_TMA = "global.shared::cta.bulk_group"
 HALF = [(dtype, dim, causal) for dtype in (BF16, FP16) for dim in (64, 128) for causal in (False, True)]
 
@@ -112,13 +112,13 @@ def test_every_entry_of_the_table_builds(kind, dim, causal, tmp_path):
 @pytest.mark.slow
 @needs_gluon
 @pytest.mark.usefixtures("at_any_size")
-@pytest.mark.parametrize(("key_type", "train"), [(BF16, True), (FP32, False)])
-def test_the_triangles_kernels_build(key_type, train, tmp_path):
+@pytest.mark.parametrize(("key_type", "n", "train"), [(BF16, 200, True), (BF16, 184, True), (FP32, 184, True), (FP32, 200, False)])
+def test_the_triangles_kernels_build(key_type, n, train, tmp_path):
     with recording(90, gluon=True) as launches:
-        results([*[empty(4, 2, 200, 32)] * 3, empty(4, 1, 1, 200, dtype=key_type), empty(2, 200, 200)], train)
+        results([*[empty(4, 2, n, 32)] * 3, empty(4, 1, 1, n, dtype=key_type), empty(2, n, n)], train)
     ours = [launch for launch in launches if launch.name in GLUON_KERNELS]
-    assert [launch.name for launch in ours] == [TRIANGLE, PAIR, BACKWARD][: 3 if train else 1]
-    assert compiled(launches[0], 90).name == "fusepass_attention_key_bias"
+    assert [launch.name for launch in ours] == [TRIANGLE, PAIR, BACKWARD][: 3 if train and key_type == BF16 else 1]
+    assert compiled(next(x for x in launches if 'key_bias' in x.name), 90).name == "fusepass_attention_key_bias"
     for launch in ours:
         assert_well_built(launch, BY_TMA, tmp_path)
 
@@ -307,7 +307,7 @@ def test_they_are_not_ahead_where_no_kernel_runs():
 @pytest.mark.parametrize("summed_first", [False, True])
 def test_the_portable_forward_rounds_two_biases_as_this_backward_does(at_any_size, monkeypatch, summed_first):
     """Otherwise the recomputed scores would not meet the saved maxima."""
-    monkeypatch.delitem(config._TABLE, ("triangle", 32, False))
+    monkeypatch.delitem(config._TABLE, ("saving_triangle", 32, False))
     monkeypatch.setattr(_attention, "obstacle", lambda device, interpret: None)
     args = [x.requires_grad_() for x in (*(empty(6, 2, 72, 32) for _ in "qkv"), empty(6, 1, 1, 72), empty(2, 72, 72))]
     with recording(90, gluon=True) as launches, torch.enable_grad():
@@ -463,11 +463,11 @@ class TestOnHopper:
         tensors[where][1, 2, 200, 3] = value
         agree(*tensors)
 
-    @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (77, 9), (1001, 6), (40, 2)])
+    @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (77, 9), (1001, 6), (40, 5)])
     def test_triangle(self, agree, length, rows):
         agree(*triangle(rows, length))
 
-    @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (40, 9), (648, 3)])
+    @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (40, 9), (760, 5)])
     def test_triangle_in_training(self, agree, length, rows):
         agree(*triangle(rows, length), train=True)
 

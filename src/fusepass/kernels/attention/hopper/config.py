@@ -30,7 +30,7 @@ class Config:
     own_stages: int = 1  # for the rows that the consumers own
     in_registers: bool = True  # they keep those rows there
     pingpong: bool = True  # they alternate at the tensor cores
-    order: str = "together"  # of an iteration's two products in the forward: see `softmax.key_loop`
+    order: str = "together"  # of an iteration's two products: see `softmax.key_loop` and `dkdv._query_loop`
     each: int = 1  # matrices for each consumer
     # The table leaves the rest to the call.
     dim: int = 0
@@ -79,20 +79,27 @@ class _Entry(NamedTuple):
     least_scores: int = 1 << 26  # below which encoding the descriptors costs more than it gains
     least_fill: float = 0.8  # the portable kernels have smaller tiles, and lose less to ragged ones
     least_sharing: int = 1
-    longest: float = math.inf  # loop
+    longest: float = math.inf  # of the loops that pay
+    taller: Config | None = None  # tiles that are faster, unless they add more rows past the end
+
+    def tiles_for(self, rows: int) -> Config:
+        return self.taller if self.taller and -rows % self.taller.rows <= -rows % self.tiles.rows else self.tiles
 
 
 _NARROW, _WIDE, _FOR_KEYS = Config(128, 2, 1, stages=4), Config(128, 2, 1, stages=3), Config(64, 2, 1, stages=6)
 _OF_THREE = Config(128, 3, 1, stages=4, own_stages=2, in_registers=False)
 _OF_FOUR = Config(64, 4, 1, stages=8, own_stages=2, in_registers=False, pingpong=False)
-_TRIANGLE = _Entry(replace(_FOR_KEYS, pingpong=False), 256, least_fill=0.9, least_sharing=64)
-_OF_FOUR_MATRICES = Config(64, 2, 4, stages=3, own_stages=2, pingpong=False, order="overlapped", each=4)
+_OF_FOUR_MATRICES = Config(64, 2, 4, stages=3, own_stages=2, each=4)
+_OF_TWO_MATRICES = Config(64, 2, 2, stages=4, own_stages=2, each=2)  # which leaves room to stage the fp32 result
+_WITH_PAIRS = _Entry(replace(_FOR_KEYS, pingpong=False), 256, least_fill=0.9, least_sharing=64)
 # By kind, head size and whether there is a causal mask.
 _TABLE = {
-    ("triangle", 32, False): _TRIANGLE._replace(tiles=_OF_FOUR_MATRICES, least_fill=0.7),
-    ("saving_triangle", 32, False): _TRIANGLE._replace(tiles=replace(_OF_FOUR_MATRICES, stages=2)),
-    ("dq_dbias", 32, False): _TRIANGLE._replace(tiles=Config(64, 2, 1, stages=2), least_fill=0.8, longest=512),
-    ("dkdv_with_pairs", 32, False): _TRIANGLE,
+    ("triangle", 32, False): _Entry(_OF_FOUR_MATRICES, 256, least_scores=1 << 27, least_fill=0.5, least_sharing=16),
+    ("saving_triangle", 32, False): _WITH_PAIRS._replace(
+        tiles=_OF_TWO_MATRICES, taller=replace(_OF_TWO_MATRICES, stacked=3, stages=3), least_fill=0.8
+    ),
+    ("dq_dbias", 32, False): _WITH_PAIRS._replace(tiles=Config(64, 2, 1, stages=2), least_fill=0.8, longest=512),
+    ("dkdv_with_pairs", 32, False): _WITH_PAIRS._replace(taller=Config(64, 3, 1, 4, pingpong=False, order="apart")),
     ("split_fp16", 64, False): _Entry(_WIDE, 512, least_scores=1 << 24),
     ("unshifted", 64, False): _Entry(_OF_FOUR, 1024, 1024, 1 << 27, least_fill=0.9),
     ("unshifted", 64, True): _Entry(replace(_NARROW, order="overlapped"), 1024, 1536),
@@ -121,7 +128,7 @@ def pays(kind: str, dim: int, causal: bool, work: Work) -> bool:
     entry, scores = _TABLE[kind, dim, causal], work.matrices * work.rows * work.loop_length
     large = min(work.rows, work.loop_length) >= entry.pays_from and scores >= entry.least_scores
     suits = work.sharing >= entry.least_sharing and work.loop_length <= entry.longest
-    return large and suits and _fill(entry.tiles, causal, work) >= entry.least_fill
+    return large and suits and _fill(entry.tiles_for(work.rows), causal, work) >= entry.least_fill
 
 
 def beats_cudnn(kind: str, dim: int, causal: bool, work: Work) -> bool:
@@ -229,7 +236,8 @@ def for_forward(call: Call, results: Results, saves: bool = False, kv_halves: Se
 def for_triangle(call: Call, results: Results, saves: bool) -> Launch | None:
     """The launch of the forward with a pair bias, or None if it cannot run."""
     dense = call.k, call.v, results.out, results.out_fp32
-    return _select(call, "triangle", dense, [results.stats], saves=saves) if call.aux and not call.groups else None
+    kind = "saving_triangle" if saves else "triangle"
+    return _select(call, kind, dense, [results.stats], saves=saves) if call.aux and not call.groups else None
 
 
 def for_dq(call: Call, tensors: BackwardTensors) -> Launch | None:
@@ -276,7 +284,7 @@ def _select(
 
     Like q and the pair bias, the `dense` views are read or written 16 bytes at a time. The `others` are not.
     """
-    split_fp16, is_triangle, dim = kind == "split_fp16", kind == "triangle", call.q.shape[-1]
+    split_fp16, is_triangle, dim = kind == "split_fp16", kind.endswith("triangle"), call.q.shape[-1]
     if not call.plan.hopper or call.spec.sinks or call.spec.dropout or (call.dtype == torch.float32) != split_fp16:
         return None
     if not (_has_triangle_biases(call, is_triangle) if call.aux else _is_plain_or_causal(call, split_fp16)):
@@ -297,17 +305,17 @@ def _select(
         return None
     if is_triangle and not all(axes.outer_strides(view)[-1] for view in (call.q, *dense)):  # one copy spans that axis
         return None
-    if is_triangle and settings["saves"]:
-        entry = _TABLE["saving_triangle", dim, causal]
     rows, loop_length = (call.queries, call.keys) if over_keys else (call.keys, call.queries)
+    tiles = entry.tiles_for(rows)
+    ends_by_itself = is_triangle or (causal and over_keys)  # a mask removes the keys past the end
     config = replace(
-        entry.tiles,
+        tiles,
         dim=dim,
         mma_name="bfloat16" if call.dtype == torch.bfloat16 else "float16",
         causal=causal,
         rounds=call.spec.rounds and not split_fp16,
         safe_softmax=call.spec.safe_softmax,
-        ragged=loop_length % entry.tiles.block != 0 and not (causal and over_keys or is_triangle),  # masks end there
+        ragged=loop_length % tiles.block != 0 and not ends_by_itself,
         pair_bias=pair_bias is not None,
         key_bias=key_bias is not None,
         **settings,  # type: ignore[arg-type]

@@ -185,7 +185,7 @@ def _add_block(states, shared, ones, pipes, place, scales, KIND: gl.constexpr, G
     pair = tile.load(mma.sums_layout(C.block))
     if KIND == _CLEAR:
         pair = widened(pair) * scales.exponent
-    if C.order == "overlapped" and KIND != _ONLINE:
+    if KIND != _ONLINE:
         for m in gl.static_range(gl.constexpr(C.each)):
             s = warpgroup_mma_wait(0, deps=[scores])
             if m > 1:
@@ -201,8 +201,7 @@ def _add_block(states, shared, ones, pipes, place, scales, KIND: gl.constexpr, G
         for m in gl.static_range(gl.constexpr(C.each)):
             if m > 0:
                 scores = _start_scores(shared, place, m, G, C)
-                if KIND != _CLEAR:
-                    pair = tile.load(mma.sums_layout(C.block))
+                pair = tile.load(mma.sums_layout(C.block))
             s, slot = warpgroup_mma_wait(0, deps=[scores]), _slot(stage, m, G, C)
             p, sums = _weights(s, pair, shared.key_bias.index(slot), states[m], scales, KIND, C)
             added += (_finish_values(_start_values(p, sums, shared.v.index(slot), ones), sums.row_max),)
@@ -325,18 +324,10 @@ def fusepass_attention_fwd_triangle_sm90(
             (_consume, (targets, shared, ones, pipes, failures, shape, scales, 1, C)),
             (_produce, (sources, shared, pipes, failures, shape, C)),
         ], [4, 1], [232, 40])  # fmt: skip
-    elif C.consumers == 3:
+    else:
         gl.warp_specialize([
             (_consume, (targets, shared, ones, pipes, failures, shape, scales, 0, C)),
             (_consume, (targets, shared, ones, pipes, failures, shape, scales, 1, C)),
             (_consume, (targets, shared, ones, pipes, failures, shape, scales, 2, C)),
             (_produce, (sources, shared, pipes, failures, shape, C)),
         ], [4, 4, 1], [160, 160, 32])  # fmt: skip
-    else:
-        gl.warp_specialize([
-            (_consume, (targets, shared, ones, pipes, failures, shape, scales, 0, C)),
-            (_consume, (targets, shared, ones, pipes, failures, shape, scales, 1, C)),
-            (_consume, (targets, shared, ones, pipes, failures, shape, scales, 2, C)),
-            (_consume, (targets, shared, ones, pipes, failures, shape, scales, 3, C)),
-            (_produce, (sources, shared, pipes, failures, shape, C)),
-        ], [4, 4, 4, 1], [112, 112, 112, 32])  # fmt: skip
