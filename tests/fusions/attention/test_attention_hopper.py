@@ -112,13 +112,15 @@ def test_every_entry_of_the_table_builds(kind, dim, causal, tmp_path):
 @pytest.mark.slow
 @needs_gluon
 @pytest.mark.usefixtures("at_any_size")
-@pytest.mark.parametrize(("key_type", "n", "train"), [(BF16, 200, True), (BF16, 184, True), (FP32, 184, True), (FP32, 200, False)])
+@pytest.mark.parametrize(
+    ("key_type", "n", "train"), [(BF16, 200, True), (BF16, 184, True), (FP32, 184, True), (FP32, 200, False)]
+)
 def test_the_triangles_kernels_build(key_type, n, train, tmp_path):
     with recording(90, gluon=True) as launches:
         results([*[empty(4, 2, n, 32)] * 3, empty(4, 1, 1, n, dtype=key_type), empty(2, n, n)], train)
     ours = [launch for launch in launches if launch.name in GLUON_KERNELS]
     assert [launch.name for launch in ours] == [TRIANGLE, PAIR, BACKWARD][: 3 if train and key_type == BF16 else 1]
-    assert compiled(next(x for x in launches if 'key_bias' in x.name), 90).name == "fusepass_attention_key_bias"
+    assert compiled(next(x for x in launches if "key_bias" in x.name), 90).name == "fusepass_attention_key_bias"
     for launch in ours:
         assert_well_built(launch, BY_TMA, tmp_path)
 

@@ -11,7 +11,7 @@ from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.scores import NO_SCORE
 from fusepass.kernels.runtime.launcher import Descriptor, unspecialized
 
-SUMMARY = gl.constexpr(32)
+SUMMARIES = gl.constexpr(32)  # numbers in those of a tile, most of them unused: TMA's targets are 128 bytes apart
 _CHUNK = gl.constexpr(1024)  # keys in one iteration
 
 
@@ -27,18 +27,20 @@ def prepare_key_bias(launch: Launch) -> tuple[Descriptor, Descriptor]:
     sizes = slow if strides[0] else 1, middle if strides[1] else 1, fast
     length = triton.cdiv(call.keys, config.block) * config.block
     padded = call.plan.empty((*sizes, 1, length), bias.dtype if bias else call.dtype)
-    summary = call.plan.empty((*sizes, 1, SUMMARY.value // config.matrices), torch.float32)
+    summary = call.plan.empty((*sizes, 1, SUMMARIES.value // config.matrices), torch.float32)
     source = bias and (bias.buffer, *unspecialized((*strides, bias.strides[-1])))
     args = source, padded, summary, *unspecialized((*sizes[1:], call.keys)), config.block, summary.shape[-1]
     call.plan.launch(fusepass_attention_key_bias, (math.prod(sizes),), *args, num_warps=4)
     return (
         Descriptor(padded, padded.shape, padded.strides, [1, 1, config.matrices, 1, config.block]),
-        Descriptor(summary, summary.shape, summary.strides, [1, 1, config.matrices, 1, SUMMARY.value // config.matrices]),
+        Descriptor(summary, summary.shape, summary.strides, [1, 1, config.matrices, 1, summary.shape[-1]]),
     )
 
 
 @gluon.jit
-def fusepass_attention_key_bias(source, padded, summary, middle, fast, keys, BLOCK: gl.constexpr, SUMMARY: gl.constexpr):
+def fusepass_attention_key_bias(
+    source, padded, summary, middle, fast, keys, BLOCK: gl.constexpr, SUMMARY: gl.constexpr
+):
     """Pads and summarises one row of a key bias."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     row, length = gl.program_id(0).to(gl.int64), gl.cdiv(keys, BLOCK) * BLOCK

@@ -42,16 +42,15 @@ def new_vectors(dtype: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr):
     return reinterpret(rows, dtype, [COUNT, LENGTH], UNSWIZZLED)
 
 
+@gluon.constexpr_function
+def _grouped(shape, count):
+    return [shape[0] // count, count * shape[1], *shape[2:]]
+
+
 @gluon.jit
 def together(tiles, COUNT: gl.constexpr):
     """The same memory with each `COUNT` neighbours as one, which a single copy fills."""
-    if len(tiles.shape) == 3:
-        groups = reinterpret(
-            tiles, tiles.dtype, [tiles.shape[0] // COUNT, COUNT * tiles.shape[1], tiles.shape[2]], tiles.layout
-        )
-    else:
-        groups = reinterpret(tiles, tiles.dtype, [tiles.shape[0] // COUNT, COUNT * tiles.shape[1]], tiles.layout)
-    return groups
+    return reinterpret(tiles, tiles.dtype, _grouped(tiles.shape, COUNT), tiles.layout)
 
 
 @gluon.jit

@@ -21,7 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from fusepass.kernels.attention.call import Results
 from fusepass.kernels.attention.hopper import mma, pipeline, retry, smem
 from fusepass.kernels.attention.hopper.config import Launch
-from fusepass.kernels.attention.hopper.key_bias import SUMMARY, prepare_key_bias
+from fusepass.kernels.attention.hopper.key_bias import SUMMARIES, prepare_key_bias
 from fusepass.kernels.attention.hopper.retry import NO_TILE
 from fusepass.kernels.attention.hopper.tile_scheduler import triangle_tile, triangle_tiles, with_fast
 from fusepass.kernels.attention.scores import (
@@ -64,7 +64,9 @@ def launch_triangle(launch: Launch, results: Results) -> None:
     call, block, matrices = launch.call, launch.config.block, launch.config.matrices
     q, k, v = (launch.descriptor(x, n, matrices=matrices) for x, n in ((call.q, 64), (call.k, block), (call.v, block)))
     biases = launch.descriptor(launch.pair_bias, 64, block), *prepare_key_bias(launch)
-    saved = (launch.descriptor(results.out_fp32, 64), launch.strided(results.stats)) if launch.config.saves else (None,) * 2
+    saved = (
+        (launch.descriptor(results.out_fp32, 64), launch.strided(results.stats)) if launch.config.saves else (None,) * 2
+    )
     launch.add(fusepass_attention_fwd_triangle_sm90, q, k, v, *biases, launch.descriptor(results.out, 64), *saved)
 
 
@@ -121,7 +123,7 @@ def _own_rows(shared, place, M: gl.constexpr, G: gl.constexpr, C: gl.constexpr):
 
 @gluon.jit
 def _from_summary(shared, slot, N: gl.constexpr):
-    numbers = reinterpret(shared.summary, gl.float32, [2 * SUMMARY, 1], smem.UNSWIZZLED)
+    numbers = reinterpret(shared.summary, gl.float32, [2 * SUMMARIES, 1], smem.UNSWIZZLED)
     return gl.max(numbers.index(slot * shared.summary.shape[1] + N).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
 
@@ -132,31 +134,32 @@ def _named(states):
 
 
 @gluon.jit
-def _weights(s, pair, key_bias, sums, scales, KIND: gl.constexpr, C: gl.constexpr):
-    """One block's weights as an operand, and the sums to which their products are to be added.
+def _load_pair_bias(shared, stage, G: gl.constexpr, C: gl.constexpr):
+    return shared.pair_bias.index(stage * C.stacked + G % C.stacked).load(mma.sums_layout(C.block))
 
-    The biases are added and rounded as in the backward kernels, which must get the same scores.
-    """
-    total, row_max, row_sum = sums
-    if KIND == _CLEAR:
-        weights = gl.exp2(gl.fma(s, scales.product * scales.exponent, pair))
+
+@gluon.jit
+def _biased(s, pair, key_bias, scales, C: gl.constexpr):
+    """The scores from Q Kᵀ. They are rounded as in the backward kernels, which must get the same ones."""
+    key = key_bias.load(mma.columns_layout(C.block))[None, :]
+    if key.dtype == gl.bfloat16 and (C.rounds or not C.key_bias):
+        s = gl.fma(s, scales.product, widened(pair + key))
     else:
-        key = key_bias.load(mma.columns_layout(C.block))[None, :]
-        PAIRED: gl.constexpr = key.dtype == gl.bfloat16 and (C.rounds or not C.key_bias)
-        s = gl.fma(s, scales.product, widened(pair + key if PAIRED else key))
-        if not PAIRED:
-            s += widened(pair)
-        if KIND == _ONLINE:
-            row_max = gl.maximum(row_max, gl.max(s, 1))
-            weights = shifted_exp(s, finite(row_max)[:, None], scales, C)
-            rescale = gl.exp2((sums.row_max - finite(row_max)) * scales.exponent)
-            total, row_sum = total * mma.beside(rescale, total), row_sum * mma.beside(rescale, row_sum)
-        elif PAIRED:
-            factor = gl.where(gl.abs(row_max) < 2.0**100, _SHORT_LOG2E, 1.0)  # finfo.min would overflow
-            weights = gl.exp2(gl.fma(s, factor, -row_max * factor))
-        else:
-            weights = gl.exp2((s - row_max) * scales.exponent)
-    return mma.as_left(weights, C)[0], Softmax(total, row_max, row_sum)
+        s = gl.fma(s, scales.product, widened(key)) + widened(pair)
+    return s
+
+
+@gluon.jit
+def _weights(s, pair, key_bias, shift, scales, KIND: gl.constexpr, C: gl.constexpr):
+    """exp(score − shift). In a clear block the shift is 0, and `pair` has been multiplied by log₂e."""
+    if KIND == _CLEAR:
+        power = gl.fma(s, scales.product * scales.exponent, pair)
+    elif key_bias.dtype == gl.bfloat16:
+        factor = gl.where(gl.abs(shift) < 2.0**100, _SHORT_LOG2E, 1.0)  # finfo.min would overflow
+        power = gl.fma(_biased(s, pair, key_bias, scales, C), factor, -shift * factor)
+    else:
+        power = (_biased(s, pair, key_bias, scales, C) - shift) * scales.exponent
+    return gl.exp2(power)
 
 
 @gluon.jit
@@ -170,43 +173,60 @@ def _start_values(p, sums, v, ones):
 
 
 @gluon.jit
-def _finish_values(started, row_max):
+def _finish_values(started, sums):
     total, row_sum = warpgroup_mma_wait(0, deps=started)
-    return Softmax(total, row_max, row_sum)
+    return Softmax(total, sums.row_max, row_sum)
+
+
+@gluon.jit
+def _add_overlapped(states, shared, ones, place, scales, KIND: gl.constexpr, G: gl.constexpr, C: gl.constexpr):
+    """Adds a block to each matrix's sums. Its softmax overlaps the next one's scores and the last one's values."""
+    stage, scores = place.loop.stage, _start_scores(shared, place, 0, G, C)
+    pair = _load_pair_bias(shared, stage, G, C)
+    if KIND == _CLEAR:
+        pair = widened(pair) * scales.exponent
+    added, p, started = (), (), ()
+    for m in gl.static_range(gl.constexpr(C.each)):
+        s = warpgroup_mma_wait(0, deps=[scores])
+        if m > 1:
+            added += (_finish_values(started, states[m - 2]),)
+        if m + 1 < C.each:
+            scores = _start_scores(shared, place, m + 1, G, C)
+        if m > 0:
+            started = _start_values(p, states[m - 1], shared.v.index(_slot(stage, m - 1, G, C)), ones)
+        key_bias = shared.key_bias.index(_slot(stage, m, G, C))
+        p = mma.as_left(_weights(s, pair, key_bias, states[m].row_max, scales, KIND, C), C)[0]
+    last = _start_values(p, states[C.each - 1], shared.v.index(_slot(stage, C.each - 1, G, C)), ones)
+    return added + (_finish_values(started, states[C.each - 2]), _finish_values(last, states[C.each - 1]))
+
+
+@gluon.jit
+def _add_online(states, shared, ones, place, scales, G: gl.constexpr, C: gl.constexpr):
+    """Adds a block to each matrix's sums in turn, under a running maximum."""
+    added = ()
+    for m in gl.static_range(gl.constexpr(C.each)):
+        scores, slot = _start_scores(shared, place, m, G, C), _slot(place.loop.stage, m, G, C)
+        pair = _load_pair_bias(shared, place.loop.stage, G, C)
+        s = _biased(warpgroup_mma_wait(0, deps=[scores]), pair, shared.key_bias.index(slot), scales, C)
+        total, old_row_max, row_sum = states[m]
+        row_max = gl.maximum(old_row_max, gl.max(s, 1))
+        p = mma.as_left(shifted_exp(s, finite(row_max)[:, None], scales, C), C)[0]
+        rescale = gl.exp2((old_row_max - finite(row_max)) * scales.exponent)
+        sums = Softmax(total * mma.beside(rescale, total), row_max, row_sum * mma.beside(rescale, row_sum))
+        added += (_finish_values(_start_values(p, sums, shared.v.index(slot), ones), sums),)
+    return added
 
 
 @gluon.jit
 def _add_block(states, shared, ones, pipes, place, scales, KIND: gl.constexpr, G: gl.constexpr, C: gl.constexpr):
     """Adds one block of keys to each matrix's softmax, and gives the next `Place`."""
-    stage, added = place.loop.stage, ()
     pipeline.wait(pipes.loop, place.loop)
-    scores = _start_scores(shared, place, 0, G, C)
-    tile = shared.pair_bias.index(stage * C.stacked + G % C.stacked)
-    pair = tile.load(mma.sums_layout(C.block))
-    if KIND == _CLEAR:
-        pair = widened(pair) * scales.exponent
-    if KIND != _ONLINE:
-        for m in gl.static_range(gl.constexpr(C.each)):
-            s = warpgroup_mma_wait(0, deps=[scores])
-            if m > 1:
-                added += (_finish_values(started, states[m - 2].row_max),)
-            if m + 1 < C.each:
-                scores = _start_scores(shared, place, m + 1, G, C)
-            if m > 0:
-                started = _start_values(p, sums, shared.v.index(_slot(stage, m - 1, G, C)), ones)
-            p, sums = _weights(s, pair, shared.key_bias.index(_slot(stage, m, G, C)), states[m], scales, KIND, C)
-        last = _start_values(p, sums, shared.v.index(_slot(stage, C.each - 1, G, C)), ones)
-        added += _finish_values(started, states[C.each - 2].row_max), _finish_values(last, sums.row_max)
+    if KIND == _ONLINE:
+        added = _add_online(states, shared, ones, place, scales, G, C)
     else:
-        for m in gl.static_range(gl.constexpr(C.each)):
-            if m > 0:
-                scores = _start_scores(shared, place, m, G, C)
-                pair = tile.load(mma.sums_layout(C.block))
-            s, slot = warpgroup_mma_wait(0, deps=[scores]), _slot(stage, m, G, C)
-            p, sums = _weights(s, pair, shared.key_bias.index(slot), states[m], scales, KIND, C)
-            added += (_finish_values(_start_values(p, sums, shared.v.index(slot), ones), sums.row_max),)
+        added = _add_overlapped(states, shared, ones, place, scales, KIND, G, C)
     smem.wait_for_stores()
-    pipeline.release(pipes.loop, stage)
+    pipeline.release(pipes.loop, place.loop.stage)
     mbarrier.arrive(pipes.own.free.index(place.own.stage ^ 1), pred=place.holds_last)
     return _named(added), Place(place.own, pipeline.advance(place.loop, C.stages), gl.to_tensor(False))
 
@@ -312,7 +332,7 @@ def fusepass_attention_fwd_triangle_sm90(
         v=smem.new_tiles(q.dtype, C.stages * C.matrices, C.block, C.dim),
         pair_bias=smem.new_tiles(q.dtype, C.stages * C.stacked, 64, C.block),
         key_bias=smem.new_vectors(key_bias.dtype, C.stages * C.matrices, C.block),
-        summary=smem.new_vectors(gl.float32, 2 * C.matrices, SUMMARY // C.matrices),
+        summary=smem.new_vectors(gl.float32, 2 * C.matrices, SUMMARIES // C.matrices),
     )
     ones, pipes, failures = smem.new_ones(q.dtype, C.block), pipeline.new_pipelines(C), retry.new_failures()
     sources = Inputs(q, k, v, pair_bias, key_bias, summary)

@@ -159,7 +159,8 @@ def _start_adding(p, d_s, d_k, d_v, shared, stage):
 def _query_loop(own, shared, pipes, state, first, shape, scales, G: gl.constexpr, C: gl.constexpr):
     """dK without its scale, dV, and the pipeline's next state. `first` is the tile's first key.
 
-    One block's weights are recomputed while the tensor cores add the block before it.
+    One block's weights are recomputed while the tensor cores add the block before it. Three consumers lack the
+    registers for that, and start their products "apart".
     """
     begin, end = _query_blocks(first, shape, C)
     limits = first + 64 * G - shape.diagonal - 1, shape.loop_length - 1
