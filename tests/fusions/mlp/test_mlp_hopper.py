@@ -32,7 +32,8 @@ FORMS = {
 
 
 def kernels_of(name):
-    return MLP if FORMS[name][2] else {"fusepass_projections_bwd_sm90"}
+    by_activation = {None: {"fusepass_projections_bwd_sm90"}, "sigmoid": {"fusepass_mlp_fwd_sm90"}}
+    return by_activation.get(FORMS[name][2], MLP)
 
 
 def step_of(name, leading, device=DEVICE, layout=lambda x: x):
@@ -89,7 +90,7 @@ def test_it_builds_with_overlapping_products(name, tmp_path):
 
 @pytest.mark.skipif(not hopper.is_tested_release(), reason="the Gluon kernels are off with this Triton")
 def test_an_input_that_cannot_be_copied_in_vectors_takes_the_portable_forward():
-    step = step_of("gate", (2, 5), "cpu", lambda x: laid_out(x, "shifted"))
+    step = step_of("alphafold 3", (2, 5), "cpu", lambda x: laid_out(x, "shifted"))
     assert set(gluon_launches(step)) == {"fusepass_mlp_bwd_sm90"}
 
 

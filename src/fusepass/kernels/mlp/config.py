@@ -16,7 +16,7 @@ from fusepass.kernels.mlp.spec import BackwardSpec, Spec
 
 STEP = 64  # each layer's rows are padded to a multiple of this, which every chunk divides
 WAVE = 128  # tokens that a multiprocessor works on at a time in the backward. Every tile divides it
-WORKSPACE = 7  # the backward's hidden tensors take at most this many times x's elements,
+WORKSPACE = 5  # the backward's hidden tensors take at most this many times x's elements,
 LEAST_WORKSPACE = 64 << 20  # or this many bytes
 
 
@@ -139,9 +139,8 @@ def forward_tile(config: Config, capability: int) -> Tile:
 
 
 def backward_tile(config: Config, capability: int) -> Tile:
-    tile = _tile(
-        config, capability, Tile(64, 32, 4, 3), Tile(128, 16, 8, 3) if config.parts == 1 else Tile(64, 32, 4, 2)
-    )
+    double = Tile(128, 16, 8, 3) if config.parts == 1 else Tile(64, 32, 4, 2)
+    tile = _tile(config, capability, Tile(64, 32, 4, 3), double)
     return tile._replace(chunk=16) if config.parts == 3 else tile  # it holds three layers' chunks at once
 
 

@@ -11,14 +11,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.language.extra.cuda import gdc_wait
 
 from fusepass.kernels.attention.hopper import pipeline
-from fusepass.kernels.attention.hopper.mma import columns_layout, left_layout, sums_layout, zeros
+from fusepass.kernels.attention.hopper.mma import columns_layout, left_layout, zeros
 from fusepass.kernels.attention.hopper.smem import new_tiles, wait_for_stores
 from fusepass.kernels.mlp.hopper.tiles import (
     LINES,
     SLICE,
     SLICES,
     TOKENS,
-    in_lines,
     indices,
     load_slice,
     new_tile,
@@ -30,9 +29,11 @@ from fusepass.kernels.mlp.hopper.tiles import (
 from fusepass.kernels.mlp.hopper.weights import CHUNK, as_left, new_weights, produce, start_layers, start_transposed
 from fusepass.kernels.mlp.layers import hidden_backward, kept, with_bias
 from fusepass.kernels.mlp.norm import affine, norm_parameters, standardized, store_sums, through_norm
-from fusepass.kernels.mlp.tokens import load_tile, store_rows, store_tile
+from fusepass.kernels.mlp.tokens import store_rows, store_tile
 from fusepass.kernels.runtime.triton_compat import async_load, barrier, tma_store
 from fusepass.kernels.wgrad import matrix_at
+
+_AHEAD = gl.constexpr(7)  # chunks of the projections' gradients on their way: a tile of Q, K, V and a pair bias
 
 
 @gluon.jit
@@ -100,7 +101,7 @@ def _store_chunk(staged, d_layers, hs, h, du, dv, row, column, CFG: gl.constexpr
 
 @gluon.jit
 def _mlp_consumer(
-    x, eps, value, keep, dy, weights, table, dx, d_value, zs, d_layers, hs, d_updates, sums, start, end,
+    x, eps, keep, dy, weights, table, dx, zs, d_layers, hs, d_updates, sums, start, end,
     G: gl.constexpr, ADDS_DY: gl.constexpr, CFG: gl.constexpr, R: gl.constexpr,
 ):  # fmt: skip
     """One warpgroup's tiles. z and d_update stay in shared memory: three products fill the registers."""
@@ -113,7 +114,6 @@ def _mlp_consumer(
     up, down = pipeline.start(), pipeline.start()
     gdc_wait()
     for first in range(start + consumer * TOKENS, end + G * TOKENS, step):
-        tokens, columns = indices(first, CHUNK, LINES)
         _stage_inputs(z, d_update, x, eps, dy, keep, table, first, end, CFG)
         if zs is not None:
             tma_store(zs, (first - start, 0), z)
@@ -126,15 +126,9 @@ def _mlp_consumer(
             pipeline.wait(weights.down_pipe, down)
             pending += (start_transposed(d_update, weights.down.index(down.stage)),)
             hidden, v = chunk + gl.arange(0, CHUNK, columns_layout(CHUNK)), 1.0
-            if CFG.v_from == "tensor":
-                v = gl.convert_layout(
-                    load_tile(value, tokens, tokens < end, chunk + columns, CFG.hidden, H), sums_layout(CHUNK)
-                )
             if chunk == max(0, H - 2 * CHUNK):  # any sooner, and the stores would push the lines out of L2 again
                 prefetch(x, first + step, end, C)
                 prefetch(dy, first + step, end, C)
-                if CFG.v_from == "tensor":
-                    prefetch(value, first + step, end, CFG.hidden)
                 if H > 2 * CHUNK:
                     prefetch(x, first, end, C)
                     prefetch(dy, first, end, C)
@@ -150,8 +144,6 @@ def _mlp_consumer(
             wait_for_stores()
             barrier()  # one thread issues the stores, and so only it has waited
             _store_chunk(staged, d_layers, hs, h, du, dv, first - start, chunk, CFG)
-            if d_value is not None:
-                store_tile(d_value, tokens, tokens < end, chunk + columns, in_lines(dv, z), CFG.hidden, H)
             dz = warpgroup_mma_wait(0, (adding, lefts[0], lefts[1]))[0]
             pipeline.release(weights.up_pipe, up.stage)
             up, down = pipeline.advance(up, R.up_stages), pipeline.advance(down, R.down_stages)
@@ -164,15 +156,16 @@ def fusepass_mlp_bwd_sm90(
     x, eps, value, keep, dy, packed, table, dx, d_value, zs, d_layers, hs, d_updates, sums, start, end,
     ADDS_DY: gl.constexpr, CFG: gl.constexpr, R: gl.constexpr,
 ):  # fmt: skip
+    """It takes no `value`: with one, the portable kernel is as fast."""
     weights = new_weights(packed, CFG, R)
     gl.warp_specialize([
         (_mlp_consumer, (
-            x, eps, value, keep, dy, weights, table, dx, d_value, zs, d_layers, hs, d_updates, sums,
-            start, end, 0, ADDS_DY, CFG, R,
+            x, eps, keep, dy, weights, table, dx, zs, d_layers, hs, d_updates, sums, start, end,
+            0, ADDS_DY, CFG, R,
         )),
         (_mlp_consumer, (
-            x, eps, value, keep, dy, weights, table, dx, d_value, zs, d_layers, hs, d_updates, sums,
-            start, end, 1, ADDS_DY, CFG, R,
+            x, eps, keep, dy, weights, table, dx, zs, d_layers, hs, d_updates, sums, start, end,
+            1, ADDS_DY, CFG, R,
         )),
         (produce, (packed, weights, end - start, CFG, R)),
     ], [4, 1], [240, 24])  # fmt: skip
@@ -186,7 +179,7 @@ def _fetch_gradient(staged, gradients, done, start, step, count, HEIGHTS: gl.con
     tokens, columns = indices(start + done // (CFG.rows // CHUNK) * step, CHUNK, LINES)
     columns += row - own_start
     pointers = gradient + tokens.to(gl.int64)[:, None] * height + columns[None, :]
-    async_load(staged.index(done % staged.shape[0]), pointers, (tokens < count)[:, None] & (columns < height)[None, :])
+    async_load(staged.index(done % _AHEAD), pointers, (tokens < count)[:, None] & (columns < height)[None, :])
     async_copy.commit_group()
 
 
@@ -198,10 +191,10 @@ def _projections_consumer(
     """One warpgroup's tiles. x is on its way while the gradients are multiplied."""
     C: gl.constexpr = CFG.dim
     consumer, step = gl.program_id(0) * R.consumers + G, gl.num_programs(0) * R.consumers * TOKENS
-    staged, passing = new_tiles(weights.up.dtype, R.ahead, TOKENS, CHUNK), new_tile(weights.up.dtype, C)
+    staged, passing = new_tiles(weights.up.dtype, _AHEAD, TOKENS, CHUNK), new_tile(weights.up.dtype, C)
     state, done = pipeline.start(), 0
     gdc_wait()
-    for early in range(R.ahead):
+    for early in range(_AHEAD):
         _fetch_gradient(staged, gradients, early, consumer * TOKENS, step, count, HEIGHTS, CFG)
     for first in range(consumer * TOKENS, count + G * TOKENS, step):
         dz = zeros(C)
@@ -209,13 +202,13 @@ def _projections_consumer(
         if added is not None:
             prefetch(added, first, count, C)
         for _ in range(CFG.rows // CHUNK):
-            async_copy.wait_group(R.ahead - 1)
+            async_copy.wait_group(_AHEAD - 1)
             barrier()
-            gradient = staged.index(done % R.ahead).load(left_layout(C))
+            gradient = staged.index(done % _AHEAD).load(left_layout(C))
             pipeline.wait(weights.up_pipe, state)
             dz = warpgroup_mma(gradient, weights.up.index(state.stage), dz)
             pipeline.release(weights.up_pipe, state.stage)
-            _fetch_gradient(staged, gradients, done + R.ahead, consumer * TOKENS, step, count, HEIGHTS, CFG)
+            _fetch_gradient(staged, gradients, done + _AHEAD, consumer * TOKENS, step, count, HEIGHTS, CFG)
             state, done = pipeline.advance(state, R.up_stages), done + 1
         _norm_backward(dz, passing, x, eps, added, table, dx, zs, sums, first, count, CFG)
     async_copy.wait_group(0)

@@ -20,7 +20,6 @@ class Roles(Constant):
 
     up_stages: int
     down_stages: int  # 0 for projections
-    ahead: int = 7
     consumers: int = 2
     tokens = TOKENS
 
@@ -62,7 +61,7 @@ def forward_roles(plan: LaunchPlan, config: Config, x: Tokens, value: Tokens | N
 
 def backward_roles(plan: LaunchPlan, config: Config) -> Roles | None:
     """The same for `fusepass_mlp_bwd_sm90`."""
-    return Roles(2, 2) if _takes(plan, config) else None
+    return Roles(2, 2) if _takes(plan, config) and config.v_from != "tensor" else None
 
 
 def projections_backward_roles(plan: LaunchPlan, config: Config, gradients: Sequence[Buffer]) -> Roles | None:
