@@ -13,13 +13,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from fusepass.kernels.attention.call import Results, View
-from fusepass.kernels.attention.hopper import mma, pipeline, retry, smem
+from fusepass.kernels.attention.hopper import mma, retry, smem
 from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.retry import NO_TILE
 from fusepass.kernels.attention.hopper.softmax import key_loop
 from fusepass.kernels.attention.hopper.tile_scheduler import key_blocks, own_tiles, tile_at
 from fusepass.kernels.attention.scores import divisor, finite, in_unshifted_range
 from fusepass.kernels.attention.tiles import SPLIT_FP16_SCALE, split_scaled
+from fusepass.kernels.hopper import pipeline
+from fusepass.kernels.hopper.layouts import left_layout, new_tiles, rows_layout
 from fusepass.kernels.runtime.launcher import unspecialized
 
 
@@ -89,7 +91,7 @@ def _own_queries(shared, pipe, state, check, G: gl.constexpr, C: gl.constexpr):
     tile = shared.q.index(state.stage * C.consumers + G)
     q = (tile,)
     if C.in_registers:
-        rows = tile.load(mma.left_layout(C.block))
+        rows = tile.load(left_layout(C.block))
         pipeline.release_loaded(pipe, state.stage)
         if C.split_fp16:
             beyond = gl.max(mma.in_eights((~(gl.abs(rows) < check.bound)).to(gl.int32)), 1)
@@ -101,7 +103,7 @@ def _own_queries(shared, pipe, state, check, G: gl.constexpr, C: gl.constexpr):
 @gluon.jit
 def _finish_shifted(sums, targets, at, first, end, G: gl.constexpr, C: gl.constexpr):
     """Normalises and stores a tile of the result, and with `C.saves` its statistics."""
-    ROWS: gl.constexpr = mma.rows_layout(C.dim)
+    ROWS: gl.constexpr = rows_layout(C.dim)
     row_sum = divisor(gl.convert_layout(gl.sum(sums.row_sum, 1), ROWS, assert_trivial=True), C)
     total = sums.total * ((1.0 / SPLIT_FP16_SCALE if C.split_fp16 else 1.0) / row_sum)[:, None]
     if C.saves:
@@ -150,9 +152,9 @@ def _consume(targets, shared, pipes, failures, shape, scales, check, G: gl.const
 
 @gluon.jit
 def _new_shared(q_type: gl.constexpr, dtype: gl.constexpr, C: gl.constexpr):
-    q = smem.new_tiles(q_type, C.own_stages * C.consumers, 64, C.dim)
-    k = smem.new_tiles(dtype, C.stages * C.components, C.block, C.dim)
-    v = smem.new_tiles(dtype, C.stages * C.components, C.block, C.dim)
+    q = new_tiles(q_type, C.own_stages * C.consumers, 64, C.dim)
+    k = new_tiles(dtype, C.stages * C.components, C.block, C.dim)
+    v = new_tiles(dtype, C.stages * C.components, C.block, C.dim)
     return Shared(q, k, v, smem.new_ones(dtype, C.block) if C.unshifted else q)
 
 

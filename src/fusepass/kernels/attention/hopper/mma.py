@@ -1,13 +1,11 @@
-"""A warpgroup's 64 rows in its registers: their layouts, products and stores.
-
-In the layout of a product's sums, a thread has two rows, and two neighbours in every eight columns.
-"""
+"""A warpgroup's 64 rows in its registers: their products, masks and stores."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from fusepass.kernels.attention.tiles import split
+from fusepass.kernels.hopper.layouts import columns_layout, left_layout, rows_layout, sums_layout, zeros
 
 
 def _exchange(bit: int, low: int) -> str:
@@ -26,38 +24,11 @@ _TRANSPOSE = gl.constexpr(  # four registers in each of four lanes
 
 
 @gluon.constexpr_function
-def sums_layout(columns):
-    """The register layout of a product that has so many columns."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
-
-
-@gluon.constexpr_function
-def rows_layout(columns):
-    return gl.SliceLayout(1, sums_layout(columns))
-
-
-@gluon.constexpr_function
-def columns_layout(columns):
-    return gl.SliceLayout(0, sums_layout(columns))
-
-
-@gluon.constexpr_function
-def left_layout(columns):
-    """The register layout of the left operand of a product that has so many columns."""
-    return gl.DotOperandLayout(0, sums_layout(columns), 2)
-
-
-@gluon.constexpr_function
 def _row_by_row(columns):
     """As `sums_layout`, but a thread's registers hold all of its first row before the second."""
     steps = [[0, 1 << n] for n in range(columns.bit_length() - 1)]
     registers, lanes = [steps[0], *steps[3:], [8, 0]], [*steps[1:3], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
-
-
-@gluon.jit
-def zeros(COLUMNS: gl.constexpr):
-    return gl.full((64, COLUMNS), 0.0, gl.float32, sums_layout(COLUMNS))
 
 
 @gluon.jit

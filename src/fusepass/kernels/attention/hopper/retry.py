@@ -7,7 +7,8 @@ maximum, and notes that one tile. When a program has been through its tiles, all
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fusepass.kernels.attention.hopper import pipeline, smem
+from fusepass.kernels.attention.hopper import smem
+from fusepass.kernels.hopper import pipeline
 from fusepass.kernels.runtime.triton_compat import reinterpret
 
 NO_TILE = gl.constexpr(2**31 - 1)

@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from fusepass.kernels.hopper.layouts import new_tiles, swizzled
 from fusepass.kernels.runtime.triton_compat import barrier, reinterpret, tma_load, tma_store
 
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -19,16 +20,6 @@ class Output(NamedTuple):
 
     descriptor: Any
     staged: Any  # a tile for each consumer's matrix
-
-
-@gluon.constexpr_function
-def swizzled(dtype, columns):
-    return gl.NVMMASharedLayout(min(128, columns * dtype.primitive_bitwidth // 8), dtype.primitive_bitwidth)
-
-
-@gluon.jit
-def new_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
-    return gl.allocate_shared_memory(dtype, [COUNT, ROWS, COLUMNS], swizzled(dtype, COLUMNS))
 
 
 @gluon.jit

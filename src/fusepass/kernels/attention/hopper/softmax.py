@@ -8,8 +8,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from fusepass.kernels.attention.hopper import mma, pipeline
+from fusepass.kernels.attention.hopper import mma
 from fusepass.kernels.attention.scores import NO_SCORE, Softmax, finite, shifted_exp
+from fusepass.kernels.hopper import pipeline
+from fusepass.kernels.hopper.layouts import rows_layout, zeros
 
 
 @gluon.jit
@@ -42,7 +44,7 @@ def _start_values(p, sums, shared, stage, SHIFTS: gl.constexpr, C: gl.constexpr)
 
     A long fp32 sum is kept out of the tensor cores, where it would drift towards zero.
     """
-    total = mma.zeros(C.dim) if C.split_fp16 else sums.total
+    total = zeros(C.dim) if C.split_fp16 else sums.total
     started = (mma.start(p, shared.v, stage, total, False, not C.split_fp16),)
     if not SHIFTS:
         started += (mma.start_row_sums(p[0], shared.ones, sums.row_sum),)
@@ -71,7 +73,7 @@ def key_loop(
     An iteration starts the product with a block's values, and the next block's scores. `C.order` says how: "together",
     or "overlapped", where the softmax runs while the values are multiplied.
     """
-    sums = Softmax(mma.zeros(C.dim), gl.full((64,), NO_SCORE, gl.float32, mma.rows_layout(C.block)), mma.zeros(8))
+    sums = Softmax(zeros(C.dim), gl.full((64,), NO_SCORE, gl.float32, rows_layout(C.block)), zeros(8))
     pipeline.wait(pipe, state)
     pipeline.pingpong_wait(G, C)
     first_scores = mma.start_scores(q, shared.k, state.stage, C)

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from fusepass.kernels.attention.call import Results
-from fusepass.kernels.attention.hopper import mma, pipeline, retry, smem
+from fusepass.kernels.attention.hopper import mma, retry, smem
 from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.key_bias import SUMMARIES, prepare_key_bias
 from fusepass.kernels.attention.hopper.retry import NO_TILE
@@ -33,6 +33,8 @@ from fusepass.kernels.attention.scores import (
     shifted_exp,
     widened,
 )
+from fusepass.kernels.hopper import pipeline
+from fusepass.kernels.hopper.layouts import columns_layout, new_tiles, rows_layout, sums_layout, zeros
 from fusepass.kernels.runtime.triton_compat import barrier, reinterpret
 
 # The kinds of block: with a key bias of zeros, with any key bias, and with a running maximum too.
@@ -135,13 +137,13 @@ def _named(states):
 
 @gluon.jit
 def _load_pair_bias(shared, stage, G: gl.constexpr, C: gl.constexpr):
-    return shared.pair_bias.index(stage * C.stacked + G % C.stacked).load(mma.sums_layout(C.block))
+    return shared.pair_bias.index(stage * C.stacked + G % C.stacked).load(sums_layout(C.block))
 
 
 @gluon.jit
 def _biased(s, pair, key_bias, scales, C: gl.constexpr):
     """The scores from Q Kᵀ. They are rounded as in the backward kernels, which must get the same ones."""
-    key = key_bias.load(mma.columns_layout(C.block))[None, :]
+    key = key_bias.load(columns_layout(C.block))[None, :]
     if key.dtype == gl.bfloat16 and (C.rounds or not C.key_bias):
         s = gl.fma(s, scales.product, widened(pair + key))
     else:
@@ -234,7 +236,7 @@ def _add_block(states, shared, ones, pipes, place, scales, KIND: gl.constexpr, G
 @gluon.jit
 def _store_stats(sums, stats, at, first, end, C: gl.constexpr):
     """The backward needs no true maximum, only the shift under which the sum was taken."""
-    ROWS: gl.constexpr = mma.rows_layout(C.block)
+    ROWS: gl.constexpr = rows_layout(C.block)
     base, stride = mma.matrix_at(stats, at, 1)
     i, row_sum = first + gl.arange(0, 64, ROWS), gl.convert_layout(gl.max(sums.row_sum, 1), ROWS, assert_trivial=True)
     gl.store(base + i, finite(sums.row_max), i < end)
@@ -275,7 +277,7 @@ def _shifted_by_key_bias(shared, ones, pipes, place, blocks, scales, G: gl.const
     states, clear = (), blocks
     for m in gl.static_range(gl.constexpr(C.each)):
         slot = _slot(place.own.stage, m, G, C)
-        states += ((mma.zeros(C.dim), _from_summary(shared, slot, 0), mma.zeros(8)),)
+        states += ((zeros(C.dim), _from_summary(shared, slot, 0), zeros(8)),)
         clear = gl.minimum(clear, _from_summary(shared, slot, 1).to(gl.int32))
     states, clear = _named(states), retry.warp_uniform(clear)
     for _ in range(clear):
@@ -290,7 +292,7 @@ def _online(shared, ones, pipes, place, blocks, scales, G: gl.constexpr, C: gl.c
     """Each matrix's `Softmax` over all keys with a running maximum, and the next `Place`."""
     states = ()
     for _m in gl.static_range(gl.constexpr(C.each)):
-        states += ((mma.zeros(C.dim), gl.full((64,), NO_SCORE, gl.float32, mma.rows_layout(C.block)), mma.zeros(8)),)
+        states += ((zeros(C.dim), gl.full((64,), NO_SCORE, gl.float32, rows_layout(C.block)), zeros(8)),)
     states = _named(states)
     for _ in range(blocks):
         states, place = _add_block(states, shared, ones, pipes, place, scales, _ONLINE, G, C)
@@ -327,10 +329,10 @@ def fusepass_attention_fwd_triangle_sm90(
     """The triangle's forward on Hopper. The first eight arguments are descriptors."""
     gl.static_assert(C.own_stages == 2)
     shared = Inputs(
-        q=smem.new_tiles(q.dtype, 2 * C.stacked * C.matrices, 64, C.dim),
-        k=smem.new_tiles(q.dtype, C.stages * C.matrices, C.block, C.dim),
-        v=smem.new_tiles(q.dtype, C.stages * C.matrices, C.block, C.dim),
-        pair_bias=smem.new_tiles(q.dtype, C.stages * C.stacked, 64, C.block),
+        q=new_tiles(q.dtype, 2 * C.stacked * C.matrices, 64, C.dim),
+        k=new_tiles(q.dtype, C.stages * C.matrices, C.block, C.dim),
+        v=new_tiles(q.dtype, C.stages * C.matrices, C.block, C.dim),
+        pair_bias=new_tiles(q.dtype, C.stages * C.stacked, 64, C.block),
         key_bias=smem.new_vectors(key_bias.dtype, C.stages * C.matrices, C.block),
         summary=smem.new_vectors(gl.float32, 2 * C.matrices, SUMMARIES // C.matrices),
     )

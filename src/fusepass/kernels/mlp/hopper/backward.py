@@ -5,14 +5,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
+    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 from triton.language.extra.cuda import gdc_wait
 
-from fusepass.kernels.attention.hopper import pipeline
-from fusepass.kernels.attention.hopper.mma import columns_layout, left_layout, zeros
-from fusepass.kernels.attention.hopper.smem import new_tiles, wait_for_stores
+from fusepass.kernels.hopper import pipeline
+from fusepass.kernels.hopper.layouts import columns_layout, left_layout, new_tiles, zeros
 from fusepass.kernels.mlp.hopper.tiles import (
     LINES,
     SLICE,
@@ -141,14 +141,14 @@ def _mlp_consumer(
             adding = warpgroup_mma(lefts[0], weights.up.index(up.stage), dz, is_async=True)
             if CFG.v_from == "layer":
                 adding = warpgroup_mma(lefts[1], weights.second.index(up.stage), adding, is_async=True)
-            wait_for_stores()
+            tma.store_wait(0)
             barrier()  # one thread issues the stores, and so only it has waited
             _store_chunk(staged, d_layers, hs, h, du, dv, first - start, chunk, CFG)
             dz = warpgroup_mma_wait(0, (adding, lefts[0], lefts[1]))[0]
             pipeline.release(weights.up_pipe, up.stage)
             up, down = pipeline.advance(up, R.up_stages), pipeline.advance(down, R.down_stages)
         _norm_backward(dz, z, x, eps, dy if ADDS_DY else None, table, dx, None, sums, first, end, CFG)
-    wait_for_stores()
+    tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=["start", "end"])

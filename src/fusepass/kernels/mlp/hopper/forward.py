@@ -5,9 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma, warpgroup_mma_wait
 from triton.language.extra.cuda import gdc_wait
 
-from fusepass.kernels.attention.hopper import pipeline
-from fusepass.kernels.attention.hopper.mma import columns_layout, sums_layout, zeros
-from fusepass.kernels.attention.hopper.smem import new_tiles
+from fusepass.kernels.hopper import pipeline
+from fusepass.kernels.hopper.layouts import columns_layout, new_tiles, sums_layout, zeros
 from fusepass.kernels.mlp.activation import activated
 from fusepass.kernels.mlp.hopper.tiles import LINES, TOKENS, fetch, in_lines, indices, new_tile, take
 from fusepass.kernels.mlp.hopper.weights import CHUNK, as_left, new_weights, produce, start_layers

@@ -6,8 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from fusepass.kernels.attention.hopper.mma import sums_layout
-from fusepass.kernels.attention.hopper.smem import swizzled
+from fusepass.kernels.hopper.layouts import sums_layout, swizzled
 from fusepass.kernels.mlp.hopper import config
 from fusepass.kernels.mlp.tokens import load_tile, token_pointers
 from fusepass.kernels.runtime.triton_compat import async_load, barrier, reinterpret

@@ -7,9 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 from triton.language.extra.cuda import gdc_wait
 
-from fusepass.kernels.attention.hopper import pipeline
-from fusepass.kernels.attention.hopper.mma import left_layout, zeros
-from fusepass.kernels.attention.hopper.smem import new_tiles
+from fusepass.kernels.hopper import pipeline
+from fusepass.kernels.hopper.layouts import left_layout, new_tiles, zeros
 from fusepass.kernels.mlp.hopper import config
 from fusepass.kernels.mlp.hopper.tiles import TOKENS
 from fusepass.kernels.runtime.triton_compat import tma_load
@@ -29,10 +28,10 @@ class Weights(NamedTuple):
 
 @gluon.jit
 def new_weights(packed, CFG: gl.constexpr, R: gl.constexpr):
-    up, up_pipe = new_tiles(packed.dtype, R.up_stages, CHUNK, CFG.dim), pipeline._new_pipeline(R.up_stages, R)
+    up, up_pipe = new_tiles(packed.dtype, R.up_stages, CHUNK, CFG.dim), pipeline.new_pipeline(R.up_stages, R)
     second = new_tiles(packed.dtype, R.up_stages, CHUNK, CFG.dim) if CFG.v_from == "layer" else up
     down = new_tiles(packed.dtype, R.down_stages, CHUNK, CFG.dim) if CFG.out else up
-    down_pipe = pipeline._new_pipeline(R.down_stages, R) if CFG.out else up_pipe
+    down_pipe = pipeline.new_pipeline(R.down_stages, R) if CFG.out else up_pipe
     fence_async_shared()
     return Weights(up, second, down, up_pipe, down_pipe)
 

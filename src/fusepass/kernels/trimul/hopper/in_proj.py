@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_wait
 
+from fusepass.kernels.hopper.layouts import left_layout, sums_layout
 from fusepass.kernels.parts import split
 from fusepass.kernels.runtime.triton_compat import async_load, barrier, reinterpret
 from fusepass.kernels.sigmoid import sigmoid_of_exponent
@@ -26,13 +27,11 @@ from fusepass.kernels.trimul.hopper.layouts import (
     FLAT,
     PLAIN,
     SWIZZLED,
-    accumulator,
     as_weights,
     column,
     in_order,
     in_shared,
     indices,
-    left_operand,
     load_words,
     run_of,
     spread,
@@ -48,7 +47,7 @@ from fusepass.kernels.trimul.tiles import locate_some, token_pointers
 TOKENS, STAGES = gl.constexpr(config.IN_TOKENS), gl.constexpr(2)
 _GATED = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
 _MASK = gl.constexpr(gl.SliceLayout(0, _GATED.value))
-_PRODUCT = gl.constexpr(accumulator(TOKENS.value))
+_PRODUCT = gl.constexpr(sums_layout(TOKENS.value))
 
 
 class Pipeline(NamedTuple):
@@ -206,7 +205,7 @@ def _start_product(words, z, stage, CFG: gl.constexpr):
     """Starts the product of a block of weights and the tile in this stage of the pipeline."""
     total, left, right = gl.full((ROWS, TOKENS), 0.0, gl.float32, _PRODUCT), (), ()
     for n in gl.static_range(len(z)):
-        left += (gl.convert_layout(as_weights(words[n], z[n]), left_operand(TOKENS), assert_trivial=True),)
+        left += (gl.convert_layout(as_weights(words[n], z[n]), left_layout(TOKENS), assert_trivial=True),)
         right += (z[n].index(stage).permute((1, 0)),)
     if CFG.parts == 2:  # the small terms come first, since tensor cores truncate what they add to a large sum
         for n in gl.static_range(len(z)):

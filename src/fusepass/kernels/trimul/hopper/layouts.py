@@ -20,16 +20,6 @@ _WORDS = gl.constexpr(gl.pointer_type(gl.int32))
 
 
 @gluon.constexpr_function
-def accumulator(columns: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
-
-
-@gluon.constexpr_function
-def left_operand(columns: int) -> Any:
-    return gl.DotOperandLayout(0, accumulator(columns), 2)
-
-
-@gluon.constexpr_function
 def in_runs(columns: int, run: int) -> Any:
     """The layout of a transposed accumulator, [columns, 64]. Four threads share each of the 64, `run` at a time."""
     steps = [[1 << bit, 0] for bit in range(columns.bit_length() - 1)]

@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_wait
 
+from fusepass.kernels.hopper.layouts import left_layout, sums_layout
 from fusepass.kernels.runtime.triton_compat import async_load, barrier
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
 from fusepass.kernels.trimul.hopper import config
@@ -25,13 +26,11 @@ from fusepass.kernels.trimul.hopper.layer_norm import normalized
 from fusepass.kernels.trimul.hopper.layouts import (
     FLAT,
     SWIZZLED,
-    accumulator,
     as_weights,
     column,
     in_runs,
     in_shared,
     indices,
-    left_operand,
     load_words,
     run_of,
     spread,
@@ -134,12 +133,12 @@ def _normalized(values, eps, REFINE: gl.constexpr, W: gl.constexpr, CFG: gl.cons
 
 @gluon.jit
 def _operand(tile, layer):
-    return gl.convert_layout(tile.to(layer.dtype).permute(1, 0), left_operand(ROWS), assert_trivial=True)
+    return gl.convert_layout(tile.to(layer.dtype).permute(1, 0), left_layout(ROWS), assert_trivial=True)
 
 
 @gluon.jit
 def _start_product(operand, layer, block):
-    total = gl.full((TOKENS, ROWS), 0.0, gl.float32, accumulator(ROWS))
+    total = gl.full((TOKENS, ROWS), 0.0, gl.float32, sums_layout(ROWS))
     return warpgroup_mma(operand, layer.index(block).permute((1, 0)), total, use_acc=False, is_async=True)
 
 
@@ -148,7 +147,7 @@ def _take_logits(staged, logits, index, block, step, tiles, area, RUN: gl.conste
     """Takes one block of a last gate's logits from shared memory. The copy of the next begins."""
     async_copy.wait_group(0)
     barrier()
-    raw = transposed_in_order(staged.permute((1, 0)).load(accumulator(ROWS)), RUN)
+    raw = transposed_in_order(staged.permute((1, 0)).load(sums_layout(ROWS)), RUN)
     barrier()
     is_last = block + 1 == CFG.dim.size // ROWS
     following = gl.where(is_last, index + step, index)

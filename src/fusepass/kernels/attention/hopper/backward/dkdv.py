@@ -10,11 +10,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from fusepass.kernels.attention.call import BackwardTensors
-from fusepass.kernels.attention.hopper import mma, pipeline, smem
+from fusepass.kernels.attention.hopper import mma, smem
 from fusepass.kernels.attention.hopper.backward.recompute import recompute
 from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles, tile_at
 from fusepass.kernels.attention.scores import RowStats
+from fusepass.kernels.hopper import pipeline
+from fusepass.kernels.hopper.layouts import columns_layout, left_layout, new_tiles, rows_layout, sums_layout, zeros
 
 
 class Shared(NamedTuple):
@@ -103,9 +105,9 @@ def _produce(sources, shared, pipes, shape, C: gl.constexpr):
 
 @gluon.jit
 def _own_keys(shared, G: gl.constexpr, C: gl.constexpr):
-    k = shared.kv.index(2 * G).load(mma.left_layout(C.block))
-    v = shared.kv.index(2 * G + 1).load(mma.left_layout(C.block))
-    return Keys((k,), (v,), shared.key_bias.index(G).load(mma.rows_layout(C.block)) if C.key_bias else 0.0)
+    k = shared.kv.index(2 * G).load(left_layout(C.block))
+    v = shared.kv.index(2 * G + 1).load(left_layout(C.block))
+    return Keys((k,), (v,), shared.key_bias.index(G).load(rows_layout(C.block)) if C.key_bias else 0.0)
 
 
 @gluon.jit
@@ -119,7 +121,7 @@ def _load_bias(own, shared, stage, G: gl.constexpr, C: gl.constexpr):
     """One block's pair bias plus the key bias. The two are added in half precision, as in the forward."""
     bias = 0.0
     if C.pair_bias:
-        bias = shared.pair_bias.index(stage * C.consumers + G).permute((1, 0)).load(mma.sums_layout(C.block))
+        bias = shared.pair_bias.index(stage * C.consumers + G).permute((1, 0)).load(sums_layout(C.block))
         if C.key_bias:
             bias += own.bias[:, None]
     return bias
@@ -127,7 +129,7 @@ def _load_bias(own, shared, stage, G: gl.constexpr, C: gl.constexpr):
 
 @gluon.jit
 def _row_stat(shared, stage, N: gl.constexpr, C: gl.constexpr):
-    return shared.rows.index(3 * stage + N).load(mma.columns_layout(C.block))[None, :]
+    return shared.rows.index(3 * stage + N).load(columns_layout(C.block))[None, :]
 
 
 @gluon.jit
@@ -139,11 +141,11 @@ def _recompute_transposed(s, d_weights, bias, shared, stage, block, limits, scal
     weights, d_scores = recompute(s, d_weights, bias, rows, scales, C)
     if C.causal:
         if unread + 63 >= 0:
-            removed = mma.columns_up_to(unread + gl.arange(0, 64, mma.rows_layout(C.block)), C.block)
+            removed = mma.columns_up_to(unread + gl.arange(0, 64, rows_layout(C.block)), C.block)
             weights, d_scores = gl.where(removed, 0.0, weights), gl.where(removed, 0.0, d_scores)
     if C.ragged:  # a query past the end reads as zeros, which an infinite key would turn into NaN
         if last + 1 < C.block:
-            inside = mma.columns_up_to(last + gl.zeros((64,), gl.int32, mma.rows_layout(C.block)), C.block)
+            inside = mma.columns_up_to(last + gl.zeros((64,), gl.int32, rows_layout(C.block)), C.block)
             weights, d_scores = gl.where(inside, weights, 0.0), gl.where(inside, d_scores, 0.0)
     return weights, d_scores
 
@@ -172,7 +174,7 @@ def _query_loop(own, shared, pipes, state, first, shape, scales, G: gl.constexpr
     s, d_weights = warpgroup_mma_wait(0, deps=started)
     weights, d_scores = _recompute_transposed(s, d_weights, bias, shared, state.stage, begin, limits, scales, C)
     p, d_s = mma.as_left(weights, C), mma.as_left(d_scores, C)
-    d_k, d_v = mma.zeros(C.dim), mma.zeros(C.dim)
+    d_k, d_v = zeros(C.dim), zeros(C.dim)
     pipeline.release_loaded(pipes.own, 0)
     for block in range(begin + 1, end):
         before, state = state.stage, pipeline.advance(state, C.stages)
@@ -217,13 +219,13 @@ def _consume(outputs, shared, pipes, shape, scales, G: gl.constexpr, C: gl.const
 
 @gluon.jit
 def _new_shared(dtype: gl.constexpr, C: gl.constexpr):
-    kv = smem.new_tiles(dtype, 2 * C.consumers, 64, C.dim)
-    q = smem.new_tiles(dtype, C.stages, C.block, C.dim)
-    d_out = smem.new_tiles(dtype, C.stages, C.block, C.dim)
+    kv = new_tiles(dtype, 2 * C.consumers, 64, C.dim)
+    q = new_tiles(dtype, C.stages, C.block, C.dim)
+    d_out = new_tiles(dtype, C.stages, C.block, C.dim)
     rows = smem.new_vectors(gl.float32, 3 * C.stages, C.block)
     pair_bias, key_bias = kv, kv  # stand-ins
     if C.pair_bias:
-        pair_bias = smem.new_tiles(dtype, C.stages * C.consumers, C.block, 64)
+        pair_bias = new_tiles(dtype, C.stages * C.consumers, C.block, 64)
     if C.key_bias:
         key_bias = smem.new_vectors(dtype, C.consumers, 64)
     return Shared(kv, q, d_out, rows, pair_bias, key_bias)

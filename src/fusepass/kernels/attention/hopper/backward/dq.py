@@ -10,10 +10,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from fusepass.kernels.attention.call import BackwardTensors
-from fusepass.kernels.attention.hopper import mma, pipeline, smem
+from fusepass.kernels.attention.hopper import mma, smem
 from fusepass.kernels.attention.hopper.backward import recompute
 from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.tile_scheduler import key_blocks, own_tiles, tile_at
+from fusepass.kernels.hopper import pipeline
+from fusepass.kernels.hopper.layouts import new_tiles, zeros
 
 
 class Inputs(NamedTuple):
@@ -59,7 +61,7 @@ def _key_loop(own, shared, pipes, state, first, count, shape, scales, G: gl.cons
     pipeline.pingpong_arrive(G, C)
     s, d_weights = warpgroup_mma_wait(0, deps=started)
     d_scores = _d_scores(s, d_weights, own, first, count - 1, shape, scales, C.causal or C.ragged, C)
-    total = mma.zeros(C.dim)
+    total = zeros(C.dim)
     pipeline.release_loaded(pipes.own, 0)  # any sooner, its fence would wait for the last tile's stores
     for done in range(1, count):
         before, state = state.stage, pipeline.advance(state, C.stages)
@@ -98,8 +100,8 @@ def _consume(d_q, deltas, shared, pipes, shape, scales, G: gl.constexpr, C: gl.c
 @gluon.jit
 def fusepass_attention_bwd_dq_sm90(q, d_out, out_fp32, stats, k, v, d_q, deltas, shape, scales, C: gl.constexpr):
     """dQ and δ on Hopper. The first seven arguments are descriptors."""
-    k_tiles = smem.new_tiles(q.dtype, C.stages, C.block, C.dim)
-    v_tiles = smem.new_tiles(q.dtype, C.stages, C.block, C.dim)
+    k_tiles = new_tiles(q.dtype, C.stages, C.block, C.dim)
+    v_tiles = new_tiles(q.dtype, C.stages, C.block, C.dim)
     shared = Inputs(recompute.new_queries(q.dtype, C.consumers, C), k_tiles, v_tiles)
     pipes, output = pipeline.new_pipelines(C), smem.new_output(d_q, C)
     sources = Inputs(recompute.QueryInputs(q, d_out, out_fp32, stats), k, v)

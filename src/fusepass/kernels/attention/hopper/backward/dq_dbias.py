@@ -14,10 +14,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from fusepass.kernels.attention.call import BackwardTensors, View
-from fusepass.kernels.attention.hopper import mma, pipeline, smem
+from fusepass.kernels.attention.hopper import mma, smem
 from fusepass.kernels.attention.hopper.backward import recompute
 from fusepass.kernels.attention.hopper.config import Launch, Outer
 from fusepass.kernels.attention.hopper.tile_scheduler import even_share, with_fast
+from fusepass.kernels.hopper import pipeline
+from fusepass.kernels.hopper.layouts import columns_layout, new_tiles, rows_layout, sums_layout, zeros
 from fusepass.kernels.runtime.launcher import Unspecialized
 
 _NEAR = gl.constexpr(2)  # a slab's first blocks, which are summed in shared memory
@@ -110,7 +112,7 @@ def _produce(sources, shared, pipes, shape, C: gl.constexpr):
 
 @gluon.jit
 def _with_key_bias(pair, shared, slot, C: gl.constexpr):
-    return pair + shared.key_bias.index(slot).load(mma.columns_layout(C.block))[None, :] if C.key_bias else pair
+    return pair + shared.key_bias.index(slot).load(columns_layout(C.block))[None, :] if C.key_bias else pair
 
 
 @gluon.jit
@@ -118,7 +120,7 @@ def _d_scores(s, d_weights, bias, own, last, scales, C: gl.constexpr):
     """dS for one block of keys. `last` is the block's last key that exists."""
     _, d_scores = recompute.recompute(s, d_weights, bias, own.rows, scales, C)
     if C.ragged:
-        inside = mma.columns_up_to(last + gl.zeros((64,), gl.int32, mma.rows_layout(C.block)), C.block)
+        inside = mma.columns_up_to(last + gl.zeros((64,), gl.int32, rows_layout(C.block)), C.block)
         d_scores = gl.where(inside, d_scores, 0.0)
     return d_scores
 
@@ -132,7 +134,7 @@ def _add_block(totals, own, shared, stage, last, both, scales, G: gl.constexpr, 
     pipeline.pingpong_wait(G, C)
     started = recompute.start_scores(own[0], shared, 2 * stage, C)
     pipeline.pingpong_arrive(G, C)
-    pair = shared.pair_bias.index(stage * C.consumers + G).load(mma.sums_layout(C.block))
+    pair = shared.pair_bias.index(stage * C.consumers + G).load(sums_layout(C.block))
     bias, other_bias = _with_key_bias(pair, shared, 2 * stage, C), _with_key_bias(pair, shared, 2 * stage + 1, C)
     s, d_weights = warpgroup_mma_wait(0, deps=started)
     d_scores = _d_scores(s, d_weights, bias, own[0], last, scales, C)
@@ -175,7 +177,7 @@ def _consume(outputs, deltas, slabs, shared, near, pipes, shape, scales, G: gl.c
     home, first, begin, end = _own_tiles(shape, C)
     keys = shape.loop_length
     slab = slabs + (gl.program_id(0) * C.consumers + G).to(gl.int64) * gl.cdiv(keys, C.block) * _SLAB_TILE
-    nothing, offsets = _in_slab(mma.zeros(C.block))
+    nothing, offsets = _in_slab(zeros(C.block))
     for block in gl.static_range(_NEAR):
         near.index(_NEAR * G + block).store(nothing)
     for key in range(64 * _NEAR, keys, C.block):
@@ -187,7 +189,7 @@ def _consume(outputs, deltas, slabs, shared, near, pipes, shape, scales, G: gl.c
         own = recompute.own_queries(shared.queries, 2 * G, C), recompute.own_queries(shared.queries, 2 * G + 1, C)
         pipeline.release_loaded(pipes.own, 0)
         own_state, both = pipeline.advance(own_state, 1), 2 * tile + 1 < shape.outer.fast
-        totals = mma.zeros(C.dim), mma.zeros(C.dim)
+        totals = zeros(C.dim), zeros(C.dim)
         for done in range(gl.cdiv(keys, C.block)):
             key = _first_key(done, tile, shape, C)
             pipeline.wait(pipes.loop, state)
@@ -214,9 +216,9 @@ def fusepass_attention_bwd_dq_dbias_sm90(
     """dQ, δ and the slabs of the pair bias's gradient. All tensors but `deltas` and `slabs` are descriptors."""
     shared = Inputs(
         queries=recompute.new_queries(q.dtype, 2 * C.consumers, C),
-        k=smem.new_tiles(q.dtype, 2 * C.stages, C.block, C.dim),
-        v=smem.new_tiles(q.dtype, 2 * C.stages, C.block, C.dim),
-        pair_bias=smem.new_tiles(q.dtype, C.consumers * C.stages, 64, C.block),
+        k=new_tiles(q.dtype, 2 * C.stages, C.block, C.dim),
+        v=new_tiles(q.dtype, 2 * C.stages, C.block, C.dim),
+        pair_bias=new_tiles(q.dtype, C.consumers * C.stages, 64, C.block),
         key_bias=smem.new_vectors(q.dtype, 2 * C.stages, C.block),
     )
     near = gl.allocate_shared_memory(gl.float32, [_NEAR * C.consumers, _SLAB_TILE], smem.UNSWIZZLED)

@@ -6,10 +6,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fusepass.kernels.attention.call import BackwardTensors
-from fusepass.kernels.attention.hopper import mma, pipeline, smem
+from fusepass.kernels.attention.hopper import mma, smem
 from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.tile_scheduler import with_fast
 from fusepass.kernels.attention.scores import RowStats, widened
+from fusepass.kernels.hopper import pipeline
+from fusepass.kernels.hopper.layouts import left_layout, new_tiles, rows_layout, sums_layout
 
 
 class QueryInputs(NamedTuple):
@@ -56,8 +58,8 @@ def recompute(s, d_weights, bias, rows, scales, C: gl.constexpr):
 @gluon.jit
 def new_queries(dtype: gl.constexpr, COUNT: gl.constexpr, C: gl.constexpr):
     """Shared memory for so many sets of 64 queries."""
-    q, d_out = smem.new_tiles(dtype, COUNT, 64, C.dim), smem.new_tiles(dtype, COUNT, 64, C.dim)
-    out_fp32 = smem.new_tiles(gl.float32, COUNT, 64, C.dim)
+    q, d_out = new_tiles(dtype, COUNT, 64, C.dim), new_tiles(dtype, COUNT, 64, C.dim)
+    out_fp32 = new_tiles(gl.float32, COUNT, 64, C.dim)
     return QueryInputs(q, d_out, out_fp32, smem.new_vectors(gl.float32, 2 * COUNT, 64))
 
 
@@ -79,13 +81,13 @@ def load_queries(sources, shared, pipe, state, at, first, EACH: gl.constexpr, C:
 @gluon.jit
 def own_queries(shared, slot, C: gl.constexpr):
     """Reads one set of `Queries` from shared memory, and computes their δ."""
-    q = shared.q.index(slot).load(mma.left_layout(C.block))
-    d_out = shared.d_out.index(slot).load(mma.left_layout(C.block))
-    out = shared.out_fp32.index(slot).load(mma.sums_layout(C.dim))
-    delta = gl.sum(widened(gl.convert_layout(d_out, mma.sums_layout(C.dim), assert_trivial=True)) * out, 1)
-    delta = gl.convert_layout(delta, mma.rows_layout(C.block), assert_trivial=True)
-    row_max = shared.stats.index(2 * slot).load(mma.rows_layout(C.block))
-    log_row_sum = shared.stats.index(2 * slot + 1).load(mma.rows_layout(C.block))
+    q = shared.q.index(slot).load(left_layout(C.block))
+    d_out = shared.d_out.index(slot).load(left_layout(C.block))
+    out = shared.out_fp32.index(slot).load(sums_layout(C.dim))
+    delta = gl.sum(widened(gl.convert_layout(d_out, sums_layout(C.dim), assert_trivial=True)) * out, 1)
+    delta = gl.convert_layout(delta, rows_layout(C.block), assert_trivial=True)
+    row_max = shared.stats.index(2 * slot).load(rows_layout(C.block))
+    log_row_sum = shared.stats.index(2 * slot + 1).load(rows_layout(C.block))
     return Queries((q,), (d_out,), RowStats(row_max[:, None], log_row_sum[:, None], delta[:, None]), delta)
 
 
@@ -98,6 +100,6 @@ def start_scores(own, shared, slot, C: gl.constexpr):
 @gluon.jit
 def store_deltas(deltas, at, first, end, own, C: gl.constexpr):
     """Stores the δ of some `Queries`, from the row `first` on and short of `end`."""
-    i = first + gl.arange(0, 64, mma.rows_layout(C.block))
+    i = first + gl.arange(0, 64, rows_layout(C.block))
     base, _ = mma.matrix_at(deltas, at, 1)
     gl.store(base + i, own.delta, i < end)

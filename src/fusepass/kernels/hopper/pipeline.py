@@ -20,7 +20,7 @@ class Pipeline(NamedTuple):
 
 
 class Pipelines(NamedTuple):
-    """A kernel's pipelines."""
+    """An attention kernel's pipelines."""
 
     own: Pipeline  # of the rows that the consumers own
     loop: Pipeline  # of the blocks over which they loop
@@ -34,7 +34,7 @@ class State(NamedTuple):
 
 
 @gluon.jit
-def _new_pipeline(STAGES: gl.constexpr, C: gl.constexpr):
+def new_pipeline(STAGES: gl.constexpr, C: gl.constexpr):
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
@@ -45,7 +45,7 @@ def _new_pipeline(STAGES: gl.constexpr, C: gl.constexpr):
 
 @gluon.jit
 def new_pipelines(C: gl.constexpr):
-    return Pipelines(_new_pipeline(C.own_stages, C), _new_pipeline(C.stages, C))
+    return Pipelines(new_pipeline(C.own_stages, C), new_pipeline(C.stages, C))
 
 
 @gluon.jit
