@@ -41,7 +41,8 @@ def test_every_layer_fuses(kind):
     model = Wrapped(transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **MODELS[kind][0])))
     given = torch.randn(INPUTS[kind], device=DEVICE) if kind in INPUTS else torch.randint(2, 32, (2, 6), device=DEVICE)
     report = convolutions((check_training if kind == "mamba2" else check)(model, given))
-    assert forms(report) == [MODELS[kind][1]] * 2 and not report.declined, report
+    expected = [MODELS[kind][1], *["4 taps, bias, SiLU, time-contiguous"] * (kind == "mamba2")]  # in older releases
+    assert forms(report) in ([form] * 2 for form in expected) and not report.declined, report
 
 
 @pytest.mark.parametrize("force", [True, False])

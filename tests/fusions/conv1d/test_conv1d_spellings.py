@@ -189,6 +189,17 @@ def test_one_step_is_a_sum_only_clear_of_the_padding(padding, summed):
     assert forms(report)[0].endswith("for inductor") == summed
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_outer_product_keeps_eagers_order_in_training(trains):
+    def model(x, w, b):
+        y = depthwise(x.mT, w, b).mT
+        return (y[..., :2, None] * y[..., None, 2:]).sum(1)
+
+    report = (check_training if trains else check)(model, *(t.requires_grad_(trains) for t in args()))
+    assert forms(report)[0].endswith(TIME if trains else CHANNELS)
+
+
 def test_prefill_that_also_fills_a_cache():
     def prefill(x, w, b, state):
         state.copy_(F.pad(x.mT, (4 - L, 0)))

@@ -1,6 +1,7 @@
 """Memory orders: the one that a root has in eager, and whether anything after it depends on that."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -38,6 +39,7 @@ class Uses:
 
     observed: set[Storage] = field(default_factory=set)  # whose strides could change a result, or reach the caller
     transposed: bool = False  # one of them is read along another axis than its contiguous one
+    broadcast: bool = False  # one of them is a factor of a larger product, such as an outer one
 
 
 def later_uses(root: Term, eager_random: bool) -> Uses:
@@ -59,6 +61,7 @@ def later_uses(root: Term, eager_random: bool) -> Uses:
         if is_read or value.storage.writes[value.writes_seen :]:
             uses.observed.add(value.storage)
         for op in value.users:
+            uses.broadcast |= op.name == "mul" and _elements(op.outputs[0], sizes) > _elements(value, sizes)
             raw = op.name in _REINTERPRETATIONS
             require(not (raw and value.storage is root.value.storage), f"`{op.name}` at {op.source} reads its memory")
             if raw or not op.name or _needs_strides(op, sizes):
@@ -76,6 +79,10 @@ def later_uses(root: Term, eager_random: bool) -> Uses:
                 pending += (output for output in op.outputs if output not in seen)
                 seen.update(op.outputs)
     return uses
+
+
+def _elements(value: Value, sizes: Sizes) -> int:
+    return math.prod(map(sizes.hint, value.shape))
 
 
 def _wide_strides(value: Value, sizes: Sizes) -> dict[int, int]:

@@ -68,7 +68,8 @@ def _layout(result: Result, context: Context) -> tuple[Sequence[int], Size, bool
         return order, 0, False
     uses = later_uses(root, context.fallback_random)
     if not uses.observed:
-        return (0, 2, 1) if uses.transposed and order[-1] == 2 else order, 0, True
+        sums_over_time = uses.broadcast and root.value.requires_grad  # in the backward of a written-out scan
+        return (0, 2, 1) if uses.transposed and order[-1] == 2 and not sums_over_time else order, 0, True
     if root.value.storage is result.convolved.value.storage and root.value.storage not in uses.observed:
         return order, 0, True  # other tensors inherit its order, but not its gaps
     return order, _gap(result), False
