@@ -1,11 +1,10 @@
 """A segments call as plain ops with eager's roundings, which inductor fuses into their neighbours.
 
 It has the arguments of the kernels' op, but no norm, and any bounds tile the rows. Inductor computes in fp32 across
-casts, and Triton makes one fma of a product and a sum. So a value is rounded through its bits, and passes a select on
-its way to a sum.
+casts, and Triton makes one fma of a product and a sum. So a value passes through an integer wherever it is rounded or
+added.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,8 +31,8 @@ def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _apart(value: Tensor) -> Tensor:
-    """The same value, which no compiler takes for a product."""
-    return torch.where(value != value, math.nan, value)
+    """The same value, which no compiler takes for a product: a NaN gets one more bit. LLVM sees through a select."""
+    return (value.view(torch.int32) | (value != value)).view(torch.float32)
 
 
 def _after(value: Tensor, steps: str) -> Tensor:
@@ -48,53 +47,53 @@ class _Chooser:
     """Spreads tables of [B, T, H] over x's rows, and sums a gradient back into them."""
 
     def __init__(self, operands: Operands, spec: Spec, bounds: Sequence[Any]) -> None:
-        self._count, self._index = table_rows(operands), operands.index
-        if self._index is None:
-            rows = torch.arange(operands.x.shape[-2], device=operands.x.device)[:, None]
-            self._segments = [((a <= rows) & (rows < b), row) for a, b, row in zip(*[iter(bounds)] * 3, strict=True)]
-        else:
-            index = self._index.long().expand(operands.x.shape[:-1])
-            self._index = index if spec.choice == "wrapping" else torch.where(index < 0, self._count, index)
+        x, index, self._count = operands.x, operands.index, table_rows(operands)
+        rows_used = [row if self._count > 1 else 0 for row in bounds[2::3]]
+        self._used = sorted(set(rows_used))  # if bounds choose
+        if index is None:
+            rows = torch.arange(x.shape[-2], device=x.device)
+            index = torch.zeros_like(rows)
+            for start, row in zip(bounds[::3], rows_used, strict=True):
+                index = torch.where(rows >= start, row, index)
+        elif spec.choice != "wrapping":
+            index = torch.where(index < 0, self._count, index.long())
+        self._index = index.long().expand(x.shape[:-1])
 
     def spread(self, tables: Sequence[Tensor]) -> Tensor:
-        if self._gathers(tables):
-            return tables[0][self._indices(tables[0])]
-        choices = self._choices(tables)
-        result = self._vector(tables, choices[0][1])
-        for chosen, row in choices[1:]:
-            result = torch.where(chosen, self._vector(tables, row), result)
-        return result
+        result, *others = tables
+        for row, vector in enumerate(others, 1):
+            result = torch.where(self._chooses(row), vector, result)
+        return result[self._indices(result)] if self._is_whole(tables) else result
 
     def gradients(self, tables: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
-        totals = [gradient.new_zeros((*table.shape[:-1], gradient.shape[-1])) for table in tables]
-        if self._gathers(tables):
-            totals[0] = totals[0].index_put(self._indices(tables[0]), gradient, accumulate=True)
-        else:
-            for chosen, row in self._choices(tables):
-                vector = self._vector(totals, row)
-                vector += torch.where(chosen, gradient, 0).sum_to_size(vector.shape)
-        return [total.sum_to_size(table.shape) for total, table in zip(totals, tables, strict=True)]
+        """A gather's is added atomically. Slices are summed, all in one pass."""
 
-    def _gathers(self, tables: Sequence[Tensor]) -> bool:
-        return self._index is not None and len(tables) == 1 and tables[0].shape[-2] == self._count
+        def total(row: int, shape: Sequence[Any]) -> Tensor:
+            return torch.where(self._chooses(row), gradient, 0).sum_to_size(shape)
+
+        table = tables[0]
+        if len(tables) > 1:
+            return [total(row, vector.shape) for row, vector in enumerate(tables)]
+        if not self._is_whole(tables):
+            return [gradient.sum_to_size(table.shape)]
+        result = gradient.new_zeros((*table.shape[:-1], gradient.shape[-1]))
+        if not self._used:
+            result = result.index_put(self._indices(table), gradient, accumulate=True)
+        for row in self._used:
+            is_row = torch.arange(self._count, device=table.device)[:, None] == row
+            result = torch.where(is_row, total(row, (*table.shape[:-2], 1, gradient.shape[-1])), result)
+        return [result.sum_to_size(table.shape)]
+
+    def _is_whole(self, tables: Sequence[Tensor]) -> bool:
+        """Whether they are one tensor with all the table rows."""
+        return len(tables) == 1 and tables[0].shape[-2] == self._count
+
+    def _chooses(self, row: int) -> Tensor:
+        return self._index[..., None] == row
 
     def _indices(self, table: Tensor) -> tuple[Tensor, ...]:
         batch = [torch.arange(table.shape[0], device=table.device)[:, None]] if table.ndim == 3 else []
         return *batch, self._index
-
-    def _choices(self, tables: Sequence[Tensor]) -> list[tuple[Tensor, int]]:
-        """Sets of rows as masks, each with its table row."""
-        if self._index is None:
-            return self._segments
-        if len(tables) == 1:
-            return [(torch.ones_like(self._index[..., None], dtype=torch.bool), 0)]
-        return [(self._index[..., None] == row, row) for row in range(len(tables))]
-
-    @staticmethod
-    def _vector(tables: Sequence[Tensor], row: int) -> Tensor:
-        if len(tables) > 1:
-            return tables[row]
-        return tables[0] if tables[0].shape[-2] == 1 else tables[0].narrow(-2, row, 1)
 
 
 def _run(tensors: list[Tensor], encoded: str, bounds: list[Any]) -> Tensor:

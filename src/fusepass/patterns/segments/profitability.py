@@ -11,22 +11,18 @@ from fusepass.graph.match.profitability import at_least, threshold_fields
 from fusepass.patterns.segments.match.arithmetic import Formula
 
 _ELEMENTS = 2**24
-_ELEMENTS_OF_SLICES = 2**21  # inductor needs several kernels for these
-_MOST_INLINE_SEGMENTS = 8  # each element selects among them all
-
-
-def _size(formula: Formula) -> tuple[Any, int]:
-    """The site's elements, and the number that the kernels need."""
-    return math.prod(formula.root.value.shape), _ELEMENTS_OF_SLICES if formula.bounds else _ELEMENTS
+_ELEMENTS_OF_SLICES = 2**21  # with a norm, for which inductor needs several kernels
+_MOST_INLINE_SEGMENTS = 8  # each row selects among them all
 
 
 def is_better_inline(formula: Formula) -> bool:
     """Whether a site without a norm is to be plain ops. With symbolic sizes, only a yes is guarded."""
-    elements, least = _size(formula)
-    return len(formula.bounds) <= _MOST_INLINE_SEGMENTS and formula.root.sizes.holds(elements < least)
+    root = formula.root
+    return len(formula.bounds) <= _MOST_INLINE_SEGMENTS and root.sizes.holds(math.prod(root.value.shape) < _ELEMENTS)
 
 
 def threshold(formula: Formula) -> dict[str, Any]:
     """The `Fusion`'s keywords for a site with a norm. Slices always pay in inference."""
-    applies = not formula.bounds or formula.root.value.requires_grad
-    return threshold_fields("a site with a norm", [at_least(*_size(formula), "elements")] if applies else [])
+    value, least = formula.root.value, _ELEMENTS_OF_SLICES if formula.bounds else _ELEMENTS
+    rules = [at_least(math.prod(value.shape), least, "elements")] if value.requires_grad or not formula.bounds else []
+    return threshold_fields("a site with a norm", rules)
