@@ -210,7 +210,11 @@ BAD = [
     ({"x": torch.zeros(6, 6, 32, dtype=torch.float64)}, TypeError, "x must be float32, bfloat16 or float16"),
     ({"x": [1.0]}, TypeError, "x must be a tensor, not list"),
     ({"x": torch.zeros(6, 6, 2000)}, ValueError, "from 1 to 1024"),
-    ({"right_weight": torch.zeros(32, 16)}, ValueError, r"right_weight must have shape \[16, 32\], not \[32, 16\]"),
+    (
+        {"right_weight": torch.zeros(32, 16)},
+        ValueError,
+        r"right_weight must have shape \[16, 32\] to fit x and left_weight, not \[32, 16\]",
+    ),
     ({"out_weight": None}, TypeError, "out_weight must be a tensor"),
     ({"gate": "first"}, ValueError, r"gate_weight must have shape \[16, 32\]"),
     ({"out_norm_bias": torch.zeros(32)}, ValueError, "out_norm_bias must have shape"),

@@ -15,6 +15,7 @@ import fusepass
 from fusepass import ops
 from fusepass._torch import dispatcher
 from fusepass.kernels.runtime.launch_plan import LaunchPlan
+from fusepass.ops import _projections
 
 pytestmark = pytest.mark.usefixtures("large_tiles")
 randn = partial(torch.randn, device=DEVICE)
@@ -192,7 +193,7 @@ def zeroed_buffers():
 
 
 def test_every_op_belongs_to_a_case():
-    assert ops_of("") == set(HELPERS).union(*map(ops_of, CASES))
+    assert ops_of("") == set(HELPERS).union(*map(ops_of, [*CASES, "projections"]))
 
 
 @pytest.mark.parametrize("op", HELPERS)
@@ -221,8 +222,27 @@ def test_opcheck_passes_for_every_op(name, zeroed_buffers):
     if name == "segments":  # only the pattern writes a site inline
         made["segments_inline"] = made[name]
     assert set(made) == ops_of(name)
-    for op, given in made.items():
-        learns = op in (name, "segments_inline")
+    check_each_op(made, name, "segments_inline")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("passes_x", [False, True])
+def test_opcheck_passes_for_the_projections(passes_x, zeroed_buffers):
+    """They have no direct function: only the attention pattern calls them."""
+    x, *weights = (randn(shape).requires_grad_() for shape in [(2, 3, 8), (16, 8), (4, 8)])
+    form = {"working": FP32, "precision": None, "norm": "layer", "passes_x": passes_x}
+    call = partial(_projections.call, x, None, None, [(weight, None) for weight in weights], **form)
+    with Calls() as calls:
+        call()
+        with torch.enable_grad():
+            sum(result.sum() for result in call()).backward()
+    assert set(calls.args) == ops_of("projections")
+    check_each_op(calls.args, "projections")
+
+
+def check_each_op(calls, *differentiable):
+    for op, given in calls.items():
+        learns = op in differentiable
         given = tree_map_only(torch.Tensor, partial(detached, learns=learns), given)
         with torch.set_grad_enabled(learns):
             outcome = torch.library.opcheck(getattr(torch.ops.fusepass, op).default, given)
