@@ -30,23 +30,10 @@ def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
     return value.to(dtype).view(torch.int16).bitwise_not().bitwise_not().view(dtype).float()
 
 
-def _apart(value: Tensor) -> Tensor:
-    """The same value, which no compiler takes for a product: a NaN gets one more bit. LLVM sees through a select."""
-    return (value.view(torch.int32) | (value != value)).view(torch.float32)
-
-
-def _after(value: Tensor, steps: str) -> Tensor:
-    """The value after a string of the spec's steps. It is first rounded to its dtype, which its producer may not do."""
-    value = _rounded(value, value.dtype)
-    for step in steps:
-        value = _apart(value) + 1 if step == "1" else _rounded(value, _DTYPES[step])
-    return value
-
-
 class _Chooser:
     """Spreads tables of [B, T, H] over x's rows, and sums a gradient back into them."""
 
-    def __init__(self, operands: Operands, spec: Spec, bounds: Sequence[Any]) -> None:
+    def __init__(self, operands: Operands, bounds: Sequence[Any]) -> None:
         x, index, self._count = operands.x, operands.index, table_rows(operands)
         rows_used = [row if self._count > 1 else 0 for row in bounds[2::3]]
         self._used = sorted(set(rows_used))  # if bounds choose
@@ -55,8 +42,6 @@ class _Chooser:
             index = torch.zeros_like(rows)
             for start, row in zip(bounds[::3], rows_used, strict=True):
                 index = torch.where(rows >= start, row, index)
-        elif spec.choice != "wrapping":
-            index = torch.where(index < 0, self._count, index.long())
         self._index = index.long().expand(x.shape[:-1])
 
     def spread(self, tables: Sequence[Tensor]) -> Tensor:
@@ -99,35 +84,55 @@ class _Chooser:
 def _run(tensors: list[Tensor], encoded: str, bounds: list[Any]) -> Tensor:
     spec = decode(Spec, encoded)
     operands = spec.operands(tensors)
-    chooser = _Chooser(operands, spec, bounds)
-    x, scale = _after(operands.x, spec.x_steps), _after(chooser.spread(operands.scales), spec.scale_steps)
-    sums = [(_after(operands.addend, spec.addend_steps), spec.sum_steps)] if spec.addend else []
-    sums += [(_after(chooser.spread(operands.shifts), spec.shift_steps), spec.last_steps)] if spec.shifts else []
+    if spec.choice == "index":  # a negative one is to fail as one past the end does
+        operands = operands._replace(index=torch.where(operands.index < 0, table_rows(operands), operands.index.long()))
+    chooser, is_nan = _Chooser(operands, bounds), operands.x != operands.x
+
+    def apart(value: Tensor) -> Tensor:
+        """The value, which no compiler takes for a product. It may change where the result is NaN in any case."""
+        return (value.view(torch.int32) | is_nan).view(torch.float32)
+
+    def after(value: Tensor, steps: str) -> Tensor:
+        """The value after the spec's steps. It is first rounded to its dtype, which its producer may not do."""
+        value = _rounded(value, value.dtype)
+        for step in steps:
+            value = apart(value) + 1 if step == "1" else _rounded(value, _DTYPES[step])
+        return value
+
+    x, scale = after(operands.x, spec.x_steps), after(chooser.spread(operands.scales), spec.scale_steps)
+    sums = [(after(operands.addend, spec.addend_steps), spec.sum_steps)] if spec.addend else []
+    sums += [(after(chooser.spread(operands.shifts), spec.shift_steps), spec.last_steps)] if spec.shifts else []
     if spec.fused:
         (other, steps), *sums = sums
-        result = _after(compiler.fma(x, scale, other), steps)
+        result = after(compiler.fma(x, scale, other), steps)
     else:
-        result = _after(x * scale, spec.product_steps)
+        result = apart(after(x * scale, spec.product_steps))  # also from a sum that follows the site
     for other, steps in sums:
-        result = _after(_apart(result) + _apart(other), steps)
-    return spec.new_rows(x, x.shape[-2], spec.dtype).copy_(_apart(_rounded(result, spec.dtype)))
+        result = after(result + apart(other), steps)
+    return spec.new_rows(x, x.shape[-2], spec.dtype).copy_(_rounded(result, spec.dtype))
 
 
 def _forward(ctx: Any, tensors: list[Tensor], encoded: str, bounds: list[Any]) -> Tensor:
-    """Saves the scale and the index, and x if the scale needs a gradient."""
+    """Saves the index, the scale, and x if the scale needs a gradient.
+
+    A gathered scale is saved as eager saves it, which leaves AOTAutograd the choice that it has without fusepass.
+    """
     spec = decode(Spec, encoded)
     operands = spec.operands(tensors)
-    ctx.shift_shapes = [shift.shape for shift in operands.shifts]
+    ctx.shapes = spec.operands([tensor.shape for tensor in tensors])
     x = operands.x if any(spec.operands(ctx.needs).scales) else None
-    ctx.save_for_backward(x, operands.index, *operands.scales)
+    scales = operands.scales if bounds else [_Chooser(operands, bounds).spread(operands.scales)]
+    ctx.save_for_backward(x, operands.index, *scales)
     return _run(tensors, encoded, bounds)
 
 
 def _backward(ctx: Any, dy: Tensor) -> list[Tensor | None]:
-    spec, (x, index, *scales), wide = decode(Spec, ctx.settings[0]), ctx.saved_tensors, dy.float()
-    shifts = [dy.new_empty(shape) for shape in ctx.shift_shapes]
-    chooser = _Chooser(Operands(dy, None, scales, shifts, index=index), spec, ctx.settings[1])
-    dx = wide * _after(chooser.spread(scales), spec.scale_steps)
+    spec, bounds = decode(Spec, ctx.settings[0]), ctx.settings[1]
+    (x, index, *saved), wide = ctx.saved_tensors, dy.float()
+    scales, shifts = ([dy.new_empty(shape) for shape in shapes] for shapes in (ctx.shapes.scales, ctx.shapes.shifts))
+    chooser = _Chooser(Operands(dy, None, scales, shifts, index=index), bounds)
+    scale = (chooser.spread(saved) if bounds else saved[0]).float()  # unrounded: the forward's would be saved whole
+    dx = wide * (scale + spec.scale_steps.count("1") if "1" in spec.scale_steps else scale)
     dscales = [None] * len(scales) if x is None else chooser.gradients(scales, wide * x)
     dshifts = chooser.gradients(shifts, wide) if shifts else []
     return [dx, *[dy] * spec.addend, *dscales, *dshifts, *[None] * (index is not None)]
