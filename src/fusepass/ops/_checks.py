@@ -52,7 +52,8 @@ def check_parameter(name: str, tensor: Any, shape: tuple[int, ...], x: Tensor, b
     check_dense(name, tensor, "x", x)
     check_float(name, tensor)
     if tensor.shape != shape:
-        raise ValueError(f"{name} must have shape {list(shape)} to fit x and {beside}, not {list(tensor.shape)}")
+        given = "x" if name == beside else f"x and {beside}"
+        raise ValueError(f"{name} must have shape {list(shape)} to fit {given}, not {list(tensor.shape)}")
 
 
 def check_mask(function: str, mask: Any, x: Tensor) -> None:

@@ -99,7 +99,8 @@ def define_ops(name: str) -> Callable[..., Sequence[Tensor]]:
         named = dict(zip(spec.names, operands, strict=True))
         needed = (name for name, needs in zip(named, ctx.needs, strict=True) if needs)
         wanted = tuple((name, named[name].dtype) for name in needed if name not in ("keep", "scale", "residual"))
-        adds_dy = (spec.passes_x or named.get("residual") is operands[0]) and ctx.needs[0]
+        is_residual = named.get("residual") is operands[0] and spec.dim == spec.out  # one channel would be broadcast
+        adds_dy = (spec.passes_x or is_residual) and ctx.needs[0]
         encoded, ctx.encoded = _encoded_for_training(spec, wanted, adds_dy)
         *results, named["weights"], named["table"] = forward_op(operands, encoded, eps)
         if wanted:

@@ -127,6 +127,16 @@ def test_projections_add_the_gradient_of_the_x_that_they_pass_on():
     torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_an_x_of_one_channel_is_broadcast_as_the_residual():
+    given = operands((5,), 1, 8, 4, FP32, SWIGLU)
+    x = given["residual"] = given["x"].requires_grad_()
+    with torch.enable_grad():
+        runs = call(given, norm="none"), reference(given, "silu", "none", 0.0)
+        ours, eager = (torch.autograd.grad(y.square().sum(), x) for y in runs)
+    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+
+
 def test_no_tokens():
     given = {name: tensor.requires_grad_() for name, tensor in operands((2, 0), 16, 40, 8, FP32, SWIGLU).items()}
     with torch.enable_grad():

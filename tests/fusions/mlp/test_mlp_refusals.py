@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers.mlp_spellings import C, Layers, swiglu, tokens, transition, update, with_hidden
-from helpers.support import check, forms, rewritten
+from helpers.support import check, check_training, forms, rewritten
 
 import fusepass
 from fusepass.backend import driver
@@ -76,6 +76,15 @@ def test_declined(name):
 def test_what_is_no_mlp_has_no_row(name):
     report = check(Layers(with_hidden(NO_MLP[name])), *tokens())
     assert not report.fused and not report.declined
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("clamp", [lambda u: u.clamp(min=0), lambda u: u.clamp_min_(0)], ids=["clamp", "clamp_min_"])
+def test_a_clamp_passes_a_gradient_at_zero(clamp):
+    model = Layers(with_hidden(lambda m, z: clamp(m.up(z))), bias=False)
+    model.up.weight.zero_()
+    report = check_training(model, *tokens(grad=True))
+    assert not report.fused and "write `relu`" in report.declined[0].reason
 
 
 @pytest.mark.slow

@@ -225,6 +225,26 @@ def test_live_dropout_draws_eagers_masks(name):
     torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-4)
 
 
+def drawn_by_hand(m, x, mask):
+    """The ops of a dropout on a CPU, but in the mask's own order, and before another draw."""
+    noise, other = x.new_empty(x.shape).transpose(1, 2).bernoulli_(0.5).div_(0.5), torch.rand_like(mask)
+    return x + update(m, x) * noise, other
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "body", [drawn_by_hand, lambda m, x, mask: x + F.dropout(update(m, x), 1.0)], ids=["by hand", "at a rate of 1"]
+)
+def test_a_dropout_that_cannot_be_drawn_again_stays(body):
+    model, args, runs = Layers(body), tokens(), []
+    with fusepass.record() as report:
+        for function in (model, rewritten(model)):
+            torch.manual_seed(1)
+            runs.append(function(*args))
+    assert forms(report) == [PLAIN]
+    torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_torchs_encoder_layer(norm_first):

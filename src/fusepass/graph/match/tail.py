@@ -94,8 +94,8 @@ def _one_step_longer(tail: Tail, core: Term) -> Iterator[Tail]:
     name = core.op.name
     if source := written_back(core):
         yield replace(tail, update=source)
-    elif live := dropout(core):
-        if not tail.dropped:
+    elif (live := dropout(core)) and not (name == "mul" and core.op.args["other"].visible):  # a named mask is a factor
+        if not tail.dropped and live[1] < 1:
             yield replace(tail, update=live[0], dropped=core, rate=live[1])
     elif name in ("mul", "div") and (bound := core.op.bind("self", "other")):
         left, right = bound

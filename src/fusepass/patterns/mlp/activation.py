@@ -5,7 +5,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from fusepass.graph.match.equivalence import same, same_elements
-from fusepass.graph.match.queries import dropout, product
+from fusepass.graph.match.queries import dropout, needs_gradient, product
 from fusepass.graph.match.terms import Term
 from fusepass.graph.trace.ir import Value
 
@@ -71,6 +71,8 @@ def _called(core: Term, others: list[Term]) -> Hidden | None:
     hidden = _times(name, core.operand(op.args["self"]), others)
     if hidden and name in _UNSUPPORTED:
         return hidden._replace(obstacle=f"the activation is `{name}`: only ReLU, GELU, SiLU and sigmoid fuse")
+    if hidden and op.name.startswith("clamp") and needs_gradient(core):
+        return hidden._replace(obstacle="`clamp` has another gradient at 0 than the kernels' ReLU: write `relu`")
     return hidden
 
 
