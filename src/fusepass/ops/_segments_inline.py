@@ -30,6 +30,19 @@ def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
     return value.to(dtype).view(torch.int16).bitwise_not().bitwise_not().view(dtype).float()
 
 
+def _apart(value: Tensor) -> Tensor:
+    """The same value, which no compiler takes for a product: a NaN gets one more bit. LLVM sees through a select."""
+    return (value.view(torch.int32) | (value != value)).view(torch.float32)
+
+
+def _after(value: Tensor, steps: str) -> Tensor:
+    """The value after a string of the spec's steps. It is first rounded to its dtype, which its producer may not do."""
+    value = _rounded(value, value.dtype)
+    for step in steps:
+        value = _apart(value) + 1 if step == "1" else _rounded(value, _DTYPES[step])
+    return value
+
+
 class _Chooser:
     """Spreads tables of [B, T, H] over x's rows, and sums a gradient back into them."""
 
@@ -86,30 +99,18 @@ def _run(tensors: list[Tensor], encoded: str, bounds: list[Any]) -> Tensor:
     operands = spec.operands(tensors)
     if spec.choice == "index":  # a negative one is to fail as one past the end does
         operands = operands._replace(index=torch.where(operands.index < 0, table_rows(operands), operands.index.long()))
-    chooser, is_nan = _Chooser(operands, bounds), operands.x != operands.x
-
-    def apart(value: Tensor) -> Tensor:
-        """The value, which no compiler takes for a product. It may change where the result is NaN in any case."""
-        return (value.view(torch.int32) | is_nan).view(torch.float32)
-
-    def after(value: Tensor, steps: str) -> Tensor:
-        """The value after the spec's steps. It is first rounded to its dtype, which its producer may not do."""
-        value = _rounded(value, value.dtype)
-        for step in steps:
-            value = apart(value) + 1 if step == "1" else _rounded(value, _DTYPES[step])
-        return value
-
-    x, scale = after(operands.x, spec.x_steps), after(chooser.spread(operands.scales), spec.scale_steps)
-    sums = [(after(operands.addend, spec.addend_steps), spec.sum_steps)] if spec.addend else []
-    sums += [(after(chooser.spread(operands.shifts), spec.shift_steps), spec.last_steps)] if spec.shifts else []
+    chooser = _Chooser(operands, bounds)
+    x, scale = _after(operands.x, spec.x_steps), _after(chooser.spread(operands.scales), spec.scale_steps)
+    sums = [(_after(operands.addend, spec.addend_steps), spec.sum_steps)] if spec.addend else []
+    sums += [(_after(chooser.spread(operands.shifts), spec.shift_steps), spec.last_steps)] if spec.shifts else []
     if spec.fused:
         (other, steps), *sums = sums
-        result = after(compiler.fma(x, scale, other), steps)
+        result = _after(compiler.fma(x, scale, other), steps)
     else:
-        result = apart(after(x * scale, spec.product_steps))  # also from a sum that follows the site
+        result = _after(x * scale, spec.product_steps)
     for other, steps in sums:
-        result = after(result + apart(other), steps)
-    return spec.new_rows(x, x.shape[-2], spec.dtype).copy_(_rounded(result, spec.dtype))
+        result = _after(_apart(result) + _apart(other), steps)
+    return spec.new_rows(x, x.shape[-2], spec.dtype).copy_(_apart(_rounded(result, spec.dtype)))
 
 
 def _forward(ctx: Any, tensors: list[Tensor], encoded: str, bounds: list[Any]) -> Tensor:

@@ -102,7 +102,7 @@ def test_gaps_and_an_argument_keep_the_kernel():
 
 @pytest.mark.slow
 def test_a_growing_batch_is_compiled_once_more_for_the_kernel(monkeypatch):
-    monkeypatch.setattr(profitability, "_ELEMENTS", 5 * S * H)
+    monkeypatch.setattr(profitability, "_MOST_INLINE_GATHERED", 5 * S * H)
     model = as_it_is(gathered, dynamic=True)
     found = [forms(check_bits(gathered, *args(batch=[size]), compiler=lambda _: model)) for size in (2, 4, 6, 7, 3)]
     assert found == [["modulate, gathered, inline, bit-exact"], [], ["modulate, gathered, bit-exact"], [], []]

@@ -64,7 +64,8 @@ def test_explain_gives_the_threshold_and_force_overrides_it(name, needs, enough,
         "attention/masked-train-1x2x2x64",
         "attention/textbook-masked-train-1x2x512x256",  # hidden from inductor's rewrite, it would be slower
         "conv1d/train-1x2x2x2x1",
-        "segments/gathered-4x8",
+        "segments/indexed-4x8",
+        "segments/norm-4x8",
     ],
 )
 def test_these_pay_at_any_size(name):

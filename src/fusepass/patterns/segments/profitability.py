@@ -13,12 +13,14 @@ from fusepass.patterns.segments.match.arithmetic import Formula
 _ELEMENTS = 2**25
 _ELEMENTS_OF_TRAINED_SLICES = 2**20
 _WIDEST_IN_REGISTERS = 1024  # inductor reads a row of its norm only once
+_MOST_INLINE_GATHERED = 2**22  # elements. Above, the roundings cost more than a launch
 _MOST_INLINE_SEGMENTS = 8  # each row selects among them all
 
 
 def is_better_inline(formula: Formula) -> bool:
     """Whether a site without a norm is to be plain ops. With symbolic sizes, only a yes is guarded."""
     elements, least = _size(formula)
+    least = least if formula.bounds else _MOST_INLINE_GATHERED
     return len(formula.bounds) <= _MOST_INLINE_SEGMENTS and formula.root.sizes.holds(elements < least)
 
 
