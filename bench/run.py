@@ -107,9 +107,8 @@ def measure(case: Case, limits: dict[str, float]) -> dict[str, Any]:
                 continue
             call = workload.step(function)
             errors = [relative_error(ours.detach(), theirs) for ours, theirs in zip(call(), expected, strict=True)]
-            if not all(
-                error <= allowed_error(workload.autocast or expected[0].dtype, case.precision) for error in errors
-            ):
+            allowed = allowed_error(workload.autocast or expected[0].dtype, case.precision)
+            if name not in workload.peers and not all(error <= allowed for error in errors):
                 raise WrongResult(f"{case.name}: {name} is {errors} away from eager")
             if name == "fusepass" and bool(report.fused) == (case.group == table.DECLINED):
                 raise WrongResult(f"{case.name}: the decision is not the expected one\n{report}")

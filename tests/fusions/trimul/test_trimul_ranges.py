@@ -238,7 +238,10 @@ def test_every_form(name, fell_back):
     for parameter_name, parameter in block.named_parameters():
         parameter *= not parameter_name.endswith("bias")
     args = (x.detach() * 1e-9).requires_grad_(), mask
-    assert forms(check(block, *args)) == forms(check_training(block, *args)) == expected
+    in_inference = (
+        [f"{expected[0]}, scaled, residual"] if name == "learned scale" else expected
+    )  # it learns nothing there
+    assert forms(check(block, *args)) == in_inference and forms(check_training(block, *args)) == expected
     assert fell_back and all(fell_back)
 
 

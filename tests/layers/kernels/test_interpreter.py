@@ -1,10 +1,15 @@
 """The mends to Triton's interpreter, on which every test without a GPU rests."""
 
 import inspect
+import subprocess
+import sys
 
+import pytest
 import torch
 import triton
 import triton.language as tl
+from helpers.paths import with_helpers
+from helpers.support import DEVICE
 
 from fusepass.kernels.runtime.interpreter import interpret
 
@@ -60,3 +65,13 @@ def test_no_patch_outlives_a_launch():
     before = state()
     test_bf16_is_torchs()
     assert state() == before
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(DEVICE == "cuda", reason="the scenarios run on the GPU there")
+@pytest.mark.parametrize("scenario", ["mlp with SwiGLU", "trimul in bf16"])
+def test_the_kernels_also_run_with_tritons_own_switch_set(scenario):
+    """A user's own kernels need it on a CPU."""
+    command = [sys.executable, "-m", "helpers.scenarios", scenario]
+    printed = subprocess.check_output(command, env=with_helpers() | {"TRITON_INTERPRET": "1"}, text=True)
+    assert "fusepass_wgrad" in printed

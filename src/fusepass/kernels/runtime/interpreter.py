@@ -122,7 +122,8 @@ def _mended() -> Iterator[None]:
         stack.enter_context(mock.patch.object(tl.constexpr, "__rmod__", lambda c, other: other % c.value, create=True))
         stack.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", patch_lang_tensor))
         stack.enter_context(mock.patch.object(tl, "inline_asm_elementwise", inline_asm))
-        stack.enter_context(mock.patch.object(JITFunction, "__call__", _call_helper))
+        for kind in (JITFunction, InterpretedFunction):  # under TRITON_INTERPRET, `triton.jit` makes the second
+            stack.enter_context(mock.patch.object(kind, "__call__", _call_helper))
         # tl.sum and its kin are written against tl.core, which a launch does not patch by itself.
         stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
         yield
