@@ -19,7 +19,7 @@ SCENARIOS = [
     mlp("in pieces", FP32, (2, 3, 23), (20, 45, 9), "gelu", f"{BIASES} norm_weight keep", "rms", rules=IN_PIECES),
     mlp("as a gate", FP16, (5, 7), (24, 70, 30), "sigmoid", f"{GATE} {BIASES} keep residual"),
     mlp("with a scale", BF16, (70,), (7, 3, 17), "gelu_tanh", "scale down_bias", "none", trains=False),
-    projections("in bf16", BF16, (3, 47), 40, (70, 4, 32)),
+    projections("of three layers", BF16, (3, 47), 40, (70, 4, 32)),
 ]
 if GLUON:
     SCENARIOS += [

@@ -36,7 +36,8 @@ import swiglu, fusepass, torch
 from helpers.support import DEVICE, check, check_training, through_inductor
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
-mlp = LlamaMLP(LlamaConfig(hidden_size=264, intermediate_size=200, num_attention_heads=2)).to(DEVICE)  # too wide for mlp
+# As in a real Llama, it is too wide for the built-in mlp.
+mlp = LlamaMLP(LlamaConfig(hidden_size=264, intermediate_size=200, num_attention_heads=2)).to(DEVICE)
 x = torch.randn(2, 5, 264, device=DEVICE, requires_grad=True)
 print(*(site.pattern for site in check_training(mlp, x, compiler=through_inductor).fused))
 print(*(site.pattern for site in check(lambda x: x[0] * torch.nn.functional.silu(x), x.detach()).fused))

@@ -41,7 +41,9 @@ def test_inputs_and_gradients_in_any_layout(scenario, layout):
 
 @pytest.mark.gigabytes(20)
 @pytest.mark.parametrize("axis", [0, -2, -1])
-@pytest.mark.parametrize("name", ["every step", "bf16", "along time", "of channels", "a norm", "an index"])
+@pytest.mark.parametrize(
+    "name", ["every step", "bf16", "along time", "of channels", "a norm", "an index", "SwiGLU", "three layers"]
+)
 def test_offsets_past_2_to_the_31(name, axis, large_tiles):
     (scenario,) = (scenario for scenario in SCENARIOS if scenario.name.endswith(name))
     with within_bounds(), scenario.running() as function:
