@@ -155,7 +155,8 @@ def eager_accepts(program, growth=0):
 
 def _errors(program, compiled, seed, growth, exact):
     """For each tensor, the squares of our error, of eager's, and of what the floor is a share of."""
-    spoils = program.gradients and "inductor" not in program.modes  # whose own backward may read any input
+    # Inductor's own backward may read any input, and a checkpoint reads its closure without saving it.
+    spoils = program.gradients and "inductor" not in program.modes and "checkpoint" not in program.body
     ours = run(program, compiled, seed, growth, spoiled=_unread(program, growth) if spoils else ())
     eager, truth = (run(program, program.function(), seed, growth, wide) for wide in (False, True))
     for name, fact in eager.facts.items():

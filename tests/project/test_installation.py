@@ -65,7 +65,8 @@ def test_an_installed_copy_runs_the_demo_outside_the_checkout(tmp_path, sources,
     run(python, "-m", "pip", "install", *options, packaged(python, sources))
     shutil.rmtree(sources)
     printed = run(home / "bin" / "fusepass", "demo", cwd=tmp_path)
-    assert printed.count("error against eager") == printed.count(" fused ") >= 5
+    *workloads, _ = printed.split("error against eager")
+    assert len(workloads) >= 5 and all(" fused " in workload for workload in workloads)
     assert str(packages / "fusepass") in printed and str(ROOT / "src") not in printed
     assert (packages / "fusepass" / "py.typed").exists()
 

@@ -49,7 +49,7 @@ WITNESSES = {
         *("trimul", "x: L L C; w: 5 C C", "z = F.layer_norm(x, [C])"),
         "a = F.linear(z, w[0]) * F.linear(z, w[1]).sigmoid()",
         "b = F.linear(z, w[2]) * F.linear(z, w[3]).sigmoid()",
-        "return x.add_(F.linear(F.layer_norm(torch.einsum('ikc,jkc->ijc', a, b), [C]), w[4]))",
+        "return x.mul_(F.linear(F.layer_norm(torch.einsum('ikc,jkc->ijc', a, b), [C]), w[4]))",
         behind=("_check_window 4",),
     ),
     "_check_fresh 2": mutant(
