@@ -32,8 +32,9 @@ FORMS = {
 
 
 def kernels_of(name):
-    by_activation = {None: {"fusepass_projections_bwd_sm90"}, "sigmoid": {"fusepass_mlp_fwd_sm90"}}
-    return by_activation.get(FORMS[name][2], MLP)
+    if "projections" in name:
+        return {"fusepass_projections_bwd_sm90"}
+    return {"fusepass_mlp_fwd_sm90"} if "gate" in name or name == "alphafold 2" else MLP
 
 
 def step_of(name, leading, device=DEVICE, layout=lambda x: x):

@@ -137,14 +137,15 @@ def _mlp_consumer(
             if CFG.v_from == "layer":
                 v = with_bias(products[1], table, H + hidden, CFG)
             h, du, dv = hidden_backward(with_bias(products[0], table, hidden, CFG), v, products[-1], hidden, CFG)
-            lefts = (as_left(du, weights, C), as_left(dv, weights, C))
+            lefts = (as_left(du, weights, C),)
             adding = warpgroup_mma(lefts[0], weights.up.index(up.stage), dz, is_async=True)
             if CFG.v_from == "layer":
+                lefts += (as_left(dv, weights, C),)
                 adding = warpgroup_mma(lefts[1], weights.second.index(up.stage), adding, is_async=True)
             tma.store_wait(0)
             barrier()  # one thread issues the stores, and so only it has waited
             _store_chunk(staged, d_layers, hs, h, du, dv, first - start, chunk, CFG)
-            dz = warpgroup_mma_wait(0, (adding, lefts[0], lefts[1]))[0]
+            dz = warpgroup_mma_wait(0, (adding,) + lefts)[0]
             pipeline.release(weights.up_pipe, up.stage)
             up, down = pipeline.advance(up, R.up_stages), pipeline.advance(down, R.down_stages)
         _norm_backward(dz, z, x, eps, dy if ADDS_DY else None, table, dx, None, sums, first, end, CFG)

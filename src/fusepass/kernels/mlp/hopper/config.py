@@ -60,8 +60,9 @@ def forward_roles(plan: LaunchPlan, config: Config, x: Tokens, value: Tokens | N
 
 
 def backward_roles(plan: LaunchPlan, config: Config) -> Roles | None:
-    """The same for `fusepass_mlp_bwd_sm90`."""
-    return Roles(2, 2) if _takes(plan, config) and config.v_from != "tensor" else None
+    """The same for `fusepass_mlp_bwd_sm90`. With 64 channels and one layer up, ptxas may serialise its products."""
+    suits = config.v_from == "layer" or (config.v_from == "none" and config.dim == 128)
+    return Roles(2, 2) if _takes(plan, config) and suits else None
 
 
 def projections_backward_roles(plan: LaunchPlan, config: Config, gradients: Sequence[Buffer]) -> Roles | None:
