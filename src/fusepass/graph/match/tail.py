@@ -162,7 +162,7 @@ def _draws_alike(dropped: Term, root: Term, axes: Sequence[Axis]) -> bool:
 def _call(function: Callable[..., Any], tail: Tail, takes_scale: bool, given: tuple[Any, dict[str, Any]]) -> Any:
     """Joins the tail's factors into `keep` and `scale`, and calls the fusion's own function."""
     operands, parts = given
-    like = next(leaf for leaf in pytree.tree_leaves(operands) if isinstance(leaf, torch.fx.Proxy))
+    like: Any = next(leaf for leaf in pytree.tree_leaves(operands) if isinstance(leaf, torch.fx.Proxy))
     masks, number, residual = parts["masks"], tail.number, parts["residual"]
     if tail.dropped:
         masks = [F.dropout(like.new_ones(parts["shape"], dtype=tail.dropped.value.dtype), tail.rate) != 0]
