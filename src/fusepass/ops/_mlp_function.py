@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from fusepass._torch.precision import check_precision
-from fusepass.kernels.mlp.spec import ACTIVATIONS, WIDEST
+from fusepass.kernels.mlp.spec import ACTIVATIONS, WIDEST, WIDEST_FP32
 from fusepass.ops import _checks, _mlp
-
-_WIDEST_FP32 = 128  # on an H100, 256 channels take 2.5 to 4 times as long as with cuBLAS
 
 
 def mlp(
@@ -74,9 +72,9 @@ def mlp(
     operands = {"x": x, **{name: tensor for name, (tensor, _) in parameters.items()}}
     operands |= {"keep": None if mask is None else mask[..., None], "residual": residual}
     working, dtype = _checks.working_and_result_dtypes(x, residual)
-    if working == torch.float32 and max(c, o) > _WIDEST_FP32:
+    if working == torch.float32 and max(c, o) > WIDEST_FP32:
         widths = f"x has {c} channels and down_weight {o} rows"
-        raise ValueError(f"{widths}, and in float32 mlp takes up to {_WIDEST_FP32}: use half precision or autocast")
+        raise ValueError(f"{widths}, and in float32 mlp takes up to {WIDEST_FP32}: use half precision or autocast")
     form = {"norm": norm or "none", "activation": activation}
     return _mlp.call(operands, eps=eps, working=working, precision=precision, dtype=dtype, **form)
 

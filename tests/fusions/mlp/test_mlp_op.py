@@ -10,7 +10,7 @@ from helpers.offline import recording
 from helpers.support import BF16, FLOOR, FP16, FP32, assert_as_accurate
 
 from fusepass.kernels.mlp.reference import normalized, reference
-from fusepass.kernels.mlp.spec import ACTIVATIONS, NORMS, WIDEST
+from fusepass.kernels.mlp.spec import ACTIVATIONS, NORMS, WIDEST, WIDEST_FP32
 from fusepass.ops import _mlp, _projections
 
 
@@ -52,6 +52,7 @@ def test_projections_of_every_norm(norm, arithmetic):
 @pytest.mark.parametrize("dtype", [BF16, FP32])
 @pytest.mark.parametrize("widths", [(1, 1, 1), (3, 200, WIDEST), (WIDEST, 5, 2), (WIDEST, 64, WIDEST), (96, 130, 96)])
 def test_extreme_widths(widths, dtype):
+    widths = [WIDEST_FP32 if width == WIDEST and dtype == FP32 else width for width in widths]
     check(mlp("", dtype, (37,), widths, "silu", f"value_weight {BIASES}", "none" if widths[0] == 1 else "layer"))
 
 

@@ -119,8 +119,14 @@ def test_a_wide_mlp_beside_a_narrow_layer_has_no_row():
 
 @pytest.mark.slow
 def test_a_width_at_which_cublas_is_ahead_needs_force():
-    model, args = Layers(transition, dim=256), tokens(dim=256, grad=True)
+    model, args = Layers(transition, dim=128), tokens(dim=128, grad=True)
     with torch.enable_grad(), fusepass.record() as report:
         rewritten(model, force=False)(*args)
     assert not report.fused and "in training at float32 accuracy it gains nothing above 64" in report.declined[0].reason
     assert check(model, *args).fused
+
+
+@pytest.mark.slow
+def test_float32_above_128_channels_is_declined_even_under_force():
+    report = check(Layers(transition, dim=129), *tokens(dim=129))
+    assert not report.fused and "in float32 mlp takes up to 128 channels" in report.declined[0].reason

@@ -4,7 +4,7 @@ import itertools
 from functools import partial
 
 from fusepass.kernels.mlp import config
-from fusepass.kernels.mlp.spec import WIDEST
+from fusepass.kernels.mlp.spec import WIDEST, WIDEST_FP32
 from fusepass.kernels.runtime import launch_plan
 from fusepass.ops import _mlp, _projections
 from helpers.cases import ARITHMETICS, by_constants, learned, picked, with_and_without_gradients
@@ -31,6 +31,8 @@ if GLUON:
 
 def mlp_calls():
     for (dtype, precision), dim in itertools.product(ARITHMETICS.values(), (128, 8, 32, 64, 96, WIDEST)):
+        if dtype == FP32 and dim > WIDEST_FP32:
+            continue
         form = {"working": dtype, "precision": precision, "norm": "layer"}
         new = partial(learned, dtype=dtype)
         x, vector, weight = new(4, 1000, dim), new(dim), new(4 * dim, dim)

@@ -3,11 +3,14 @@
 from functools import partial
 from typing import Any
 
+import torch
+
 from fusepass.graph.match.fusion import Context, Fusion, Operand
 from fusepass.graph.match.indices import extent
 from fusepass.graph.match.norm import Norm
 from fusepass.graph.match.tail import with_tail
 from fusepass.graph.refusal import require
+from fusepass.kernels.mlp.spec import WIDEST_FP32
 from fusepass.ops import _mlp as ops
 from fusepass.patterns.mlp.match import Mlp
 from fusepass.patterns.mlp.profitability import require_a_paying_width, threshold
@@ -24,6 +27,8 @@ def fusion(mlp: Mlp, norm: Norm | None, context: Context) -> Fusion:
     require(len({layer.dtype for layer in mlp.layers}) == 1, "mixed dtypes: the linear layers differ in precision")
     tokens, channels, hidden, outputs = mlp.tail.token_axes((mlp.channel,)), up.summed, down.summed, (mlp.channel,)
     dim, _, out = (root.sizes.fixed(extent(axis)) for axis in (channels, hidden, outputs))
+    too_wide = up.dtype == torch.float32 and max(dim, out) > WIDEST_FP32
+    require(not too_wide, f"in float32 mlp takes up to {WIDEST_FP32} channels: use half precision or autocast")
     if not context.force_always:
         require_a_paying_width(max(dim, out), up.dtype, context.precision, root.value.requires_grad)
     operands: dict[str, Any] = {"x": Operand(norm.input if norm else up.input, (*tokens, channels))}
