@@ -10,7 +10,7 @@ from helpers.offline import recording
 from helpers.support import BF16, FLOOR, FP16, FP32, assert_as_accurate
 
 from fusepass.kernels.mlp.reference import normalized, reference
-from fusepass.kernels.mlp.spec import ACTIVATIONS, NORMS, WIDEST, WIDEST_FP32
+from fusepass.kernels.mlp.spec import ACTIVATIONS, WIDEST, WIDEST_FP32
 from fusepass.ops import _mlp, _projections
 
 
@@ -41,7 +41,7 @@ def test_every_activation_in_every_arithmetic(activation, arithmetic):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", ["layer", "rms", "none"])
 def test_projections_of_every_norm(norm, arithmetic):
     dtype, precision = ARITHMETICS[arithmetic]
     scenario = projections("", dtype, (2, 35), 48, (16, 3, 80), norm, precision)

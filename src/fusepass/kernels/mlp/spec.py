@@ -14,7 +14,6 @@ import torch
 WIDEST = 256  # of x and of an mlp's result: a token's channels are all in registers
 WIDEST_FP32 = 128  # in parts, a wider token overflows some chips' shared memory, and is far slower than in cuBLAS
 MOST_TOKENS = 2**31 - 2**20  # a token's number has 32 bits, also in the tiles that are fetched past the end
-NORMS = ("layer", "rms", "none")
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid")
 
 
@@ -37,7 +36,7 @@ class Spec:
     names: tuple[str, ...]
     dim: int  # x's channels
     layers: tuple[Layer, ...]
-    norm: str
+    norm: str  # "layer", "rms" or "none"
     working: torch.dtype  # of the matrix products
     precision: str | None  # of fp32 products; None follows torch's setting
     dtype: torch.dtype  # of the results
