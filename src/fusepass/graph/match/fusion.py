@@ -83,6 +83,7 @@ class Fusion:
     beside: Sequence[Term] = ()  # further results, none computed before the root. `function` then gives a tuple
     writes: Sequence[Op] = ()  # in-place ops that it takes the place of. The root is `Value.after` them
     copies_back: bool = False  # the root is written in place, by a `copy_` once `function` has read all operands
+    swaps: Sequence[tuple[Op, Any]] = ()  # calls behind the operands, each with a faster op that takes its tensors
 
     @property
     def roots(self) -> tuple[Term, ...]:

@@ -38,6 +38,8 @@ def rewrite(trace: Trace, chosen: list[Legal], barriers: list[Op]) -> None:
             # An in-place op gives its first argument, and an assignment gives nothing.
             write.node.replace_all_uses_with(write.node.args[0])  # type: ignore[arg-type]
             graph.erase_node(write.node)
+    for op, faster in (swap for match in chosen for swap in match.fusion.swaps):
+        op.node.target, op.node.args, op.node.kwargs = faster, op.node.args[: len(op.inputs)], {}
     _drop_unused(trace, chosen)
     remaining = set(graph.nodes)
     for op in {op.node: op for op in barriers if op.node in remaining}.values():

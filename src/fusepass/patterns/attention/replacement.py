@@ -15,8 +15,9 @@ from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, require
 from fusepass.kernels.attention.spec import LONGEST, UNLIMITED, WIDEST, Step
 from fusepass.ops import _attention as ops
-from fusepass.ops import _sdpa
+from fusepass.ops import _lookup, _sdpa
 from fusepass.patterns.attention.match import Attention, Computed
+from fusepass.patterns.attention.position_table import lookups_behind
 from fusepass.patterns.attention.profitability import precision_of, step_to_summarize, threshold
 from fusepass.patterns.attention.sdpa_backends import head_axes
 
@@ -71,12 +72,14 @@ def on_sdpa(attention: Attention) -> Fusion:
 
 
 def _fusion(attention: Attention, runner: str, precision: str | None, **fields: Any) -> Fusion:
+    lookups = lookups_behind(attention)
     return Fusion(
         root=attention.root,
         dtype=attention.working,
         replaces=attention.replaces,
         deduced=attention.deduced,
-        detail=f"{runner}: {_described(attention)}",
+        detail=f"{runner}: {_described(attention)}" + ", position table" * bool(lookups),
+        swaps=[(op, _lookup.call) for op in lookups],
         **fields,
         **threshold(attention, precision),
     )
