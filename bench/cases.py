@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from table import DECLINED
 from workloads import Workload
-from workloads.attention import attention
+from workloads.attention import attention, masked_call
 from workloads.conv1d import conv1d, into_output
 from workloads.mlp import mlp
 from workloads.pair_block import pair_block
@@ -75,6 +75,12 @@ _ATTENTION = {
         "triangle-train-n384": partial(_triangle, 384, 4, 384, 32, train=True),
         "bias-b8-h12-n2048-d64": partial(attention, 8, 12, 2048, 64, pair_bias=True),
         "data-mask-b2-h32-n4096-d64": partial(attention, 2, 32, 4096, 64, mask="causal data"),
+    },
+    "Calls of SDPA with a mask in bf16": {
+        "call-padded-b4-h32-n2048-d128": partial(masked_call, "padded", 4, 32, 2048, 128),
+        "call-window-b4-h16-n8192-d128": partial(masked_call, "window", 4, 16, 8192, 128),
+        "call-packed-b4-h16-n8192-d128": partial(masked_call, "packed", 4, 16, 8192, 128),
+        "call-padded-train-b4-h32-n2048-d128": partial(masked_call, "padded", 4, 32, 2048, 128, train=True),
     },
     "Short attention and single queries in bf16": {
         "short-b1-h8-n16-d64": partial(attention, 1, 8, 16, 64),

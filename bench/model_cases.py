@@ -1,5 +1,6 @@
 """The whole models of the end-to-end benchmark: the libraries' own classes, in bf16, with random weights."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,7 @@ class Model:
     title: str
     inference: Callable[[], Workload]
     training: Callable[[], Workload]
+    takes_flex: bool = False  # transformers can run its attention on FlexAttention
 
 
 class _Call(nn.Module):
@@ -64,6 +66,13 @@ def language_model(
     return _workload(model, lambda model, ids, keep: model(ids, keep)[0] * keep[..., None], (ids, keep), train)
 
 
+def with_flex(workload: Workload) -> nn.Module:
+    """A language model as `attn_implementation="flex_attention"` loads it, with the same parameters."""
+    twin = copy.deepcopy(workload.model, {id(parameter): parameter for parameter in workload.model.parameters()})
+    twin.model.set_attn_implementation("flex_attention")
+    return twin
+
+
 def video_block(rows: int, train: bool = False) -> Workload:
     """MiniMax H3's block at its published width. Text and audio have a sixteenth of the rows each, video the rest."""
     from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerBlock
@@ -88,9 +97,9 @@ _mamba2 = partial(
 
 MODELS = {
     "esmfold-block": Model("ESMFold block", partial(esmfold_block, 512), partial(esmfold_block, 384, True)),
-    "llama": Model("Llama", partial(_llama, 4, 4096), partial(_llama, 4, 2048, True)),
+    "llama": Model("Llama", partial(_llama, 4, 4096), partial(_llama, 4, 2048, True), takes_flex=True),
     "t5-encoder": Model("T5 encoder", partial(_t5, 8, 2048), partial(_t5, 4, 2048, True)),
-    "modernbert": Model("ModernBERT", _modernbert, partial(_modernbert, True)),
+    "modernbert": Model("ModernBERT", _modernbert, partial(_modernbert, True), takes_flex=True),
     "lfm2": Model("LFM2", _lfm2, partial(_lfm2, True)),
     "mamba2": Model("Mamba2", _mamba2, partial(_mamba2, True)),
     "video-block": Model("MiniMax H3 block", partial(video_block, 8192), partial(video_block, 8192, True)),

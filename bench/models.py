@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import table
 import torch
-from model_cases import MODELS
+from model_cases import MODELS, with_flex
 from run import WrongResult, earlier_rows, gpu_ms, peak_mib, provenance
 from workloads import Workload
 
@@ -36,7 +36,7 @@ class Job(NamedTuple):
 
     model: str
     mode: str
-    backend: str
+    backend: str  # "flex" is inductor, with the model switched to FlexAttention
 
 
 def _results(workload: Workload, function: Callable[..., Any]) -> list[torch.Tensor]:
@@ -47,7 +47,7 @@ def _results(workload: Workload, function: Callable[..., Any]) -> list[torch.Ten
 
 
 def _check(job: Job, workload: Workload, fast: Callable[..., Any]) -> dict[str, float]:
-    """The largest errors against the same model in float32."""
+    """The largest errors against the same model in float32. A peer's is only recorded."""
     args = (
         arg.detach().float().requires_grad_(arg.requires_grad) if arg.is_floating_point() else arg
         for arg in workload.args
@@ -55,7 +55,7 @@ def _check(job: Job, workload: Workload, fast: Callable[..., Any]) -> dict[str, 
     wide = replace(workload, model=copy.deepcopy(workload.model).float(), args=tuple(args))
     truths = _results(wide, wide.model)
     ours, eager = (list(map(relative_error, _results(workload, f), truths)) for f in (fast, workload.model))
-    if not all(error <= 2 * bound + _FLOOR for error, bound in zip(ours, eager, strict=True)):
+    if job.backend != "flex" and not all(error <= 2 * bound + _FLOOR for error, bound in zip(ours, eager, strict=True)):
         raise WrongResult(f"{' '.join(job)} is {ours} away from float32, and eager is {eager}")
     return {job.backend: max(ours), "eager": max(eager)}
 
@@ -78,7 +78,10 @@ def measure(job: Job, compiled: Any, turn: Any, profiles: bool) -> dict[str, Any
             torch.manual_seed(0)
             with torch.device("cuda"):
                 workload = getattr(MODELS[job.model], job.mode)()
-            fast, start = torch.compile(workload.model, backend=job.backend, dynamic=False), time.perf_counter()
+            model, backend = (
+                (with_flex(workload), "inductor") if job.backend == "flex" else (workload.model, job.backend)
+            )
+            fast, start = torch.compile(model, backend=backend, dynamic=False), time.perf_counter()
             with fusepass.record() as report:
                 workload.step(fast)()
             torch.cuda.synchronize()
@@ -128,7 +131,8 @@ def main() -> int:
     setup = provenance(parser, args.out)
     rows = earlier_rows(parser, args.out, setup, "models") if len(names) < len(MODELS) else {}
     rows |= {name: {"title": MODELS[name].title, "inference": {}, "training": {}} for name in names}
-    jobs = [Job(n, mode, backend) for mode in table.MODES for n in names for backend in ("inductor", "fusepass")]
+    backends = {name: ("inductor", "fusepass", *["flex"] * MODELS[name].takes_flex) for name in names}
+    jobs = [Job(name, mode, backend) for mode in table.MODES for name in names for backend in backends[name]]
     workers = max(1, min((os.cpu_count() or 1) * 3 // 4, torch.cuda.mem_get_info()[0] // _WORKER_BYTES))
     try:
         for job, row in measure_all(jobs, workers, args.profile):

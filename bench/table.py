@@ -19,7 +19,8 @@ HOST = ROOT / "bench" / "host.json"
 CHART = ROOT / "docs" / "models.svg"
 MODES = ("inference", "training")
 CONTENDERS = ("eager", "inductor", "fusepass")
-PEERS = {"sdpa": "SDPA", "flex": "Flex", "cueq": "cuEquivariance"}  # kernels that are called by hand
+PEERS = {"sdpa": "SDPA", "flex": "Flex", "cueq": "cuEquivariance", "fla": "flash-linear-attention"}  # called by hand
+_BEHIND = 1.05  # a case counts as lost beyond this ratio, which is about the noise of a compute-bound time
 DECLINED = "Variance and mean that are left to inductor"  # the group that shows why
 _COLUMNS = [  # each is shown where a case has it
     ("forced ms", "forced", "ms"),
@@ -72,21 +73,38 @@ def _cell(row: dict[str, Any], contender: str, key: str) -> str:
     return "" if value is None else f"{value:.3f}" if key.endswith("ms") else str(value)
 
 
-def _hand_called(rows: list[dict[str, Any]]) -> str:
-    """The geometric mean of the fastest peer's times, and whose they are. It is empty unless every row has a peer."""
-    best = [min(((row[name]["ms"], name) for name in PEERS if name in row), default=None) for row in rows]
-    if not all(best):
+def _best_peer(row: dict[str, Any]) -> str | None:
+    return min((name for name in PEERS if name in row), key=lambda name: row[name]["ms"], default=None)
+
+
+def _over_peers(rows: list[dict[str, Any]]) -> str:
+    """The speed-up over each case's fastest peer, as a geometric mean of the cases that have one, and who they are."""
+    peers = [(row, peer) for row in rows if (peer := _best_peer(row))]
+    if not peers:
         return ""
-    times, names = zip(*best, strict=True)
-    return f"{geometric_mean(times):.3f} ({', '.join(title for name, title in PEERS.items() if name in names)})"
+    ratio = geometric_mean(row[peer]["ms"] / row["fusepass"]["ms"] for row, peer in peers)
+    return f"{ratio:.2f}× {', '.join(dict.fromkeys(PEERS[peer] for _, peer in peers))}"
 
 
 def headline(results: dict[str, Any]) -> str:
     """The README's table, with a row for each group."""
-    head = "eager ms", "inductor ms", "fusepass ms", "speed-up", "hand-called ms"
-    lines = [line(f"{results['gpu']}, geometric means", *head), line("---", *["--:"] * len(head))]
-    fused = {group: list(rows.values()) for group, rows in _groups(results).items() if group != DECLINED}
-    lines += [line(group, *_times(rows), _hand_called(rows)) for group, rows in fused.items()]
+    head = "eager ms", "inductor ms", "fusepass ms", "over inductor", "over hand-called kernels"
+    lines = [line(f"{results['gpu']}, geometric means", *head), line("---", *["--:"] * (len(head) - 1), "---")]
+    groups = {group: list(rows.values()) for group, rows in _groups(results).items()}
+    shown = {group: rows for group, rows in groups.items() if group != DECLINED and "gradients enabled" not in group}
+    lines += [line(group, *_times(rows), _over_peers(rows)) for group, rows in shown.items()]
+    return "\n".join(lines) + "\n"
+
+
+def behind(results: dict[str, Any]) -> str:
+    """The table of the cases in which a peer is ahead, by the wall clock or on the GPU."""
+    lines = [line("case", "peer", "its ms", "fusepass ms", "its GPU ms", "fusepass GPU ms")]
+    lines.append(line("---", "---", *["--:"] * 4))
+    for name, row in results["cases"].items():
+        if peer := _best_peer(row):
+            times = [(row[peer][clock], row["fusepass"][clock]) for clock in ("ms", "gpu_ms")]
+            if any(ours > _BEHIND * theirs for theirs, ours in times):
+                lines.append(line(f"`{name}`", PEERS[peer], *(f"{ms:.3f}" for pair in times for ms in pair)))
     return "\n".join(lines) + "\n"
 
 
@@ -104,7 +122,7 @@ def render_lengths(results: dict[str, Any]) -> str:
 
 
 def render_models(results: dict[str, Any]) -> str:
-    head = "eager ms", "inductor ms", "fusepass ms", "speed-up", "GPU ms", "MiB", "first call, s", "fused sites"
+    head = "eager ms", "inductor ms", "Flex ms", "fusepass ms", "speed-up", "GPU ms", "MiB", "first call, s", "sites"
     lines = [_setup(results)]
     for mode in MODES:
         lines += ["", line(mode, *head), line("---", *["--:"] * (len(head) - 1), "---")]
@@ -113,8 +131,25 @@ def render_models(results: dict[str, Any]) -> str:
             inductor, ours = row["inductor"], row["fusepass"]
             pairs = (f"{inductor[key]:.{n}f} → {ours[key]:.{n}f}" for key, n in _PAIRS)
             sites = ", ".join(f"{count} {pattern}" for pattern, count in row["fused"].items())
-            times = f"{row['eager']['ms']:.2f}", f"{inductor['ms']:.2f}", f"**{ours['ms']:.2f}**"
+            times = [f"{row[name]['ms']:.2f}" if name in row else "" for name in ("eager", "inductor", "flex")]
+            times.append(f"**{ours['ms']:.2f}**")
             lines.append(line(model["title"], *times, f"{inductor['ms'] / ours['ms']:.2f}×", *pairs, sites))
+    return "\n".join(lines) + "\n"
+
+
+def models_headline(results: dict[str, Any]) -> str:
+    """The README's table of whole models, each against the fastest other way to run it."""
+    others = {"eager": "eager", "inductor": "inductor", "flex": "inductor with FlexAttention"}
+    head = "inference, over inductor", "over the best other", "training, over inductor", "over the best other"
+    lines = [line(results["gpu"], *head, "first call, s"), line("---", *["--:"] * (len(head) + 1))]
+    for model in results["models"].values():
+        cells = []
+        for row in map(model.__getitem__, MODES):
+            ratios = {name: row[name]["ms"] / row["fusepass"]["ms"] for name in others if name in row}
+            best = min(ratios, key=ratios.__getitem__)
+            cells += [f"**{ratios['inductor']:.2f}×**", f"{ratios[best]:.2f}× {others[best]}" * (best != "inductor")]
+        first = (f"{model['inference'][name]['compile_s']:.0f}" for name in ("inductor", "fusepass"))
+        lines.append(line(model["title"], *cells, " → ".join(first)))
     return "\n".join(lines) + "\n"
 
 
@@ -145,7 +180,7 @@ def pages() -> dict[Path, str]:
     """What each page should hold."""
     results, lengths, models = (json.loads(path.read_text()) for path in (RESULTS, LENGTHS, MODELS))
     tables = {"results": render(results), "lengths": render_lengths(lengths), "models": render_models(models)}
-    tables |= _sweep_and_host()
+    tables |= {"behind": behind(results)} | _sweep_and_host()
     measured = {name.partition("/")[0] for name in results["cases"]}
     blocks = {
         ROOT / "docs" / "performance.md": tables,
@@ -153,7 +188,7 @@ def pages() -> dict[Path, str]:
         ROOT / "docs" / "dev" / "results.md": tables,
         ROOT / "docs" / "dev" / "sizes.md": tables,
         ROOT / "docs" / "dev" / "benchmarks.md": tables,
-        ROOT / "README.md": {"results": headline(results)},
+        ROOT / "README.md": {"results": headline(results), "models": models_headline(models)},
     }
     return {
         path: _BLOCK.sub(lambda marks, own=own: marks[1] + own[marks[2]] + marks[3], path.read_text(encoding="utf-8"))

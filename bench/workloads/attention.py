@@ -126,6 +126,31 @@ def sdpa_call(
     return replace(plain, model=SdpaCall(mask == "causal"), args=(*plain.args, *masks), peers={})
 
 
+def masked_call(mask: str, batch: int, heads: int, length: int, dim: int, *, train: bool = False) -> Workload:
+    """A causal call of SDPA with a dense mask, as transformers makes it. The peer is Flex with its block mask ready.
+
+    `mask` is "padded" (rows with none to three quarters of padding), "window" (512 keys) or "packed" (700 tokens each).
+    """
+    from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
+
+    ends = torch.linspace(length, length // 4, batch).long()
+    also = {
+        "padded": lambda row, query, key: key < ends[row],
+        "window": lambda row, query, key: query - key < 512,
+        "packed": lambda row, query, key: query // 700 == key // 700,
+    }[mask]
+
+    def keeps(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & also(row, query, key)
+
+    sizes = batch, 1, length, length, ends.device
+    keep, blocks = create_mask(keeps, *sizes).contiguous(), create_block_mask(keeps, *sizes)
+    flex = torch.compile(lambda q, k, v, _: flex_attention(q, k, v, block_mask=blocks), dynamic=False)
+    plain = attention(batch, heads, length, dim, train=train)
+    flops = int(plain.flops * keep.float().mean())
+    return replace(plain, model=SdpaCall(False), args=(*plain.args, keep), flops=flops, peers={"flex": flex})
+
+
 def _sdpa(model: Attention, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
     grouped = k.shape[1] < q.shape[1]
     return F.scaled_dot_product_attention(q, k, v, bias, is_causal=model.causal, scale=model.scale, enable_gqa=grouped)

@@ -1,6 +1,8 @@
-"""Triangle multiplication modules and their inputs, built on the default device."""
+"""Triangle multiplication modules and their inputs, built on the default device. Their peer is cuEquivariance."""
 
+import importlib.util
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -25,7 +27,33 @@ def trimul(
     x = torch.empty(batch, n, n, dim)
     x = x.cauchy_(sigma=2) if cauchy else x.normal_()
     mask = torch.randint(0, 2, x.shape[:3]) if masked else torch.ones(x.shape[:3])
-    return _pair_workload(TriangleMultiplication(dim, hidden, gate_last), x.to(dtype), mask.to(dtype), hidden)
+    model = TriangleMultiplication(dim, hidden, gate_last)
+    workload = _pair_workload(model, x.to(dtype), mask.to(dtype), hidden)
+    has_peer = gate_last and dim == hidden and importlib.util.find_spec("cuequivariance_torch")
+    return replace(workload, peers={"cueq": _on_cuequivariance(model)}) if has_peer else workload
+
+
+def _on_cuequivariance(model: TriangleMultiplication) -> Callable[[Tensor, Tensor], Tensor]:
+    """The same update. It wants the weights of a and b stacked, which in inference is done beforehand."""
+    from cuequivariance_torch import triangle_multiplicative_update
+
+    def weights() -> dict[str, Tensor]:
+        return {
+            "norm_in_weight": model.norm.weight,
+            "norm_in_bias": model.norm.bias,
+            "p_in_weight": torch.cat([model.left.weight, model.right.weight]),
+            "g_in_weight": torch.cat([model.left_gate.weight, model.right_gate.weight]),
+            "norm_out_weight": model.out_norm.weight,
+            "norm_out_bias": model.out_norm.bias,
+            "p_out_weight": model.out.weight,
+            "g_out_weight": model.gate.weight,
+        }
+
+    def update(x: Tensor, mask: Tensor) -> Tensor:
+        return triangle_multiplicative_update(x, "outgoing", mask, **(weights() if x.requires_grad else ready))
+
+    ready = weights()
+    return update
 
 
 def trained(workload: Workload, autocast: torch.dtype | None = None) -> Workload:
