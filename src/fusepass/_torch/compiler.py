@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from fusepass._torch.fake_tensor import is_real, storage_key
 
 _CACHE_KEY_SETTING = "unsafe_marked_cacheable_functions"  # a dict in inductor's config that its caches' keys include
+_LARGE_BYTES = 8 << 20
 
 
 def inductor(mode: str | None, options: dict[str, Any]) -> Any:
@@ -144,6 +145,25 @@ def keeping_what_our_ops_save() -> Iterator[None]:
 
     budget = {} if config.activation_memory_budget else {"activation_memory_budget": 1e-9}  # 0 ignores `MUST_SAVE`
     with mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", collect_others), config.patch(budget):
+        yield
+
+
+@contextmanager
+def freeing_large_buffers() -> Iterator[None]:
+    """While inductor compiles inside, its code frees a large buffer that the next kernel does not take over.
+
+    It would keep one for later wherever its estimate of the peak leaves room, and that estimate is too high: a layer's
+    K and V then live through its MLP. Allocating anew costs the host 2 µs, which is less than the GPU takes to fill it.
+    """
+    from torch._inductor.codegen.wrapper import AllocateLine
+
+    by_estimate = AllocateLine.should_reuse_buffer
+
+    def should_reuse(line: Any, freed: Any, size: int) -> bool:
+        is_next = freed.scheduler_node_index + 1 == line.scheduler_node_index
+        return (is_next or size < _LARGE_BYTES) and by_estimate(line, freed, size)
+
+    with mock.patch.object(AllocateLine, "should_reuse_buffer", should_reuse):
         yield
 
 

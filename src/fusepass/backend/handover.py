@@ -42,7 +42,7 @@ def compile_fused(
         # In torch 2.11 this pass moves each draw down to its first user, and a fused op can swap two of them.
         inductor.config.setdefault("reorder_for_locality", False)
     trains = needs_gradients(module, inputs)
-    with compiler.keeping_what_our_ops_save(), building_ahead():
+    with compiler.keeping_what_our_ops_save(), compiler.freeing_large_buffers(), building_ahead():
         compiled = split(inductor, module, inputs) if split else inductor(module, inputs)
     return first_order_graph(compiled) if trains else compiled
 

@@ -13,9 +13,11 @@ import torch
 import torch.nn.functional as F
 from helpers.paths import ROOT, with_helpers
 from helpers.support import DEVICE, check, check_training, through_inductor
+from torch._inductor.utils import fresh_cache, run_and_get_code
 from workloads.trimul import trimul
 
 import fusepass
+from fusepass._torch import compiler
 
 
 def attention(q, k, v):
@@ -99,3 +101,24 @@ def test_the_models_own_warnings_are_not_repeated_as_ours():
         warnings.simplefilter("always")
         assert fusepass.explain(lambda x: torch.var_mean(torch.tensor(x)), torch.randn(4)).declined
     assert caught and not [warning for warning in caught if warning.filename.startswith(fusepass.__path__[0])]
+
+
+@pytest.mark.slow
+def test_a_large_buffer_is_not_kept_for_a_later_layer(monkeypatch):
+    def layers(x, weight):
+        for _ in range(2):
+            narrow = x @ weight[:, :16]
+            x = x + attention(narrow, narrow, narrow).repeat(1, 1, 2)
+            x = (x @ weight).cumsum(1) @ weight
+        return (x @ weight.repeat(1, 64)).sum()  # the peak, which leaves room before it
+
+    def reuses(large_bytes):
+        torch.compiler.reset()
+        monkeypatch.setattr(compiler, "_LARGE_BYTES", large_bytes)
+        with torch.no_grad(), fresh_cache():
+            report, (code,) = run_and_get_code(check, layers, x, weight, compiler=through_inductor)
+        assert len(report.fused) == 2
+        return code.count("# reuse")
+
+    x, weight = torch.randn(1, 8, 32, device=DEVICE), torch.randn(32, 32, device=DEVICE) / 8
+    assert 0 < reuses(1) < reuses(1 << 30)
