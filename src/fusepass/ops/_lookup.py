@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fusepass.ops._library import define_composite
 
-COPIES = 128
+COPIES = 1024  # on an H100 the time falls almost as this grows: 24, 9 and 1.6 ms for 32, 128 and 512, in T5 at 2048²
 
 
 def _call(indices: Tensor, table: Tensor) -> Tensor:
     copies = table.float().unsqueeze(1).expand(-1, COPIES, -1).flatten(0, 1)  # in fp32 for the gradients' sums
-    own_copy = torch.arange(indices.size(-1), device=indices.device) % COPIES
+    own_copy = torch.arange(indices.numel(), device=indices.device).view(indices.shape) % COPIES
     return F.embedding(indices.long() * COPIES + own_copy, copies).to(table.dtype)
 
 

@@ -13,7 +13,6 @@ from fusepass.ops._lookup import COPIES
 from fusepass.patterns.attention.match import Attention
 
 _BETWEEN = MOVES | {"add", "mul", "where", "masked_fill"}  # what models do to a bias after the lookup
-_READS_OF_A_COPY = 8  # of each row, on average
 
 
 def lookups_behind(attention: Attention) -> list[Op]:
@@ -36,4 +35,4 @@ def _is_crowded_lookup(op: Op) -> bool:
     if table.dtype not in FLOATS or table.storage.writes:  # `max_norm` writes it
         return False
     rows, reads = symbolic.hint(table.shape[0]), symbolic.hint(math.prod(indices.shape))
-    return bool(rows and reads and reads >= rows * COPIES * _READS_OF_A_COPY)
+    return bool(rows and reads and reads >= rows * COPIES)  # so the copies are no larger than the result
