@@ -6,7 +6,10 @@ import torch
 from torch import nn
 
 from fusepass.kernels.attention import reference
+from fusepass.kernels.runtime.machine_code import is_at_risk
 from fusepass.ops import attention
+from helpers.offline import barriers_under_other_memory, compiled, float_tile_starts, needs_of
+from helpers.sass import overwritten_operands
 from helpers.support import DEVICE, FP32, check, check_training
 
 
@@ -34,6 +37,16 @@ def compare(q, k, v, *learned, train=True, floor=None, **settings):
     args = [x.requires_grad_(train) for x in (q, k, v, *learned)]
     ours = partial(call, attention)
     (check_training if train else check)(partial(call, written_out), *args, compiler=lambda _: ours, floor=floor)
+
+
+def assert_well_built(launch, store, folder):
+    kernel = compiled(launch, 90)
+    assert needs_of(kernel).fit(90) and not is_at_risk(kernel) and "cp.async.bulk.tensor" in kernel.asm["ptx"]
+    assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= kernel.asm["sass"].count("HGMMA") // 4, "serialised"
+    assert not barriers_under_other_memory(kernel, 90) and not overwritten_operands(kernel, folder)
+    starts = float_tile_starts(kernel, 90)
+    assert starts and not any(start % 128 for start in starts), "TMA faults on any other"
+    assert store in kernel.asm["ptx"], "narrow stores cost a tenth of the time"
 
 
 class Wrapped(nn.Module):

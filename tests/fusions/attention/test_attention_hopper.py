@@ -9,11 +9,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
-from helpers.attention import compare, randn
+from helpers.attention import assert_well_built, compare, randn
 from helpers.cases.attention import ON_HOPPER
 from helpers.layouts import laid_out
-from helpers.offline import barriers_under_other_memory, build_of, compiled, float_tile_starts, needs_of, recording
-from helpers.sass import overwritten_operands
+from helpers.offline import build_of, compiled, recording
 from helpers.support import BF16, DEVICE, FLOOR, FP16, FP32, check, check_training, forms, rewritten
 from torch._subclasses import FakeTensorMode
 
@@ -21,7 +20,6 @@ import fusepass
 from fusepass.kernels.attention.hopper import config, tile_scheduler
 from fusepass.kernels.attention.spec import UNLIMITED, Step
 from fusepass.kernels.runtime import hopper, launch_plan
-from fusepass.kernels.runtime.machine_code import is_at_risk
 from fusepass.ops import _attention, attention
 from fusepass.patterns.attention import profitability
 
@@ -30,6 +28,7 @@ QUERY, PAIR = "fusepass_attention_bwd_dq_sm90", "fusepass_attention_bwd_dq_dbias
 TRIANGLE = "fusepass_attention_fwd_triangle_sm90"
 GLUON_KERNELS = {FORWARD, TRIANGLE, QUERY, PAIR, BACKWARD}
 BUILT_WITH_OTHERS = {"dq", "dkdv", "triangle", "saving_triangle", "dq_dbias", "dkdv_with_pairs"}
+BUILT_WITH_OTHERS |= {"split_fp16", "split_fp16_dq", "split_fp16_dkdv"}  # in `test_attention_split_fp16.py`
 BY_TMA = "global.shared::cta.bulk_group"
 HALF = [(dtype, dim, causal) for dtype in (BF16, FP16) for dim in (64, 128) for causal in (False, True)]
 
@@ -87,26 +86,16 @@ def kernels_for(*tensors, train=False, **settings):
     return [launch for launch in launches if launch.name in GLUON_KERNELS]
 
 
-def assert_well_built(launch, store, folder):
-    kernel = compiled(launch, 90)
-    assert needs_of(kernel).fit(90) and not is_at_risk(kernel) and "cp.async.bulk.tensor" in kernel.asm["ptx"]
-    assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= kernel.asm["sass"].count("HGMMA") // 4, "serialised"
-    assert not barriers_under_other_memory(kernel, 90) and not overwritten_operands(kernel, folder)
-    starts = float_tile_starts(kernel, 90)
-    assert starts and not any(start % 128 for start in starts), "TMA faults on any other"
-    assert store in kernel.asm["ptx"], "narrow stores cost a tenth of the time"
-
-
 @pytest.mark.slow
 @needs_gluon
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in config._TABLE if key[0] not in BUILT_WITH_OTHERS])
 def test_every_entry_of_the_table_builds(kind, dim, causal, tmp_path):
-    dtype, train = {"split_fp16": FP32, "shifted": FP16}.get(kind, BF16), kind == "saving"
+    dtype, train = FP16 if kind == "shifted" else BF16, kind == "saving"
     launches = kernels_for(*[empty(4, 2, 200, dim, dtype=dtype)] * 3, train=train, causal=causal)
     assert [launch.name for launch in launches] == [FORWARD, QUERY, BACKWARD][: 3 if train else 1]
     for launch in launches:
-        assert_well_built(launch, BY_TMA if train else "st.global" if dtype == FP32 else "st.global.v4", tmp_path)
+        assert_well_built(launch, BY_TMA if train else "st.global.v4", tmp_path)
 
 
 @pytest.mark.slow
@@ -459,7 +448,7 @@ class TestOnHopper:
 
     @pytest.mark.parametrize("value", [math.nan, math.inf])
     @pytest.mark.parametrize("where", range(3))
-    @pytest.mark.parametrize(("dtype", "dim"), [(BF16, 64), (FP16, 128), (FP32, 64)])
+    @pytest.mark.parametrize(("dtype", "dim"), [(BF16, 64), (FP16, 128)])
     def test_nan_and_inf_fall_where_eagers_do(self, agree, dtype, dim, where, value):
         tensors = grouped(333, 333, dim, dtype)
         tensors[where][1, 2, 200, 3] = value
@@ -550,13 +539,6 @@ class TestOnHopper:
         q, k, v, mask, pair = triangle()
         mask[0, 2] = mask[1, 4:] = mask[0, 0, ..., 64:] = mask[0, 1, ..., :130] = low
         agree(q, k, v, mask, pair, train=train)
-
-    @pytest.mark.parametrize("large", [None, 0, 1, 2])
-    def test_float32_in_and_beyond_the_split_fp16_range(self, agree, large):
-        tensors = grouped(333, 333, 64, FP32)
-        if large is not None:
-            tensors[large][1, 2, 332, 63] = 700
-        agree(*tensors)
 
     @pytest.mark.parametrize("layout", ["shifted", "transposed"])
     def test_what_tma_cannot_read_takes_the_portable_kernel(self, launches, layout):

@@ -192,31 +192,6 @@ def test_sums_of_a_bias_gradient_in_splits(monkeypatch):
     compare(*(randn(7, 1, 9, 16) for _ in range(3)), randn(9, 9))
 
 
-RANGES = {
-    "ordinary": lambda q, k, v: (q, k, v),
-    "huge q and tiny k": lambda q, k, v: (q * 1e30, k * 1e-30, v),
-    "huge v": lambda q, k, v: (q, k, v * 1e36),
-    "tiny v": lambda q, k, v: (q, k, v * 1e-28),
-    "channels far apart": lambda q, k, v: (q * (s := torch.logspace(-15, 15, 16, device=DEVICE)), k / s, v),
-    "one faint channel of v": lambda q, k, v: (q, k, v * (torch.arange(16, device=DEVICE) > 0).clamp(min=1e-9)),
-    "a huge last key": lambda q, k, v: (
-        q,
-        *(x * torch.where(torch.arange(70, device=DEVICE) < 69, 1, 1e20)[:, None] for x in (k, v)),
-    ),
-    "scores of 1e12": lambda q, k, v: (q * 1e6, k * 1e6, v),
-}
-
-
-@pytest.mark.parametrize("name", RANGES)
-def test_fp32_over_its_range(as_if_large, launched, name):
-    q, k, v = RANGES[name](*qkv(70, 70, heads=1))
-    result, truth = attention(q, k, v, causal=True), written_out(q.double(), k.double(), v.double(), causal=True)
-    for axis in (-1, -2):  # each row and each channel by itself
-        assert ((result - truth).norm(dim=axis) <= 3e-6 * truth.norm(dim=axis)).all()
-    (out_of_range,) = (args[5] for kernel, _, args in launched if kernel == "fusepass_attention_split_fp16")
-    assert out_of_range.item() == (name != "ordinary")
-
-
 def test_fp32_gradients_when_the_values_share_a_large_part():
     q, k, v = qkv(9, 130)
     compare(q, k + 3, v + 30, randn(2))

@@ -33,7 +33,9 @@ from helpers.support import (
     GLUON,
 )
 
-_LARGE = [(config, name, 0) for name in ("PREPARE_FROM_SCORES", "SPLIT_FP16_FROM_QUERIES")]
+_LARGE = [
+    (config, name, 0) for name in ("PREPARE_FROM_SCORES", "SPLIT_FP16_FROM_QUERIES", "SPLIT_FP16_TRAINS_FROM_SCORES")
+]
 _LARGE += [
     (spec, name, 0) for name in ("BLOCK_MASK_FROM_SCORES", "BLOCK_MASK_FROM_KEYS", "BOOLEAN_BLOCK_MASK_FROM_KEYS")
 ]
@@ -50,6 +52,7 @@ ON_HOPPER = [
     (config, "KEYS_PER_SPLIT", 1 << 20),
     (config, "PREPARE_FROM_SCORES", 0),
     (config, "SPLIT_FP16_FROM_QUERIES", 0),
+    (config, "SPLIT_FP16_TRAINS_FROM_SCORES", 0),
 ]
 _EVERYTHING = {"sides": True, "causal": True, "softcap": 3.0, "dropout": 1e-12}  # a rate that drops nothing
 
@@ -100,21 +103,23 @@ SCENARIOS = [
     Scenario("attention by SDPA with a dense mask", _sdpa, None, _with_a_dense_mask, rules=_LARGE),
     attention("with every step", FP16, 43, 131, 24, rules=(*_LARGE, *SPLITS), **_EVERYTHING),
     attention("in a window", FP32, 35, 77, 19, value_dim=16, window=(20, 3)),
-    attention("in split-fp16", FP32, 33, 70, 40, trains=False, rules=_LARGE),
+    attention("in split-fp16", FP32, 33, 70, 40, rules=_LARGE),
     attention("unshifted", BF16, 65, 259, 32, trains=False),
     attention("decoding", BF16, 1, 515, 72, trains=False, rules=SPLITS),
 ]
 if GLUON:
     SCENARIOS += [
         attention("causal, on Hopper", BF16, 72, 75, 64, rules=ON_HOPPER, kv=2, causal=True),
+        attention("of float32, on Hopper", FP32, 136, 203, 64, rules=ON_HOPPER, kv=2),
+        attention("of float32, on Hopper in inference", FP32, 133, 203, 64, trains=False, rules=ON_HOPPER),
         triangle_attention("of triangles", 6, 72, False),
         triangle_attention("of triangles, in training", 6, 72, True),
     ]
 
 
-def attend(dtype, precision, dim, queries, keys, bias_bytes, key_mask=False, **settings):
+def attend(dtype, precision, dim, queries, keys, bias_bytes, key_mask=False, scores=0, **settings):
     """The biases take so many bytes for each score. An odd one is a mask."""
-    batch = max(2, spec.BLOCK_MASK_FROM_SCORES // (2 * queries * keys) + 1)
+    batch = max(2, (scores or spec.BLOCK_MASK_FROM_SCORES) // (2 * queries * keys) + 1)
     q, k = learned(batch, 2, queries, dim, dtype=dtype), learned(batch, 2, keys, dim, dtype=dtype)
     kinds = [FP32] * (bias_bytes // 4) + [BF16] * (bias_bytes // 2 % 2)
     biases = [learned(2, queries, keys, dtype=kind) for kind in kinds]
@@ -139,6 +144,8 @@ def attention_calls(dtype, precision):
             call(16, 1104, bias_bytes)
         call(1104, 1104, 0)  # the unshifted softmax
         call(1104, 1104, 0, key_mask=True)
+        for bias_bytes in (0, 4, 48) if dtype == FP32 else ():
+            call(1104, 1104, bias_bytes, scores=config.SPLIT_FP16_TRAINS_FROM_SCORES, causal=True)
         summarized(dtype, precision, width)
         call(1104, 528, 4)  # too few keys for a block mask, so heads share the bias
         call(1104, 1104, 0, softcap=3.0, dropout=0.1)
@@ -166,7 +173,7 @@ def _described(launch):
     C, width, (kernel, arithmetic) = launch.C, config.padded(launch.C.dim), kernel_and_arithmetic(launch)
     tiled = [step for step in C.steps if step.aux >= 0 and C.along_queries[step.aux] and C.along_keys[step.aux]]
     sizes = (1 if step.packed else launch.info.aux[step.aux].tensor[0].meta.itemsize for step in tiled)
-    tile_bytes = 0 if kernel == "split_fp16" else sum(sizes)
+    tile_bytes = 0 if kernel == "check_range" else sum(sizes)
     work = config.Work(kernel, arithmetic, C.components, width, tile_bytes, queries=0, keys=0, light=False)
     estimate = config._shared_bytes(work, config.Tiles(C.block_q, C.block_k, 0, C.stages, heads=C.heads))
     loops = C.has_clear + C.has_edges + C.has_masked_rows
@@ -181,7 +188,7 @@ DESCRIPTIONS = {
             "fusepass_attention_bwd_dq",
             "fusepass_attention_bwd_dkdv",
             "fusepass_attention_bwd_dbias",
-            "fusepass_attention_split_fp16",
+            "fusepass_attention_check_range",
         ),
         _described,
     ),

@@ -115,14 +115,14 @@ def test_attention_with_everything_optional(build):
     assert set(build()) == launched_kernels("attention") - {
         "fusepass_attention_combine",
         "fusepass_attention_mask_summary",
-        "fusepass_attention_split_fp16",
+        "fusepass_attention_check_range",
     }
 
 
 def test_decoding_and_split_fp16(build):
     attend(1, 2048, 128, BF16)
     attend(1024, 1024, 32, FP32)
-    assert set(build()) == {"fusepass_attention_fwd", "fusepass_attention_combine", "fusepass_attention_split_fp16"}
+    assert set(build()) == {"fusepass_attention_fwd", "fusepass_attention_combine", "fusepass_attention_check_range"}
 
 
 def test_triangle_attention(build):

@@ -4,6 +4,8 @@
 
 Every gradient has a kernel in which one program owns each element, and recomputes p for its tiles. So nothing is added
 atomically, and the bits are the same on every run.
+
+In split-fp16 each row of dO is divided by a power of two, its unit, with which it fills fp16's range.
 """
 
 import math
@@ -16,17 +18,35 @@ import triton.language as tl
 
 from fusepass.kernels.attention import scores, tiles
 from fusepass.kernels.attention.block_mask import Skipping
-from fusepass.kernels.attention.call import BackwardTensors, Call, View
+from fusepass.kernels.attention.call import BackwardTensors, Call, Results, View
 from fusepass.kernels.attention.config import dbias_splits
+from fusepass.kernels.attention.forward import launch_portable
 from fusepass.kernels.attention.hopper import config as hopper
 from fusepass.kernels.attention.key_loop import block_at, block_info, expect_clear
 from fusepass.kernels.attention.launch import align_aux, prepare_launch
 from fusepass.kernels.attention.scores import RowStats, steps_backward
 from fusepass.kernels.attention.spec import Spec
+from fusepass.kernels.attention.split_fp16 import launch_range_check, may_split_fp16, new_flag
 from fusepass.kernels.attention.tiles import load_rows, load_split, matrix, positions, product, split, store_rows
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 
 _INFINITY = tl.constexpr(float("inf"))
+
+
+class Form(NamedTuple):
+    """What the kernels read and write in one kind of arithmetic."""
+
+    tensors: BackwardTensors
+    units: View | None = None  # of the rows of dO, in split-fp16
+
+    @property
+    def split_fp16(self) -> bool:
+        return self.units is not None
+
+    @property
+    def vectors(self) -> tuple[View, View, View]:
+        """The kernels' `stats`, `deltas` and `units`."""
+        return self.tensors.stats, self.tensors.deltas, self.units or self.tensors.deltas
 
 
 @planned
@@ -50,16 +70,39 @@ def backward(
     tensors = call.new_gradients(View.of(d_out), View.of(out_fp32), View.of(stats), orders)
     align_aux(call)
     d_aux = {n: plan.empty(operands[3 + n].shape, operands[3 + n].meta.dtype) for n in wanted}
-    done = _launch_dq(call, tensors, d_aux)
+    forms = _both_forms(call, tensors) if may_split_fp16(call, trains=True) else [Form(tensors)]
+    for form in forms:
+        done = _launch_dq(call, form, d_aux)
     for index, step in enumerate(call.steps):
         if step.tensor and (n := call.aux.index(step.tensor)) in d_aux and n != done:
-            _launch_dbias(call, tensors, index, d_aux[n])
-    _launch_dkdv(call, tensors)
+            _launch_dbias(call, forms, index, d_aux[n])
+    _launch_dkdv(call, forms)
     return [view.buffer for view in (tensors.deltas, tensors.d_q, tensors.d_k, tensors.d_v)] + list(d_aux.values())
 
 
-def _launch_dq(call: Call, tensors: BackwardTensors, d_aux: dict[int, Buffer]) -> int | None:
+def _both_forms(call: Call, tensors: BackwardTensors) -> list[Form]:
+    """Checks the data's range, and gives the split-fp16 form and the general one, of which one does the work.
+
+    The weights must come from the very scores whose statistics they use. dO alone may be out of range, so the general
+    form runs the forward again. The result goes where dQ will, whose kernel reads each row before it writes it.
+    """
+    stats = View.of(call.plan.empty(tensors.stats.shape, torch.float32))  # split-fp16 has the units of dO there
+    new_flag(call)
+    launch_range_check(call, True, (tensors.d_out, stats))
+    shape = tensors.out_fp32.shape
+    out = tensors.d_q if tensors.d_q.shape == shape else View.of(call.plan.empty(shape, torch.float32))
+    launch_portable(call, Results(out, out, stats), saves=True)
+    return [Form(tensors, stats), Form(tensors._replace(out_fp32=out, stats=stats))]
+
+
+def _launch_dq(call: Call, form: Form, d_aux: dict[int, Buffer]) -> int | None:
     """Launches the kernel for dQ and δ. If an aux tensor's gradient comes with them, it says which."""
+    tensors = form.tensors
+    if form.split_fp16 and (on_hopper := hopper.for_dq(call, tensors, split_fp16=True)) and on_hopper.pays:
+        from fusepass.kernels.attention.hopper.split_fp16 import backward as split_backward
+
+        split_backward.launch_dq(on_hopper, tensors)
+        return None
     if (on_hopper := hopper.for_dq(call, tensors)) and on_hopper.pays:
         from fusepass.kernels.attention.hopper.backward.dq import launch_dq
 
@@ -72,16 +115,16 @@ def _launch_dq(call: Call, tensors: BackwardTensors, d_aux: dict[int, Buffer]) -
             launch_dq_dbias(on_hopper, tensors, View.of(d_bias))
             return n
     matrices = call.q, call.k, call.v, tensors.d_out, tensors.out_fp32, tensors.d_q
-    vectors = tensors.stats, tensors.deltas
-    launch = prepare_launch(call, "bwd_dq", matrices, vectors)
-    args = *launch.matrices(*matrices), *map(launch.axes.argument, vectors), launch.block_lists, launch.info
+    launch = prepare_launch(call, "bwd_dq", matrices, form.vectors, split_fp16=form.split_fp16)
+    args = *launch.matrices(*matrices), *map(launch.axes.argument, form.vectors), launch.block_lists, launch.info
     grid = (launch.axes.count * triton.cdiv(call.queries, launch.config.block_q),)
     call.plan.launch(fusepass_attention_bwd_dq, grid, *args, launch.config, **launch.options)
     return None
 
 
-def _launch_dkdv(call: Call, tensors: BackwardTensors) -> None:
+def _launch_dkdv(call: Call, forms: list[Form]) -> None:
     """Launches the kernel for dK and dV. The portable one reads the aux tensors along the queries."""
+    tensors = forms[0].tensors
     if (on_hopper := hopper.for_dkdv(call, tensors)) and on_hopper.pays:
         from fusepass.kernels.attention.hopper.backward.dkdv import launch_dkdv
 
@@ -89,29 +132,40 @@ def _launch_dkdv(call: Call, tensors: BackwardTensors) -> None:
         return
     align_aux(call, -2, but=Skipping(call).seldom_read)
     matrices = call.q, call.k, call.v, tensors.d_out, tensors.d_k, tensors.d_v
-    vectors = tensors.stats, tensors.deltas
-    launch = prepare_launch(call, "bwd_dkdv", matrices, vectors)
-    args = *launch.matrices(*matrices), *map(launch.axes.argument, vectors), launch.block_lists, launch.info
-    shared = launch.axes.shared
-    grid = (launch.axes.count // shared * triton.cdiv(call.keys, launch.config.block_k),)
-    call.plan.launch(fusepass_attention_bwd_dkdv, grid, *args, shared, launch.config, **launch.options)
+    for form in forms:
+        if form.units and (on_hopper := hopper.for_dkdv(call, tensors, split_fp16=True)) and on_hopper.pays:
+            from fusepass.kernels.attention.hopper.split_fp16 import backward as split_backward
+
+            split_backward.launch_dkdv(on_hopper, tensors, form.units)
+            continue
+        launch = prepare_launch(call, "bwd_dkdv", matrices, form.vectors, split_fp16=form.split_fp16)
+        args = *launch.matrices(*matrices), *map(launch.axes.argument, form.vectors), launch.block_lists, launch.info
+        shared = launch.axes.shared
+        grid = (launch.axes.count // shared * triton.cdiv(call.keys, launch.config.block_k),)
+        call.plan.launch(fusepass_attention_bwd_dkdv, grid, *args, shared, launch.config, **launch.options)
 
 
-def _launch_dbias(call: Call, tensors: BackwardTensors, step: int, result: Buffer) -> None:
+def _launch_dbias(call: Call, forms: list[Form], step: int, result: Buffer) -> None:
     """Launches the kernel for the gradient of one step's tensor, and adds up its splits."""
     plan, block, shape = call.plan, call.tiles("bwd_dbias"), tuple(result.shape)
     *outer, height, width = shape
-    programs = math.prod(outer) * triton.cdiv(height, block.queries) * triton.cdiv(width, block.keys)
+
+    def programs(queries: int, keys: int) -> int:
+        return math.prod(outer) * triton.cdiv(height, queries) * triton.cdiv(width, keys)
+
     count = math.prod(call.outer) * triton.cdiv(call.queries, block.queries) * triton.cdiv(call.keys, block.keys)
-    splits = dbias_splits(programs, count // programs, plan.processors)
+    owners = programs(block.queries, block.keys)
+    splits = dbias_splits(owners, count // owners, plan.processors)
     sums = plan.empty((splits, *shape), torch.float32) if splits > 1 else result
-    matrices = call.q, call.k, call.v, tensors.d_out
-    others = View.of(sums, shape, result.strides), tensors.stats, tensors.deltas
+    matrices = call.q, call.k, call.v, forms[0].tensors.d_out
     broadcast = [axis for axis, size in enumerate(outer) if size == 1]
-    launch = prepare_launch(call, "bwd_dbias", matrices, others, inner=broadcast)
-    args = *launch.matrices(*matrices), *map(launch.axes.argument, others), launch.info
-    settings = launch.axes.shared, math.prod(shape), step, height > 1, width > 1, launch.config
-    plan.launch(fusepass_attention_bwd_dbias, (programs, splits), *args, *settings, **launch.options)
+    for form in forms:
+        others = View.of(sums, shape, result.strides), *form.vectors
+        launch = prepare_launch(call, "bwd_dbias", matrices, others, broadcast, form.split_fp16)
+        args = *launch.matrices(*matrices), *map(launch.axes.argument, others), launch.info
+        settings = launch.axes.shared, math.prod(shape), step, height > 1, width > 1, launch.config
+        grid = programs(launch.config.block_q, launch.config.block_k), splits
+        plan.launch(fusepass_attention_bwd_dbias, grid, *args, *settings, **launch.options)
     if splits > 1:
         plan.call(lambda result, sums: result.copy_(sums.sum(0)), result, sums)
 
@@ -136,6 +190,17 @@ def _load_vector(base, i, queries, CHECK: tl.constexpr):
 def _load_stats(stats, i, queries, CHECK: tl.constexpr):
     """The maximum, and the binary logarithm of the sum."""
     return _load_vector(stats.base, i, queries, CHECK), _load_vector(stats.base + stats.row_stride, i, queries, CHECK)
+
+
+@triton.jit
+def _split_gradient(d_rows, units, i, queries, C: tl.constexpr):
+    """The components of these rows of dO, and for each row the factor that its product with V needs."""
+    if C.split_fp16:
+        unit = _load_vector(units.base, i, queries, C.ragged_q)
+        components, factor = tiles.halves(tiles.in_units(d_rows, unit), C), unit * (1 / tiles.SPLIT_FP16_SCALE)
+    else:
+        components, factor = split(d_rows, C), tl.full(i.shape, 1.0, tl.float32)
+    return components, factor
 
 
 @triton.jit
@@ -180,20 +245,21 @@ class DqSums(NamedTuple):
 
 @triton.jit
 def _add_to_dq(sums, queries, k, v, block, aux, info, C: tl.constexpr):
-    """Adds one block of keys to the sums. `queries` is the program's Q and dO, their `RowStats` and their indices."""
-    q, d_out, rows, i = queries
+    """Adds one block of keys to the sums. `queries` is the program's Q, dO, factors, `RowStats` and indices."""
+    q, d_out, factor, rows, i = queries
     j = positions(block, C.block_k, C)
     k_split = load_split(k, j, info.keys, C.dim, C.ragged_k, C)
     s = product(q, tiles.transposed(k_split), C)
     d_weights = product(d_out, tiles.transposed(load_split(v, j, info.keys, C.value_dim, C.ragged_k, C)), C)
+    d_weights *= factor[:, None]
     weights, _, d_scores, operands, saved = _recompute(s, d_weights, rows, aux, info, i[:, None], j[None, :], block, C)
     if C.ragged_k:
         inside = j[None, :] < info.keys
         weights, d_scores = tl.where(inside, weights, 0.0), tl.where(inside, d_scores, 0.0)
     total, residue, mean_key = sums
-    total = tiles.add_product(total, split(steps_backward(d_scores, operands, saved, 0, C), C), k_split, C)
-    if C.components == 3:
-        mean_key = tl.dot(steps_backward(weights, operands, saved, 0, C).to(tl.bfloat16), k_split[0], mean_key)
+    total = tiles.add_product(total, steps_backward(d_scores, operands, saved, 0, C), k_split, C)
+    if C.has_fp32_accuracy:
+        mean_key = tl.dot(steps_backward(weights, operands, saved, 0, C).to(C.mma_type), k_split[0], mean_key)
         residue += tl.sum(d_scores, 1)
     return DqSums(total, residue, mean_key)
 
@@ -209,15 +275,18 @@ def _corrected(sums, delta, row_max, log_row_sum, aux, info, i, C: tl.constexpr)
     if C.has_sinks:
         sink = scores.load_sinks(aux, i, C)
         residue -= delta * tl.sum(tl.exp2((sink - row_max[:, None]) * info.scales.exponent - log_row_sum[:, None]), 1)
-    correction = residue[:, None] * mean_key
+    correction = residue[:, None] * (mean_key * (1 / tiles.SPLIT_FP16_SCALE) if C.split_fp16 else mean_key)
     total = tl.where(tl.abs(correction) < _INFINITY, total - correction, total)
     return total, tl.where(tl.abs(residue) < _INFINITY, delta + residue, delta)
 
 
 @triton.jit
-def fusepass_attention_bwd_dq(q, k, v, d_out, out_fp32, d_q, stats, deltas, block_lists, info, C: tl.constexpr):
+def fusepass_attention_bwd_dq(q, k, v, d_out, out_fp32, d_q, stats, deltas, units, block_lists, info, C: tl.constexpr):
     """dQ for one block of queries. It runs first, and leaves δ for the others."""
     info = scores.as_values(info)
+    if C.checks_range:
+        if scores.is_idle(info, C):
+            return
     queries = info.queries
     query_blocks = tl.cdiv(queries, C.block_q)
     block = query_blocks - 1 - tl.program_id(0) % query_blocks
@@ -230,7 +299,8 @@ def fusepass_attention_bwd_dq(q, k, v, d_out, out_fp32, d_q, stats, deltas, bloc
     terms = d_rows.to(tl.float32) * load_rows(matrix(out_fp32, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
     delta = tl.sum(terms, 1)
     row_max, log_row_sum = _load_stats(matrix(stats, at, 1), i, queries, C.ragged_q)
-    own = q_split, split(d_rows, C), RowStats(row_max[:, None], log_row_sum[:, None], delta[:, None]), i
+    d_split, factor = _split_gradient(d_rows, matrix(units, at, 1), i, queries, C)
+    own = q_split, d_split, factor, RowStats(row_max[:, None], log_row_sum[:, None], delta[:, None]), i
     k_rows, v_rows = matrix(k, at, C.unit), matrix(v, at, C.unit)
     sums = DqSums(tiles.zeros(C.block_q, C.dim), tl.zeros_like(delta), tiles.zeros(C.block_q, C.dim))
     if C.has_clear:
@@ -244,7 +314,7 @@ def fusepass_attention_bwd_dq(q, k, v, d_out, out_fp32, d_q, stats, deltas, bloc
         for n in tl.range(blocks.clear_end, end, num_stages=C.edge_stages):
             sums = _add_to_dq(sums, own, k_rows, v_rows, block_at(blocks, n, False, C), aux, info, C)
     total = sums.total
-    if C.components == 3:
+    if C.has_fp32_accuracy:
         total, delta = _corrected(sums, delta, row_max, log_row_sum, aux, info, i, C)
     tl.store(matrix(deltas, at, 1).base + i, delta, i < queries)
     store_rows(matrix(d_q, at, C.unit), i, queries, total * info.scales.gradient, C.dim, C)
@@ -257,19 +327,21 @@ def _add_to_dkdv(d_k, d_v, keys, head, block, aux, info, C: tl.constexpr):
     The tile is transposed, so that p and dS are left operands, which can stay in registers.
     """
     k, v, j, key_block = keys
-    q, d_out, stats, deltas = head
+    q, d_out, stats, deltas, units = head
     i, queries = positions(block, C.block_q, C), info.queries
     q_split = load_split(q, i, queries, C.dim, C.ragged_q, C)
-    d_split = load_split(d_out, i, queries, C.value_dim, C.ragged_q, C)
+    d_split, factor = _split_gradient(load_rows(d_out, i, queries, C.value_dim, C.ragged_q, C), units, i, queries, C)
     row_max, log_row_sum = _load_stats(stats, i, queries, C.ragged_q)
     rows = RowStats(row_max[None, :], log_row_sum[None, :], _load_vector(deltas.base, i, queries, C.ragged_q)[None, :])
     s, d_weights = product(k, tiles.transposed(q_split), C, True), product(v, tiles.transposed(d_split), C, True)
-    tile = _recompute(s, d_weights, rows, aux, info, i[None, :], j[:, None], key_block, C)
+    tile = _recompute(s, d_weights * factor[None, :], rows, aux, info, i[None, :], j[:, None], key_block, C)
     weights, d_scores = tile.kept, steps_backward(tile.d_scores, tile.operands, tile.saved, 0, C)
     if C.ragged_q:
         weights, d_scores = tl.where(i[None, :] < queries, weights, 0.0), tl.where(i[None, :] < queries, d_scores, 0.0)
-    d_v = tiles.add_product(d_v, split(weights, C), d_split, C)
-    return tiles.add_product(d_k, split(d_scores, C), q_split, C), d_v
+    if C.split_fp16:  # dO is in its units, and not scaled as `add_product` expects
+        weights *= (factor * (tiles.SPLIT_FP16_SCALE * tiles.SPLIT_FP16_SCALE))[None, :]
+    d_v = tiles.add_product(d_v, weights, d_split, C)
+    return tiles.add_product(d_k, d_scores, q_split, C), d_v
 
 
 @triton.jit
@@ -283,9 +355,14 @@ def _head_has_masked_row(stats, info, C: tl.constexpr):
 
 
 @triton.jit
-def fusepass_attention_bwd_dkdv(q, k, v, d_out, d_k, d_v, stats, deltas, block_lists, info, shared, C: tl.constexpr):
+def fusepass_attention_bwd_dkdv(
+    q, k, v, d_out, d_k, d_v, stats, deltas, units, block_lists, info, shared, C: tl.constexpr
+):
     """dK and dV for one block of keys, over the `shared` heads that read it."""
     info = scores.as_values(info)
+    if C.checks_range:
+        if scores.is_idle(info, C):
+            return
     keys = info.keys
     key_blocks = tl.cdiv(keys, C.block_k)
     block, first = tl.program_id(0) % key_blocks, tl.program_id(0) // key_blocks * shared
@@ -296,7 +373,8 @@ def fusepass_attention_bwd_dkdv(q, k, v, d_out, d_k, d_v, stats, deltas, block_l
     for h in range(shared):
         at = _sharing_head(home, first, h, info.sizes, C)
         aux = scores.aux_at(info, at, C)
-        head = matrix(q, at, C.unit), matrix(d_out, at, C.unit), matrix(stats, at, 1), matrix(deltas, at, 1)
+        q_rows, d_rows = matrix(q, at, C.unit), matrix(d_out, at, C.unit)
+        head = q_rows, d_rows, matrix(stats, at, 1), matrix(deltas, at, 1), matrix(units, at, 1)
         blocks = block_info(block, block_lists, at, info, False, C)
         end = blocks.edge_end
         if C.has_masked_rows:
@@ -315,7 +393,7 @@ def fusepass_attention_bwd_dkdv(q, k, v, d_out, d_k, d_v, stats, deltas, block_l
 
 @triton.jit(do_not_specialize=["split_stride"])
 def fusepass_attention_bwd_dbias(
-    q, k, v, d_out, result, stats, deltas, info, shared, split_stride,
+    q, k, v, d_out, result, stats, deltas, units, info, shared, split_stride,
     STEP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
     """One tile of the gradient of step `STEP`'s tensor: a sum over all the tiles of scores to which it is broadcast.
@@ -324,6 +402,9 @@ def fusepass_attention_bwd_dbias(
     the sum into splits.
     """
     info = scores.as_values(info)
+    if C.checks_range:
+        if scores.is_idle(info, C):
+            return
     queries, keys = info.queries, info.keys
     row_blocks, column_blocks = tl.cdiv(queries, C.block_q), tl.cdiv(keys, C.block_k)
     own_rows, own_columns = row_blocks if ROWS else 1, column_blocks if COLUMNS else 1
@@ -343,12 +424,13 @@ def fusepass_attention_bwd_dbias(
         aux = scores.aux_at(info, at, C, home, 1 << C.steps[STEP].aux)  # its own tile is loaded ahead of the loop
         q_split = load_split(matrix(q, at, C.unit), i, queries, C.dim, C.ragged_q, C)
         s = product(q_split, tiles.transposed(load_split(matrix(k, at, C.unit), j, keys, C.dim, C.ragged_k, C)), C)
-        d_split = load_split(matrix(d_out, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
+        d_rows = load_rows(matrix(d_out, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
+        d_split, factor = _split_gradient(d_rows, matrix(units, at, 1), i, queries, C)
         v_split = load_split(matrix(v, at, C.unit), j, keys, C.value_dim, C.ragged_k, C)
         row_max, log_row_sum = _load_stats(matrix(stats, at, 1), i, queries, C.ragged_q)
         delta = _load_vector(matrix(deltas, at, 1).base, i, queries, C.ragged_q)
         rows = RowStats(row_max[:, None], log_row_sum[:, None], delta[:, None])
-        d_weights = product(d_split, tiles.transposed(v_split), C)
+        d_weights = product(d_split, tiles.transposed(v_split), C) * factor[:, None]
         tile = _recompute(s, d_weights, rows, aux, info, i[:, None], j[None, :], key_block, C)
         gradient = steps_backward(tile.d_scores, tile.operands, tile.saved, STEP + 1, C)
         if C.steps[STEP].kind == "times":

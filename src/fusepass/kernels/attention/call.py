@@ -154,6 +154,7 @@ class Call:
         self._other_aux = aux  # the sinks, and dropout's random numbers
         self.tall = False  # the forward sets it
         self.masked_stay_low: Buffer | None = None  # from `check_lifts`, once a launch needs it
+        self.out_of_range: Buffer | None = None  # split-fp16's flag, if the call tries that
 
     @property
     def aux(self) -> list[View]:
@@ -297,4 +298,5 @@ class Call:
             upper=band.upper,
             drop_below=min(round(self.dropout_rate * 2**32), 2**32 - 1) - 2**31,
             masked_stay_low=self.masked_stay_low or 0,
+            out_of_range=self.out_of_range or 0,
         )

@@ -17,6 +17,7 @@ from fusepass.kernels.attention.spec import MASKS
 PREPARE_FROM_SCORES = 1 << 24
 BOUND_PRODUCT_FROM_SCORES = 1 << 26  # an estimate: half of the key loop then outlasts the launches in `lifting.py`
 SPLIT_FP16_FROM_QUERIES = 256  # that read each block of K and V
+SPLIT_FP16_TRAINS_FROM_SCORES = 1 << 26  # it takes eight more launches
 KEYS_PER_SPLIT = 128
 TILES_PER_SPLIT = 8
 COMBINE_IN_KEYS = 384  # a program loops over so many in the time of `fusepass_attention_combine`'s launch
@@ -111,6 +112,10 @@ class Config:
         return getattr(tl, self.mma_name)
 
     @property
+    def has_fp32_accuracy(self) -> bool:
+        return self.components + self.split_fp16 == 3
+
+    @property
     def aux_count(self) -> int:
         return len(self.along_keys)
 
@@ -159,13 +164,14 @@ _TABLE: dict[tuple[str, str], Sequence[tuple[int, ...]]] = {
     ("bwd_dq", "half"): [(64, 64, 4, 3, 128), (64, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 2)],
     ("bwd_dkdv", "half"): [(32, 64, 4, 3, 128), (64, 64, 4, 3), (32, 64, 4, 3), (32, 32, 4, 2)],
     ("bwd_dbias", "half"): [(64, 64, 4, 3, 168), (64, 64, 4, 3), (64, 64, 4, 2), (32, 32, 4, 2)],
-    ("split_fp16", "split_fp16"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
-    ("fwd", "split_fp16"): [(128, 64, 8, 3, 128), (128, 64, 8, 2, 128), (128, 64, 8, 2), (64, 32, 4, 2)],
+    ("check_range", "split_fp16"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
+    ("fwd", "split_fp16"): [(128, 64, 8, 3, 128), (128, 64, 8, 1, 128), (128, 64, 8, 2), (64, 32, 4, 2)],
     ("fwd", "fp32"): [(64, 64, 4, 2), (64, 64, 4, 2), (128, 64, 8, 1), (32, 32, 4, 1)],
     ("bwd_dq", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1), (16, 32, 4, 1)],
     ("bwd_dkdv", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1), (16, 16, 4, 1)],
     ("bwd_dbias", "fp32"): [(64, 64, 4, 1), (64, 64, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)],
 }
+_TABLE |= {(kernel, "split_fp16"): _TABLE[kernel, "fp32"] for kernel in ("bwd_dq", "bwd_dkdv", "bwd_dbias")}
 _HALF_WITH_A_BIAS: Sequence[Any] = [(64, 64, 4, 3, 168, 2), (64, 64, 4, 3, 128), (128, 64, 8, 2, 128), (128, 32, 8, 2)]
 _HALF_WITH_A_MASK = {  # by kernel and width
     ("fwd", 128): Tiles(128, 64, 8, 2, 128, edge_stages=1),
@@ -192,7 +198,8 @@ def choose_tiles(work: Work, capability: int) -> Tiles:
     if work.kernel == "fwd" and work.queries <= 16 and work.keys > 32:  # decoding
         chosen = Tiles(16, 32, 2, 3)
     if not work.light or capability != 90 or (work.arithmetic == "split_fp16" and work.tile_bytes):
-        chosen = chosen._replace(registers=None, heads=1)
+        is_narrow_split = entry == ("fwd", "split_fp16") and chosen.registers  # one such program would fill a processor
+        chosen = Tiles(64, 64, 4, 2) if is_narrow_split else chosen._replace(registers=None, heads=1)
     queries, keys = min(chosen.queries, padded(work.queries)), min(chosen.keys, padded(work.keys))
     whole = keys == chosen.keys if work.kernel == "bwd_dkdv" else queries == chosen.queries
     chosen = chosen._replace(queries=queries, keys=keys, warps=chosen.warps if whole else min(chosen.warps, 4))
@@ -209,7 +216,7 @@ def _shared_bytes(work: Work, tiles: Tiles) -> int:
     stay = {"fwd": tiles.queries, "bwd_dq": 2 * tiles.queries, "bwd_dkdv": 2 * tiles.keys}
     passing = {"bwd_dkdv": 2 * tiles.queries, "bwd_dbias": 2 * (tiles.queries + tiles.keys)}
     components = 2 * work.components
-    staged = 4 * (tiles.stages - 1) + components if work.arithmetic == "fp32" else tiles.stages * components
+    staged = 4 * (tiles.stages - 1) + components if work.arithmetic != "half" else tiles.stages * components
     operands = work.width * (stay.get(work.kernel, 0) * components + passing.get(work.kernel, 2 * tiles.keys) * staged)
     return tiles.heads * operands + tiles.queries * tiles.keys * (work.tile_bytes * tiles.stages + 4)
 
@@ -230,9 +237,10 @@ def preparing_pays(scores: int, bounds_product: bool = False) -> bool:
     return scores >= (BOUND_PRODUCT_FROM_SCORES if bounds_product else PREPARE_FROM_SCORES)
 
 
-def split_fp16_pays(readers: int, scores: int) -> bool:
-    """Whether to split K and V, of which so many queries read each block."""
-    return readers >= SPLIT_FP16_FROM_QUERIES and preparing_pays(scores)
+def split_fp16_pays(readers: int, scores: int, trains: bool) -> bool:
+    """Whether to check the range of K and V, of which so many queries read each block."""
+    is_large = scores >= SPLIT_FP16_TRAINS_FROM_SCORES if trains else preparing_pays(scores)
+    return readers >= SPLIT_FP16_FROM_QUERIES and is_large
 
 
 def unshifted_pays(width: int, queries: int, keys: int) -> bool:

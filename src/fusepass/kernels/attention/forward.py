@@ -20,13 +20,13 @@ import triton.language as tl
 from fusepass._torch.strides import dense_strides
 from fusepass.kernels.attention import scores, tiles
 from fusepass.kernels.attention.call import Call, Results, View
-from fusepass.kernels.attention.config import kv_splits, padded, split_fp16_pays, tall_tiles_pay, unshifted_pays
+from fusepass.kernels.attention.config import kv_splits, tall_tiles_pay, unshifted_pays
 from fusepass.kernels.attention.hopper import config as hopper
 from fusepass.kernels.attention.key_loop import block_at, block_info, expect_clear
 from fusepass.kernels.attention.launch import align_aux, prepare_launch
 from fusepass.kernels.attention.scores import NO_SCORE, SPLIT_FP16_SHIFT, Softmax, finite
 from fusepass.kernels.attention.spec import Spec
-from fusepass.kernels.attention.split_fp16 import LARGEST, fusepass_attention_split_fp16
+from fusepass.kernels.attention.split_fp16 import launch_range_check, may_split_fp16, new_flag
 from fusepass.kernels.attention.tiles import load_rows, load_split, matrix, positions, product, split, store_rows
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 
@@ -47,13 +47,14 @@ def forward(
         return written
     align_aux(call)
     if saves:
-        _launch_unsplit(call, results, saves=True)
+        launch = _launch_split_fp16 if may_split_fp16(call, trains=True) else _launch_unsplit
+        launch(call, results, saves=True)
         return written
     out, heads = _with_heads_as_queries(call, results.out), math.prod(call.outer)
     if call.dtype == torch.bfloat16 and not (call.steps or call.aux):
         call.tall = tall_tiles_pay(call.width, heads, call.queries, call.keys)
-    if _may_split_fp16(call):
-        _launch_split_fp16(call, Results(out, out, out))
+    if may_split_fp16(call, trains=False):
+        _launch_split_fp16(call, Results(out, out, out), saves=False)
     elif (splits := kv_splits(call.tiles("fwd"), call.work("fwd"), heads, plan.processors)) > 1:
         _launch_split_kv(call, out, splits)
     else:
@@ -77,28 +78,23 @@ def _launch_unsplit(call: Call, results: Results, saves: bool) -> None:
 
         launch_forward(on_hopper, results)
     else:
-        _launch_portable(call, results, saves=saves)
+        launch_portable(call, results, saves=saves)
 
 
-def _launch_portable(
-    call: Call,
-    results: Results,
-    saves: bool = False,
-    splits: int = 1,
-    kv_halves: Sequence[View] = (),
-    out_of_range: Buffer | None = None,
+def launch_portable(
+    call: Call, results: Results, saves: bool = False, splits: int = 1, split_fp16: bool = False
 ) -> None:
-    """Launches the portable kernel, and combines its splits. Split-fp16 reads `kv_halves` in place of K and V."""
+    """Launches the portable kernel, and combines its splits."""
     out, out_fp32, stats = results
-    matrices = (call.q, *(kv_halves or (call.k, call.v)), out, out_fp32)
-    launch = prepare_launch(call, "fwd", matrices, [stats], split_fp16=bool(kv_halves))
+    matrices = call.q, call.k, call.v, out, out_fp32
+    launch = prepare_launch(call, "fwd", matrices, [stats], split_fp16=split_fp16)
     axes = launch.axes
-    config = replace(launch.config, saves=saves, split_kv=splits > 1, checks_range=out_of_range is not None)
+    config = replace(launch.config, saves=saves, split_kv=splits > 1)
     needs_maximum = saves or config.split_kv or config.banded or config.dropout or config.has_sinks or config.may_lift
     if call.dtype == torch.bfloat16 and not needs_maximum:
         pays = unshifted_pays(max(config.dim, config.value_dim), call.queries, call.keys)
         config = replace(config, unshifted=pays or call.tall)
-    args = (*launch.matrices(*matrices), axes.argument(stats), launch.block_lists, launch.info, out_of_range or 0)
+    args = (*launch.matrices(*matrices), axes.argument(stats), launch.block_lists, launch.info)
     groups = math.prod(axes.sizes[:-1]) * triton.cdiv(axes.sizes[-1], config.heads)
     grid = (groups * triton.cdiv(call.queries, config.block_q), splits)
     call.plan.launch(fusepass_attention_fwd, grid, *args, config, **launch.options)
@@ -120,40 +116,24 @@ def _launch_split_kv(call: Call, out: View, splits: int) -> None:
         View.of(vector, shape, dense_strides(shape, range(len(shape))))
         for vector, shape in zip(vectors, shapes, strict=True)
     )
-    _launch_portable(call, Results(out, totals, stats), splits=splits)
+    launch_portable(call, Results(out, totals, stats), splits=splits)
 
 
-def _may_split_fp16(call: Call) -> bool:
-    """Whether this call is fp32, and large enough for split-fp16. A tensor scale could magnify faint values' error."""
-    readers = call.queries * math.prod(call.outer[axis] for axis in call.groups)
-    has_fixed_gain = abs(call.scale) > 2**-40 and all(step.kind != "times" for step in call.steps)
-    return call.dtype == torch.float32 and has_fixed_gain and split_fp16_pays(readers, call.scores)
+def _launch_split_fp16(call: Call, results: Results, saves: bool) -> None:
+    """Launches the forward in both its forms. The data's range decides which gives the result."""
+    new_flag(call)
+    on_hopper = hopper.for_split_fp16(call, results, saves)
+    if on_hopper and on_hopper.pays:
+        from fusepass.kernels.attention.hopper.split_fp16.forward import launch_forward
 
-
-def _launch_split_fp16(call: Call, results: Results) -> None:
-    """Splits K and V, and launches the forward twice. The data's range decides which of the two does the work."""
-    plan, components = call.plan, call.components(split_fp16=True)
-    shapes = [(*view.shape[:-1], components * padded(view.shape[-1])) for view in (call.k, call.v)]
-    kv_halves = [View.of(plan.empty(shape, torch.float16)) for shape in shapes]
-    out_of_range = plan.empty((1,), torch.int32)
-    plan.call(torch.Tensor.zero_, out_of_range)
-    matrices = (call.q, call.k, call.v, *kv_halves)
-    launch = prepare_launch(call, "split_fp16", matrices, split_fp16=True)
-    gain = abs(call.scale) * math.prod(abs(step.number) for step in call.steps if step.kind == "cap")
-    axes, bound = launch.axes, LARGEST.value / max(1.0, gain)
-    on_hopper = hopper.for_forward(call, results, kv_halves=kv_halves)
-    on_hopper = on_hopper if on_hopper and on_hopper.pays else None
-    queries = 0 if on_hopper else call.queries  # the Gluon kernel checks Q itself
-    args = (*launch.matrices(*matrices), out_of_range, axes.sizes, queries, call.keys, axes.shared, bound)
-    grid = (axes.count // axes.shared * triton.cdiv(call.keys, launch.config.block_k),)
-    plan.launch(fusepass_attention_split_fp16, grid, *args, launch.config, **launch.options)
-    if on_hopper:
-        from fusepass.kernels.attention.hopper.forward import RangeCheck, launch_forward
-
-        launch_forward(on_hopper, results, kv_halves, RangeCheck(out_of_range, bound))
+        # The backward repeats this very check, to learn which form ran. A scale above 1 lowers the bound on q and k.
+        if saves or call.scale > 1:
+            launch_range_check(call, saves)
+        launch_forward(on_hopper, results)
     else:
-        _launch_portable(call, results, kv_halves=kv_halves, out_of_range=out_of_range)
-    _launch_portable(call, results, out_of_range=out_of_range)
+        launch_range_check(call, saves)
+        launch_portable(call, results, saves, split_fp16=True)
+    launch_portable(call, results, saves)
 
 
 class Head(NamedTuple):
@@ -170,8 +150,7 @@ class Head(NamedTuple):
 def _head(q, k, v, at, first, i, info, C: tl.constexpr):
     """The `Head` at `at`. An aux tensor that it shares with the `first` has the same address, and so is loaded once."""
     aux = scores.aux_at(info, at, C, first, C.common_aux)
-    rows = load_rows(matrix(q, at, C.unit), i, info.queries, C.dim, C.ragged_q, C)
-    components = tiles.split_scaled(rows, C) if C.split_fp16 else split(rows, C)
+    components = load_split(matrix(q, at, C.unit), i, info.queries, C.dim, C.ragged_q, C)
     return Head(at, aux, components, matrix(k, at, C.unit), matrix(v, at, C.unit))
 
 
@@ -283,6 +262,8 @@ def _finish(state, at, info, i, out, out_fp32, stats, C: tl.constexpr):
         store_rows(matrix(out_fp32, at, C.unit), first + i, first + queries, total * factor, C.value_dim, C)
         _store_stats(stats, at, first + i, i < queries, row_max, row_sum)
     else:
+        if C.split_fp16:
+            row_sum, factor = row_sum * 2.0**-SPLIT_FP16_SHIFT, factor * 2.0**-SPLIT_FP16_SHIFT
         row_sum = scores.divisor(row_sum, C)
         total *= (factor / row_sum)[:, None]
         store_rows(matrix(out, at, C.unit), i, queries, total, C.value_dim, C)
@@ -292,7 +273,7 @@ def _finish(state, at, info, i, out, out_fp32, stats, C: tl.constexpr):
 
 
 @triton.jit
-def fusepass_attention_fwd(q, k, v, out, out_fp32, stats, block_lists, info, out_of_range, C: tl.constexpr):
+def fusepass_attention_fwd(q, k, v, out, out_fp32, stats, block_lists, info, C: tl.constexpr):
     """The attention forward for one block of queries.
 
     With `C.split_kv`, the grid's second axis cuts up the keys, and `out_fp32` and `stats` take the sums for
@@ -300,7 +281,7 @@ def fusepass_attention_fwd(q, k, v, out, out_fp32, stats, block_lists, info, out
     """
     info = scores.as_values(info)
     if C.checks_range:
-        if (tl.load(out_of_range) == 0) != C.split_fp16:
+        if scores.is_idle(info, C):
             return
     query_blocks = tl.cdiv(info.queries, C.block_q)
     own = query_blocks - 1 - tl.program_id(0) % query_blocks  # under a causal mask the last has most to do

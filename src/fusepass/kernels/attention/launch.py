@@ -102,6 +102,7 @@ def _config(
         has_edges=has_edges,
         has_masked_rows=skipping.has_masked_rows,
         may_lift=bool(skipping.lifts),
+        checks_range=call.out_of_range is not None,
     )
 
 

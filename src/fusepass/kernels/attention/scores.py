@@ -58,6 +58,7 @@ class CallInfo(NamedTuple):
     upper: Any
     drop_below: Any  # dropout drops a weight whose hash is less
     masked_stay_low: Any  # points to what `check_lifts` found
+    out_of_range: Any  # points to split-fp16's flag
 
 
 class Softmax(NamedTuple):
@@ -83,6 +84,12 @@ def as_values(info):
     After one, Triton 3.6 has forgotten each 1 that it specialized in a nested tuple.
     """
     return info
+
+
+@triton.jit
+def is_idle(info, C: tl.constexpr):
+    """Whether the data's range leaves the work to this kernel's other form."""
+    return (tl.load(info.out_of_range) == 0) != C.split_fp16
 
 
 @triton.jit

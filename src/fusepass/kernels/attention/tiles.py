@@ -52,12 +52,6 @@ def matrix(tensor, at, UNIT: tl.constexpr):
 
 
 @triton.jit
-def from_column(source, COLUMN: tl.constexpr):
-    """A matrix with dense rows, without the columns before `COLUMN`."""
-    return Matrix(source.base + COLUMN, source.row_stride, source.column_stride)
-
-
-@triton.jit
 def positions(block, SIZE: tl.constexpr, C: tl.constexpr):
     """The indices in one block."""
     index = block * SIZE + tl.arange(0, SIZE)
@@ -120,9 +114,8 @@ def split(x, C: tl.constexpr):
 
 
 @triton.jit
-def split_scaled(x, C: tl.constexpr):
-    """The split-fp16 halves of q, k or v. Rounding to nearest leaves the low half a bit more."""
-    x *= SPLIT_FP16_SCALE
+def halves(x, C: tl.constexpr):
+    """The split-fp16 halves of a tile. Rounding to nearest leaves the low half a bit more than `split` does."""
     components = (x.to(tl.float16),)
     if C.components == 2:
         components += ((x - components[0].to(tl.float32)).to(tl.float16),)
@@ -130,19 +123,29 @@ def split_scaled(x, C: tl.constexpr):
 
 
 @triton.jit
-def load_split(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, C: tl.constexpr):
-    """Loads these rows as the components that `product` takes.
+def split_scaled(x, C: tl.constexpr):
+    """The split-fp16 halves of q, k or v."""
+    return halves(x * SPLIT_FP16_SCALE, C)
 
-    With split-fp16 the halves are made already, and lie one after another in each row.
-    """
-    if C.split_fp16:
-        PADDED: tl.constexpr = _padded(WIDTH)
-        components = ()
-        for n in tl.static_range(tl.constexpr(C.components)):
-            components += (load_rows(from_column(source, n * PADDED), rows, count, PADDED, CHECK, C),)
-    else:
-        components = split(load_rows(source, rows, count, WIDTH, CHECK, C), C)
-    return components
+
+@triton.jit
+def load_split(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, C: tl.constexpr):
+    """Loads these rows of q, k or v as the components that `product` takes."""
+    tile = load_rows(source, rows, count, WIDTH, CHECK, C)
+    return split_scaled(tile, C) if C.split_fp16 else split(tile, C)
+
+
+@triton.jit
+def row_units(x):
+    """For each row, the power of two in which its largest element is from 2¹⁴ to 2¹⁵, and so fills fp16's range."""
+    exponents = tl.max(tl.abs(x), 1).to(tl.int32, bitcast=True) >> 23 & 255
+    return (tl.maximum(exponents - 14, 1) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def in_units(x, units):
+    """Divides each row by its power of two."""
+    return x * ((254 << 23) - units.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)[:, None]
 
 
 @triton.jit
@@ -171,12 +174,19 @@ def product(a, b, C: tl.constexpr, MIRRORED: tl.constexpr = False):
 
 
 @triton.jit
-def add_product(total, a, b, C: tl.constexpr):
-    """total + a · b. A long fp32 sum is kept out of the tensor cores, where it would drift towards zero."""
-    if len(a) == 1:
-        total = tl.dot(a[0], b[0], total)
+def add_product(total, tile, b, C: tl.constexpr):
+    """total + tile · b, where b is split. A long fp32 sum is kept out of the tensor cores, where it would drift to 0.
+
+    Nothing bounds a gradient, so split-fp16 takes each of the tile's rows in a unit of its own.
+    """
+    if C.components == 1:
+        total = tl.dot(split(tile, C)[0], b[0], total)
+    elif C.split_fp16:
+        units = row_units(tile)
+        factors = tl.broadcast_to((units * (1 / SPLIT_FP16_SCALE))[:, None], total.shape)
+        total = tl.fma(product(halves(in_units(tile, units), C), b, C), factors, total)
     else:
-        total += product(a, b, C)
+        total += product(split(tile, C), b, C)
     return total
 
 

@@ -4,6 +4,6 @@ There is one program for each processor. In it, one producer warp copies tiles i
 warpgroup, whose number is `G`, owns 64 rows and runs at its own pace, so one's softmax overlaps another's products.
 
 `config` decides which calls they take, and is the only module here that can be imported without Gluon. `forward`,
-`triangle` and `backward` have the kernels. `tile_scheduler` assigns the tiles, `smem` copies them, and `mma`
-multiplies them.
+`triangle` and `backward` have the kernels for half precision, and `split_fp16` those for float32. `tile_scheduler`
+assigns the tiles, `smem` copies them, and `mma` multiplies them.
 """

@@ -54,10 +54,6 @@ class Config:
         return 64 * self.stacked
 
     @property
-    def components(self) -> int:
-        return 2 if self.split_fp16 else 1
-
-    @property
     def mma_type(self) -> Any:
         return getattr(tl, self.mma_name)
 
@@ -91,6 +87,7 @@ _OF_THREE = Config(128, 3, 1, stages=4, own_stages=2, in_registers=False)
 _OF_FOUR = Config(64, 4, 1, stages=8, own_stages=2, in_registers=False, pingpong=False)
 _OF_FOUR_MATRICES = Config(64, 2, 4, stages=3, own_stages=2, each=4)
 _OF_TWO_MATRICES = Config(64, 2, 2, stages=4, own_stages=2, each=2)  # which leaves room to stage the fp32 result
+_SPLIT_BACKWARD = Config(64, 2, 1, stages=10)
 _WITH_PAIRS = _Entry(replace(_FOR_KEYS, pingpong=False), 256, least_fill=0.9, least_sharing=64)
 # By kind, head size and whether there is a causal mask.
 _TABLE = {
@@ -100,7 +97,9 @@ _TABLE = {
     ),
     ("dq_dbias", 32, False): _WITH_PAIRS._replace(tiles=Config(64, 2, 1, stages=2), least_fill=0.8, longest=512),
     ("dkdv_with_pairs", 32, False): _WITH_PAIRS._replace(taller=Config(64, 3, 1, 4, pingpong=False, order="apart")),
-    ("split_fp16", 64, False): _Entry(_WIDE, 512, least_scores=1 << 24),
+    ("split_fp16", 64, False): _Entry(Config(128, 2, 1, stages=7), 512, least_scores=1 << 24),
+    ("split_fp16_dq", 64, False): _Entry(_SPLIT_BACKWARD, 512),
+    ("split_fp16_dkdv", 64, False): _Entry(_SPLIT_BACKWARD, 512),
     ("unshifted", 64, False): _Entry(_OF_FOUR, 1024, 1024, 1 << 27, least_fill=0.9),
     ("unshifted", 64, True): _Entry(replace(_NARROW, order="overlapped"), 1024, 1536),
     ("unshifted", 128, False): _Entry(_WIDE, 1024, 4096),
@@ -211,26 +210,29 @@ class Launch:
     def outer_strides(self, view: View) -> tuple[int, ...]:
         return (0, 0, *self.axes.outer_strides(view))[-3:]
 
-    def add(self, kernel: Any, *args: Any, programs: int = 0) -> None:
+    def add(self, kernel: Any, *args: Any, programs: int = 0, registers: int = 0) -> None:
         """Adds the launch to the call's plan, by default with the tile scheduler's grid."""
         config, shape = self.config, self.shape
         blocks = triton.cdiv(shape.rows, config.rows)
         tiles = shape.outer.slow * shape.outer.middle * triton.cdiv(shape.outer.fast, config.matrices) * blocks
         grid = (programs or min(self.work.processors, tiles),)
         scales = self.call.scales(late=not config.pair_bias, split_fp16=config.split_fp16)
-        options = {"num_warps": 4, "maxnreg": _REGISTERS[config.consumers], "enable_fp_fusion": False}
+        options = {"num_warps": 4, "maxnreg": registers or _REGISTERS[config.consumers], "enable_fp_fusion": False}
         self.call.plan.launch(kernel, grid, *args, shape, scales, config, **options)
 
 
-def for_forward(call: Call, results: Results, saves: bool = False, kv_halves: Sequence[View] = ()) -> Launch | None:
-    """The forward's launch, or None if it cannot run. Split-fp16 reads `kv_halves` in place of K and V."""
-    split_fp16 = bool(kv_halves)
-    if call.aux or (split_fp16 and (call.steps or call.components(split_fp16) != 2)):
+def for_forward(call: Call, results: Results, saves: bool = False) -> Launch | None:
+    """The forward's launch in half precision, or None if it cannot run."""
+    if call.aux:
         return None
-    kind = "split_fp16" if split_fp16 else kind_of(call.dtype, saves)
-    dense = *(kv_halves or (call.k, call.v)), results.out, results.out_fp32
+    dense = call.k, call.v, results.out, results.out_fp32
     unshifted = call.dtype == torch.bfloat16 and not saves
-    return _select(call, kind, dense, [results.stats], split_fp16=split_fp16, saves=saves, unshifted=unshifted)
+    return _select(call, kind_of(call.dtype, saves), dense, [results.stats], saves=saves, unshifted=unshifted)
+
+
+def for_split_fp16(call: Call, results: Results, saves: bool) -> Launch | None:
+    """The forward's launch in float32, or None if it cannot run."""
+    return _select(call, "split_fp16", (call.k, call.v, results.out, results.out_fp32), [results.stats], saves=saves)
 
 
 def for_triangle(call: Call, results: Results, saves: bool) -> Launch | None:
@@ -240,10 +242,10 @@ def for_triangle(call: Call, results: Results, saves: bool) -> Launch | None:
     return _select(call, kind, dense, [results.stats], saves=saves) if call.aux and not call.groups else None
 
 
-def for_dq(call: Call, tensors: BackwardTensors) -> Launch | None:
+def for_dq(call: Call, tensors: BackwardTensors, split_fp16: bool = False) -> Launch | None:
     """The launch for dQ and δ, or None if it cannot run."""
     dense = call.k, call.v, tensors.d_out, tensors.out_fp32, tensors.stats, tensors.d_q
-    return None if call.aux else _select(call, "dq", dense, [tensors.deltas])
+    return None if call.aux else _select(call, "split_fp16_dq" if split_fp16 else "dq", dense, [tensors.deltas])
 
 
 def for_dq_dbias(call: Call, tensors: BackwardTensors, bias: View, d_bias: View) -> Launch | None:
@@ -255,10 +257,11 @@ def for_dq_dbias(call: Call, tensors: BackwardTensors, bias: View, d_bias: View)
     return launch if launch.axes.shared == launch.axes.sizes[-1] else None
 
 
-def for_dkdv(call: Call, tensors: BackwardTensors) -> Launch | None:
+def for_dkdv(call: Call, tensors: BackwardTensors, split_fp16: bool = False) -> Launch | None:
     """The launch for dK and dV, or None if it cannot run."""
     dense = call.k, call.v, tensors.d_out, tensors.stats, tensors.deltas, tensors.d_k, tensors.d_v
-    return None if call.groups else _select(call, "dkdv_with_pairs" if call.aux else "dkdv", dense, over_keys=False)
+    kind = "split_fp16_dkdv" if split_fp16 else "dkdv_with_pairs" if call.aux else "dkdv"
+    return None if call.groups else _select(call, kind, dense, over_keys=False)
 
 
 def is_ahead_of_cudnn(call: Call, trains: bool, orders: Sequence[int]) -> bool:
@@ -284,8 +287,10 @@ def _select(
 
     Like q and the pair bias, the `dense` views are read or written 16 bytes at a time. The `others` are not.
     """
-    split_fp16, is_triangle, dim = kind == "split_fp16", kind.endswith("triangle"), call.q.shape[-1]
+    split_fp16, is_triangle, dim = kind.startswith("split_fp16"), kind.endswith("triangle"), call.q.shape[-1]
     if not call.plan.hopper or call.spec.sinks or call.spec.dropout or (call.dtype == torch.float32) != split_fp16:
+        return None
+    if split_fp16 and (call.steps or call.components(split_fp16) != 2):
         return None
     if not (_has_triangle_biases(call, is_triangle) if call.aux else _is_plain_or_causal(call, split_fp16)):
         return None
@@ -307,7 +312,7 @@ def _select(
         return None
     rows, loop_length = (call.queries, call.keys) if over_keys else (call.keys, call.queries)
     tiles = entry.tiles_for(rows)
-    ends_by_itself = is_triangle or (causal and over_keys)  # a mask removes the keys past the end
+    ends_by_itself = is_triangle or (causal and over_keys) or kind == "split_fp16_dkdv"  # the rest adds nothing
     config = replace(
         tiles,
         dim=dim,
@@ -316,6 +321,7 @@ def _select(
         rounds=call.spec.rounds and not split_fp16,
         safe_softmax=call.spec.safe_softmax,
         ragged=loop_length % tiles.block != 0 and not ends_by_itself,
+        split_fp16=split_fp16,
         pair_bias=pair_bias is not None,
         key_bias=key_bias is not None,
         **settings,  # type: ignore[arg-type]

@@ -5,31 +5,21 @@
 With `C.unshifted` it first tries the softmax without a maximum: see `retry`.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from fusepass.kernels.attention.call import Results, View
+from fusepass.kernels.attention.call import Results
 from fusepass.kernels.attention.hopper import mma, retry, smem
 from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.retry import NO_TILE
 from fusepass.kernels.attention.hopper.softmax import key_loop
 from fusepass.kernels.attention.hopper.tile_scheduler import key_blocks, own_tiles, tile_at
 from fusepass.kernels.attention.scores import divisor, finite, in_unshifted_range
-from fusepass.kernels.attention.tiles import SPLIT_FP16_SCALE, split_scaled
 from fusepass.kernels.hopper import pipeline
 from fusepass.kernels.hopper.layouts import left_layout, new_tiles, rows_layout
-from fusepass.kernels.runtime.launcher import unspecialized
-
-
-class RangeCheck(NamedTuple):
-    """Split-fp16's check of Q."""
-
-    out_of_range: Any  # points to the flag, which `fusepass_attention_split_fp16` sets to 1 and this kernel to 2
-    bound: Any
 
 
 class Shared(NamedTuple):
@@ -41,24 +31,22 @@ class Shared(NamedTuple):
     ones: Any
 
 
-def launch_forward(launch: Launch, results: Results, kv_halves: Sequence[View] = (), check: Any = None) -> None:
-    """Adds the kernel to the plan. Split-fp16 gives the halves of K and V, and a `RangeCheck`."""
-    k, v = kv_halves or (launch.call.k, launch.call.v)
-    block, descriptor = launch.config.block, launch.descriptor
-    sources = descriptor(launch.call.q, 64), descriptor(k, block), descriptor(v, block)
+def launch_forward(launch: Launch, results: Results) -> None:
+    """Adds the kernel to the plan."""
+    call, block, descriptor = launch.call, launch.config.block, launch.descriptor
+    sources = descriptor(call.q, 64), descriptor(call.k, block), descriptor(call.v, block)
     targets: tuple[Any, ...] = launch.strided(results.out, 8), None, None
     if launch.config.saves:
         targets = descriptor(results.out, 64), descriptor(results.out_fp32, 64), launch.strided(results.stats)
-    launch.add(fusepass_attention_fwd_sm90, *sources, *targets, check or RangeCheck(*unspecialized((0, 0))))
+    launch.add(fusepass_attention_fwd_sm90, *sources, *targets)
 
 
 @gluon.jit
 def _load_keys(k, v, shared, pipe, state, at, first_key, C: gl.constexpr):
     """Fills one stage with a block of K and V."""
-    filled = pipeline.acquire(pipe, state, 2 * C.components * k.block_type.nbytes)
-    for n in gl.static_range(gl.constexpr(C.components)):
-        smem.load(k, at, first_key, n * C.dim, filled, shared.k.index(state.stage * C.components + n))
-        smem.load(v, at, first_key, n * C.dim, filled, shared.v.index(state.stage * C.components + n))
+    filled = pipeline.acquire(pipe, state, 2 * k.block_type.nbytes)
+    smem.load(k, at, first_key, 0, filled, shared.k.index(state.stage))
+    smem.load(v, at, first_key, 0, filled, shared.v.index(state.stage))
 
 
 @gluon.jit
@@ -82,21 +70,14 @@ def _produce(sources, shared, pipes, failures, shape, C: gl.constexpr):
 
 
 @gluon.jit
-def _own_queries(shared, pipe, state, check, G: gl.constexpr, C: gl.constexpr):
-    """Waits for this consumer's queries, and gives them as an operand.
-
-    Split-fp16 checks their range here. If they are beyond it, the launch that follows does all the work again.
-    """
+def _own_queries(shared, pipe, state, G: gl.constexpr, C: gl.constexpr):
+    """Waits for this consumer's queries, and gives them as an operand."""
     pipeline.wait(pipe, state)
     tile = shared.q.index(state.stage * C.consumers + G)
     q = (tile,)
     if C.in_registers:
-        rows = tile.load(left_layout(C.block))
+        q = (tile.load(left_layout(C.block)),)
         pipeline.release_loaded(pipe, state.stage)
-        if C.split_fp16:
-            beyond = gl.max(mma.in_eights((~(gl.abs(rows) < check.bound)).to(gl.int32)), 1)
-            gl.store(check.out_of_range + 0 * beyond, 2, beyond != 0)
-        q = split_scaled(rows, C) if C.split_fp16 else (rows,)
     return q
 
 
@@ -105,7 +86,7 @@ def _finish_shifted(sums, targets, at, first, end, G: gl.constexpr, C: gl.conste
     """Normalises and stores a tile of the result, and with `C.saves` its statistics."""
     ROWS: gl.constexpr = rows_layout(C.dim)
     row_sum = divisor(gl.convert_layout(gl.sum(sums.row_sum, 1), ROWS, assert_trivial=True), C)
-    total = sums.total * ((1.0 / SPLIT_FP16_SCALE if C.split_fp16 else 1.0) / row_sum)[:, None]
+    total = sums.total * (1.0 / row_sum)[:, None]
     if C.saves:
         smem.start_stores((targets.out, targets.out_fp32), (total, total), (at, at), first, G)
         base, stride = mma.matrix_at(targets.stats, at, 1)
@@ -124,7 +105,7 @@ def _finish_unshifted(sums, out, at, first, end, C: gl.constexpr):
 
 
 @gluon.jit
-def _consume(targets, shared, pipes, failures, shape, scales, check, G: gl.constexpr, C: gl.constexpr):
+def _consume(targets, shared, pipes, failures, shape, scales, G: gl.constexpr, C: gl.constexpr):
     """Computes 64 rows of each of this program's tiles, and then of those in which any consumer failed."""
     q_state, key_state = pipeline.start(), pipeline.start()
     begin, end, again, failed = gl.to_tensor(0), own_tiles(shape, C), -1, gl.to_tensor(NO_TILE)
@@ -133,7 +114,7 @@ def _consume(targets, shared, pipes, failures, shape, scales, check, G: gl.const
         for tile in range(begin, end):
             at, first = tile_at(tile, shape, False, C)
             count, row = key_blocks(first, shape, C), first + 64 * G
-            q = _own_queries(shared, pipes.own, q_state, check, G, C)
+            q = _own_queries(shared, pipes.own, q_state, G, C)
             if (failed == NO_TILE) & (again < 0) if C.unshifted else False:
                 bare, key_state = key_loop(q, shared, pipes.loop, key_state, row, count, shape, scales, False, G, C)
                 failed = gl.where(_finish_unshifted(bare, targets.out, at, row, shape.rows, C), failed, tile)
@@ -151,20 +132,17 @@ def _consume(targets, shared, pipes, failures, shape, scales, check, G: gl.const
 
 
 @gluon.jit
-def _new_shared(q_type: gl.constexpr, dtype: gl.constexpr, C: gl.constexpr):
-    q = new_tiles(q_type, C.own_stages * C.consumers, 64, C.dim)
-    k = new_tiles(dtype, C.stages * C.components, C.block, C.dim)
-    v = new_tiles(dtype, C.stages * C.components, C.block, C.dim)
+def _new_shared(dtype: gl.constexpr, C: gl.constexpr):
+    q = new_tiles(dtype, C.own_stages * C.consumers, 64, C.dim)
+    k = new_tiles(dtype, C.stages, C.block, C.dim)
+    v = new_tiles(dtype, C.stages, C.block, C.dim)
     return Shared(q, k, v, smem.new_ones(dtype, C.block) if C.unshifted else q)
 
 
 @gluon.jit
-def fusepass_attention_fwd_sm90(q, k, v, out, out_fp32, stats, check, shape, scales, C: gl.constexpr):
+def fusepass_attention_fwd_sm90(q, k, v, out, out_fp32, stats, shape, scales, C: gl.constexpr):
     """The attention forward on Hopper. The first three are descriptors, and with `C.saves` so are the next two."""
-    if C.split_fp16:
-        if gl.load(check.out_of_range) == 1:
-            return
-    shared, failures = _new_shared(q.dtype, k.dtype, C), retry.new_failures()
+    shared, failures = _new_shared(q.dtype, C), retry.new_failures()
     pipes = pipeline.new_pipelines(C)
     if C.saves:
         targets = Results(smem.new_output(out, C), smem.new_output(out_fp32, C), stats)
@@ -174,22 +152,22 @@ def fusepass_attention_fwd_sm90(q, k, v, out, out_fp32, stats, check, shape, sca
     sources = q, k, v
     if C.consumers == 2:
         gl.warp_specialize([
-            (_consume, (targets, shared, pipes, failures, shape, scales, check, 0, C)),
-            (_consume, (targets, shared, pipes, failures, shape, scales, check, 1, C)),
+            (_consume, (targets, shared, pipes, failures, shape, scales, 0, C)),
+            (_consume, (targets, shared, pipes, failures, shape, scales, 1, C)),
             (_produce, (sources, shared, pipes, failures, shape, C)),
         ], [4, 1], [232, 40])  # fmt: skip
     elif C.consumers == 3:
         gl.warp_specialize([
-            (_consume, (targets, shared, pipes, failures, shape, scales, check, 0, C)),
-            (_consume, (targets, shared, pipes, failures, shape, scales, check, 1, C)),
-            (_consume, (targets, shared, pipes, failures, shape, scales, check, 2, C)),
+            (_consume, (targets, shared, pipes, failures, shape, scales, 0, C)),
+            (_consume, (targets, shared, pipes, failures, shape, scales, 1, C)),
+            (_consume, (targets, shared, pipes, failures, shape, scales, 2, C)),
             (_produce, (sources, shared, pipes, failures, shape, C)),
         ], [4, 4, 1], [160, 160, 32])  # fmt: skip
     else:
         gl.warp_specialize([
-            (_consume, (targets, shared, pipes, failures, shape, scales, check, 0, C)),
-            (_consume, (targets, shared, pipes, failures, shape, scales, check, 1, C)),
-            (_consume, (targets, shared, pipes, failures, shape, scales, check, 2, C)),
-            (_consume, (targets, shared, pipes, failures, shape, scales, check, 3, C)),
+            (_consume, (targets, shared, pipes, failures, shape, scales, 0, C)),
+            (_consume, (targets, shared, pipes, failures, shape, scales, 1, C)),
+            (_consume, (targets, shared, pipes, failures, shape, scales, 2, C)),
+            (_consume, (targets, shared, pipes, failures, shape, scales, 3, C)),
             (_produce, (sources, shared, pipes, failures, shape, C)),
         ], [4, 4, 4, 1], [112, 112, 112, 32])  # fmt: skip

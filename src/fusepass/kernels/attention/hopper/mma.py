@@ -4,7 +4,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from fusepass.kernels.attention.tiles import split
 from fusepass.kernels.hopper.layouts import columns_layout, left_layout, rows_layout, sums_layout, zeros
 
 
@@ -82,27 +81,15 @@ def masked(tile, filling, first, block, shape, C: gl.constexpr):
 
 @gluon.jit
 def as_left(tile, C: gl.constexpr):
-    """A tile's components, as the left operand of a product with `C.dim` columns."""
-    components, left = split(tile, C), ()
-    for n in gl.static_range(len(components)):
-        left += (gl.convert_layout(components[n], left_layout(C.dim), assert_trivial=True),)
-    return left
+    """A tile as the left operand of a product with `C.dim` columns."""
+    return (gl.convert_layout(tile.to(C.mma_type), left_layout(C.dim), assert_trivial=True),)
 
 
 @gluon.jit
 def start(left, tiles, stage, total, TRANSPOSED: gl.constexpr, ADDS: gl.constexpr):
-    """Starts an asynchronous matrix product.
-
-    The terms of the portable `product`, in its order. The right operand's components lie one after another in `tiles`.
-    """
-    right = ()
-    for n in gl.static_range(len(left)):
-        tile = tiles.index(stage * len(left) + n)
-        right += (tile.permute((1, 0)) if TRANSPOSED else tile,)
-    if len(left) == 2:
-        total = warpgroup_mma(left[1], right[0], total, use_acc=ADDS, is_async=True)
-        total = warpgroup_mma(left[0], right[1], total, is_async=True)
-    return warpgroup_mma(left[0], right[0], total, use_acc=ADDS or len(left) == 2, is_async=True)
+    """Starts an asynchronous matrix product with one of the `tiles`."""
+    right = tiles.index(stage)
+    return warpgroup_mma(left[0], right.permute((1, 0)) if TRANSPOSED else right, total, use_acc=ADDS, is_async=True)
 
 
 @gluon.jit

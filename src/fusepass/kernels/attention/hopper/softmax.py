@@ -40,12 +40,8 @@ def _rescaled(sums, weights, row_max, scales, SHIFTS: gl.constexpr, C: gl.conste
 
 @gluon.jit
 def _start_values(p, sums, shared, stage, SHIFTS: gl.constexpr, C: gl.constexpr):
-    """Starts the product of a block's weights and V.
-
-    A long fp32 sum is kept out of the tensor cores, where it would drift towards zero.
-    """
-    total = zeros(C.dim) if C.split_fp16 else sums.total
-    started = (mma.start(p, shared.v, stage, total, False, not C.split_fp16),)
+    """Starts the product of a block's weights and V."""
+    started = (mma.start(p, shared.v, stage, sums.total, False, True),)
     if not SHIFTS:
         started += (mma.start_row_sums(p[0], shared.ones, sums.row_sum),)
     return started
@@ -57,8 +53,6 @@ def _finish_values(started, sums, C: gl.constexpr):
     total, row_max, row_sum = sums
     if len(started) == 2:
         total, row_sum = warpgroup_mma_wait(0, deps=started)
-    elif C.split_fp16:
-        total += warpgroup_mma_wait(0, deps=started)
     else:
         total = warpgroup_mma_wait(0, deps=started)
     return Softmax(total, row_max, row_sum)

@@ -1,0 +1,192 @@
+"""The float32 forward on Hopper: out = softmax(scale · Q Kᵀ) V, for q [..., Lq, D] and k, v [..., Lk, D].
+
+A tile's queries pass through the pipe as one block, and then its blocks of K and V in turn. Training has checked the
+data's range before this launch, and inference checks it here. The splitter looks for faint values in V. A number that
+is too large has halves of inf and −inf, and so shows as a NaN in the result.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
+
+from fusepass.kernels.attention.call import Results
+from fusepass.kernels.attention.hopper import mma
+from fusepass.kernels.attention.hopper.config import Launch
+from fusepass.kernels.attention.hopper.split_fp16 import pipe as pipes
+from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles, tile_at
+from fusepass.kernels.attention.scores import NO_SCORE, SPLIT_FP16_SHIFT, Softmax, shifted_exp
+from fusepass.kernels.attention.split_fp16 import is_faint
+from fusepass.kernels.attention.tiles import SPLIT_FP16_SCALE
+from fusepass.kernels.hopper import pipeline
+from fusepass.kernels.hopper.layouts import left_layout, rows_layout, zeros
+
+_BY_COLUMNS = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [1, 4], [0, 1]))  # a warp has whole columns
+
+
+def launch_forward(launch: Launch, results: Results) -> None:
+    """Adds the kernel to the plan."""
+    call = launch.call
+    sources = [launch.descriptor(view, launch.config.block) for view in (call.q, call.k, call.v)]
+    targets = launch.strided(results.out, 8), launch.strided(results.out_fp32, 8), launch.strided(results.stats)
+    args = *sources, *targets, call.out_of_range
+    launch.add(fusepass_attention_fwd_split_fp16_sm90, *args, registers=pipes.REGISTERS)
+
+
+@gluon.jit
+def _produce(sources, pipe, shape, C: gl.constexpr):
+    """Loads each tile's blocks. The last ends with the last key, since a few rows alone could be faint by chance."""
+    q, k, v = sources
+    state = pipeline.start()
+    for tile in range(own_tiles(shape, C)):
+        at, first = tile_at(tile, shape, False, C)
+        state = pipes.copy_block(q, at, first, pipe, state, C)
+        for block in range(gl.cdiv(shape.loop_length, C.block)):
+            key = gl.minimum(block * C.block, shape.loop_length - C.block)
+            state = pipes.copy_block(k, at, key, pipe, state, C)
+            state = pipes.copy_block(v, at, key, pipe, state, C)
+
+
+@gluon.jit
+def _flag(out_of_range, beyond):
+    """Sets the flag if any element of a vector is true."""
+    gl.store(out_of_range + 0 * beyond.to(gl.int32), 1, beyond)
+
+
+@gluon.jit
+def _check_values(block, out_of_range, C: gl.constexpr):
+    """Looks for faint rows and channels in each 64 rows of V."""
+    for first in gl.static_range(0, gl.constexpr(C.block), 64):
+        rows = block.slice(first, 64)
+        _flag(out_of_range, is_faint(gl.max(gl.abs(rows.load(pipes.BY_ROWS)), 1)))
+        _flag(out_of_range, is_faint(gl.max(gl.abs(rows.load(_BY_COLUMNS)), 0)))
+
+
+@gluon.jit
+def _split(pipe, out_of_range, shape, C: gl.constexpr):
+    """Splits each tile's blocks. A matrix's tiles take turns to check those of V."""
+    state = pipeline.start()
+    for tile in range(own_tiles(shape, C)):
+        _, first = tile_at(tile, shape, False, C)
+        checked = 2 * (first // C.rows) + 1
+        for number in range(-1, 2 * gl.cdiv(shape.loop_length, C.block)):  # Q, and then K and V in turn
+            block = pipes.wait_for_copy(pipe, state, C)
+            if not C.saves:
+                if number == checked:
+                    _check_values(block, out_of_range, C)
+                    checked += 2 * gl.cdiv(shape.rows, C.rows)
+            state = pipes.split_block(block, pipe, state, C)
+
+
+@gluon.jit
+def _own_queries(pipe, state, G: gl.constexpr, C: gl.constexpr):
+    """The halves of this consumer's queries."""
+    pipeline.wait(pipe, state)
+    high, low = pipes.block_halves(pipe, state)
+    q = high.slice(64 * G, 64).load(left_layout(C.block)), low.slice(64 * G, 64).load(left_layout(C.block))
+    pipeline.release_loaded(pipe, state.stage)
+    return q
+
+
+@gluon.jit
+def _weights(s, sums, repeated, scales, C: gl.constexpr):
+    """A block's weights as an operand, the factor of the total so far, and the sums with new maxima and row sums.
+
+    Its first `repeated` keys are left out.
+    """
+    if C.ragged:
+        if repeated > 0:
+            last = gl.full((64,), repeated - 1, gl.int32, rows_layout(C.block))
+            s = gl.where(mma.columns_up_to(last, C.block), NO_SCORE, s)
+    row_max = gl.maximum(sums.row_max, gl.max(s, 1))
+    weights = shifted_exp(s, row_max[:, None], scales, C)
+    rescale = gl.exp2((sums.row_max - row_max) * scales.exponent)
+    row_sum = gl.fma(sums.row_sum, mma.beside(rescale, sums.row_sum), mma.eight_sums(weights))
+    return pipes.left_halves(weights, C), rescale, Softmax(sums.total, row_max, row_sum)
+
+
+@gluon.jit
+def _with_block(sums, rescale, product):
+    """Adds a block's product with V. A long fp32 sum is kept out of the tensor cores, where it would drift to zero."""
+    return Softmax(gl.fma(sums.total, mma.beside(rescale, sums.total), product), sums.row_max, sums.row_sum)
+
+
+@gluon.jit
+def _key_loop(q, pipe, of_k, shape, scales, G: gl.constexpr, C: gl.constexpr):
+    """The `Softmax` of 64 queries, and the pipe's next state. `of_k` is its state at the first block of K.
+
+    An iteration starts the product with a block's values, and the next block's scores.
+    """
+    sums = Softmax(zeros(C.dim), gl.full((64,), NO_SCORE, gl.float32, rows_layout(C.block)), zeros(8))
+    pipeline.wait(pipe, of_k)
+    pipeline.pingpong_wait(G, C)
+    first_scores = pipes.start_product(q, pipe, of_k, True)
+    pipeline.pingpong_arrive(G, C)
+    s = warpgroup_mma_wait(0, deps=[first_scores])
+    pipeline.release(pipe, of_k.stage)
+    p, rescale, sums = _weights(s, sums, C.block - shape.loop_length, scales, C)
+    of_v = pipeline.advance(of_k, C.stages)
+    for key in range(C.block, shape.loop_length, C.block):
+        of_next = pipeline.advance(of_v, C.stages)
+        pipeline.wait(pipe, of_v)
+        pipeline.wait(pipe, of_next)
+        pipeline.pingpong_wait(G, C)
+        values = pipes.start_product(p, pipe, of_v, False)
+        warpgroup_mma_wait(2, deps=[p[1]])  # the scores need the registers of the first term's operand
+        scores = pipes.start_product(q, pipe, of_next, True)
+        pipeline.pingpong_arrive(G, C)
+        sums = _with_block(sums, rescale, warpgroup_mma_wait(3, deps=[values]))
+        s = warpgroup_mma_wait(0, deps=[scores])
+        pipeline.release(pipe, of_v.stage)
+        pipeline.release(pipe, of_next.stage)
+        p, rescale, sums = _weights(s, sums, key + C.block - shape.loop_length, scales, C)
+        of_v = pipeline.advance(of_next, C.stages)
+    pipeline.wait(pipe, of_v)
+    sums = _with_block(sums, rescale, warpgroup_mma_wait(0, deps=[pipes.start_product(p, pipe, of_v, False)]))
+    pipeline.release(pipe, of_v.stage)
+    return sums, pipeline.advance(of_v, C.stages)
+
+
+@gluon.jit
+def _finish(sums, targets, out_of_range, at, first, end, C: gl.constexpr):
+    """Normalises and stores a tile of the result, and with `C.saves` its copy and statistics."""
+    ROWS: gl.constexpr = rows_layout(C.dim)
+    row_sum = gl.convert_layout(gl.sum(sums.row_sum, 1), ROWS, assert_trivial=True)
+    total = sums.total * ((1.0 / SPLIT_FP16_SCALE) / row_sum)[:, None]
+    mma.store_tile(targets.out, at, first, end, total)
+    if C.saves:
+        mma.store_tile(targets.out_fp32, at, first, end, total)
+        base, stride = mma.matrix_at(targets.stats, at, 1)
+        i = first + gl.arange(0, 64, ROWS)
+        gl.store(base + i, gl.convert_layout(sums.row_max, ROWS, assert_trivial=True), i < end)
+        gl.store(base + stride + i, gl.log2(row_sum * 2.0**-SPLIT_FP16_SHIFT), i < end)
+    else:
+        _flag(out_of_range, gl.sum(total, 1) * 0.0 != 0.0)
+
+
+@gluon.jit
+def _consume(targets, pipe, out_of_range, shape, scales, G: gl.constexpr, C: gl.constexpr):
+    """Computes 64 rows of each of this program's tiles."""
+    state = pipeline.start()
+    pipeline.pingpong_start(G, C)
+    for tile in range(own_tiles(shape, C)):
+        q = _own_queries(pipe, state, G, C)
+        sums, state = _key_loop(q, pipe, pipeline.advance(state, C.stages), shape, scales, G, C)
+        at, first = tile_at(tile, shape, False, C)
+        _finish(sums, targets, out_of_range, at, first + 64 * G, shape.rows, C)
+    pipeline.pingpong_finish(G, C)
+
+
+@gluon.jit
+def fusepass_attention_fwd_split_fp16_sm90(q, k, v, out, out_fp32, stats, out_of_range, shape, scales, C: gl.constexpr):
+    """The float32 forward on Hopper. The first three arguments are descriptors."""
+    if C.saves:
+        if gl.load(out_of_range) != 0:
+            return
+    pipe, sources, targets = pipes.new_pipe(C), (q, k, v), Results(out, out_fp32, stats)
+    fence_async_shared()
+    gl.warp_specialize([
+        (_consume, (targets, pipe, out_of_range, shape, scales, 0, C)),
+        (_consume, (targets, pipe, out_of_range, shape, scales, 1, C)),
+        (_split, (pipe, out_of_range, shape, C)),
+        (_produce, (sources, pipe, shape, C)),
+    ], [4, 4, 1], [216, 56, 24])  # fmt: skip
