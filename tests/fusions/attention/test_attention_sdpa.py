@@ -287,7 +287,7 @@ def test_layers_and_kernels_share_one_pass_over_a_mask(kind, as_if_large, launch
     mask = {"boolean": blocks(), "added": added(blocks()), "banded": ~blocks()}[kind]
     report = check_training(model, *qkv(150, 200, (2, 2), train=True), mask)
     assert len(report.fused) == 2 and launches.count("fusepass_attention_mask_summary") == 1
-    assert launches.count("fusepass_attention_block_list") == 6
+    assert launches.count("fusepass_attention_block_list") == 14  # a layer's three kernels in both forms, and a rerun
     assert "fusepass_attention_block_mask" not in launches
 
 
