@@ -3,7 +3,9 @@
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusepass.kernels.attention import reference
 from fusepass.kernels.runtime.machine_code import is_at_risk
@@ -16,6 +18,15 @@ from helpers.support import DEVICE, FP32, check, check_training
 def written_out(q, k, v, *, dropout=None, precision=None, **settings):
     """The reference, which drops nothing and has one precision."""
     return reference.attention(q, k, v, **settings)
+
+
+def sdpa(*tensors, **settings):
+    """In eager it has the math backend's values, from which the others differ in corners, and the default's layout."""
+    result = F.scaled_dot_product_attention(*tensors, **settings)
+    if torch.compiler.is_compiling():
+        return result
+    with sdpa_kernel(SDPBackend.MATH):
+        return torch.empty_like(result).copy_(F.scaled_dot_product_attention(*tensors, **settings))
 
 
 def randn(*shape, dtype=FP32):

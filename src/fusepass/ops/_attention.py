@@ -37,6 +37,7 @@ def call(
     trains: bool,
     safe_softmax: bool = False,
     summarized: int | None = None,
+    saves_copy: bool = True,
 ) -> Any:
     """Calls the op, on tensors or on a graph's proxies. `Spec` explains the settings.
 
@@ -54,7 +55,8 @@ def call(
         drawn = snapshot(drawn) if trains else drawn  # to save memory, inductor might draw them again
         operands += drawn.narrow(-1, k.size(-2), q.size(-2)).transpose(-1, -2), drawn.narrow(-1, 0, k.size(-2))
     outlines = tuple([step.outline() for step in steps])
-    spec = Spec(outlines, sinks is not None, bool(dropout), rounds, precision, tuple(order), safe_softmax, summarized)
+    settings = rounds, precision, tuple(order), safe_softmax, summarized, saves_copy
+    spec = Spec(outlines, sinks is not None, bool(dropout), *settings)
     return _ATTENTION(operands + summaries, encode(spec), *_numbers_and_limits(steps, scale, dropout))
 
 
@@ -114,8 +116,9 @@ def _run(operands: list[Tensor], encoded: str, numbers: list[float], limits: lis
 
 def _fake(operands: list[Tensor], encoded: str, numbers: list[float], limits: list[int], saves: bool = False) -> Any:
     q, _, v, *_ = operands
-    out = _in_order(q, (*q.shape[:-1], v.shape[-1]), decode(Spec, encoded).order)
-    shapes = out.shape, (*out.shape[:-2], 2, out.shape[-2])
+    spec = decode(Spec, encoded)
+    out = _in_order(q, (*q.shape[:-1], v.shape[-1]), spec.order)
+    shapes = [out.shape] * spec.saves_copy + [(*out.shape[:-2], 2, out.shape[-2])]
     return [out, *(out.new_empty(shape, dtype=torch.float32) for shape in shapes)] if saves else out
 
 
@@ -156,10 +159,10 @@ def _saved_summary(*arguments: Any) -> list[Tensor]:
 
 def _forward(ctx: Any, operands: list[Tensor], encoded: str, *lists: list[Any]) -> Tensor:
     ctx.settings = encode(_settled(encoded)), *lists  # the backward must recompute the same scores
-    out, *saved = _FORWARD(operands, *ctx.settings)
+    results = _FORWARD(operands, *ctx.settings)
     ctx.set_materialize_grads(False)  # an optimizer would take zeros for a gradient, and apply weight decay
-    ctx.save_for_backward(*operands, *saved)
-    return out
+    ctx.save_for_backward(*operands, *results[-2:])  # the result or its copy, and the statistics
+    return results[0]
 
 
 def _gradient_orders(operands: Sequence[Tensor]) -> list[int]:

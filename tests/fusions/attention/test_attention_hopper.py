@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
-from helpers.attention import assert_well_built, compare, randn
+from helpers.attention import assert_well_built, compare, randn, sdpa
 from helpers.cases.attention import ON_HOPPER
 from helpers.layouts import laid_out
 from helpers.offline import build_of, compiled, recording
@@ -27,8 +27,9 @@ FORWARD, BACKWARD = "fusepass_attention_fwd_sm90", "fusepass_attention_bwd_dkdv_
 QUERY, PAIR = "fusepass_attention_bwd_dq_sm90", "fusepass_attention_bwd_dq_dbias_sm90"
 TRIANGLE = "fusepass_attention_fwd_triangle_sm90"
 GLUON_KERNELS = {FORWARD, TRIANGLE, QUERY, PAIR, BACKWARD}
-BUILT_WITH_OTHERS = {"dq", "dkdv", "triangle", "saving_triangle", "dq_dbias", "dkdv_with_pairs"}
+BUILT_WITH_OTHERS = {"dq", "dkdv", "triangle", "saving_triangle", "dq_dbias", "dq_with_pairs", "dkdv_with_pairs"}
 BUILT_WITH_OTHERS |= {"split_fp16", "split_fp16_dq", "split_fp16_dkdv"}  # in `test_attention_split_fp16.py`
+BUILT_WITH_OTHERS |= {"listed", "listed_dq", "listed_dkdv"}  # in `test_attention_hopper_masks.py`
 BY_TMA = "global.shared::cta.bulk_group"
 HALF = [(dtype, dim, causal) for dtype in (BF16, FP16) for dim in (64, 128) for causal in (False, True)]
 
@@ -112,6 +113,47 @@ def test_the_triangles_kernels_build(key_type, n, train, tmp_path):
     assert compiled(next(x for x in launches if "key_bias" in x.name), 90).name == "fusepass_attention_key_bias"
     for launch in ours:
         assert_well_built(launch, BY_TMA, tmp_path)
+
+
+def as_a_call(*tensors, steps=(), trains=True):
+    """The Gluon launches of a step that saves no copy of its result. A fourth tensor is a bias."""
+    tensors = [x.requires_grad_(trains) for x in tensors]
+    steps = [*steps, *(Step("add", 1.0, bias) for bias in tensors[3:])]
+    settings = {"scale": 0.1, "rounds": True, "precision": None, "order": range(4), "trains": trains}
+    with recording(90, gluon=True) as launches, torch.set_grad_enabled(trains):
+        out = _attention.call(*tensors[:3], steps, safe_softmax=True, saves_copy=False, **settings)
+        if trains:
+            torch.autograd.grad(out, tensors, torch.empty_like(out))
+    return [launch for launch in launches if launch.name in GLUON_KERNELS]
+
+
+@pytest.mark.slow
+@needs_gluon
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize(
+    ("dim", "bias", "expected"),
+    [(64, 0, [FORWARD, QUERY, BACKWARD]), (64, 1, [TRIANGLE, QUERY, BACKWARD]), (32, 1, [TRIANGLE, PAIR, BACKWARD])],
+)
+def test_they_build_without_a_copy_of_the_result(dim, bias, expected, tmp_path):
+    launches = as_a_call(*[empty(4, 2, 200, dim) for _ in "qkv"], *[empty(1, 2, 200, 200)] * bias)
+    assert [launch.name for launch in launches] == expected
+    for launch in launches:
+        assert_well_built(launch, "st.global.v4" if launch.name == FORWARD else BY_TMA, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("batch", "biases", "expected"),
+    [
+        (8, [(1, 12, 2048, 2048)], [TRIANGLE, QUERY, BACKWARD]),
+        (2, [(1, 12, 2048, 2048)], [QUERY, BACKWARD]),
+        (8, [(8, 12, 2048, 2048)], []),
+        (8, [(8, 1, 2048, 2048)], []),  # it is likely a mask, whose blocks the portable kernels skip
+        (8, [(1, 12, 2048, 2048), (8, 1, 1, 2048)], []),  # likewise
+    ],
+)
+def test_which_biases_they_take_with_heads_of_64(batch, biases, expected):
+    launches = as_a_call(*[empty(batch, 12, 2048, 64) for _ in "qkv"], *(empty(*shape) for shape in biases))
+    assert [launch.name for launch in launches] == expected
 
 
 @pytest.mark.parametrize("key_type", [None, BF16, FP32])
@@ -527,6 +569,32 @@ class TestOnHopper:
         first = call()
         differing = sum((a != b).sum() for _ in range(100) for a, b in zip(first, call(), strict=True))
         assert differing == 0 and {PAIR, BACKWARD} <= set(launches)
+
+    @pytest.mark.parametrize(
+        ("dim", "queries", "keys", "expected"),
+        [(64, 328, 200, [TRIANGLE, QUERY, BACKWARD]), (32, 200, 200, [TRIANGLE, PAIR, BACKWARD])],
+    )
+    def test_a_call_with_a_shared_bias(self, launches, dim, queries, keys, expected):
+        """Some rows' scores leave the unshifted range, and one row has no key."""
+        q, k, v = (heads_last(5, 3, length, dim) for length in (queries, keys, keys))
+        bias = randn(1, 3, queries, keys, dtype=BF16)
+        bias[0, 1, 70:140] += 100
+        bias[0, 2, 5], bias[0, 0, :, 150:] = -math.inf, torch.finfo(BF16).min
+        assert check(sdpa, q, k, v, bias).fused
+        assert check_training(sdpa, *(x.requires_grad_() for x in (q, k, v, bias))).fused
+        assert [name for name in launches if name in GLUON_KERNELS] == [TRIANGLE, *expected]
+
+    @pytest.mark.parametrize(("kv_heads", "expected"), [(6, {QUERY, BACKWARD}), (2, {QUERY})])
+    def test_a_shared_bias_after_the_portable_forward(self, launches, kv_heads, expected):
+        q, k, v = heads_last(3, 6, 136, 64), *(heads_last(3, kv_heads, 333, 64) for _ in "kv")
+        compare(q, k, v, randn(1, 6, 136, 333, dtype=BF16), train=True)
+        assert GLUON_KERNELS & set(launches) == expected
+
+    @pytest.mark.parametrize("causal", [False, True])
+    def test_a_call_saves_no_copy_of_its_result(self, launches, causal):
+        args = [heads_last(2, 3, 328, 64).requires_grad_() for _ in "qkv"]
+        assert check_training(lambda *tensors: sdpa(*tensors, is_causal=causal), *args).fused
+        assert [name for name in launches if name in GLUON_KERNELS] == [FORWARD, QUERY, BACKWARD]
 
     @pytest.mark.parametrize("train", [False, True])
     def test_a_pair_bias_alone(self, agree, train):

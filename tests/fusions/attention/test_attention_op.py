@@ -112,7 +112,7 @@ def test_the_longest_stretch_of_clear_blocks_comes_first_in_a_list(as_if_large, 
     stretches = [[block for _, block in run] for _, run in itertools.groupby(enumerate(clear), lambda x: x[1] - x[0])]
     longest, kept = max(stretches, key=len, default=[]), {*clear, 8, 100}
     runs = longest, sorted(kept - {*longest}), sorted({*range(131)} - kept)
-    assert lists == [[len(longest), len(kept), *itertools.chain(*runs)]]
+    assert lists == [[len(longest), len(kept), *itertools.chain(*runs), 0]]
 
 
 @pytest.mark.parametrize("boolean", [False, True])

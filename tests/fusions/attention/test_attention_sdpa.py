@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers.attention import sdpa
 from helpers.support import BF16, DEVICE, FP16, FP32, check, check_training, forms, rewritten, through_inductor
 from torch import nn
 from torch._inductor.utils import run_and_get_code
@@ -19,15 +20,6 @@ from fusepass.kernels.attention.summary import summarize
 from fusepass.patterns.attention import profitability
 
 by_default = partial(rewritten, force=False)
-
-
-def sdpa(*tensors, **settings):
-    """In eager it has the math backend's values, from which the others differ in corners, and the default's layout."""
-    result = F.scaled_dot_product_attention(*tensors, **settings)
-    if torch.compiler.is_compiling():
-        return result
-    with sdpa_kernel(SDPBackend.MATH):
-        return torch.empty_like(result).copy_(F.scaled_dot_product_attention(*tensors, **settings))
 
 
 def calling(**settings):
@@ -104,6 +96,43 @@ def test_inference_on_the_paths_for_large_calls(name, dtype, as_if_large):
     model, sizes, others, form = CALLS[name]
     others = [x.detach().to(dtype) if x.is_floating_point() else x for x in others()]
     assert forms(check(model, *qkv(**sizes, dtype=dtype), *others)) == [f"Triton: {form}"]
+
+
+def saved_in_fp32(model, *args):
+    """The result, and whether a tensor of its size was saved in float32."""
+    saved = []
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        result = rewritten(model)(*args)
+    return result, any(x.dtype == FP32 and x.numel() == result.numel() for x in saved)
+
+
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(FP16, marks=pytest.mark.slow)])
+def test_the_backward_reads_the_rounded_result_where_eagers_does(dtype):
+    tensors = *qkv(dtype=dtype, train=True), keeping(9, 11)
+    assert check_training(calling(), *tensors).fused and not saved_in_fp32(calling(), *tensors)[1]
+
+
+@pytest.mark.slow
+def test_after_the_math_backend_the_result_may_be_overwritten():
+    q, k, v = qkv(outer=(1, 2, 2), dtype=BF16, train=True)
+    result, has_copy = saved_in_fp32(calling(), q, k, v, keeping(9, 11))
+    result.detach().zero_()
+    assert has_copy and torch.autograd.grad(result, q, torch.ones_like(result))[0].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", [rewritten, through_inductor])
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_copy_of_the_result_may_be_overwritten(compiler, inside):
+    def model(*tensors):
+        result = sdpa(*tensors).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+        return result.mul_(2) if inside else result
+
+    def overwriting(function):
+        return lambda *tensors: (lambda result: result if inside else result.mul_(2))(function(*tensors))
+
+    tensors = *qkv(dtype=BF16, train=True), keeping(9, 11)
+    assert check_training(overwriting(model), *tensors, compiler=lambda _: overwriting(compiler(model))).fused
 
 
 def test_a_row_without_a_key_gives_zeros_in_split_kv(launches, monkeypatch):

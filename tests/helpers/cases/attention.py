@@ -13,6 +13,7 @@ from fusepass.kernels.attention.hopper import config as hopper_config
 from fusepass.kernels.attention.spec import WIDEST, Step
 from fusepass.kernels.runtime import launch_plan
 from fusepass.ops import _attention
+from helpers.attention import sdpa
 from helpers.attention import written_out as written_attention
 from helpers.cases import (
     ARITHMETICS,
@@ -99,6 +100,21 @@ def _with_a_dense_mask():
     return [*random(FP32, (2, 2, 75, 24), (2, 2, 131, 24), (2, 2, 131, 24)), keep]
 
 
+def _causal_sdpa(q, k, v, keep):
+    at = torch.arange(q.shape[-2], device=q.device)
+    k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (k, v))
+    return sdpa(q, k, v, (at <= at[:, None]) & keep[:, None, None])
+
+
+def _padded_batch(dim):
+    keep = torch.arange(264, device=DEVICE) < torch.tensor([[264], [100]], device=DEVICE)
+    return [*random(BF16, (2, 2, 264, dim), *[(2, 1, 264, dim)] * 2), keep]
+
+
+def _with_a_shared_bias():
+    return random(BF16, *[(3, 2, 136, 64)] * 3, (1, 2, 136, 136))
+
+
 SCENARIOS = [
     Scenario("attention by SDPA with a dense mask", _sdpa, None, _with_a_dense_mask, rules=_LARGE),
     attention("with every step", FP16, 43, 131, 24, rules=(*_LARGE, *SPLITS), **_EVERYTHING),
@@ -112,6 +128,9 @@ if GLUON:
         attention("causal, on Hopper", BF16, 72, 75, 64, rules=ON_HOPPER, kv=2, causal=True),
         attention("of float32, on Hopper", FP32, 136, 203, 64, rules=ON_HOPPER, kv=2),
         attention("of float32, on Hopper in inference", FP32, 133, 203, 64, trains=False, rules=ON_HOPPER),
+        Scenario("attention with padding, on Hopper", _causal_sdpa, None, partial(_padded_batch, 128), rules=ON_HOPPER),
+        Scenario("attention with padding, narrow", _causal_sdpa, None, partial(_padded_batch, 64), rules=ON_HOPPER),
+        Scenario("attention with a shared bias, on Hopper", sdpa, None, _with_a_shared_bias, rules=ON_HOPPER),
         triangle_attention("of triangles", 6, 72, False),
         triangle_attention("of triangles, in training", 6, 72, True),
     ]

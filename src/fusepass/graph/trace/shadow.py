@@ -117,11 +117,11 @@ class _Shadow(dispatcher.TorchDispatchMode):
         return traces
 
     def _saved_values(self, saved: list[torch.Tensor]) -> list[Value]:
-        """The values that the present node has saved for its backward. SDPA may save views of its inputs."""
+        """The values that the present node has saved for its backward. SDPA may save views of its tensors."""
         values = [self.latest[id(tensor)] for tensor in saved if id(tensor) in self.latest]
         if saved and self.trace.ops[-1].name == dynamo_graph.SDPA:
-            storages = set(map(self._storage, saved))
-            values += [value for value in self.trace.ops[-1].inputs if value.storage in storages]
+            storages, call = set(map(self._storage, saved)), self.trace.ops[-1]
+            values += [value for value in (*call.inputs, *call.outputs) if value.storage in storages]
         return values
 
     def _evaluate(self, node: Node) -> Any:
@@ -205,6 +205,7 @@ class _Shadow(dispatcher.TorchDispatchMode):
         op = self._new_op(_tensors(given))
         op.name, op.args = dynamo_graph.SDPA, pytree.tree_map_only(torch.Tensor, self._read, given)
         op.args |= {"names_backend": self.names_sdpa_backend, "autocast": torch.is_autocast_enabled(result.device.type)}
+        op.args["saves_result"] = bool(result.grad_fn and result.grad_fn.name().startswith("ScaledDotProduct"))
         self._new_value(result, op)
         return result
 

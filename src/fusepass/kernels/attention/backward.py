@@ -103,17 +103,17 @@ def _launch_dq(call: Call, form: Form, d_aux: dict[int, Buffer]) -> int | None:
 
         split_backward.launch_dq(on_hopper, tensors)
         return None
-    if (on_hopper := hopper.for_dq(call, tensors)) and on_hopper.pays:
-        from fusepass.kernels.attention.hopper.backward.dq import launch_dq
-
-        launch_dq(on_hopper, tensors)
-        return None
     for n, d_bias in d_aux.items():
         if (on_hopper := hopper.for_dq_dbias(call, tensors, call.aux[n], View.of(d_bias))) and on_hopper.pays:
             from fusepass.kernels.attention.hopper.backward.dq_dbias import launch_dq_dbias
 
             launch_dq_dbias(on_hopper, tensors, View.of(d_bias))
             return n
+    if (on_hopper := hopper.for_dq(call, tensors)) and on_hopper.pays:
+        from fusepass.kernels.attention.hopper.backward.dq import launch_dq
+
+        launch_dq(on_hopper, tensors)
+        return None
     matrices = call.q, call.k, call.v, tensors.d_out, tensors.out_fp32, tensors.d_q
     launch = prepare_launch(call, "bwd_dq", matrices, form.vectors, split_fp16=form.split_fp16)
     args = *launch.matrices(*matrices), *map(launch.axes.argument, form.vectors), launch.block_lists, launch.info

@@ -6,6 +6,7 @@ mask's summary, so neither needs a block mask.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -134,25 +135,15 @@ class Skipping:
 
     def block_lists(self, config: Config) -> View:
         """Launches the kernels that list each program's blocks. Heads that share the masks share the lists."""
-        call, plan, order = self._call, self._call.plan, 1 if self.over_keys else -1
+        call, order = self._call, 1 if self.over_keys else -1
         *outer, mask_rows, _ = self._joint_shape(*self.block_masked)
         lengths, blocks = (call.queries, call.keys)[::order], (config.block_q, config.block_k)[::order]
-        owners, total = map(triton.cdiv, lengths, blocks)
-        owners = 1 if self.over_keys and mask_rows == 1 and not self.banded else owners
+        owners = 1 if self.over_keys and mask_rows == 1 and not self.banded else triton.cdiv(lengths[0], blocks[0])
         summarized = self._summarized
         read = [n for n in self.block_masked if n != summarized]
         table = self._block_mask(outer, read, config) if read else None
         summary = None if summarized is None else call.summary
-        if not self.over_keys:
-            table, summary = (view and view.transposed(-2, -1) for view in (table, summary))
-        lists = View.of(plan.empty((*outer, owners, 2 + total), torch.int32))
-        axes = Axes(outer, list(filter(None, (table, summary, lists))))
-        views = (view and axes.unspecialized_argument(view) for view in (table, summary, lists))
-        lower, upper = self.band
-        band = (lower, upper) if self.over_keys else (-upper, -lower)
-        sizes = axes.sizes, owners, _Extent(*unspecialized((*lengths, *band)))
-        plan.launch(fusepass_attention_block_list, (axes.count * owners,), *views, *sizes, *blocks, num_warps=1)
-        return lists
+        return launch_block_lists(call, (*outer, owners), table, summary, self.band, blocks, self.over_keys)
 
     def _block_mask(self, outer: list[int], read: list[int], config: Config) -> View:
         """Launches the kernel that classifies the tiles of these steps' tensors. Key masks need only one row."""
@@ -166,6 +157,31 @@ class Skipping:
         grid = (axes.count * rows * columns,)
         call.plan.launch(fusepass_attention_block_mask, grid, *args, num_warps=1 if flat else 4)
         return table
+
+
+def launch_block_lists(
+    call: Call,
+    shape: Sequence[int],
+    table: View | None,
+    summary: View | None,
+    band: Band,
+    blocks: Sequence[int],
+    over_keys: bool,
+) -> View:
+    """Launches the kernel that writes a list for each element of `shape`, whose last axis has a matrix's programs.
+
+    `blocks` are the sizes of a program's own block and of those that it loops over.
+    """
+    (*outer, owners), extent = shape, _Extent(call.queries, call.keys, *band)
+    if not over_keys:
+        extent = _Extent(call.keys, call.queries, -band.upper, -band.lower)
+        table, summary = (view and view.transposed(-2, -1) for view in (table, summary))
+    lists = View.of(call.plan.empty((*shape, 3 + triton.cdiv(extent.loop, blocks[1])), torch.int32))
+    axes = Axes(outer, list(filter(None, (table, summary, lists))))
+    views = (view and axes.unspecialized_argument(view) for view in (table, summary, lists))
+    sizes = axes.sizes, owners, _Extent(*unspecialized(extent))
+    call.plan.launch(fusepass_attention_block_list, (axes.count * owners,), *views, *sizes, *blocks, num_warps=1)
+    return lists
 
 
 class _Extent(NamedTuple):
@@ -231,9 +247,10 @@ def _larger(a, b):
 
 @triton.jit(do_not_specialize=["owners"])
 def fusepass_attention_block_list(table, summary, lists, sizes, owners, extent, OWN: tl.constexpr, OTHER: tl.constexpr):
-    """Writes one program's list: where two runs end, then the blocks. `table` or `summary` may be None.
+    """Writes one program's list: where two runs end, then the blocks, and a 0 with which a Gluon kernel may count.
 
     It owns `OWN` positions, and loops over blocks of `OTHER`. Only the longest stretch of clear ones counts as clear.
+    `table` or `summary` may be None.
     """
     own, total = tl.program_id(0) % owners, tl.cdiv(extent.loop, OTHER)
     at = coordinates_in(tl.program_id(0) // owners, sizes, len(sizes))
@@ -250,6 +267,7 @@ def fusepass_attention_block_list(table, summary, lists, sizes, owners, extent, 
         kept_end, start = kept_end + tl.sum(kept.to(tl.int32)), tl.max(starts)
     tl.store(entries, clear_end)
     tl.store(entries + 1, kept_end)
+    tl.store(entries + 2 + total, 0)
     kept_done = 0
     for first in range(0, total, _AT_ONCE):
         block = first + tl.arange(0, _AT_ONCE)

@@ -100,10 +100,10 @@ class Axes:
 
 
 class Results(NamedTuple):
-    """What the forward writes. If it saves nothing, the first stands in for the others."""
+    """What the forward writes. The first stands in for any other that it does not save."""
 
     out: View
-    out_fp32: View  # from the rounded result, each row's score gradients would share one error
+    out_fp32: View  # from the rounded result, each row's score gradients share one error: see `Spec.saves_copy`
     stats: View  # [..., 2, Lq]: each row's maximum, and the binary logarithm of its sum
 
 
@@ -196,7 +196,7 @@ class Call:
         out = View.of(self.plan.empty(shape, self.dtype, dense_strides(shape, self.spec.order)))
         if not saves:
             return Results(out, out, out)
-        out_fp32 = View.of(self.plan.empty(shape, torch.float32))
+        out_fp32 = View.of(self.plan.empty(shape, torch.float32)) if self.spec.saves_copy else out
         return Results(out, out_fp32, View.of(self.plan.empty((*self.outer, 2, self.queries), torch.float32)))
 
     def new_gradients(self, d_out: View, out_fp32: View, stats: View, orders: Sequence[int]) -> BackwardTensors:

@@ -85,7 +85,8 @@ class Config:
     common_aux: int = 0  # a bit for each aux tensor that those share
     checks_range: bool = False  # it runs only if the data is in split-fp16's range, or only if it is not
     split_kv: bool = False  # several programs share a query's keys
-    saves: bool = False  # what the backward needs
+    saves: bool = False  # the statistics, for the backward
+    saves_copy: bool = False  # and the result in fp32
     unshifted: bool = False  # it first tries the softmax without a maximum
 
     def key_block(self, clear: bool) -> Config:

@@ -35,10 +35,10 @@ from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 def forward(
     plan: LaunchPlan, buffers: list[Buffer], spec: Spec, numbers: Sequence[float], limits: Sequence[int], saves: bool
 ) -> list[Buffer]:
-    """The result, or all of `Results` if it `saves` for a backward."""
+    """The result, and what it `saves` of `Results` for a backward."""
     call = Call(plan, buffers, spec, numbers, limits)
     results = call.new_results(saves)
-    written = [view.buffer for view in results] if saves else [results.out.buffer]
+    written = [view.buffer for view in dict.fromkeys(results)]
     align_aux(call, but=[view for view in call.aux if not view.strides[-2]])  # the triangle copies a key bias itself
     if (triangle := hopper.for_triangle(call, results, saves)) and triangle.pays:
         from fusepass.kernels.attention.hopper.triangle import launch_triangle
@@ -89,7 +89,7 @@ def launch_portable(
     matrices = call.q, call.k, call.v, out, out_fp32
     launch = prepare_launch(call, "fwd", matrices, [stats], split_fp16=split_fp16)
     axes = launch.axes
-    config = replace(launch.config, saves=saves, split_kv=splits > 1)
+    config = replace(launch.config, saves=saves, saves_copy=saves and call.spec.saves_copy, split_kv=splits > 1)
     needs_maximum = saves or config.split_kv or config.banded or config.dropout or config.has_sinks or config.may_lift
     if call.dtype == torch.bfloat16 and not needs_maximum:
         pays = unshifted_pays(max(config.dim, config.value_dim), call.queries, call.keys)
@@ -267,8 +267,9 @@ def _finish(state, at, info, i, out, out_fp32, stats, C: tl.constexpr):
         row_sum = scores.divisor(row_sum, C)
         total *= (factor / row_sum)[:, None]
         store_rows(matrix(out, at, C.unit), i, queries, total, C.value_dim, C)
-        if C.saves:
+        if C.saves_copy:
             store_rows(matrix(out_fp32, at, C.unit), i, queries, total, C.value_dim, C)
+        if C.saves:
             _store_stats(stats, at, i, i < queries, finite(row_max), tl.log2(row_sum))
 
 

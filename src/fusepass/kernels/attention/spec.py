@@ -84,6 +84,5 @@ class Spec:
     precision: str | None  # for fp32; None follows torch's setting
     order: tuple[int, ...]  # the axes of the result, from the slowest in memory
     safe_softmax: bool = False  # as in SDPA, a row whose scores are all −inf gives zeros, and not NaN
-    summarized: int | None = (
-        None  # the step whose tensor has a summary, and is packed if it is a mask's: see `summary.py`
-    )
+    summarized: int | None = None  # the step whose tensor has a summary, and is packed if a mask's: see `summary.py`
+    saves_copy: bool = True  # of the result in fp32. Otherwise the backward reads the result, as SDPA's kernels do

@@ -28,11 +28,15 @@ def cut_of(dtype: torch.dtype) -> float:
 
 @planned
 def summarize(plan: LaunchPlan, buffers: list[Buffer], is_added: bool, inverted: bool) -> list[Buffer]:
+    """`launch_summary` as an op of its own."""
+    return [view.buffer for view in launch_summary(plan, View.of(buffers[0]), is_added, inverted)]
+
+
+def launch_summary(plan: LaunchPlan, mask: View, is_added: bool, inverted: bool) -> list[View]:
     """One mask's summary, and unless it `is_added` its packed form. `inverted` is the step's.
 
     They have size 1 on the outer axes along which the mask repeats.
     """
-    mask = View.of(buffers[0])
     outer, (queries, keys) = mask.distinct[:-2], mask.shape[-2:]
     rows, columns = triton.cdiv(queries, CELL), triton.cdiv(keys, CELL)
     summary = View.of(plan.empty((*outer, rows, columns), torch.int8))
@@ -46,7 +50,7 @@ def summarize(plan: LaunchPlan, buffers: list[Buffer], is_added: bool, inverted:
     in_fours = is_aligned and not is_added
     settings = axes.sizes, queries, keys, cut_of(mask.dtype), inverted, in_fours
     plan.launch(fusepass_attention_mask_summary, grid, *tensors, *settings, num_warps=2 if in_fours else 4)
-    return [view.buffer for view in results]
+    return results
 
 
 @triton.jit

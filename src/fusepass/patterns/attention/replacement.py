@@ -112,8 +112,17 @@ def _call_op(
     steps = [_with_tensor(step, tensors[0], matrices, attention.trains) for step in operands["steps"]]
     settings |= {"sinks": operands["sinks"], "dropout": attention.dropout, "precision": precision}
     settings |= {"safe_softmax": attention.is_call, "summarized": step_to_summarize(attention)}
-    result = ops.call(q, k, v, steps, trains=attention.trains, **settings)
+    result = ops.call(q, k, v, steps, trains=attention.trains, saves_copy=_needs_a_copy(attention), **settings)
     return result if attention.root.value.dtype == attention.computed else result.to(attention.root.value.dtype)
+
+
+def _needs_a_copy(attention: Attention) -> bool:
+    """Whether the backward reads the result from a copy in fp32. Where eager's reads the rounded result, ours does."""
+    root = attention.root.value
+    if not attention.is_call or attention.computed == torch.float32:
+        return True
+    (call,) = attention.replaces
+    return attention.trains and not (call.args["saves_result"] and not root.storage.writes[root.writes_seen :])
 
 
 def _lined_up(fakes: list[torch.Tensor], shapes: list[list[Any]], dtype: torch.dtype, tensors: list[Any]) -> list[Any]:

@@ -9,12 +9,14 @@ import torch
 import triton
 import triton.language as tl
 
+from fusepass.kernels.attention.block_mask import Skipping
 from fusepass.kernels.attention.call import Axes, BackwardTensors, Call, Results, View
 from fusepass.kernels.attention.spec import acts_as_minus_infinity
 from fusepass.kernels.runtime.launcher import Descriptor, unspecialized
 
 _LONGEST_STRIDE = 1 << 38  # a descriptor has 40 bits for one, in bytes
 _MOST_ROWS = 1 << 30  # in all matrices together, so that tiles can be counted in 32 bits
+_NARROWEST_BAND = 512  # the portable kernels' smaller tiles reach less far beyond a narrower one
 _KEY_BIAS_TYPES = torch.bfloat16, torch.float32
 _REGISTERS = {2: 168, 3: 128, 4: 96}  # for each thread at the start, by the number of consumers
 
@@ -32,17 +34,22 @@ class Config:
     pingpong: bool = True  # they alternate at the tensor cores
     order: str = "together"  # of an iteration's two products: see `softmax.key_loop` and `dkdv._query_loop`
     each: int = 1  # matrices for each consumer
+    bias_major: bool = False  # the matrices that share a pair bias run together, since it is too large for L2
     # The table leaves the rest to the call.
     dim: int = 0
     mma_name: str = ""
-    causal: bool = False
+    causal: bool = False  # a band cuts off the later keys
+    windowed: bool = False  # and the earlier ones, which needs a list
+    listed: bool = False  # there is a boolean mask: see `masks`
+    grouped: bool = False  # dK and dV add up the heads of the last outer axis
     rounds: bool = False  # the model holds its scores in half precision
     safe_softmax: bool = False
     ragged: bool = False  # the blocks do not divide the loop's length
     split_fp16: bool = False
     pair_bias: bool = False
     key_bias: bool = False
-    saves: bool = False
+    saves: bool = False  # the statistics
+    saves_copy: bool = False  # and the result in fp32
     unshifted: bool = False
 
     @property
@@ -66,6 +73,8 @@ class Work(NamedTuple):
     loop_length: int
     processors: int
     sharing: int = 1  # matrices with the same pair bias
+    group: int = 1  # matrices that one tile of dK and dV adds up
+    band: float = math.inf  # keys that a query may read
 
 
 class _Entry(NamedTuple):
@@ -89,7 +98,10 @@ _OF_FOUR_MATRICES = Config(64, 2, 4, stages=3, own_stages=2, each=4)
 _OF_TWO_MATRICES = Config(64, 2, 2, stages=4, own_stages=2, each=2)  # which leaves room to stage the fp32 result
 _SPLIT_BACKWARD = Config(64, 2, 1, stages=10)
 _WITH_PAIRS = _Entry(replace(_FOR_KEYS, pingpong=False), 256, least_fill=0.9, least_sharing=64)
-# By kind, head size and whether there is a causal mask.
+_WITH_A_BIAS = _Entry(Config(64, 2, 1, stages=4, bias_major=True), 1024, least_sharing=2)
+_LISTED = _Entry(_FOR_KEYS, 1024, least_scores=1 << 27)
+# By kind, head size and whether there is a causal mask. A boolean mask makes a kind "listed", and counts as causal.
+# With heads of 64 only its dK and dV are ahead of the portable kernels.
 _TABLE = {
     ("triangle", 32, False): _Entry(_OF_FOUR_MATRICES, 256, least_scores=1 << 27, least_fill=0.5, least_sharing=16),
     ("saving_triangle", 32, False): _WITH_PAIRS._replace(
@@ -100,6 +112,13 @@ _TABLE = {
     ("split_fp16", 64, False): _Entry(Config(128, 2, 1, stages=7), 512, least_scores=1 << 24),
     ("split_fp16_dq", 64, False): _Entry(_SPLIT_BACKWARD, 512),
     ("split_fp16_dkdv", 64, False): _Entry(_SPLIT_BACKWARD, 512),
+    ("triangle", 64, False): _Entry(replace(_OF_TWO_MATRICES, stages=3, bias_major=True), 1024, least_sharing=4),
+    ("dq_with_pairs", 64, False): _WITH_A_BIAS,
+    ("dkdv_with_pairs", 64, False): _WITH_A_BIAS,
+    ("listed", 128, True): _LISTED._replace(tiles=_WIDE, pays_from=1536),
+    ("listed_dq", 128, True): _LISTED._replace(tiles=Config(64, 2, 1, stages=3)),
+    ("listed_dkdv", 64, True): _LISTED,
+    ("listed_dkdv", 128, True): _LISTED._replace(tiles=Config(64, 2, 1, 3, 2, in_registers=False, order="apart")),
     ("unshifted", 64, False): _Entry(_OF_FOUR, 1024, 1024, 1 << 27, least_fill=0.9),
     ("unshifted", 64, True): _Entry(replace(_NARROW, order="overlapped"), 1024, 1536),
     ("unshifted", 128, False): _Entry(_WIDE, 1024, 4096),
@@ -126,7 +145,7 @@ def pays(kind: str, dim: int, causal: bool, work: Work) -> bool:
     """Whether this entry of the table is ahead of the portable kernel."""
     entry, scores = _TABLE[kind, dim, causal], work.matrices * work.rows * work.loop_length
     large = min(work.rows, work.loop_length) >= entry.pays_from and scores >= entry.least_scores
-    suits = work.sharing >= entry.least_sharing and work.loop_length <= entry.longest
+    suits = work.sharing >= entry.least_sharing and work.loop_length <= entry.longest and work.band >= _NARROWEST_BAND
     return large and suits and _fill(entry.tiles_for(work.rows), causal, work) >= entry.least_fill
 
 
@@ -142,7 +161,7 @@ def _fill(tiles: Config, causal: bool, work: Work) -> float:
     def share(size: int, unit: int) -> float:
         return size / (math.ceil(size / unit) * unit)
 
-    count = math.ceil(work.matrices / tiles.matrices) * math.ceil(work.rows / tiles.rows)
+    count = math.ceil(work.matrices / work.group / tiles.matrices) * math.ceil(work.rows / tiles.rows)
     busy = min(1.0, count / (2 * work.processors)) if causal else share(count, work.processors)
     return share(work.rows, tiles.rows) * share(work.loop_length, tiles.block) * busy
 
@@ -186,7 +205,7 @@ class Launch:
 
     @property
     def pays(self) -> bool:
-        return pays(self.kind, self.config.dim, self.config.causal, self.work)
+        return pays(self.kind, self.config.dim, self.config.causal or self.config.listed, self.work)
 
     @property
     def shape(self) -> Shape:
@@ -223,11 +242,10 @@ class Launch:
 
 def for_forward(call: Call, results: Results, saves: bool = False) -> Launch | None:
     """The forward's launch in half precision, or None if it cannot run."""
-    if call.aux:
+    if call.aux and not _has_boolean_mask(call):
         return None
-    dense = call.k, call.v, results.out, results.out_fp32
-    unshifted = call.dtype == torch.bfloat16 and not saves
-    return _select(call, kind_of(call.dtype, saves), dense, [results.stats], saves=saves, unshifted=unshifted)
+    kind, dense = "listed" if call.aux else kind_of(call.dtype, saves), (call.k, call.v, results.out, results.out_fp32)
+    return _select(call, kind, dense, [results.stats], saves=saves)
 
 
 def for_split_fp16(call: Call, results: Results, saves: bool) -> Launch | None:
@@ -238,14 +256,14 @@ def for_split_fp16(call: Call, results: Results, saves: bool) -> Launch | None:
 def for_triangle(call: Call, results: Results, saves: bool) -> Launch | None:
     """The launch of the forward with a pair bias, or None if it cannot run."""
     dense = call.k, call.v, results.out, results.out_fp32
-    kind = "saving_triangle" if saves else "triangle"
+    kind = "saving_triangle" if saves and call.spec.saves_copy else "triangle"
     return _select(call, kind, dense, [results.stats], saves=saves) if call.aux and not call.groups else None
 
 
 def for_dq(call: Call, tensors: BackwardTensors, split_fp16: bool = False) -> Launch | None:
     """The launch for dQ and δ, or None if it cannot run."""
     dense = call.k, call.v, tensors.d_out, tensors.out_fp32, tensors.stats, tensors.d_q
-    return None if call.aux else _select(call, "split_fp16_dq" if split_fp16 else "dq", dense, [tensors.deltas])
+    return _select(call, _backward_kind(call, "dq", split_fp16), dense, [tensors.deltas])
 
 
 def for_dq_dbias(call: Call, tensors: BackwardTensors, bias: View, d_bias: View) -> Launch | None:
@@ -260,8 +278,15 @@ def for_dq_dbias(call: Call, tensors: BackwardTensors, bias: View, d_bias: View)
 def for_dkdv(call: Call, tensors: BackwardTensors, split_fp16: bool = False) -> Launch | None:
     """The launch for dK and dV, or None if it cannot run."""
     dense = call.k, call.v, tensors.d_out, tensors.stats, tensors.deltas, tensors.d_k, tensors.d_v
-    kind = "split_fp16_dkdv" if split_fp16 else "dkdv_with_pairs" if call.aux else "dkdv"
-    return None if call.groups else _select(call, kind, dense, over_keys=False)
+    kind = _backward_kind(call, "dkdv", split_fp16)
+    return None if call.groups and kind != "listed_dkdv" else _select(call, kind, dense, over_keys=False)
+
+
+def _backward_kind(call: Call, gradient: str, split_fp16: bool) -> str:
+    """The table's key for "dq" or "dkdv"."""
+    if split_fp16:
+        return f"split_fp16_{gradient}"
+    return f"listed_{gradient}" if _has_boolean_mask(call) else f"{gradient}_with_pairs" if call.aux else gradient
 
 
 def is_ahead_of_cudnn(call: Call, trains: bool, orders: Sequence[int]) -> bool:
@@ -281,7 +306,12 @@ def is_ahead_of_cudnn(call: Call, trains: bool, orders: Sequence[int]) -> bool:
 
 
 def _select(
-    call: Call, kind: str, dense: Sequence[View], others: Sequence[View] = (), over_keys: bool = True, **settings: bool
+    call: Call,
+    kind: str,
+    dense: Sequence[View],
+    others: Sequence[View] = (),
+    over_keys: bool = True,
+    saves: bool = False,
 ) -> Launch | None:
     """The launch of this kind of kernel, or None if it cannot take the call's steps, layouts or sizes.
 
@@ -292,23 +322,30 @@ def _select(
         return None
     if split_fp16 and (call.steps or call.components(split_fp16) != 2):
         return None
-    if not (_has_triangle_biases(call, is_triangle) if call.aux else _is_plain_or_causal(call, split_fp16)):
+    listed = kind.startswith("listed")
+    biases = [] if listed else call.aux
+    if not (listed or (_has_triangle_biases(call, is_triangle) if biases else _is_plain_or_causal(call, split_fp16))):
         return None
-    pair_bias = next((view for view in call.aux if view.strides[-2]), None)
-    key_bias = next((view for view in call.aux if not view.strides[-2]), None)
-    copied = call.q, *dense, *(view for view in call.aux if view is pair_bias or not is_triangle)
-    causal = bool(call.steps) and not call.aux
-    entry = _TABLE.get((kind, dim, causal))
+    pair_bias = next((view for view in biases if view.strides[-2]), None)
+    key_bias = next((view for view in biases if not view.strides[-2]), None)
+    copied = call.q, *dense, *(view for view in biases if view is pair_bias or not is_triangle)
+    causal = bool(call.steps) and call.static_step(0).has_upper
+    entry = _TABLE.get((kind, dim, causal or listed))
     if entry is None or dim != call.v.shape[-1] or not all(_has_aligned_rows(call, view) for view in copied):
         return None
+    if entry.tiles.bias_major and (key_bias or Skipping(call).block_masked):  # they would skip no block of a mask
+        return None
     sharing = [axis for axis, stride in enumerate(pair_bias.strides[:-2]) if not stride] if pair_bias else []
-    inner = sharing if pair_bias and over_keys else call.groups
+    inner = sharing if pair_bias and (over_keys or entry.tiles.bias_major) else call.groups
     axes = Axes(call.outer, (call.q, *call.aux, *dense, *others), inner)
     if len(axes.sizes) > 3 or axes.count * max(call.queries, call.keys) > _MOST_ROWS:
         return None
     if pair_bias and over_keys and axes.outer_strides(pair_bias)[-1]:
         return None
     if is_triangle and not all(axes.outer_strides(view)[-1] for view in (call.q, *dense)):  # one copy spans that axis
+        return None
+    group = axes.shared if call.groups and not over_keys else 1
+    if group not in (1, axes.sizes[-1]):
         return None
     rows, loop_length = (call.queries, call.keys) if over_keys else (call.keys, call.queries)
     tiles = entry.tiles_for(rows)
@@ -318,16 +355,22 @@ def _select(
         dim=dim,
         mma_name="bfloat16" if call.dtype == torch.bfloat16 else "float16",
         causal=causal,
+        windowed=listed and call.static_step(0).has_lower,
+        listed=listed,
+        grouped=group > 1,
         rounds=call.spec.rounds and not split_fp16,
         safe_softmax=call.spec.safe_softmax,
         ragged=loop_length % tiles.block != 0 and not ends_by_itself,
         split_fp16=split_fp16,
         pair_bias=pair_bias is not None,
         key_bias=key_bias is not None,
-        **settings,  # type: ignore[arg-type]
+        saves=saves,
+        saves_copy=saves and call.spec.saves_copy,
+        unshifted=kind == "unshifted",
     )
     shared = axes.sizes[-1] if over_keys else math.prod(call.outer[axis] for axis in sharing)
-    work = Work(axes.count, rows, loop_length, call.plan.processors, shared)
+    band = call.steps[0].band.upper - call.steps[0].band.lower + 1 if config.windowed else math.inf
+    work = Work(axes.count, rows, loop_length, call.plan.processors, shared, group, band)
     return Launch(call, kind, config, axes, work, pair_bias, key_bias)
 
 
@@ -340,6 +383,19 @@ def _is_plain_or_causal(call: Call, split_fp16: bool) -> bool:
     step, static = call.steps[0], call.static_step(0)
     low = acts_as_minus_infinity(step.kind, step.number, call.dtype if call.spec.rounds else torch.float32)
     return low and static.has_upper and not static.has_lower and step.band.upper >= 0
+
+
+def _has_boolean_mask(call: Call) -> bool:
+    """Whether the only step is a boolean mask as SDPA's kernels take it, which the heads of a group share.
+
+    No row then needs a removed block, and no copy of the result needs shared memory.
+    """
+    if len(call.steps) != 1 or call.spec.saves_copy or not (call.spec.safe_softmax and call.may_scale_late(False)):
+        return False
+    (step,) = call.steps
+    if step.kind != "fill" or step.number != -math.inf or not (step.tensor and step.tensor.strides[-1]):
+        return False
+    return not any(step.tensor.strides[axis] for axis in call.groups)
 
 
 def _has_triangle_biases(call: Call, is_forward: bool) -> bool:

@@ -1,4 +1,4 @@
-"""The forward on Hopper: out = softmax(scale · Q Kᵀ) V, perhaps with a causal mask.
+"""The forward on Hopper: out = softmax(scale · Q Kᵀ) V, perhaps with a causal or a boolean mask.
 
     q [..., Lq, D]    k, v [..., Lk, D]
 
@@ -12,11 +12,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from fusepass.kernels.attention.call import Results
-from fusepass.kernels.attention.hopper import mma, retry, smem
+from fusepass.kernels.attention.hopper import mailbox, masks, mma, retry, smem
 from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.retry import NO_TILE
 from fusepass.kernels.attention.hopper.softmax import key_loop
-from fusepass.kernels.attention.hopper.tile_scheduler import key_blocks, own_tiles, tile_at
+from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles
 from fusepass.kernels.attention.scores import divisor, finite, in_unshifted_range
 from fusepass.kernels.hopper import pipeline
 from fusepass.kernels.hopper.layouts import left_layout, new_tiles, rows_layout
@@ -29,16 +29,18 @@ class Shared(NamedTuple):
     k: Any
     v: Any
     ones: Any
+    mailboxes: Any
 
 
 def launch_forward(launch: Launch, results: Results) -> None:
     """Adds the kernel to the plan."""
     call, block, descriptor = launch.call, launch.config.block, launch.descriptor
     sources = descriptor(call.q, 64), descriptor(call.k, block), descriptor(call.v, block)
-    targets: tuple[Any, ...] = launch.strided(results.out, 8), None, None
-    if launch.config.saves:
-        targets = descriptor(results.out, 64), descriptor(results.out_fp32, 64), launch.strided(results.stats)
-    launch.add(fusepass_attention_fwd_sm90, *sources, *targets)
+    targets: tuple[Any, ...] = launch.strided(results.out, 8), None
+    if launch.config.saves_copy:
+        targets = descriptor(results.out, 64), descriptor(results.out_fp32, 64)
+    stats = launch.strided(results.stats) if launch.config.saves else None
+    launch.add(fusepass_attention_fwd_sm90, *sources, *targets, stats, masks.prepare_mask(launch))
 
 
 @gluon.jit
@@ -50,29 +52,33 @@ def _load_keys(k, v, shared, pipe, state, at, first_key, C: gl.constexpr):
 
 
 @gluon.jit
-def _produce(sources, shared, pipes, failures, shape, C: gl.constexpr):
+def _produce(sources, shared, pipes, failures, mask, shape, C: gl.constexpr):
     """Loads all that this program's tiles read, and then the same for those that failed."""
     q, k, v = sources
     q_state, key_state = pipeline.start(), pipeline.start()
     begin, end, again = gl.to_tensor(0), own_tiles(shape, C), -1
     while begin != NO_TILE:
-        for tile in range(begin, end):
-            at, first = tile_at(tile, shape, False, C)
+        tile = mailbox.send(shared.mailboxes, pipes.own, q_state, begin, end, mask, shape, False, C)
+        while tile.number >= 0:
             filled = pipeline.acquire(pipes.own, q_state, C.consumers * q.block_type.nbytes)
             for g in gl.static_range(gl.constexpr(C.consumers)):
-                smem.load(q, at, first + 64 * g, 0, filled, shared.q.index(q_state.stage * C.consumers + g))
-            q_state = pipeline.advance(q_state, C.own_stages)
-            for block in range(key_blocks(first, shape, C) - 1, -1, -1):
-                _load_keys(k, v, shared, pipes.loop, key_state, at, block * C.block, C)
+                smem.load(q, tile.at, tile.first + 64 * g, 0, filled, shared.q.index(q_state.stage * C.consumers + g))
+            blocks, q_state = masks.blocks_of(tile, mask, C), pipeline.advance(q_state, C.own_stages)
+            for position in range(tile.count - 1, -1, -1):
+                key = masks.key_block(blocks, position, C) * C.block
+                _load_keys(k, v, shared, pipes.loop, key_state, tile.at, key, C)
+                if C.listed:
+                    masks.prefetch(blocks, position, tile.first, key, shape, False, C)
                 key_state = pipeline.advance(key_state, C.stages)
+            tile = mailbox.send(shared.mailboxes, pipes.own, q_state, tile.number + 1, end, mask, shape, False, C)
+        q_state = pipeline.advance(q_state, C.own_stages)
         again = retry.next_for_producer(again, failures, C) if C.unshifted else NO_TILE
         begin, end = again, again + 1
 
 
 @gluon.jit
 def _own_queries(shared, pipe, state, G: gl.constexpr, C: gl.constexpr):
-    """Waits for this consumer's queries, and gives them as an operand."""
-    pipeline.wait(pipe, state)
+    """This consumer's queries, as an operand."""
     tile = shared.q.index(state.stage * C.consumers + G)
     q = (tile,)
     if C.in_registers:
@@ -87,14 +93,15 @@ def _finish_shifted(sums, targets, at, first, end, G: gl.constexpr, C: gl.conste
     ROWS: gl.constexpr = rows_layout(C.dim)
     row_sum = divisor(gl.convert_layout(gl.sum(sums.row_sum, 1), ROWS, assert_trivial=True), C)
     total = sums.total * (1.0 / row_sum)[:, None]
-    if C.saves:
+    if C.saves_copy:
         smem.start_stores((targets.out, targets.out_fp32), (total, total), (at, at), first, G)
+    else:
+        mma.store_tile(targets.out, at, first, end, total)
+    if C.saves:
         base, stride = mma.matrix_at(targets.stats, at, 1)
         i = first + gl.arange(0, 64, ROWS)
         gl.store(base + i, gl.convert_layout(finite(sums.row_max), ROWS, assert_trivial=True), i < end)
         gl.store(base + stride + i, gl.log2(row_sum), i < end)
-    else:
-        mma.store_tile(targets.out, at, first, end, total)
 
 
 @gluon.jit
@@ -105,29 +112,32 @@ def _finish_unshifted(sums, out, at, first, end, C: gl.constexpr):
 
 
 @gluon.jit
-def _consume(targets, shared, pipes, failures, shape, scales, G: gl.constexpr, C: gl.constexpr):
+def _consume(targets, shared, pipes, failures, mask, shape, scales, G: gl.constexpr, C: gl.constexpr):
     """Computes 64 rows of each of this program's tiles, and then of those in which any consumer failed."""
     q_state, key_state = pipeline.start(), pipeline.start()
-    begin, end, again, failed = gl.to_tensor(0), own_tiles(shape, C), -1, gl.to_tensor(NO_TILE)
+    again, failed = gl.to_tensor(-1), gl.to_tensor(NO_TILE)
     pipeline.pingpong_start(G, C)
-    while begin != NO_TILE:
-        for tile in range(begin, end):
-            at, first = tile_at(tile, shape, False, C)
-            count, row = key_blocks(first, shape, C), first + 64 * G
+    while again != NO_TILE:
+        tile = mailbox.receive(shared.mailboxes, pipes.own, q_state, C)
+        while tile.number >= 0:
+            blocks, row = masks.blocks_of(tile, mask, C), tile.first + 64 * G
             q = _own_queries(shared, pipes.own, q_state, G, C)
             if (failed == NO_TILE) & (again < 0) if C.unshifted else False:
-                bare, key_state = key_loop(q, shared, pipes.loop, key_state, row, count, shape, scales, False, G, C)
-                failed = gl.where(_finish_unshifted(bare, targets.out, at, row, shape.rows, C), failed, tile)
+                bare, key_state = key_loop(q, shared, pipes.loop, key_state, row, blocks, shape, scales, False, G, C)
+                fine = _finish_unshifted(bare, targets.out, tile.at, row, shape.rows, C)
+                failed = gl.where(fine, failed, tile.number)
             else:
-                sums, key_state = key_loop(q, shared, pipes.loop, key_state, row, count, shape, scales, True, G, C)
-                _finish_shifted(sums, targets, at, row, shape.rows, G, C)
+                sums, key_state = key_loop(q, shared, pipes.loop, key_state, row, blocks, shape, scales, True, G, C)
+                _finish_shifted(sums, targets, tile.at, row, shape.rows, G, C)
             if not C.in_registers:
                 pipeline.release(pipes.own, q_state.stage)
             q_state = pipeline.advance(q_state, C.own_stages)
-        again = retry.next_for_consumer(again, failed, failures, G, C) if C.unshifted else NO_TILE
-        begin, end = again, again + 1
+            tile = mailbox.receive(shared.mailboxes, pipes.own, q_state, C)
+        pipeline.release(pipes.own, q_state.stage)
+        q_state = pipeline.advance(q_state, C.own_stages)
+        again = retry.next_for_consumer(again, failed, failures, G, C) if C.unshifted else gl.to_tensor(NO_TILE)
     pipeline.pingpong_finish(G, C)
-    if C.saves:
+    if C.saves_copy:
         smem.wait_for_stores()
 
 
@@ -136,38 +146,38 @@ def _new_shared(dtype: gl.constexpr, C: gl.constexpr):
     q = new_tiles(dtype, C.own_stages * C.consumers, 64, C.dim)
     k = new_tiles(dtype, C.stages, C.block, C.dim)
     v = new_tiles(dtype, C.stages, C.block, C.dim)
-    return Shared(q, k, v, smem.new_ones(dtype, C.block) if C.unshifted else q)
+    return Shared(q, k, v, smem.new_ones(dtype, C.block) if C.unshifted else q, mailbox.new_mailboxes(C))
 
 
 @gluon.jit
-def fusepass_attention_fwd_sm90(q, k, v, out, out_fp32, stats, shape, scales, C: gl.constexpr):
-    """The attention forward on Hopper. The first three are descriptors, and with `C.saves` so are the next two."""
+def fusepass_attention_fwd_sm90(q, k, v, out, out_fp32, stats, mask, shape, scales, C: gl.constexpr):
+    """The attention forward on Hopper. The first three are descriptors, and with `C.saves_copy` so are the next two."""
     shared, failures = _new_shared(q.dtype, C), retry.new_failures()
     pipes = pipeline.new_pipelines(C)
-    if C.saves:
+    if C.saves_copy:
         targets = Results(smem.new_output(out, C), smem.new_output(out_fp32, C), stats)
     else:
-        targets = Results(out, out, out)
+        targets = Results(out, out, stats if C.saves else out)
     fence_async_shared()
     sources = q, k, v
     if C.consumers == 2:
         gl.warp_specialize([
-            (_consume, (targets, shared, pipes, failures, shape, scales, 0, C)),
-            (_consume, (targets, shared, pipes, failures, shape, scales, 1, C)),
-            (_produce, (sources, shared, pipes, failures, shape, C)),
+            (_consume, (targets, shared, pipes, failures, mask, shape, scales, 0, C)),
+            (_consume, (targets, shared, pipes, failures, mask, shape, scales, 1, C)),
+            (_produce, (sources, shared, pipes, failures, mask, shape, C)),
         ], [4, 1], [232, 40])  # fmt: skip
     elif C.consumers == 3:
         gl.warp_specialize([
-            (_consume, (targets, shared, pipes, failures, shape, scales, 0, C)),
-            (_consume, (targets, shared, pipes, failures, shape, scales, 1, C)),
-            (_consume, (targets, shared, pipes, failures, shape, scales, 2, C)),
-            (_produce, (sources, shared, pipes, failures, shape, C)),
+            (_consume, (targets, shared, pipes, failures, mask, shape, scales, 0, C)),
+            (_consume, (targets, shared, pipes, failures, mask, shape, scales, 1, C)),
+            (_consume, (targets, shared, pipes, failures, mask, shape, scales, 2, C)),
+            (_produce, (sources, shared, pipes, failures, mask, shape, C)),
         ], [4, 4, 1], [160, 160, 32])  # fmt: skip
     else:
         gl.warp_specialize([
-            (_consume, (targets, shared, pipes, failures, shape, scales, 0, C)),
-            (_consume, (targets, shared, pipes, failures, shape, scales, 1, C)),
-            (_consume, (targets, shared, pipes, failures, shape, scales, 2, C)),
-            (_consume, (targets, shared, pipes, failures, shape, scales, 3, C)),
-            (_produce, (sources, shared, pipes, failures, shape, C)),
+            (_consume, (targets, shared, pipes, failures, mask, shape, scales, 0, C)),
+            (_consume, (targets, shared, pipes, failures, mask, shape, scales, 1, C)),
+            (_consume, (targets, shared, pipes, failures, mask, shape, scales, 2, C)),
+            (_consume, (targets, shared, pipes, failures, mask, shape, scales, 3, C)),
+            (_produce, (sources, shared, pipes, failures, mask, shape, C)),
         ], [4, 4, 4, 1], [112, 112, 112, 32])  # fmt: skip

@@ -85,13 +85,13 @@ def wait_for_stores():
 
 
 @gluon.jit
-def start_stores(outputs, tiles, matrices, first, G: gl.constexpr):
-    """Stores each of the `tiles` in one of the `matrices` of its output, from the row `first` on."""
+def start_stores(outputs, tiles, matrices, first, slot):
+    """Stores each of the `tiles` in one of the `matrices` of its output, from the row `first` on, through this slot."""
     wait_for_stores()
     barrier()  # one thread issues the stores, and so only it has waited
     for n in gl.static_range(len(tiles)):
-        outputs[n].staged.index(G).store(tiles[n].to(outputs[n].descriptor.dtype))
+        outputs[n].staged.index(slot).store(tiles[n].to(outputs[n].descriptor.dtype))
     fence_async_shared()
     barrier()
     for n in gl.static_range(len(tiles)):
-        store(outputs[n].descriptor, matrices[n], first, outputs[n].staged.index(G))
+        store(outputs[n].descriptor, matrices[n], first, outputs[n].staged.index(slot))

@@ -8,17 +8,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from fusepass.kernels.attention.hopper import mma
+from fusepass.kernels.attention.hopper import masks, mma
 from fusepass.kernels.attention.scores import NO_SCORE, Softmax, finite, shifted_exp
 from fusepass.kernels.hopper import pipeline
 from fusepass.kernels.hopper.layouts import rows_layout, zeros
 
 
 @gluon.jit
-def _weights(s, row_max, first, block, shape, scales, EDGE: gl.constexpr, SHIFTS: gl.constexpr, C: gl.constexpr):
+def _weights(
+    s, row_max, first, position, blocks, shape, scales, IS_LAST: gl.constexpr, SHIFTS: gl.constexpr, C: gl.constexpr
+):
     """One block's weights, and the new maxima."""
-    if EDGE:
-        s = mma.masked(s, NO_SCORE, first, block, shape, C)
+    if C.causal or C.listed or (C.ragged and IS_LAST):
+        s = masks.masked(s, NO_SCORE, first, position, blocks, shape, C)
     if SHIFTS:
         row_max = gl.maximum(row_max, gl.max(s, 1))
         weights = shifted_exp(s, finite(row_max)[:, None], scales, C)
@@ -60,9 +62,9 @@ def _finish_values(started, sums, C: gl.constexpr):
 
 @gluon.jit
 def key_loop(
-    q, shared, pipe, state, first, count, shape, scales, SHIFTS: gl.constexpr, G: gl.constexpr, C: gl.constexpr
+    q, shared, pipe, state, first, blocks, shape, scales, SHIFTS: gl.constexpr, G: gl.constexpr, C: gl.constexpr
 ):
-    """The `Softmax` of the 64 queries from `first` on over `count` blocks of keys, and the pipeline's next state.
+    """The `Softmax` of the 64 queries from `first` on over these `Blocks` of keys, and the pipeline's next state.
 
     An iteration starts the product with a block's values, and the next block's scores. `C.order` says how: "together",
     or "overlapped", where the softmax runs while the values are multiplied.
@@ -73,10 +75,10 @@ def key_loop(
     first_scores = mma.start_scores(q, shared.k, state.stage, C)
     pipeline.pingpong_arrive(G, C)
     s = warpgroup_mma_wait(0, deps=[first_scores])
-    weights, row_max = _weights(s, sums.row_max, first, count - 1, shape, scales, C.causal or C.ragged, SHIFTS, C)
+    weights, row_max = _weights(s, sums.row_max, first, blocks.count - 1, blocks, shape, scales, True, SHIFTS, C)
     p, sums = _rescaled(sums, weights, row_max, scales, SHIFTS, C)
-    for done in range(1, count):
-        before, state, block = state.stage, pipeline.advance(state, C.stages), count - 1 - done
+    for done in range(1, blocks.count):
+        before, state, position = state.stage, pipeline.advance(state, C.stages), blocks.count - 1 - done
         pipeline.wait(pipe, state)
         pipeline.pingpong_wait(G, C)
         if C.order == "overlapped":
@@ -87,7 +89,7 @@ def key_loop(
         pipeline.pingpong_arrive(G, C)
         if C.order == "overlapped":
             s = warpgroup_mma_wait(1 if SHIFTS else 2, deps=[next_scores])
-            weights, row_max = _weights(s, sums.row_max, first, block, shape, scales, C.causal, SHIFTS, C)
+            weights, row_max = _weights(s, sums.row_max, first, position, blocks, shape, scales, False, SHIFTS, C)
             weights = pipeline.pinned(weights, pipe, state)
             sums = _finish_values(started, sums, C)
             pipeline.release(pipe, before)
@@ -95,7 +97,7 @@ def key_loop(
             sums = _finish_values(started, sums, C)
             s = warpgroup_mma_wait(0, deps=[next_scores])
             pipeline.release(pipe, before)
-            weights, row_max = _weights(s, sums.row_max, first, block, shape, scales, C.causal, SHIFTS, C)
+            weights, row_max = _weights(s, sums.row_max, first, position, blocks, shape, scales, False, SHIFTS, C)
         p, sums = _rescaled(sums, weights, row_max, scales, SHIFTS, C)
     sums = _finish_values(_start_values(p, sums, shared, state.stage, SHIFTS, C), sums, C)
     pipeline.release(pipe, state.stage)

@@ -1,6 +1,7 @@
 """The tile scheduler: which tiles each program takes.
 
 A tile is a block of rows in one matrix. The triangle's forward has larger ones: see `triangle_tile`.
+Under a boolean mask the tiles' lengths are data, so programs take them from a queue.
 """
 
 from triton.experimental import gluon
@@ -13,13 +14,6 @@ from fusepass.kernels.attention.hopper.config import Outer
 def with_fast(at, fast):
     """The coordinates `at`, with another one on the last axis."""
     return Outer(at.slow, at.middle, fast)
-
-
-@gluon.jit
-def key_blocks(first, shape, C: gl.constexpr):
-    """The number of key blocks for the tile that begins with the query `first`."""
-    end = gl.minimum(shape.loop_length, first + C.rows + shape.diagonal) if C.causal else shape.loop_length
-    return gl.cdiv(end, C.block)
 
 
 @gluon.jit
@@ -85,6 +79,30 @@ def tile_at(number, shape, OWNS_KEYS: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
+def queued_tiles(shape, C: gl.constexpr):
+    """The number of tiles in the queue, from which programs take one whenever they are free."""
+    sizes = shape.outer
+    return sizes.slow * sizes.middle * (1 if C.grouped else sizes.fast) * gl.cdiv(shape.rows, C.rows)
+
+
+@gluon.jit
+def queued_tile(tile, shape, OWNS_KEYS: gl.constexpr, C: gl.constexpr):
+    """The outer coordinates and the first row of a tile in that queue.
+
+    It goes matrix by matrix, and in its last three rounds by length, as a causal mask would have it.
+    """
+    sizes, blocks = shape.outer, gl.cdiv(shape.rows, C.rows)
+    fast = 1 if C.grouped else sizes.fast
+    matrices = sizes.slow * sizes.middle * fast
+    late = gl.minimum(gl.cdiv(3 * gl.num_programs(0), blocks), matrices)
+    place = tile - (matrices - late) * blocks
+    matrix = gl.where(place < 0, tile // blocks, matrices - late + place % late)
+    outer, rank = matrix // fast, gl.where(place < 0, tile % blocks, place // late)
+    block = rank if OWNS_KEYS else blocks - 1 - rank
+    return Outer(outer // sizes.middle, outer % sizes.middle, matrix % fast), block * C.rows
+
+
+@gluon.jit
 def triangle_tiles(shape, C: gl.constexpr):
     """The number of tiles in the triangle's forward, which the programs take in turn."""
     sizes = shape.outer
@@ -95,8 +113,13 @@ def triangle_tiles(shape, C: gl.constexpr):
 def triangle_tile(tile, shape, C: gl.constexpr):
     """The first matrix and the first row of a tile, which has `C.matrices` neighbours on the last outer axis.
 
-    All rows and heads of those matrices run at the same time, so that K and V come from memory once.
+    All rows and heads of those matrices run at the same time, so that K and V come from memory once. With
+    `C.bias_major` all matrices of one head do, so that its pair bias does.
     """
     sizes, blocks = shape.outer, gl.cdiv(shape.rows, C.rows)
-    groups, rest = gl.cdiv(sizes.fast, C.matrices), tile // blocks // sizes.middle
-    return Outer(rest // groups, tile // blocks % sizes.middle, rest % groups * C.matrices), tile % blocks * C.rows
+    groups, rest = gl.cdiv(sizes.fast, C.matrices), tile // blocks
+    if C.bias_major:
+        middle, group = rest // groups % sizes.middle, rest % groups
+    else:
+        middle, group = rest % sizes.middle, rest // sizes.middle % groups
+    return Outer(rest // sizes.middle // groups, middle, group * C.matrices), tile % blocks * C.rows

@@ -5,6 +5,8 @@
 Heads this narrow are bound by the softmax. So a consumer takes the same 64 queries in `C.each` matrices, and loads and
 converts a block of the pair bias once for them all. It first shifts the scores only by the key bias's maximum, which is
 enough for a row of padding: see `retry` for what follows if that fails.
+
+A position bias that a batch shares, as T5's, counts as a pair bias too.
 """
 
 from typing import Any, NamedTuple
@@ -66,9 +68,8 @@ def launch_triangle(launch: Launch, results: Results) -> None:
     call, block, matrices = launch.call, launch.config.block, launch.config.matrices
     q, k, v = (launch.descriptor(x, n, matrices=matrices) for x, n in ((call.q, 64), (call.k, block), (call.v, block)))
     biases = launch.descriptor(launch.pair_bias, 64, block), *prepare_key_bias(launch)
-    saved = (
-        (launch.descriptor(results.out_fp32, 64), launch.strided(results.stats)) if launch.config.saves else (None,) * 2
-    )
+    copy = launch.descriptor(results.out_fp32, 64) if launch.config.saves_copy else None
+    saved = copy, launch.strided(results.stats) if launch.config.saves else None
     launch.add(fusepass_attention_fwd_triangle_sm90, q, k, v, *biases, launch.descriptor(results.out, 64), *saved)
 
 
@@ -258,14 +259,15 @@ def _finish(states, targets, shared, place, at, first, shape, G: gl.constexpr, C
         fine = fine & (in_unshifted_range(sums.row_sum, mma.eight_sums(gl.abs(sums.total))) | ~exists)
         result = mma.times_eight_columns(sums.total, _reciprocal(divisor(sums.row_sum, C)))
         _own_rows(shared, place, m, G, C).store(result.to(gl.bfloat16))
-        if C.saves:
+        if C.saves_copy:
             targets.out_fp32.staged.index(G * C.each + m).store(result)
+        if C.saves:
             _store_stats(sums, targets.stats, with_fast(at, at.fast + m), first, gl.where(exists, shape.rows, 0), C)
     fence_async_shared()
     barrier()
     for m in gl.static_range(gl.constexpr(C.each)):
         smem.store(targets.out, with_fast(at, at.fast + m), first, _own_rows(shared, place, m, G, C))
-        if C.saves:
+        if C.saves_copy:
             staged = targets.out_fp32.staged.index(G * C.each + m)
             smem.store(targets.out_fp32.descriptor, with_fast(at, at.fast + m), first, staged)
     return fine
@@ -338,7 +340,7 @@ def fusepass_attention_fwd_triangle_sm90(
     )
     ones, pipes, failures = smem.new_ones(q.dtype, C.block), pipeline.new_pipelines(C), retry.new_failures()
     sources = Inputs(q, k, v, pair_bias, key_bias, summary)
-    targets = Results(out, smem.new_output(out_fp32, C), stats) if C.saves else Results(out, out, out)
+    targets = Results(out, smem.new_output(out_fp32, C) if C.saves_copy else out, stats if C.saves else out)
     fence_async_shared()
     if C.consumers == 2:
         gl.warp_specialize([

@@ -1,20 +1,20 @@
 """dK = scale · dSᵀ Q and dV = pᵀ dO on Hopper. The shapes are those of the portable `backward.py`.
 
-A consumer holds 64 keys and values, and loops over the queries.
+A consumer holds 64 keys and values, and loops over the queries: with `C.grouped`, over those of each head in turn.
 """
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma_wait
 
 from fusepass.kernels.attention.call import BackwardTensors
-from fusepass.kernels.attention.hopper import mma, smem
+from fusepass.kernels.attention.hopper import mailbox, masks, mma, smem
 from fusepass.kernels.attention.hopper.backward.recompute import recompute
 from fusepass.kernels.attention.hopper.config import Launch
-from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles, tile_at
-from fusepass.kernels.attention.scores import RowStats
+from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles, with_fast
+from fusepass.kernels.attention.scores import NO_SCORE, RowStats
 from fusepass.kernels.hopper import pipeline
 from fusepass.kernels.hopper.layouts import columns_layout, left_layout, new_tiles, rows_layout, sums_layout, zeros
 
@@ -22,12 +22,14 @@ from fusepass.kernels.hopper.layouts import columns_layout, left_layout, new_til
 class Shared(NamedTuple):
     """The tiles in shared memory."""
 
-    kv: Any  # each consumer's K, and then its V
+    k: Any
+    v: Any
     q: Any
     d_out: Any
     rows: Any  # the three vectors of each stage's `RowStats`
     pair_bias: Any
     key_bias: Any
+    mailboxes: Any
 
 
 class Keys(NamedTuple):
@@ -50,17 +52,8 @@ def launch_dkdv(launch: Launch, tensors: BackwardTensors) -> None:
     rows = descriptor(tensors.stats, 1, block), descriptor(tensors.deltas, 1, block)
     biases = descriptor(launch.pair_bias, block, 64), descriptor(launch.key_bias, 1, 64)
     targets = descriptor(tensors.d_k, 64), descriptor(tensors.d_v, 64)
-    launch.add(fusepass_attention_bwd_dkdv_sm90, *sources, *rows, *biases, *targets)
-
-
-@gluon.jit
-def _query_blocks(first_key, shape, C: gl.constexpr):
-    """The range [first, end) of the query blocks that read a tile of keys.
-
-    Keys that no query reads still take one block, in which they are masked.
-    """
-    begin = gl.minimum(gl.maximum(first_key - shape.diagonal, 0), shape.loop_length - 1) // C.block if C.causal else 0
-    return begin, gl.cdiv(shape.loop_length, C.block)
+    mask = masks.prepare_mask(launch, over_keys=False)
+    launch.add(fusepass_attention_bwd_dkdv_sm90, *sources, *rows, *biases, *targets, mask)
 
 
 @gluon.jit
@@ -69,10 +62,11 @@ def _load_keys(k, v, key_bias, shared, pipe, state, at, first, C: gl.constexpr):
     BYTES: gl.constexpr = 2 * k.block_type.nbytes + C.key_bias * key_bias.block_type.nbytes
     filled = pipeline.acquire(pipe, state, C.consumers * BYTES)
     for g in gl.static_range(gl.constexpr(C.consumers)):
-        smem.load(k, at, first + 64 * g, 0, filled, shared.kv.index(2 * g))
-        smem.load(v, at, first + 64 * g, 0, filled, shared.kv.index(2 * g + 1))
+        slot = state.stage * C.consumers + g
+        smem.load(k, at, first + 64 * g, 0, filled, shared.k.index(slot))
+        smem.load(v, at, first + 64 * g, 0, filled, shared.v.index(slot))
         if C.key_bias:
-            smem.load(key_bias, at, 0, first + 64 * g, filled, shared.key_bias.index(g))
+            smem.load(key_bias, at, 0, first + 64 * g, filled, shared.key_bias.index(slot))
 
 
 @gluon.jit
@@ -89,25 +83,34 @@ def _load_queries(q, d_out, stats, deltas, pair_bias, shared, pipe, state, at, f
 
 
 @gluon.jit
-def _produce(sources, shared, pipes, shape, C: gl.constexpr):
-    """Loads each tile's keys, and then its blocks of queries."""
+def _produce(sources, shared, pipes, mask, shape, C: gl.constexpr):
+    """Loads each tile's keys, and then the blocks of queries of each head that reads them."""
     q, k, v, d_out, stats, deltas, pair_bias, key_bias = sources
-    key_state, state = pipeline.start(), pipeline.start()
-    for tile in range(own_tiles(shape, C)):
-        at, key = tile_at(tile, shape, True, C)
-        _load_keys(k, v, key_bias, shared, pipes.own, key_state, at, key, C)
-        key_state = pipeline.advance(key_state, 1)
-        begin, end = _query_blocks(key, shape, C)
-        for block in range(begin, end):
-            _load_queries(q, d_out, stats, deltas, pair_bias, shared, pipes.loop, state, at, block * C.block, key, C)
-            state = pipeline.advance(state, C.stages)
+    key_state, state, end = pipeline.start(), pipeline.start(), own_tiles(shape, C)
+    tile = mailbox.send(shared.mailboxes, pipes.own, key_state, gl.to_tensor(0), end, mask, shape, True, C)
+    while tile.number >= 0:
+        if tile.count > 0:
+            _load_keys(k, v, key_bias, shared, pipes.own, key_state, tile.at, tile.first, C)
+        else:
+            mbarrier.arrive(pipes.own.filled.index(key_state.stage))
+        blocks, key_state = masks.blocks_of(tile, mask, C), pipeline.advance(key_state, C.own_stages)
+        for head in range(shape.outer.fast if C.grouped else 1):
+            at = with_fast(tile.at, tile.at.fast + head)
+            for position in range(tile.count - 1, -1, -1):
+                first = masks.query_block(blocks, position, shape, C) * C.block
+                _load_queries(q, d_out, stats, deltas, pair_bias, shared, pipes.loop, state, at, first, tile.first, C)
+                if C.listed:
+                    masks.prefetch(blocks, position, first, tile.first, shape, True, C)
+                state = pipeline.advance(state, C.stages)
+        tile = mailbox.send(shared.mailboxes, pipes.own, key_state, tile.number + 1, end, mask, shape, True, C)
 
 
 @gluon.jit
-def _own_keys(shared, G: gl.constexpr, C: gl.constexpr):
-    k = shared.kv.index(2 * G).load(left_layout(C.block))
-    v = shared.kv.index(2 * G + 1).load(left_layout(C.block))
-    return Keys((k,), (v,), shared.key_bias.index(G).load(rows_layout(C.block)) if C.key_bias else 0.0)
+def _own_keys(shared, slot, C: gl.constexpr):
+    k, v = shared.k.index(slot), shared.v.index(slot)
+    if C.in_registers:
+        k, v = k.load(left_layout(C.block)), v.load(left_layout(C.block))
+    return Keys((k,), (v,), shared.key_bias.index(slot).load(rows_layout(C.block)) if C.key_bias else 0.0)
 
 
 @gluon.jit
@@ -133,12 +136,9 @@ def _row_stat(shared, stage, N: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def _recompute_transposed(s, d_weights, bias, shared, stage, block, limits, scales, C: gl.constexpr):
-    """pᵀ and dSᵀ. The `limits` are the last query that does not read the first key, and the last of all."""
-    unread, last = limits
-    unread, last = unread - block * C.block, last - block * C.block
-    rows = RowStats(_row_stat(shared, stage, 0, C), _row_stat(shared, stage, 1, C), _row_stat(shared, stage, 2, C))
-    weights, d_scores = recompute(s, d_weights, bias, rows, scales, C)
+def _outside_zeroed(weights, d_scores, key, first, shape, C: gl.constexpr):
+    """Zeroes both under a causal mask and past the last query, in the block that begins with the query `first`."""
+    unread, last = key - shape.diagonal - 1 - first, shape.loop_length - 1 - first
     if C.causal:
         if unread + 63 >= 0:
             removed = mma.columns_up_to(unread + gl.arange(0, 64, rows_layout(C.block)), C.block)
@@ -151,6 +151,19 @@ def _recompute_transposed(s, d_weights, bias, shared, stage, block, limits, scal
 
 
 @gluon.jit
+def _recompute_transposed(s, d_weights, bias, shared, stage, key, position, blocks, shape, scales, C: gl.constexpr):
+    """pᵀ and dSᵀ, for the 64 keys from `key` on."""
+    if C.listed:
+        s = masks.masked_transposed(s, NO_SCORE, key, position, blocks, shape, C)
+    rows = RowStats(_row_stat(shared, stage, 0, C), _row_stat(shared, stage, 1, C), _row_stat(shared, stage, 2, C))
+    weights, d_scores = recompute(s, d_weights, bias, rows, scales, C)
+    if not C.listed:
+        first = masks.query_block(blocks, position, shape, C) * C.block
+        weights, d_scores = _outside_zeroed(weights, d_scores, key, first, shape, C)
+    return weights, d_scores
+
+
+@gluon.jit
 def _start_adding(p, d_s, d_k, d_v, shared, stage):
     """Starts adding one block to dK and to dV."""
     adding_to_v = mma.start(p, shared.d_out, stage, d_v, False, True)
@@ -158,25 +171,28 @@ def _start_adding(p, d_s, d_k, d_v, shared, stage):
 
 
 @gluon.jit
-def _query_loop(own, shared, pipes, state, first, shape, scales, G: gl.constexpr, C: gl.constexpr):
-    """dK without its scale, dV, and the pipeline's next state. `first` is the tile's first key.
+def _query_loop(own, shared, pipes, state, key, blocks, shape, scales, G: gl.constexpr, C: gl.constexpr):
+    """dK without its scale and dV for the 64 keys from `key` on, and the pipeline's next state.
 
-    One block's weights are recomputed while the tensor cores add the block before it. Three consumers lack the
-    registers for that, and start their products "apart".
+    One block's weights are recomputed while the tensor cores add the block before it. Three consumers, or heads
+    of 128, lack the registers for that, and start their products "apart".
     """
-    begin, end = _query_blocks(first, shape, C)
-    limits = first + 64 * G - shape.diagonal - 1, shape.loop_length - 1
+    position = blocks.count - 1
     pipeline.wait(pipes.loop, state)
     pipeline.pingpong_wait(G, C)
     started = _start_scores(own, shared, state.stage, C)
     pipeline.pingpong_arrive(G, C)
     bias = _load_bias(own, shared, state.stage, G, C)
     s, d_weights = warpgroup_mma_wait(0, deps=started)
-    weights, d_scores = _recompute_transposed(s, d_weights, bias, shared, state.stage, begin, limits, scales, C)
+    weights, d_scores = _recompute_transposed(
+        s, d_weights, bias, shared, state.stage, key, position, blocks, shape, scales, C
+    )
     p, d_s = mma.as_left(weights, C), mma.as_left(d_scores, C)
     d_k, d_v = zeros(C.dim), zeros(C.dim)
-    pipeline.release_loaded(pipes.own, 0)
-    for block in range(begin + 1, end):
+    if C.in_registers:
+        pipeline.release_loaded(pipes.own, 0)
+    for _ in range(1, blocks.count * (shape.outer.fast if C.grouped else 1)):
+        position = (gl.where(position == 0, blocks.count, position) if C.grouped else position) - 1
         before, state = state.stage, pipeline.advance(state, C.stages)
         pipeline.wait(pipes.loop, state)
         pipeline.pingpong_wait(G, C)
@@ -190,7 +206,9 @@ def _query_loop(own, shared, pipes, state, first, shape, scales, G: gl.constexpr
         pipeline.pingpong_arrive(G, C)
         bias = _load_bias(own, shared, state.stage, G, C)
         s, d_weights = warpgroup_mma_wait(0 if C.order == "apart" else 2, deps=next_scores)
-        weights, d_scores = _recompute_transposed(s, d_weights, bias, shared, state.stage, block, limits, scales, C)
+        weights, d_scores = _recompute_transposed(
+            s, d_weights, bias, shared, state.stage, key, position, blocks, shape, scales, C
+        )
         if C.order != "apart":
             d_scores = pipeline.pinned(d_scores, pipes.loop, state)
             d_k, d_v = warpgroup_mma_wait(0, deps=adding)
@@ -202,54 +220,68 @@ def _query_loop(own, shared, pipes, state, first, shape, scales, G: gl.constexpr
 
 
 @gluon.jit
-def _consume(outputs, shared, pipes, shape, scales, G: gl.constexpr, C: gl.constexpr):
+def _consume(outputs, shared, pipes, mask, shape, scales, G: gl.constexpr, C: gl.constexpr):
     """Computes 64 rows of each of this program's tiles."""
     key_state, state = pipeline.start(), pipeline.start()
     pipeline.pingpong_start(G, C)
-    for tile in range(own_tiles(shape, C)):
-        at, first = tile_at(tile, shape, True, C)
-        pipeline.wait(pipes.own, key_state)
-        own = _own_keys(shared, G, C)
-        key_state = pipeline.advance(key_state, 1)
-        d_k, d_v, state = _query_loop(own, shared, pipes, state, first, shape, scales, G, C)
-        smem.start_stores(outputs, (d_k * scales.gradient, d_v), (at, at), first + 64 * G, G)
+    tile = mailbox.receive(shared.mailboxes, pipes.own, key_state, C)
+    while tile.number >= 0:
+        slot, key = key_state.stage * C.consumers + G, tile.first + 64 * G
+        if tile.count > 0 if C.listed else True:
+            own, blocks = _own_keys(shared, slot, C), masks.blocks_of(tile, mask, C)
+            d_k, d_v, state = _query_loop(own, shared, pipes, state, key, blocks, shape, scales, G, C)
+        else:
+            d_k, d_v = zeros(C.dim), zeros(C.dim)
+            if C.in_registers:
+                pipeline.release(pipes.own, 0)
+        smem.start_stores(outputs, (d_k * scales.gradient, d_v), (tile.at, tile.at), key, slot)
+        if not C.in_registers:  # the results leave through the stage of their keys
+            smem.wait_for_stores()
+            pipeline.release(pipes.own, key_state.stage)
+        key_state = pipeline.advance(key_state, C.own_stages)
+        tile = mailbox.receive(shared.mailboxes, pipes.own, key_state, C)
     pipeline.pingpong_finish(G, C)
     smem.wait_for_stores()
 
 
 @gluon.jit
 def _new_shared(dtype: gl.constexpr, C: gl.constexpr):
-    kv = new_tiles(dtype, 2 * C.consumers, 64, C.dim)
+    OWN: gl.constexpr = C.own_stages * C.consumers
+    k, v = new_tiles(dtype, OWN, 64, C.dim), new_tiles(dtype, OWN, 64, C.dim)
     q = new_tiles(dtype, C.stages, C.block, C.dim)
     d_out = new_tiles(dtype, C.stages, C.block, C.dim)
     rows = smem.new_vectors(gl.float32, 3 * C.stages, C.block)
-    pair_bias, key_bias = kv, kv  # stand-ins
+    pair_bias, key_bias = k, k  # stand-ins
     if C.pair_bias:
         pair_bias = new_tiles(dtype, C.stages * C.consumers, C.block, 64)
     if C.key_bias:
-        key_bias = smem.new_vectors(dtype, C.consumers, 64)
-    return Shared(kv, q, d_out, rows, pair_bias, key_bias)
+        key_bias = smem.new_vectors(dtype, OWN, 64)
+    return Shared(k, v, q, d_out, rows, pair_bias, key_bias, mailbox.new_mailboxes(C))
 
 
 @gluon.jit
 def fusepass_attention_bwd_dkdv_sm90(
-    q, k, v, d_out, stats, deltas, pair_bias, key_bias, d_k, d_v, shape, scales, C: gl.constexpr
+    q, k, v, d_out, stats, deltas, pair_bias, key_bias, d_k, d_v, mask, shape, scales, C: gl.constexpr
 ):
     """dK and dV on Hopper. The first ten arguments are descriptors."""
+    gl.static_assert(C.own_stages == (1 if C.in_registers else 2))
     shared, pipes = _new_shared(k.dtype, C), pipeline.new_pipelines(C)
     sources = q, k, v, d_out, stats, deltas, pair_bias if C.pair_bias else k, key_bias if C.key_bias else k
-    outputs = smem.new_output(d_k, C), smem.new_output(d_v, C)
+    if C.in_registers:
+        outputs = smem.new_output(d_k, C), smem.new_output(d_v, C)
+    else:
+        outputs = smem.Output(d_k, shared.k), smem.Output(d_v, shared.v)
     fence_async_shared()
     if C.consumers == 2:
         gl.warp_specialize([
-            (_consume, (outputs, shared, pipes, shape, scales, 0, C)),
-            (_consume, (outputs, shared, pipes, shape, scales, 1, C)),
-            (_produce, (sources, shared, pipes, shape, C)),
+            (_consume, (outputs, shared, pipes, mask, shape, scales, 0, C)),
+            (_consume, (outputs, shared, pipes, mask, shape, scales, 1, C)),
+            (_produce, (sources, shared, pipes, mask, shape, C)),
         ], [4, 1], [232, 40])  # fmt: skip
     else:
         gl.warp_specialize([
-            (_consume, (outputs, shared, pipes, shape, scales, 0, C)),
-            (_consume, (outputs, shared, pipes, shape, scales, 1, C)),
-            (_consume, (outputs, shared, pipes, shape, scales, 2, C)),
-            (_produce, (sources, shared, pipes, shape, C)),
+            (_consume, (outputs, shared, pipes, mask, shape, scales, 0, C)),
+            (_consume, (outputs, shared, pipes, mask, shape, scales, 1, C)),
+            (_consume, (outputs, shared, pipes, mask, shape, scales, 2, C)),
+            (_produce, (sources, shared, pipes, mask, shape, C)),
         ], [4, 4, 1], [160, 160, 32])  # fmt: skip

@@ -215,7 +215,7 @@ def fusepass_attention_bwd_dq_dbias_sm90(
 ):
     """dQ, δ and the slabs of the pair bias's gradient. All tensors but `deltas` and `slabs` are descriptors."""
     shared = Inputs(
-        queries=recompute.new_queries(q.dtype, 2 * C.consumers, C),
+        queries=recompute.new_queries(q.dtype, out_fp32.dtype, 2 * C.consumers, C),
         k=new_tiles(q.dtype, 2 * C.stages, C.block, C.dim),
         v=new_tiles(q.dtype, 2 * C.stages, C.block, C.dim),
         pair_bias=new_tiles(q.dtype, C.consumers * C.stages, 64, C.block),

@@ -56,10 +56,10 @@ def recompute(s, d_weights, bias, rows, scales, C: gl.constexpr):
 
 
 @gluon.jit
-def new_queries(dtype: gl.constexpr, COUNT: gl.constexpr, C: gl.constexpr):
+def new_queries(dtype: gl.constexpr, out_type: gl.constexpr, COUNT: gl.constexpr, C: gl.constexpr):
     """Shared memory for so many sets of 64 queries."""
     q, d_out = new_tiles(dtype, COUNT, 64, C.dim), new_tiles(dtype, COUNT, 64, C.dim)
-    out_fp32 = new_tiles(gl.float32, COUNT, 64, C.dim)
+    out_fp32 = new_tiles(out_type, COUNT, 64, C.dim)
     return QueryInputs(q, d_out, out_fp32, smem.new_vectors(gl.float32, 2 * COUNT, 64))
 
 
@@ -83,7 +83,7 @@ def own_queries(shared, slot, C: gl.constexpr):
     """Reads one set of `Queries` from shared memory, and computes their δ."""
     q = shared.q.index(slot).load(left_layout(C.block))
     d_out = shared.d_out.index(slot).load(left_layout(C.block))
-    out = shared.out_fp32.index(slot).load(sums_layout(C.dim))
+    out = widened(shared.out_fp32.index(slot).load(sums_layout(C.dim)))
     delta = gl.sum(widened(gl.convert_layout(d_out, sums_layout(C.dim), assert_trivial=True)) * out, 1)
     delta = gl.convert_layout(delta, rows_layout(C.block), assert_trivial=True)
     row_max = shared.stats.index(2 * slot).load(rows_layout(C.block))
