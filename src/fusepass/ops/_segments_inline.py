@@ -1,8 +1,6 @@
 """A segments call as plain ops with eager's roundings, which inductor fuses into their neighbours.
 
-It has the arguments of the kernels' op, but no norm, and any bounds tile the rows. Inductor computes in fp32 across
-casts, and Triton makes one fma of a product and a sum. So a value passes through an integer wherever it is rounded or
-added.
+It has the arguments of the kernels' op, but no norm, and any bounds tile the rows.
 """
 
 from collections.abc import Sequence
@@ -11,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass._torch import compiler
 from fusepass.kernels.codec import decode, encode
 from fusepass.kernels.segments.spec import ROUNDINGS, Operands, Spec, table_rows
+from fusepass.ops._exact import exact
 from fusepass.ops._library import define_composite
 
 _DTYPES = {step: dtype for dtype, step in ROUNDINGS.items()}
@@ -23,37 +21,28 @@ def call(operands: Operands, spec: Spec, bounds: Sequence[Any]) -> Any:
     return _INLINE(operands.flat(), encode(spec), list(bounds))
 
 
-def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
-    """The value at this precision, in fp32. Inductor would drop two views in a row, and LLVM drops the inversions."""
-    if dtype == torch.float32:
-        return value
-    return value.to(dtype).view(torch.int16).bitwise_not().bitwise_not().view(dtype).float()
-
-
-def _apart(value: Tensor) -> Tensor:
-    """The same value, which no compiler takes for a product: a NaN gets one more bit. LLVM sees through a select."""
-    return (value.view(torch.int32) | (value != value)).view(torch.float32)
+def _step(name: str, operands: Sequence[Tensor], steps: str) -> Tensor:
+    """One of `exact`'s operations and a string of the spec's steps. A first rounding is a part of the operation."""
+    dtype = _DTYPES.get(steps[:1], torch.float32)
+    return _after(exact(name, operands, dtype), steps.removeprefix(ROUNDINGS[dtype]))
 
 
 def _after(value: Tensor, steps: str) -> Tensor:
-    """The value after a string of the spec's steps. It is first rounded to its dtype, which its producer may not do."""
-    value = _rounded(value, value.dtype)
-    for step in steps:
-        value = _apart(value) + 1 if step == "1" else _rounded(value, _DTYPES[step])
-    return value
+    """The value after a string of the spec's steps."""
+    if steps.startswith("1"):
+        return _step("increment", [value], steps[1:])
+    return _step("cast", [value], steps) if steps else value
 
 
-class _Chooser:
-    """Spreads tables of [B, T, H] over x's rows, and sums a gradient back into them."""
+class _Gather:
+    """Spreads tables of [B, T, H] over x's rows by an index, and sums a gradient back into them."""
 
-    def __init__(self, operands: Operands, bounds: Sequence[Any]) -> None:
+    def __init__(self, operands: Operands, bounds: Sequence[Any] = ()) -> None:
         x, index, self._count = operands.x, operands.index, table_rows(operands)
-        rows_used = [row if self._count > 1 else 0 for row in bounds[2::3]]
-        self._used = sorted(set(rows_used))  # if bounds choose
         if index is None:
             rows = torch.arange(x.shape[-2], device=x.device)
             index = torch.zeros_like(rows)
-            for start, row in zip(bounds[::3], rows_used, strict=True):
+            for start, row in zip(bounds[::3], bounds[2::3], strict=True) if self._count > 1 else ():
                 index = torch.where(rows >= start, row, index)
         self._index = index.long().expand(x.shape[:-1])
 
@@ -64,23 +53,13 @@ class _Chooser:
         return result[self._indices(result)] if self._is_whole(tables) else result
 
     def gradients(self, tables: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
-        """A gather's is added atomically. Slices are summed, all in one pass."""
-
-        def total(row: int, shape: Sequence[Any]) -> Tensor:
-            return torch.where(self._chooses(row), gradient, 0).sum_to_size(shape)
-
         table = tables[0]
         if len(tables) > 1:
-            return [total(row, vector.shape) for row, vector in enumerate(tables)]
-        if not self._is_whole(tables):
-            return [gradient.sum_to_size(table.shape)]
-        result = gradient.new_zeros((*table.shape[:-1], gradient.shape[-1]))
-        if not self._used:
-            result = result.index_put(self._indices(table), gradient, accumulate=True)
-        for row in self._used:
-            is_row = torch.arange(self._count, device=table.device)[:, None] == row
-            result = torch.where(is_row, total(row, (*table.shape[:-2], 1, gradient.shape[-1])), result)
-        return [result.sum_to_size(table.shape)]
+            return [torch.where(self._chooses(row), gradient, 0).sum_to_size(t.shape) for row, t in enumerate(tables)]
+        if self._is_whole(tables):
+            zeros = gradient.new_zeros((*table.shape[:-1], gradient.shape[-1]))
+            gradient = zeros.index_put(self._indices(table), gradient, accumulate=True)
+        return [gradient.sum_to_size(table.shape)]
 
     def _is_whole(self, tables: Sequence[Tensor]) -> bool:
         """Whether they are one tensor with all the table rows."""
@@ -94,23 +73,53 @@ class _Chooser:
         return *batch, self._index
 
 
+class _Slices:
+    """Does the same by bounds, in the backward. Its sums are then inductor's own, and no index is saved."""
+
+    def __init__(self, x: Tensor, bounds: Sequence[Any]) -> None:
+        self._batch, self._segments = x.shape[:-2], list(zip(bounds[::3], bounds[1::3], bounds[2::3], strict=True))
+
+    def spread(self, tables: Sequence[Tensor]) -> Tensor:
+        width = max(table.shape[-1] for table in tables)
+        return torch.cat([_row(tables, row).expand(*self._batch, b - a, width) for a, b, row in self._segments], -2)
+
+    def gradients(self, tables: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
+        results = [gradient.new_zeros(table.shape) for table in tables]
+        for start, stop, row in self._segments:
+            at, total = row % len(tables), gradient[..., start:stop, :].sum_to_size(_row(tables, row).shape)
+            if (count := tables[at].shape[-2]) != 1:  # a write into one row would double inductor's code each time
+                total = torch.where(torch.arange(count, device=total.device)[:, None] == row, total, 0)
+            results[at] = results[at] + total
+        return results
+
+
+def _row(tables: Sequence[Tensor], row: int) -> Tensor:
+    """A view of one table row, as [B, 1, H]."""
+    if len(tables) > 1:
+        return tables[row]
+    return tables[0] if tables[0].shape[-2] == 1 else tables[0].narrow(-2, row, 1)
+
+
 def _run(tensors: list[Tensor], encoded: str, bounds: list[Any]) -> Tensor:
     spec = decode(Spec, encoded)
     operands = spec.operands(tensors)
     if spec.choice == "index":  # a negative one is to fail as one past the end does
         operands = operands._replace(index=torch.where(operands.index < 0, table_rows(operands), operands.index.long()))
-    chooser = _Chooser(operands, bounds)
-    x, scale = _after(operands.x, spec.x_steps), _after(chooser.spread(operands.scales), spec.scale_steps)
-    sums = [(_after(operands.addend, spec.addend_steps), spec.sum_steps)] if spec.addend else []
-    sums += [(_after(chooser.spread(operands.shifts), spec.shift_steps), spec.last_steps)] if spec.shifts else []
+    gather, x = _Gather(operands, bounds), _after(operands.x, spec.x_steps)
+    scale = _after(gather.spread(operands.scales).expand_as(x), spec.scale_steps)
+    chain = [("mul", [scale], spec.product_steps)]  # each operation, with its other operands and the steps after it
+    if spec.addend:
+        chain.append(("add", [_after(operands.addend, spec.addend_steps)], spec.sum_steps))
+    if spec.shifts:
+        shift = _after(gather.spread(operands.shifts).expand_as(x), spec.shift_steps)
+        chain.append(("add", [shift], spec.last_steps))
     if spec.fused:
-        (other, steps), *sums = sums
-        result = _after(compiler.fma(x, scale, other), steps)
-    else:
-        result = _after(x * scale, spec.product_steps)
-    for other, steps in sums:
-        result = _after(_apart(result) + _apart(other), steps)
-    return spec.new_rows(x, x.shape[-2], spec.dtype).copy_(_apart(_rounded(result, spec.dtype)))
+        chain[:2] = [("fma", [scale, *chain[1][1]], chain[1][2])]
+    result = x
+    for at, (name, others, steps) in enumerate(chain, 1):
+        result = _step(name, [result, *others], steps + ROUNDINGS[spec.dtype] * (at == len(chain)))
+    # Not from x: inductor merges the sum that made x only into elementwise ops, and otherwise copies for `addmm`.
+    return spec.new_rows(result, x.shape[-2], spec.dtype).copy_(result)
 
 
 def _forward(ctx: Any, tensors: list[Tensor], encoded: str, bounds: list[Any]) -> Tensor:
@@ -122,7 +131,7 @@ def _forward(ctx: Any, tensors: list[Tensor], encoded: str, bounds: list[Any]) -
     operands = spec.operands(tensors)
     ctx.shapes = spec.operands([tensor.shape for tensor in tensors])
     x = operands.x if any(spec.operands(ctx.needs).scales) else None
-    scales = operands.scales if bounds else [_Chooser(operands, bounds).spread(operands.scales)]
+    scales = operands.scales if bounds else [_Gather(operands).spread(operands.scales)]
     ctx.save_for_backward(x, operands.index, *scales)
     return _run(tensors, encoded, bounds)
 
@@ -131,7 +140,7 @@ def _backward(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     spec, bounds = decode(Spec, ctx.settings[0]), ctx.settings[1]
     (x, index, *saved), wide = ctx.saved_tensors, dy.float()
     scales, shifts = ([dy.new_empty(shape) for shape in shapes] for shapes in (ctx.shapes.scales, ctx.shapes.shifts))
-    chooser = _Chooser(Operands(dy, None, scales, shifts, index=index), bounds)
+    chooser = _Slices(dy, bounds) if bounds else _Gather(Operands(dy, None, scales, shifts, index=index))
     scale = (chooser.spread(saved) if bounds else saved[0]).float()  # unrounded: the forward's would be saved whole
     dx = wide * (scale + spec.scale_steps.count("1") if "1" in spec.scale_steps else scale)
     dscales = [None] * len(scales) if x is None else chooser.gradients(scales, wide * x)

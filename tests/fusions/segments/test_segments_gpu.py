@@ -82,9 +82,10 @@ def test_offsets_past_2_to_the_31():
 @pytest.mark.parametrize("loop", [modulate_, gate_])
 def test_in_place_takes_one_kernel_and_no_memory(loop):
     fast = torch.compile(loop, backend="fusepass")
-    for rows, spans in list(calls())[:3]:
+    for at, (rows, spans) in enumerate(list(calls())[:3]):
         step = partial(fast, *args(rows=rows, width=1024), spans)
-        assert kernels(step) == ["fusepass_segments_fwd"]
+        (name,) = kernels(step)
+        assert name.startswith("fusepass_segments_fwd" if at else "triton_poi")  # the first bounds are constants
         torch.cuda.reset_peak_memory_stats()
         step()
         assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()

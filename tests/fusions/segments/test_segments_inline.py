@@ -6,7 +6,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers.segments import randn, with_special_values
-from helpers.segments_spellings import SPANS, H, S, args, gate_, index_of, joined, joined_gate, modulate_, on_a_copy
+from helpers.segments_spellings import (
+    IN_PLACE,
+    SPANS,
+    H,
+    S,
+    args,
+    gate_,
+    index_of,
+    joined,
+    joined_gate,
+    modulate_,
+    on_a_copy,
+)
 from helpers.support import BF16, DEVICE, FP16, FP32, check, check_bits, check_training, forms, rewritten
 
 from fusepass.patterns.segments import profitability
@@ -94,18 +106,43 @@ def test_a_transposed_operand_leaves_the_order_to_the_model():
 
 
 @pytest.mark.slow
-def test_gaps_and_an_argument_keep_the_kernel():
-    with_gaps = on_a_copy(partial(modulate_, spans=SPANS[::2]))
-    assert forms(check_bits(with_gaps, *args(), compiler=as_it_is)) == ["modulate, 2 segments, bit-exact"]
-    assert forms(check_bits(modulate_, *args(), compiler=as_it_is)) == ["modulate, 4 segments, in place, bit-exact"]
+@pytest.mark.parametrize("loop", IN_PLACE, ids=lambda loop: loop.__name__)
+def test_an_argument_is_written_inline(loop, launches):
+    assert is_inline(check_bits(loop, *map(with_special_values, args()), compiler=as_it_is)) and not launches
 
 
 @pytest.mark.slow
-def test_a_growing_batch_is_compiled_once_more_for_the_kernel(monkeypatch):
-    monkeypatch.setattr(profitability, "_MOST_INLINE_GATHERED", 5 * S * H)
-    model = as_it_is(gathered, dynamic=True)
-    found = [forms(check_bits(gathered, *args(batch=[size]), compiler=lambda _: model)) for size in (2, 4, 6, 7, 3)]
-    assert found == [["modulate, gathered, inline, bit-exact"], [], ["modulate, gathered, bit-exact"], [], []]
+@pytest.mark.parametrize("loop", [modulate_, gate_], ids=lambda loop: loop.__name__)
+def test_an_argument_is_written_through_inductor(loop):
+    assert is_inline(check_bits(loop, *map(with_special_values, args(width=3072)), compiler=compiled))
+
+
+@pytest.mark.slow
+def test_a_view_of_an_argument_is_written_through_inductor():
+    def model(x, u, shift, scale):
+        before = x * 2
+        return before, gate_(modulate_(x[1], u[0], shift, scale), u[1], shift, scale)
+
+    assert is_inline(check_bits(model, *args(batch=[2]), compiler=compiled))
+
+
+@pytest.mark.slow
+def test_gaps_keep_the_kernel():
+    with_gaps = on_a_copy(partial(modulate_, spans=SPANS[::2]))
+    assert forms(check_bits(with_gaps, *args(), compiler=as_it_is)) == ["modulate, 2 segments, bit-exact"]
+
+
+def gathered_(x, u, shift, scale):
+    return x.mul_(scale[INDEX]).add_(shift[INDEX])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("site", "grown"), [(gathered_, ["modulate, gathered, in place, bit-exact"]), (gathered, [])])
+def test_a_growing_batch_is_compiled_once_more_only_in_place(site, grown, monkeypatch):
+    monkeypatch.setattr(profitability, "_ELEMENTS_IN_PLACE", 5 * S * H)
+    model = as_it_is(site, dynamic=True)
+    found = [forms(check_bits(site, *args(batch=[size]), compiler=lambda _: model)) for size in (2, 4, 6, 7, 3)]
+    assert found == [["modulate, gathered, inline, bit-exact"], [], grown, [], []]
 
 
 @pytest.mark.slow

@@ -43,8 +43,8 @@ def fusion(candidate: Candidate, formula: Formula, reach: Reach, delivery: Deliv
     sources, in_place = read_sources(formula, reach), delivery != Delivery.CHEAPEST
     in_place |= bool(candidate.updates) and root.value.storage.external
     vectors, table_rows = _tables(formula, reach)
-    may_inline = not (context.force or sources["x"].norm or in_place) and _has_constant_tiling(formula, table_rows)
-    inlined = may_inline and is_better_inline(formula)
+    needs_kernel = context.force or sources["x"].norm or (in_place and training)
+    inlined = not needs_kernel and _has_constant_tiling(formula, table_rows) and is_better_inline(formula, in_place)
     if candidate.updates and not (training or inlined):
         in_place |= not (any(sources[name].skipped for name in updated) or _initial_content(candidate, formula))
     if in_place:
@@ -55,7 +55,7 @@ def fusion(candidate: Candidate, formula: Formula, reach: Reach, delivery: Deliv
     segments, frame = zip(formula.bounds, table_rows, strict=True), extent(inner)
     settings = _settings(formula, sources, vectors)
     settings["order"] = tuple(memory_order(root, axes))
-    into = in_place and not training and delivery != Delivery.COPIED
+    into = in_place and not (training or inlined) and delivery != Delivery.COPIED
     settings |= {"gaps": "target", "updated": updated} if into else _gap_settings(candidate, formula)
     read = {name: source for name, source in sources.items() if not (in_place and name in updated)}
     spec = Spec(root.value.dtype, **settings, overwritten=in_place and "x" in updated)
@@ -72,7 +72,7 @@ def fusion(candidate: Candidate, formula: Formula, reach: Reach, delivery: Deliv
         replaces=[*formula.ops, *candidate.writes, *(op for source in sources.values() for op in source.skipped)],
         deduced=[*formula.also_read, *(t for one in vectors for t in one.also_read), *(norm.also_read if norm else ())],
         writes=candidate.writes,
-        detail=_detail(formula, norm, "in place" if into else "copied back" if in_place else "inline" * inlined),
+        detail=_detail(formula, norm, "inline" if inlined else "in place" if into else "copied back" * in_place),
         **(threshold(formula) if norm else {}),
     )
 
