@@ -1,4 +1,6 @@
-"""Padded grouped convolutions, as sequence models write them."""
+"""Padded grouped convolutions, as sequence models write them, and flash-linear-attention's if that is installed."""
+
+import importlib.util
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +34,13 @@ class IntoOutput(nn.Module):
         return out.copy_(F.conv1d(padded, weight.flip(1).unsqueeze(1), bias, groups=x.shape[2]).permute(0, 2, 1))
 
 
+def _fla(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Mamba's convolution with channels last, which is the only form that flash-linear-attention has."""
+    from fla.modules.causal_conv1d import causal_conv1d
+
+    return causal_conv1d(x, weight.squeeze(1), bias, activation="silu")[0]
+
+
 def conv1d(
     batch: int,
     length: int,
@@ -51,7 +60,8 @@ def conv1d(
         channels,
     )
     args = tuple(torch.randn(shape, dtype=dtype, requires_grad=train) for shape in shapes)
-    return Workload(Convolution(channels_last, silu), args, args[0].nbytes * (5 if train else 2), 0)
+    peers = {"fla": _fla} if channels_last and silu and group == 1 and importlib.util.find_spec("fla") else {}
+    return Workload(Convolution(channels_last, silu), args, args[0].nbytes * (5 if train else 2), 0, peers)
 
 
 def into_output(batch: int, length: int, channels: int, taps: int) -> Workload:
