@@ -1,7 +1,7 @@
 """Times fusepass against inductor from tiny shapes to large, and writes bench/sweep.json and the docs' tables.
 
-Other processes compile and check the cases. This one loads them from torch's caches, and times them once those have
-ended. Its exit status is 1 if a case could not be timed, or is slower than inductor.
+Workers compile and check the cases side by side. Then each times its own while the others wait. The exit status is 1 if
+a case could not be timed, or is slower than inductor.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,29 +77,38 @@ def _check(label: str, results: list[torch.Tensor], expected: list[torch.Tensor]
             raise WrongResult(f"{label} is {error} away from eager")
 
 
-def fill_caches(name: str, contenders: set[str]) -> None:
-    """A worker's job: compiles and checks a case."""
+@contextmanager
+def _attempt(name: str) -> Iterator[None]:
+    """Prints a case's error, so that the other cases go on."""
     try:
-        load(name, contenders, checks=True)
-    finally:
-        torch.compiler.reset()
+        yield
         torch.cuda.empty_cache()
+    except Exception as error:
+        print(f"{name} failed: {error!r}", flush=True)
 
 
-def compile_all(jobs: dict[str, set[str]]) -> dict[str, Loaded]:
-    """Has workers compile each case for its contenders, and loads those that succeed."""
-    os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
-    workers = max(1, min((os.cpu_count() or 1) - 2, torch.cuda.mem_get_info()[0] // _WORKER_BYTES, len(jobs)))
-    loaded = {}
-    with ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("spawn")) as pool:
-        futures = {pool.submit(fill_caches, name, jobs[name]): name for name in _mixed(list(jobs))}
-        for done, future in enumerate(as_completed(futures), 1):
-            name = futures[future]
-            if not (error := future.exception()):
-                loaded[name] = load(name, jobs[name])
-                torch.cuda.empty_cache()
-            print(f"[{done}/{len(jobs)}] {f'{name} failed: {error!r}' if error else f'compiled {name}'}", flush=True)
-    return loaded
+def work(jobs: Any, compiled: Any, turn: Any) -> dict[str, Any]:
+    """A worker's rows. It compiles from the queue `jobs`, waits at the barrier `compiled`, and times in its `turn`."""
+    loaded, rows = {}, {}
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_side_stream())
+            for name, contenders in iter(jobs.get, None):
+                with _attempt(name):
+                    loaded[name] = load(name, contenders, checks=True)
+                    print(f"compiled {name}", flush=True)
+        finally:
+            compiled.wait()
+        stack.enter_context(turn)
+        for name, case in loaded.items():
+            with _attempt(name):
+                rows[name] = measure(name, case)
+    return rows
+
+
+def _side_stream() -> Any:
+    """A graph cannot be captured on the default stream, and a backward runs on its forward's."""
+    return torch.cuda.stream(torch.cuda.Stream())
 
 
 def _mixed(names: list[str]) -> Iterator[str]:
@@ -115,7 +125,6 @@ def measure(name: str, case: Loaded) -> dict[str, Any]:
     with matmul_precision(Shape.named(name).precision):
         times = {"calls": in_turns(case.calls)}
         times["graph"] = in_turns({contender: captured(call) for contender, call in case.calls.items()})
-    torch.cuda.empty_cache()
     return {
         "held_out": name in HELD_OUT,
         "fused": bool(case.report.fused),
@@ -125,13 +134,19 @@ def measure(name: str, case: Loaded) -> dict[str, Any]:
 
 def run(jobs: dict[str, set[str]], kept: dict[str, Any]) -> dict[str, Any]:
     """The new rows of the cases that compile. They have inductor's `kept` times unless it is a contender."""
-    loaded, rows = compile_all(jobs), {}
-    for name in filter(loaded.__contains__, jobs):
-        row = measure(name, loaded[name])
-        for mode in sweep_table.MODES if "inductor" not in jobs[name] else ():
-            row[mode]["inductor"] = kept[name][mode]["inductor"]
-        rows[name] = row
-        print(sweep_table.describe(name, row), flush=True)
+    os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
+    workers = max(1, min((os.cpu_count() or 1) - 1, torch.cuda.mem_get_info()[0] // _WORKER_BYTES, len(jobs)))
+    context, rows = multiprocessing.get_context("spawn"), {}
+    with context.Manager() as manager, ProcessPoolExecutor(workers, mp_context=context) as pool:
+        shared = queue, _, _ = manager.Queue(), manager.Barrier(workers), manager.Lock()
+        for job in [(name, jobs[name]) for name in _mixed(list(jobs))] + [None] * workers:
+            queue.put(job)
+        for future in as_completed([pool.submit(work, *shared) for _ in range(workers)]):
+            for name, row in future.result().items():
+                for mode in sweep_table.MODES if "inductor" not in jobs[name] else ():
+                    row[mode]["inductor"] = kept[name][mode]["inductor"]
+                rows[name] = row
+                print(sweep_table.describe(name, row), flush=True)
     return rows
 
 
@@ -141,8 +156,9 @@ def measure_afresh(name: str, contenders: set[str]) -> dict[str, Any]:
     Kept times are from another state of the host, and inductor tunes by timing, which busy workers disturb.
     """
     torch.compiler.reset()
-    with fresh_cache():
+    with fresh_cache(), _side_stream():
         row = measure(name, load(name, contenders))
+    torch.cuda.empty_cache()
     print("again:", sweep_table.describe(name, row), flush=True)
     return row
 
@@ -164,13 +180,17 @@ def main() -> int:
     kept = {} if args.inductor and names == FITTED + HELD_OUT else earlier_rows(parser, args.out, setup, "cases")
     ours = {"fusepass", "forced"} if args.forced else {"fusepass"}
     jobs = {name: ours if name in kept and not args.inductor else ours | {"inductor"} for name in names}
-    with torch.cuda.stream(torch.cuda.Stream()):  # a graph cannot be captured on the default one
-        timed = run(jobs, kept)
-        doubtful = [name for name, row in timed.items() if sweep_table.fails(row)]
-        timed |= {name: measure_afresh(name, ours | {"inductor"}) | {"second_look": True} for name in doubtful}
-    rows = kept | timed
-    results = {**setup, "cases": {name: rows[name] for name in FITTED + HELD_OUT if name in rows}}
-    table.publish(args.out, sweep_table.as_json(results))
+    timed = run(jobs, kept)
+
+    def publish() -> None:
+        rows = kept | timed
+        cases = {name: rows[name] for name in FITTED + HELD_OUT if name in rows}
+        table.publish(args.out, sweep_table.as_json({**setup, "cases": cases}))
+
+    publish()
+    for name in [name for name, row in timed.items() if sweep_table.fails(row)]:
+        timed[name] = measure_afresh(name, ours | {"inductor"}) | {"second_look": True}
+        publish()
     failures = [f"not timed: {name}" for name in names if name not in timed]
     failures += [f"slower: {sweep_table.describe(n, row)}" for n, row in timed.items() if sweep_table.fails(row)]
     print("\n".join(failures) or "No case is slower than inductor.", file=sys.stderr if failures else sys.stdout)

@@ -217,12 +217,12 @@ _FITTED = {
         "norm-train": "64x256 8192x3072",
         "gathered-train": "64x256 2048x1024 16384x3072",
         "gathered-train-block": "1024x1024",
-        "modulate": "64x256 8192x3072",
+        "modulate": "64x256 8192x3072 49152x3072",
         "gate": "64x256 2048x1024",
         "norm": "64x256 16384x3072",
-        "gathered": "64x256 2048x1024 16384x3072",
+        "gathered": "64x256 2048x1024 16384x3072 24576x3072",
         "gathered-block": "64x256 8192x3072",
-        "indexed-block": "64x256 4096x1024",
+        "indexed-block": "64x256 4096x1024 32768x1152",
         "indexed-train": "64x256 2048x1024",
         "joined-block": "64x256",
         "joined-train": "64x256 2048x1024",
@@ -247,17 +247,22 @@ def _name(pattern: str, words: list[str], sizes: str) -> str:
     return f"{pattern}/{'-'.join([*filter(None, words), sizes])}"
 
 
-def _drawn(draw: random.Random) -> Iterator[str]:
-    """The name of a random case for each pattern."""
+class _Draw(random.Random):
+    """Draws the names of cases."""
 
-    def size(least: int, most: int, step: int = 1) -> int:
-        return round(math.exp(draw.uniform(math.log(least), math.log(most))) / step) * step
+    def size(self, least: int, most: int, step: int = 1) -> int:
+        return round(math.exp(self.uniform(math.log(least), math.log(most))) / step) * step
 
-    def name(pattern: str, forms: str, *sizes: int, dtypes: tuple[str, ...] = ("", "", "", "fp32", "tf32")) -> str:
-        words = [draw.choice(forms.split("|")), draw.choice(["", "train"]), draw.choice(dtypes)]
+    def name(
+        self, pattern: str, forms: str, *sizes: int, dtypes: tuple[str, ...] = ("", "", "", "fp32", "tf32")
+    ) -> str:
+        words = [self.choice(forms.split("|")), self.choice(["", "train"]), self.choice(dtypes)]
         return _name(pattern, words, "x".join(map(str, sizes)))
 
-    pick, no_tf32 = draw.choice, ("", "", "fp32")
+
+def _drawn(draw: _Draw) -> Iterator[str]:
+    """The name of a random case for each pattern but mlp."""
+    size, name, pick, no_tf32 = draw.size, draw.name, draw.choice, ("", "", "fp32")
     yield name("trimul", "||block", pick([1, 1, 2]), size(12, 320), pick([64, 128, 128, 192, 256, 320]))
     heads = size(1, 16), pick([4, 8, 12]), size(24, 1536), pick([32, 48, 64, 64, 96, 128, 192])
     forms = "plain|causal|masked|textbook-masked|triangle|plain-block|causal-block|decode-masked"
@@ -268,9 +273,14 @@ def _drawn(draw: random.Random) -> Iterator[str]:
     yield name("var_mean", "rows|columns|rows-block", size(24576, 98304), size(1536, 6144, 8), dtypes=no_tf32)
 
 
+def _drawn_mlp(draw: _Draw) -> str:
+    width = draw.choice([64, 96, 128, 128, 192, 256])
+    return draw.name("mlp", "|gelu", draw.size(4096, 262144), width, width * draw.choice([2, 4]))
+
+
 def _held_out(seed: int) -> list[str]:
-    draw = random.Random(seed)
-    return [name for _ in range(6) for name in _drawn(draw)]
+    draw = _Draw(seed)
+    return [name for _ in range(6) for name in _drawn(draw)] + [_drawn_mlp(draw) for _ in range(6)]
 
 
 FITTED = [

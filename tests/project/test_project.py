@@ -1,7 +1,6 @@
 """The demo, the benchmarks and the package's shape."""
 
 import ast
-import contextlib
 import pickle
 import re
 import sys
@@ -43,7 +42,7 @@ def test_every_benchmark_case_can_go_to_a_worker_process():
 
 
 def test_every_shape_of_the_sweep_can_be_built():
-    assert len(FITTED) >= 120 and len(HELD_OUT) == 30
+    assert len(FITTED) >= 120 and len(HELD_OUT) == 36
     with torch.device("meta"):
         assert all(Shape.named(name).build().args for name in FITTED + HELD_OUT)
 
@@ -63,12 +62,9 @@ def test_the_sweep_fails_for_a_case_that_is_slower_or_missing(us, status, words,
 
     name = "conv1d/1x16x64x4x1"
     monkeypatch.setattr(sys, "argv", ["sweep.py", name, "--out", str(tmp_path / "sweep.json")])
-    monkeypatch.setattr(torch.cuda, "Stream", lambda: None)
-    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(sweep, "provenance", lambda *args: {})
     monkeypatch.setattr(sweep, "earlier_rows", lambda *args: {name: row(100)})  # must not stand in for a missing one
-    monkeypatch.setattr(sweep, "compile_all", lambda jobs: jobs if us else {})
-    monkeypatch.setattr(sweep, "measure", lambda *args: row(us))
+    monkeypatch.setattr(sweep, "run", lambda *args: {name: row(us)} if us else {})
     monkeypatch.setattr(sweep, "measure_afresh", lambda *args: row(us))
     assert sweep.main() == status and words in "".join(capsys.readouterr())
     sys.argv.insert(1, "conv2d/")
