@@ -88,62 +88,33 @@ def _own_queries(pipe, state, G: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def _weights(s, sums, repeated, scales, C: gl.constexpr):
-    """A block's weights as an operand, the factor of the total so far, and the sums with new maxima and row sums.
+def _add_block(sums, q, pipe, of_k, of_v, repeated, scales, G: gl.constexpr, C: gl.constexpr):
+    """Adds a block to the `Softmax` of 64 queries, without its first `repeated` keys.
 
-    Its first `repeated` keys are left out.
+    A consumer's turn at the tensor cores is one block's values and the next one's scores. The long fp32 sum is kept out
+    of them, since it would drift towards zero.
     """
+    total, old_max, row_sum = sums
+    pipeline.wait(pipe, of_k)
+    scores = pipes.start_product(q, pipe, of_k, True)
+    pipeline.pingpong_arrive(G, C)
+    s = warpgroup_mma_wait(0, deps=[scores])
+    pipeline.release(pipe, of_k.stage)
     if C.ragged:
         if repeated > 0:
             last = gl.full((64,), repeated - 1, gl.int32, rows_layout(C.block))
             s = gl.where(mma.columns_up_to(last, C.block), NO_SCORE, s)
-    row_max = gl.maximum(sums.row_max, gl.max(s, 1))
+    row_max = gl.maximum(old_max, gl.max(s, 1))
     weights = shifted_exp(s, row_max[:, None], scales, C)
-    rescale = gl.exp2((sums.row_max - row_max) * scales.exponent)
-    row_sum = gl.fma(sums.row_sum, mma.beside(rescale, sums.row_sum), mma.eight_sums(weights))
-    return pipes.left_halves(weights, C), rescale, Softmax(sums.total, row_max, row_sum)
-
-
-@gluon.jit
-def _with_block(sums, rescale, product):
-    """Adds a block's product with V. A long fp32 sum is kept out of the tensor cores, where it would drift to zero."""
-    return Softmax(gl.fma(sums.total, mma.beside(rescale, sums.total), product), sums.row_max, sums.row_sum)
-
-
-@gluon.jit
-def _key_loop(q, pipe, of_k, shape, scales, G: gl.constexpr, C: gl.constexpr):
-    """The `Softmax` of 64 queries, and the pipe's next state. `of_k` is its state at the first block of K.
-
-    An iteration starts the product with a block's values, and the next block's scores.
-    """
-    sums = Softmax(zeros(C.dim), gl.full((64,), NO_SCORE, gl.float32, rows_layout(C.block)), zeros(8))
-    pipeline.wait(pipe, of_k)
-    pipeline.pingpong_wait(G, C)
-    first_scores = pipes.start_product(q, pipe, of_k, True)
-    pipeline.pingpong_arrive(G, C)
-    s = warpgroup_mma_wait(0, deps=[first_scores])
-    pipeline.release(pipe, of_k.stage)
-    p, rescale, sums = _weights(s, sums, C.block - shape.loop_length, scales, C)
-    of_v = pipeline.advance(of_k, C.stages)
-    for key in range(C.block, shape.loop_length, C.block):
-        of_next = pipeline.advance(of_v, C.stages)
-        pipeline.wait(pipe, of_v)
-        pipeline.wait(pipe, of_next)
-        pipeline.pingpong_wait(G, C)
-        values = pipes.start_product(p, pipe, of_v, False)
-        warpgroup_mma_wait(2, deps=[p[1]])  # the scores need the registers of the first term's operand
-        scores = pipes.start_product(q, pipe, of_next, True)
-        pipeline.pingpong_arrive(G, C)
-        sums = _with_block(sums, rescale, warpgroup_mma_wait(3, deps=[values]))
-        s = warpgroup_mma_wait(0, deps=[scores])
-        pipeline.release(pipe, of_v.stage)
-        pipeline.release(pipe, of_next.stage)
-        p, rescale, sums = _weights(s, sums, key + C.block - shape.loop_length, scales, C)
-        of_v = pipeline.advance(of_next, C.stages)
+    rescale = gl.exp2((old_max - row_max) * scales.exponent)
+    row_sum = gl.fma(row_sum, mma.beside(rescale, row_sum), mma.eight_sums(weights))
+    p = pipes.left_halves(weights, C)
     pipeline.wait(pipe, of_v)
-    sums = _with_block(sums, rescale, warpgroup_mma_wait(0, deps=[pipes.start_product(p, pipe, of_v, False)]))
+    pipeline.pingpong_wait(G, C)
+    added = warpgroup_mma_wait(0, deps=[pipes.start_product(p, pipe, of_v, False)])
+    total = gl.fma(total, mma.beside(rescale, total), added)
     pipeline.release(pipe, of_v.stage)
-    return sums, pipeline.advance(of_v, C.stages)
+    return Softmax(total, row_max, row_sum)
 
 
 @gluon.jit
@@ -170,7 +141,14 @@ def _consume(targets, pipe, out_of_range, shape, scales, G: gl.constexpr, C: gl.
     pipeline.pingpong_start(G, C)
     for tile in range(own_tiles(shape, C)):
         q = _own_queries(pipe, state, G, C)
-        sums, state = _key_loop(q, pipe, pipeline.advance(state, C.stages), shape, scales, G, C)
+        state = pipeline.advance(state, C.stages)
+        sums = Softmax(zeros(C.dim), gl.full((64,), NO_SCORE, gl.float32, rows_layout(C.block)), zeros(8))
+        pipeline.pingpong_wait(G, C)
+        for block in range(gl.cdiv(shape.loop_length, C.block)):
+            of_v, repeated = pipeline.advance(state, C.stages), (block + 1) * C.block - shape.loop_length
+            sums = _add_block(sums, q, pipe, state, of_v, repeated, scales, G, C)
+            state = pipeline.advance(of_v, C.stages)
+        pipeline.pingpong_arrive(G, C)
         at, first = tile_at(tile, shape, False, C)
         _finish(sums, targets, out_of_range, at, first + 64 * G, shape.rows, C)
     pipeline.pingpong_finish(G, C)
@@ -189,4 +167,4 @@ def fusepass_attention_fwd_split_fp16_sm90(q, k, v, out, out_fp32, stats, out_of
         (_consume, (targets, pipe, out_of_range, shape, scales, 1, C)),
         (_split, (pipe, out_of_range, shape, C)),
         (_produce, (sources, pipe, shape, C)),
-    ], [4, 4, 1], [216, 56, 24])  # fmt: skip
+    ], [4, 4, 1], [208, 72, 24])  # fmt: skip
