@@ -61,7 +61,7 @@ SCENARIOS = [
 ]
 if GLUON:
     SCENARIOS += [
-        trimul("on Hopper", BF16, 19, 128, 128, False, ON_HOPPER),
+        trimul("on Hopper", BF16, 19, 128, 128, True, ON_HOPPER),
         trimul("that falls back on Hopper", FP32, 19, 128, 128, False, ON_HOPPER, "high", tiny=True, gate="first"),
     ]
 

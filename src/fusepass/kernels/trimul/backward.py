@@ -3,17 +3,21 @@
     first half     out_gate_bwd, wgrad (Wo), layer_norm_bwd (to dt), bmm_bwd (to da and db), wgrad_reduce
     second half    in_gate_bwd, wgrad (the other five layers), layer_norm_bwd (to dx), wgrad_reduce
 
+On Hopper one Gluon kernel may stand for a half's gate_bwd and layer_norm_bwd, and `unfold` then follows its wgrad.
+
 Gradients of layers' results are contiguous [pairs, width] matrices in the model's dtype. All sums are in a fixed order.
 """
 
 import torch
 
+from fusepass.kernels.constants import round_up
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 from fusepass.kernels.trimul import config
 from fusepass.kernels.trimul.bmm import bmm_bwd
 from fusepass.kernels.trimul.call import Call
 from fusepass.kernels.trimul.config import Width
 from fusepass.kernels.trimul.fallback import fusepass_trimul_fallback_in, fusepass_trimul_fallback_in_gate_bwd
+from fusepass.kernels.trimul.hopper import config as hopper
 from fusepass.kernels.trimul.in_proj import fusepass_trimul_in_gate_bwd
 from fusepass.kernels.trimul.layer_norm import Record
 from fusepass.kernels.trimul.layer_norm_bwd import NormConfig, fusepass_trimul_layer_norm_bwd
@@ -38,6 +42,8 @@ class _Backward(Call):
         self.totals: dict[str, Total] = {}  # where each parameter's partial sums lie
         if half.is_first:
             self._first_half()
+        elif "x" in self.kinds and hopper.takes_backward(self, "x"):
+            self._second_half_sm90()
         else:
             self._second_half()
         add_up(self.plan, {self._allocated(name): total for name, total in self.totals.items()})
@@ -45,7 +51,10 @@ class _Backward(Call):
 
     def _first_half(self) -> None:
         """From dy to da and db, or to t's gradient where t was given."""
-        dt = self._out_proj_bwd() if self.spec.has_back else self._dy_as_planes()
+        if "a" in self.kinds and hopper.takes_backward(self, "x", "dy"):
+            dt: Buffer | None = self._out_proj_bwd_sm90()
+        else:
+            dt = self._out_proj_bwd() if self.spec.has_back else self._dy_as_planes()
         if not (dt and self.spec.has_front):
             return
         da, db = self._result("a"), self._result("b")
@@ -95,6 +104,76 @@ class _Backward(Call):
         self._layer_norm_bwd("out_norm", (d_update,), t, record.moments, dt, first_gate)
         plan.free(d_update)
         return dt
+
+    def _out_proj_bwd_sm90(self) -> Buffer:
+        """As `_out_proj_bwd`, in one pass."""
+        from fusepass.kernels.trimul.hopper.out_proj_bwd import fusepass_trimul_out_bwd_sm90
+
+        plan, given, (keep, by_channel) = self.plan, self.given, self.keep()
+        tiles, pairs = self.tiles(hopper.WARPGROUP_TOKENS), self.batch * self.n**2
+        normed, d_update = self._workspace(("out", "out_norm"), pairs, self.hidden, self.dim)
+        d_logits, dt = self._allocated("logits"), self._new_dt()
+        inputs = (self.pairs("dy", self.dim), given["t"], self.out_eps, self.pairs("x", self.dim), self.eps, keep)
+        args = (*inputs, given["weights"], given["table"], normed, d_update, d_logits, dt)
+        sizes, grid = (tiles, self.n, self.pitch, self.area), (min(tiles, plan.processors),)
+        plan.launch(fusepass_trimul_out_bwd_sm90, grid, *args, *sizes, by_channel, self.config, maxnreg=248)
+        if normed and d_update:
+            products = LayerSums(plan, [Group((d_update,), normed, biases=True)], 1, pairs)
+            products.launch(pairs)
+            plan.free(normed, d_update)
+            self._unfold(("out",), "out_norm", products)
+        return dt
+
+    def _second_half_sm90(self) -> None:
+        """As `_second_half`, in one pass. It takes half of the tiles at a time, so that its workspace is no peak."""
+        from fusepass.kernels.trimul.hopper.in_proj_bwd import fusepass_trimul_in_bwd_sm90
+
+        plan, given, layers, products = self.plan, self.given, (*SIDES, "gate"), None
+        tiles = self.tiles(hopper.WARPGROUP_TOKENS)
+        step = round_up(tiles // 2, 2 * plan.processors)  # every warpgroup then has as many
+        room = min(step, tiles) * hopper.WARPGROUP_TOKENS
+        normed, d_sides = self._workspace((*layers, "norm"), room, self.dim, 2 * self.config.side_rows)
+        if normed and d_sides:
+            products = LayerSums(plan, [Group((own,), normed, True) for own in (d_sides, given["logits"])], 1, room)
+        d_logits, x, added = (self.pairs(name, self.dim) for name in ("logits", "x", "dy"))
+        inputs = (given["a"], given["b"], d_logits, x, self.eps, added, given["weights"], given["table"])
+        args = (*inputs, normed, d_sides, self._allocated("x"), self.batch, self.n, self.pitch, self.area)
+        for first in range(0, tiles, step):
+            end, skipped = min(first + step, tiles), self._pairs_before(first)
+            grid = (min(end - first, plan.processors),)
+            plan.launch(fusepass_trimul_in_bwd_sm90, grid, *args, first, end, skipped, self.config, maxnreg=248)
+            if products:
+                products.launch(self._pairs_before(end) - skipped, (0, skipped))
+        if products:
+            self._unfold(layers, "norm", products)
+
+    def _pairs_before(self, tile: int) -> int:
+        """How many tokens before a warpgroup's tile are no padding."""
+        item, place = divmod(tile * hopper.WARPGROUP_TOKENS, self.area)
+        row, column = divmod(place, self.pitch)
+        return item * self.n**2 + min(row * self.n + min(column, self.n), self.n**2)
+
+    def _workspace(self, owners: tuple[str, ...], tokens: int, *widths: int) -> list[Buffer | None]:
+        """A matrix of each width if a parameter of these layers or norms needs its gradient, and otherwise None."""
+        wanted = any(name.rpartition("_")[0] in owners for name in self.kinds)
+        return [self.plan.empty([tokens, width], self.spec.working) if wanted else None for width in widths]
+
+    def _unfold(self, layers: tuple[str, ...], norm: str, products: LayerSums) -> None:
+        """Launches the gradients of these layers' and their norm's parameters, from sums that lack its γ and β."""
+        from fusepass.kernels.trimul.hopper.unfold import fusepass_trimul_unfold_sm90
+
+        width = self.dim if norm == "norm" else self.hidden
+        shares = tuple(products.total(0, (width,), group).shares for group in range(2 if norm == "norm" else 1))
+        (count, _, pitch), rows = shares[0].shape, sum(own.shape[1] for own in shares)
+        wanted = [name for name in (f"{norm}_weight", f"{norm}_bias") if name in self.kinds]
+        sums = self.plan.empty([rows, 2, width], torch.float32) if wanted else None
+        if sums:
+            self.totals |= {name: tile_sums(sums, name.endswith("bias"), width) for name in wanted}
+        names = [f"{layer}_{kind}" for layer in layers for kind in ("weight", "bias")]
+        results = tuple(self._result(name) or shares[0] for name in names)  # Triton 3.6 takes no None in a tuple
+        args = (shares, count, self.given["plain"], self.given["table"], results, sums)
+        constants = (tuple(name in self.kinds for name in names), pitch, self.config)
+        self.plan.launch(fusepass_trimul_unfold_sm90, (rows,), *args, *constants)
 
     def _dy_as_planes(self) -> Buffer:
         """Where t is the result, its gradient is dy: padded, and split into bf16 parts."""

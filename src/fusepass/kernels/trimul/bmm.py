@@ -13,8 +13,10 @@ import triton.language as tl
 
 from fusepass.kernels.parts import add_product, load_parts
 from fusepass.kernels.runtime.launch_plan import Buffer
+from fusepass.kernels.runtime.launcher import Descriptor
 from fusepass.kernels.trimul import config
 from fusepass.kernels.trimul.call import Call
+from fusepass.kernels.trimul.hopper import config as hopper
 from fusepass.kernels.trimul.mma import HIGH, LOW, LOW_SCALE, PRODUCT_TOP, TOP
 from fusepass.kernels.trimul.range_checks import REDO
 
@@ -76,9 +78,27 @@ def bmm_fwd(call: Call, a: Buffer, b: Buffer, t: Buffer, channels: range, cublas
     if parts == 1 and cublas:
         call.plan.call(multiply if len(channels) == hidden else multiply_some, a, b, t)
         return
-    tile, count = config.bmm_fwd_tile(call.config, call.plan.capability), call.batch * len(channels)
-    args = (a, b, t, count, pitch, channels.start, len(channels), hidden, alpha, incoming, parts, *tile.shape)
+    count = call.batch * len(channels)
+    sizes = (count, pitch, channels.start, len(channels), hidden, alpha)
+    if hopper.is_large(call):
+        _bmm_fwd_sm90(call, a, b, t, *sizes)
+        return
+    tile = config.bmm_fwd_tile(call.config, call.plan.capability)
+    args = (a, b, t, *sizes, incoming, parts, *tile.shape)
     call.plan.launch(fusepass_trimul_bmm_fwd, (count * tile.in_plane(pitch),), *args, **tile.options)
+
+
+def _bmm_fwd_sm90(call: Call, a: Buffer, b: Buffer, t: Buffer, count: int, *sizes: float) -> None:
+    """Launches the Gluon kernel. It is imported here, since an untested Triton may be unable to import it."""
+    from fusepass.kernels.trimul.hopper.bmm import fusepass_trimul_bmm_fwd_sm90
+
+    product = hopper.Product(call.spec.incoming, call.config.parts)
+    operand = (product.depth, product.edge) if product.incoming else (product.edge, product.depth)
+    blocks = zip((a, b, t), (operand, operand, (product.edge, product.piece)), strict=True)
+    descriptors = [Descriptor(planes, planes.shape, planes.strides, (1, *block)) for planes, block in blocks]
+    tiles = count * triton.cdiv(call.pitch, product.edge) ** 2
+    grid, args = (min(tiles, 2 // product.parts * call.plan.processors),), (*descriptors, tiles, count, *sizes, product)
+    call.plan.launch(fusepass_trimul_bmm_fwd_sm90, grid, *args, num_warps=4 * product.parts, launch_pdl=True)
 
 
 @triton.jit(do_not_specialize=["count"])

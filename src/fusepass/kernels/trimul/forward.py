@@ -145,7 +145,7 @@ class _Forward(Call):
         if not band and (groups := hopper.groups(self, self.x)):
             from fusepass.kernels.trimul.hopper.out_proj import fusepass_trimul_out_fwd_sm90
 
-            tiles, options = self.tiles(hopper.OUT_TOKENS), {"maxnreg": 248, "launch_pdl": True}
+            tiles, options = self.tiles(hopper.WARPGROUP_TOKENS), {"maxnreg": 248, "launch_pdl": True}
             grid, constants = (min(tiles, 2 // groups * self.plan.processors),), (groups, by_channel, self.config)
             self.plan.launch(fusepass_trimul_out_fwd_sm90, grid, *args, tiles, *sizes, *constants, **options)
             return

@@ -1,5 +1,8 @@
-"""The forward's two projections in Gluon, for large inputs of the usual widths. `config` says which calls they take.
+"""Gluon kernels for large inputs of the usual widths. `config` says which calls they take.
 
-Their programs are persistent, one or two a multiprocessor. Both start while the kernel before them ends, and so wait
-for it before they touch what it writes.
+    kernels      `in_proj`, `bmm` and `out_proj`; `out_proj_bwd`, `in_proj_bwd` and `unfold`
+    their parts  `layouts`, `layer_norm`, `staging` (copies of tiles) and `resident` (weights in shared memory)
+
+Their programs are persistent, one or two a multiprocessor. The forward's start while the kernel before them ends, and
+so wait for it before they touch what it writes.
 """

@@ -6,7 +6,8 @@ from fusepass.kernels.constants import Constant
 from fusepass.kernels.trimul.call import Call
 from fusepass.kernels.trimul.tiles import Pairs
 
-IN_TOKENS, OUT_TOKENS = 128, 64  # in a tile of each kernel
+IN_TOKENS = 128  # in a tile of `fusepass_trimul_in_fwd_sm90`
+WARPGROUP_TOKENS = 64  # in a tile of the kernels whose weights are `resident`
 FEWEST_PAIRS = 256 * 256  # at a quarter of this, the portable kernels are as fast
 
 
@@ -28,6 +29,23 @@ _ROLES = {
 }
 
 
+@dataclass(eq=False, repr=False)
+class Product(Constant):
+    """The settings of `fusepass_trimul_bmm_fwd_sm90`."""
+
+    incoming: bool
+    parts: int
+    edge: int = 128  # of a tile of t
+    depth: int = 64
+    stages: int = 3  # two programs of one part fit a multiprocessor, or one of two
+    piece: int = 64  # columns of t that pass through shared memory at once
+
+
+def is_large(call: Call) -> bool:
+    """Whether Gluon kernels run here, and the call has enough pairs for them."""
+    return call.plan.hopper and call.batch * call.area >= FEWEST_PAIRS
+
+
 def _takes(call: Call, x: Pairs) -> bool:
     """Whether the Gluon kernels take this x, which they read 16 bytes at a time.
 
@@ -35,7 +53,7 @@ def _takes(call: Call, x: Pairs) -> bool:
     """
     even = not any(stride % 16 for stride in (x.batch_stride, x.row_stride, x.column_stride))
     aligned = call.plan.is_aligned(x.data) and x.channel_stride == 1 and even
-    return call.plan.hopper and aligned and call.batch * call.area >= FEWEST_PAIRS
+    return aligned and is_large(call)
 
 
 def roles(call: Call, x: Pairs | None) -> Roles | None:
@@ -52,3 +70,10 @@ def groups(call: Call, x: Pairs | None) -> int:
         return 0
     two_fit = call.dim == 128 and (config.gate_from != "recomputed" or x.data.meta.element_size() == 2)
     return 1 if two_fit else 2
+
+
+def takes_backward(call: Call, *copied: str) -> bool:
+    """Whether a Gluon kernel takes this half of the backward, with its `copied` tensors. Its weights must fit an SM."""
+    config = call.config
+    fits = (call.dim, call.hidden) == (128, 128) and config.gate_from == "recomputed" and not config.scaled
+    return fits and all((pairs := call.pairs(name, call.dim)) and _takes(call, pairs) for name in copied)

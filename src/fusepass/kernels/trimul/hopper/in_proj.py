@@ -37,6 +37,7 @@ from fusepass.kernels.trimul.hopper.layouts import (
     spread,
     transposed_in_order,
 )
+from fusepass.kernels.trimul.hopper.staging import prefetch_lines
 from fusepass.kernels.trimul.in_proj import publish_unscale
 from fusepass.kernels.trimul.logits import encode_exponents
 from fusepass.kernels.trimul.mma import ROWS, scale_and_bias, split_side
@@ -108,12 +109,10 @@ def _copy_group(staged, slot, x, channels, tile, wanted):
 def _prefetch_group(x, index, group, tiles, n, pitch, CFG: gl.constexpr, ROLES: gl.constexpr):
     """Prefetches a group of tokens into L2. Each thread asks for the lines of a share of one token."""
     SHARES: gl.constexpr = 128 // ROLES.group
-    ASM: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
     thread = gl.arange(0, 128, FLAT)
     tile, wanted = _locate_group(index, group, thread // SHARES, tiles, n, pitch, ROLES)
     first = token_pointers(x, tile) + thread % SHARES * (CFG.dim.size // SHARES)
-    for at in gl.static_range(0, gl.constexpr(CFG.dim.size // SHARES), 8 * run_of(x.data.dtype)):
-        gl.inline_asm_elementwise(ASM, "=r,l,r", [first + at, wanted.to(gl.int32)], gl.int32, False, 1)
+    prefetch_lines(first, wanted, CFG.dim.size // SHARES)
 
 
 @gluon.jit

@@ -37,3 +37,12 @@ def normalized_about(centre, chunks, eps, valid, REFINE: gl.constexpr, W: gl.con
     for n in gl.static_range(len(chunks)):
         results += (deviations[n] * factor - error[None, :] * factor if REFINE else deviations[n] * factor,)
     return results, centre + error if REFINE else centre, squares
+
+
+@gluon.jit
+def through_norm(gradient, normed, factor):
+    """The gradient of a norm's input, from that of its `normed` result. `factor` is the `norm_factor`."""
+    SHARE: gl.constexpr = 1.0 / normed.shape[0]
+    normed = normed.to(gl.float32)
+    mean, along = gl.sum(gradient, 0) * SHARE, gl.sum(gradient * normed, 0) * SHARE
+    return (gradient - mean[None, :] - normed * along[None, :]) * factor

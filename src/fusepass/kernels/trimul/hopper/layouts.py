@@ -54,6 +54,14 @@ def in_order(tile, RUN: gl.constexpr):
 
 
 @gluon.jit
+def in_spread_order(tile, RUN: gl.constexpr):
+    """The inverse of `in_order`."""
+    HEIGHT: gl.constexpr = tile.shape[0]
+    WIDTH: gl.constexpr = tile.shape[1]
+    return tile.reshape(HEIGHT, WIDTH // (4 * RUN), 4, RUN // 2, 2).permute(0, 1, 3, 2, 4).reshape(HEIGHT, WIDTH)
+
+
+@gluon.jit
 def transposed_in_order(product, RUN: gl.constexpr):
     return gl.convert_layout(in_order(product, RUN).permute(1, 0), in_runs(product.shape[1], RUN), assert_trivial=True)
 
@@ -69,6 +77,18 @@ def as_weights(words, like):
     """The result of `load_words` in the dtype of `like`. Each thread has its part of a left operand."""
     twice = gl.join(words, words).reshape(2 * words.shape[0])
     return unpacked(gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], like.dtype, True, 2))
+
+
+@gluon.jit
+def to_bf16(values):
+    """Rounds in pairs. Where the result has two uses, the compiler would round each alone, at an eighth of the rate."""
+    return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [values], gl.bfloat16, True, 2)
+
+
+@gluon.jit
+def anew(area):
+    """Keeps what is worked out from the `area` inside the loop. Moved out of it, the many addresses would spill."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [area // 256], gl.int32, False, 1) * 256
 
 
 @gluon.jit

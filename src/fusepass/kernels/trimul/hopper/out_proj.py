@@ -11,38 +11,38 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
     warpgroup_mma_wait,
 )
 from triton.language.extra.cuda import gdc_wait
 
-from fusepass.kernels.hopper.layouts import left_layout, sums_layout
-from fusepass.kernels.runtime.triton_compat import async_load, barrier
+from fusepass.kernels.hopper.layouts import sums_layout
+from fusepass.kernels.runtime.triton_compat import barrier
 from fusepass.kernels.sigmoid import NEGATIVE_LOG2E, sigmoid_of_exponent
-from fusepass.kernels.trimul.hopper import config
 from fusepass.kernels.trimul.hopper.layer_norm import normalized
 from fusepass.kernels.trimul.hopper.layouts import (
     FLAT,
     SWIZZLED,
-    as_weights,
     column,
     in_runs,
     in_shared,
     indices,
-    load_words,
     run_of,
-    spread,
     transposed_in_order,
 )
+from fusepass.kernels.trimul.hopper.resident import (
+    as_operand,
+    keep_weights,
+    new_layer,
+    new_ready,
+    share_weights,
+    start_product,
+)
+from fusepass.kernels.trimul.hopper.staging import TOKENS, copy_planes, copy_tokens, new_tokens
 from fusepass.kernels.trimul.logits import gates_of
 from fusepass.kernels.trimul.mma import ROWS, output_weights, scale_and_bias
 from fusepass.kernels.trimul.out_proj import load_keep
 from fusepass.kernels.trimul.range_checks import check_product, check_update, load_limits, token_scales
-from fusepass.kernels.trimul.tiles import load_channels, locate_some, store_channels, token_pointers
-
-TOKENS = gl.constexpr(config.OUT_TOKENS)
+from fusepass.kernels.trimul.tiles import load_channels, locate_some, store_channels
 
 
 class _Stage(NamedTuple):
@@ -59,27 +59,11 @@ class _Layers(NamedTuple):
     gate: Any  # () unless the gate is recomputed
 
 
-@gluon.constexpr_function
-def _lines(run: int) -> Any:
-    return gl.BlockedLayout([1, run], [4, 8], [4, 1], [1, 0])
-
-
-@gluon.jit
-def _keep_weights(layer, weights, GROUP: gl.constexpr, GROUPS: gl.constexpr, RUN: gl.constexpr):
-    """Puts one warpgroup's share of a `layer` in shared memory, with the rows in `spread` order."""
-    WIDTH: gl.constexpr = layer.shape[2]
-    for block in gl.static_range(GROUP, gl.constexpr(layer.shape[0]), GROUPS):
-        rows = as_weights(load_words(weights + block * ROWS * WIDTH, WIDTH), layer)
-        rows = rows.reshape(ROWS // (4 * RUN), 4, RUN // 2, 2, WIDTH).permute(0, 2, 1, 3, 4)
-        layer.index(block).store(rows.reshape(ROWS, WIDTH))
-
-
 @gluon.jit
 def _new_stage(t, x, CFG: gl.constexpr):
     values, gate = gl.allocate_shared_memory(t.dtype.element_ty, [CFG.hidden.size, TOKENS], SWIZZLED), ()
     if CFG.gate_from == "recomputed":
-        X: gl.constexpr = x.data.dtype.element_ty
-        gate = gl.allocate_shared_memory(X, [TOKENS, CFG.dim.size], gl.NVMMASharedLayout(128, X.primitive_bitwidth))
+        gate = new_tokens(x, CFG.dim.size)
     elif CFG.gate_from == "planes":
         HEIGHT: gl.constexpr = ROWS if CFG.gate == "last" else CFG.hidden.size
         gate = gl.allocate_shared_memory(t.dtype.element_ty, [HEIGHT, TOKENS], SWIZZLED)
@@ -87,26 +71,13 @@ def _new_stage(t, x, CFG: gl.constexpr):
 
 
 @gluon.jit
-def _copy_planes(target, planes, index, first, area, WIDTH: gl.constexpr, RUN: gl.constexpr):
-    """Starts the copy of a tile's channels from `first` on. With a `RUN` of over 2 they are in `spread` order."""
-    rows, columns = indices(target.shape[0], TOKENS, _lines(8))
-    tiles = area // TOKENS
-    start = planes + ((index // tiles).to(gl.int64) * WIDTH + first) * area + index % tiles * TOKENS
-    rows = spread(rows, RUN) if RUN > 2 else rows
-    async_load(target, start + (rows.to(gl.int64) * area)[:, None] + columns[None, :])
-
-
-@gluon.jit
 def _copy_tile(staged, t, x, logits, index, n, pitch, area, CFG: gl.constexpr):
     """Starts the copy of a tile into a `_Stage`, but for a last gate's logits."""
-    _copy_planes(staged.t, t, index, 0, area, CFG.hidden.size, 2)
+    copy_planes(staged.t, t, index, 0, area, CFG.hidden.size, 2)
     if CFG.gate == "first":
-        _copy_planes(staged.gate, logits, index, 0, area, CFG.hidden.size, 2)
+        copy_planes(staged.gate, logits, index, 0, area, CFG.hidden.size, 2)
     elif CFG.gate_from == "recomputed":
-        tokens, channels = indices(TOKENS, CFG.dim.size, _lines(run_of(x.data.dtype)))
-        tile = locate_some(index, n, pitch, None, tokens, TOKENS)
-        pointers = token_pointers(x, tile)[:, None] + channels[None, :]
-        async_load(staged.gate, pointers, tile.valid[:, None])
+        copy_tokens(staged.gate, x, index, n, pitch)
 
 
 @gluon.jit
@@ -132,17 +103,6 @@ def _normalized(values, eps, REFINE: gl.constexpr, W: gl.constexpr, CFG: gl.cons
 
 
 @gluon.jit
-def _operand(tile, layer):
-    return gl.convert_layout(tile.to(layer.dtype).permute(1, 0), left_layout(ROWS), assert_trivial=True)
-
-
-@gluon.jit
-def _start_product(operand, layer, block):
-    total = gl.full((TOKENS, ROWS), 0.0, gl.float32, sums_layout(ROWS))
-    return warpgroup_mma(operand, layer.index(block).permute((1, 0)), total, use_acc=False, is_async=True)
-
-
-@gluon.jit
 def _take_logits(staged, logits, index, block, step, tiles, area, RUN: gl.constexpr, CFG: gl.constexpr):
     """Takes one block of a last gate's logits from shared memory. The copy of the next begins."""
     async_copy.wait_group(0)
@@ -152,7 +112,7 @@ def _take_logits(staged, logits, index, block, step, tiles, area, RUN: gl.conste
     is_last = block + 1 == CFG.dim.size // ROWS
     following = gl.where(is_last, index + step, index)
     if following < tiles:
-        _copy_planes(staged, logits, following, gl.where(is_last, 0, block + 1) * ROWS, area, CFG.dim.size, RUN)
+        copy_planes(staged, logits, following, gl.where(is_last, 0, block + 1) * ROWS, area, CFG.dim.size, RUN)
     async_copy.commit_group()
     return raw
 
@@ -173,11 +133,11 @@ def _finish_tiles(
     if first < tiles:
         _copy_tile(staged, t, x, logits, first, n, pitch, area, CFG)
         if BY_BLOCK:
-            _copy_planes(staged.gate, logits, first, 0, area, C, RUN)
+            copy_planes(staged.gate, logits, first, 0, area, C, RUN)
     async_copy.commit_group()
-    _keep_weights(layers.out, output_weights(weights, CFG), GROUP, GROUPS, RUN)
+    keep_weights(layers.out, output_weights(weights, CFG), GROUP, GROUPS, RUN, 2)
     if CFG.gate_from == "recomputed":
-        _keep_weights(layers.gate, weights + CFG.gate_row * C, GROUP, GROUPS, RUN)
+        keep_weights(layers.gate, weights + CFG.gate_row * C, GROUP, GROUPS, RUN, 2)
     hidden, channels = gl.arange(0, H, FLAT), gl.minimum(gl.arange(0, CFG.dim.block, FLAT), C - 1)
     of_output = _both_in_shared(scale_and_bias(table, CFG.output_row + channels, CFG), ROWS)
     if CFG.scaled:
@@ -187,10 +147,7 @@ def _finish_tiles(
         of_norm = _both_in_shared((gl.load(table + CFG.norm_at + hidden), gl.load(table + CFG.norm_at + H + hidden)), H)
     elif CFG.gate_from == "recomputed":
         of_gate = _both_in_shared(scale_and_bias(table, CFG.gate_row + channels, CFG), ROWS)
-    fence_async_shared()
-    barrier()
-    mbarrier.arrive(ready)
-    mbarrier.wait(ready, 0)
+    share_weights(ready)
 
     rows, tokens = indices(ROWS, TOKENS, in_runs(ROWS, RUN))
     BY_TOKEN: gl.constexpr = tokens.type.layout
@@ -211,9 +168,9 @@ def _finish_tiles(
         values, mean, squares = _normalized(values, eps, False, gl.constexpr(CFG.hidden), CFG)
         if CFG.gate == "first":
             values = _affine(values, of_norm, 0, None) * gates_of(exponents, CFG)
-        values = _operand(values, layers.out)
+        values = as_operand(values, layers.out, 2)
         if CFG.gate_from == "recomputed":
-            z = _operand(_normalized(z, x_eps, z.dtype == gl.float32, gl.constexpr(CFG.dim), CFG)[0], layers.gate)
+            z = as_operand(_normalized(z, x_eps, z.dtype == gl.float32, gl.constexpr(CFG.dim), CFG)[0], layers.gate, 2)
 
         tile = locate_some(index, n, pitch, None, tokens, TOKENS)
         if CFG.scaled:
@@ -224,8 +181,8 @@ def _finish_tiles(
         for block in range(C // ROWS):
             own = block * ROWS + rows
             if CFG.gate_from == "recomputed":
-                gate = _start_product(z, layers.gate, block)
-            update = _start_product(values, layers.out, block)
+                gate = start_product(z, layers.gate, block)
+            update = start_product(values, layers.out, block)
             if residual is not None:
                 added = load_channels(residual, tile, own, C)
             factor = 1.0 if keep is None else load_keep(keep, tile, own, KEEP_BY_CHANNEL, CFG)
@@ -253,12 +210,11 @@ def fusepass_trimul_out_fwd_sm90(
 ):  # fmt: skip
     """As `fusepass_trimul_out_fwd`, for a call that has a front."""
     C: gl.constexpr = CFG.dim.size
-    wo, wg = gl.allocate_shared_memory(t.dtype.element_ty, [C // ROWS, ROWS, CFG.hidden.size], SWIZZLED), ()
+    wo, wg = new_layer(weights, C, CFG.hidden.size), ()
     if CFG.gate_from == "recomputed":
-        wg = gl.allocate_shared_memory(t.dtype.element_ty, [C // ROWS, ROWS, C], SWIZZLED)
+        wg = new_layer(weights, C, C)
     layers = _Layers(wo, wg)
-    ready = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    mbarrier.init(ready, GROUPS)
+    ready = new_ready(GROUPS)
     if GROUPS == 1:
         _finish_tiles(
             t, eps, x, x_eps, logits, keep, residual, weights, table, out, layers, ready, tiles, n, pitch, area,
