@@ -215,6 +215,12 @@ def tile_sums(sums: Buffer, row: int, size: int) -> Total:
     return Total(sums, _Place(8, row * padded, 1, size, 0, rows * padded))
 
 
+def matrix_sums(shares: Buffer, start: int, shape: Sequence[int], row_stride: int) -> Total:
+    """The gradient of a matrix or a vector, which lies at `start` in each row of `shares`."""
+    rows, columns = (1, *shape)[-2:]
+    return Total(shares, _Place(256, start, rows, columns, row_stride, shares.shape[1]))
+
+
 def add_up(plan: LaunchPlan, totals: Mapping[Buffer, Total]) -> None:
     """Launches the reduction of these partial sums, each into its gradient."""
     if totals:

@@ -53,10 +53,22 @@ def _run(operands: list[Tensor], encoded: str, eps: float, saves: bool = False) 
         raise ValueError(f"mlp takes up to {MOST_TOKENS} tokens, not {tokens}: split the batch")
     if not tokens:
         return _fake(operands, encoded, eps, saves)
-    results = forward(operands, spec, eps, saves)
+    results = forward(operands, spec, eps, saves, _adds_x(operands, spec))
     return (
         [*results, operands[0].clone()] if spec.passes_x and not saves else results
     )  # only autograd may give an alias
+
+
+def _adds_x(operands: list[Tensor], spec: Spec) -> bool:
+    """Whether the residual is x. Inductor may pass two views of it."""
+    if "residual" not in spec.names:
+        return False
+    x, residual = operands[0], operands[spec.names.index("residual")]
+    return x is residual or _place(x) == _place(residual)
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _fake(operands: list[Tensor], encoded: str, eps: float, saves: bool = False) -> list[Tensor]:

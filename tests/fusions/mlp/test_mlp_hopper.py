@@ -8,13 +8,12 @@ from helpers.offline import barriers_under_other_memory, compiled, needs_of, rec
 from helpers.sass import overwritten_operands
 from helpers.support import BF16, DEVICE, FP16, FP32, GLUON
 
-from fusepass.kernels.mlp import config
 from fusepass.kernels.runtime import hopper
 from fusepass.kernels.runtime.machine_code import is_at_risk
 from fusepass.ops import _mlp, _projections
 from fusepass.tools.measure import relative_error
 
-MLP = {"fusepass_mlp_fwd_sm90", "fusepass_mlp_bwd_sm90"}
+needs_gluon = pytest.mark.skipif(not hopper.is_tested_release(), reason="the Gluon kernels are off with this Triton")
 on_hopper = pytest.mark.skipif(not GLUON, reason="needs an H100, and a Triton that the Gluon kernels were tested with")
 
 # C, H, the activation or None for projections, the norm, the operands' dtype, the products', and further operands.
@@ -22,9 +21,12 @@ FORMS = {
     "alphafold 3": (128, 512, "silu", "layer", BF16, BF16, SWIGLU),
     "autocast": (128, 512, "silu", "layer", FP32, BF16, f"{SWIGLU} {BIASES} value_bias keep"),
     "alphafold 2": (64, 200, "relu", "layer", FP16, FP16, f"norm_weight norm_bias {BIASES} residual"),
+    "swin": (128, 200, "gelu", "layer", FP16, FP16, f"norm_weight norm_bias {BIASES} scale residual"),
+    "narrow swiglu": (64, 256, "silu", "rms", FP16, FP16, "norm_weight value_weight keep"),
     "one chunk": (128, 40, "gelu", "none", BF16, BF16, "scale"),
     "gate": (128, 128, "sigmoid", "layer", BF16, BF16, GATE),
     "gate under autocast": (128, 128, "sigmoid", "layer", FP32, BF16, f"{GATE} {BIASES} keep"),
+    "gate with another residual": (128, 128, "sigmoid", "none", FP16, FP16, "value up_bias scale residual"),
     "narrow gate": (64, 64, "sigmoid", "rms", FP16, FP16, "norm_weight value"),
     "projections": (128, 128, None, "layer", BF16, BF16, SWIGLU),
     "projections under autocast": (64, 200, None, "layer", FP32, FP16, f"{SWIGLU} up_bias"),
@@ -33,16 +35,26 @@ FORMS = {
 
 def kernels_of(name):
     if "projections" in name:
-        return {"fusepass_projections_bwd_sm90"}
-    return {"fusepass_mlp_fwd_sm90"} if "gate" in name or name == "alphafold 2" else MLP
+        kernels = "projections_fwd projections_bwd"
+    elif "gate" in name:
+        kernels = "gate_fwd" if name == "narrow gate" else "gate_fwd gate_bwd"
+    else:
+        kernels = "mlp_fwd" if name == "alphafold 2" else "mlp_fwd mlp_bwd mlp_wgrad"
+    return {f"fusepass_{kernel}_sm90" for kernel in kernels.split()}
 
 
-def step_of(name, leading, device=DEVICE, layout=lambda x: x):
-    """A function that gives the results and all gradients. The residual is x, unless another is named."""
+def step_of(name, leading, device=DEVICE, layout=lambda x: x, learns=None):
+    """A function that gives the results, and all gradients or the one that `learns`.
+
+    The residual is x, unless another is named.
+    """
     dim, hidden, activation, norm, dtype, working, optional = FORMS[name]
     given = {key: tensor.to(device) for key, tensor in operands(leading, dim, hidden, dim, dtype, optional).items()}
     given["x"] = layout(given["x"])
-    inputs = [tensor.requires_grad_() for key, tensor in given.items() if key not in ("keep", "scale")]
+    if "value" in given:  # as attention gives it
+        given["value"] = given["value"].to(working)
+    learned = [learns] if learns else [key for key in given if key not in ("keep", "scale")]
+    inputs = [given[key].requires_grad_() for key in learned]
     form = {"eps": 1e-5, "working": working, "precision": None, "norm": norm}
 
     @torch.enable_grad()
@@ -69,6 +81,10 @@ def step_of(name, leading, device=DEVICE, layout=lambda x: x):
     return step
 
 
+def transposed(x):
+    return x.transpose(0, 1).contiguous().transpose(0, 1)
+
+
 def gluon_launches(step):
     with recording(90, gluon=True) as launches:
         step()
@@ -76,12 +92,12 @@ def gluon_launches(step):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not hopper.is_tested_release(), reason="the Gluon kernels are off with this Triton")
+@needs_gluon
 @pytest.mark.skipif(DEVICE == "cuda", reason="the GPU's own tests build them")
 @pytest.mark.parametrize("name", FORMS)
 def test_it_builds_with_overlapping_products(name, tmp_path):
     """ptxas serialises them if it runs short of registers, and then there is a wait for each."""
-    launches = gluon_launches(step_of(name, (3, 50)))
+    launches = gluon_launches(step_of(name, (3, 50), layout=transposed))
     assert set(launches) == kernels_of(name)
     for kernel in (compiled(launch, 90) for launch in launches.values()):
         assert needs_of(kernel).fit(90) and not is_at_risk(kernel)
@@ -89,24 +105,46 @@ def test_it_builds_with_overlapping_products(name, tmp_path):
         assert not barriers_under_other_memory(kernel, 90) and not overwritten_operands(kernel, tmp_path)
 
 
-@pytest.mark.skipif(not hopper.is_tested_release(), reason="the Gluon kernels are off with this Triton")
-def test_an_input_that_cannot_be_copied_in_vectors_takes_the_portable_forward():
-    step = step_of("alphafold 3", (2, 5), "cpu", lambda x: laid_out(x, "shifted"))
-    assert set(gluon_launches(step)) == {"fusepass_mlp_bwd_sm90"}
+@needs_gluon
+@pytest.mark.parametrize(("name", "left"), [("alphafold 3", {"mlp_bwd", "mlp_wgrad"}), ("gate", set())])
+def test_an_input_that_cannot_be_copied_in_vectors_takes_portable_kernels(name, left):
+    step = step_of(name, (2, 5), "cpu", lambda x: laid_out(x, "shifted"))
+    assert set(gluon_launches(step)) == {f"fusepass_{kernel}_sm90" for kernel in left}
+
+
+@needs_gluon
+def test_frozen_weights_need_neither_z_nor_their_kernel():
+    launches = gluon_launches(step_of("autocast", (2, 5), "cpu", learns="x"))
+    backward = launches["fusepass_mlp_bwd_sm90"]
+    assert "fusepass_mlp_wgrad_sm90" not in launches and not (backward.zs or backward.d_updates)
+
+
+def assert_close(name, results, expected):
+    """Only where a sum is rounded differs."""
+    bound = 6e-3 if FORMS[name][5] == BF16 else 8e-4
+    errors = [relative_error(ours, theirs) for ours, theirs in zip(results, expected, strict=True)]
+    assert all(error < bound for error in errors), errors
 
 
 @pytest.mark.gpu
 @on_hopper
 @pytest.mark.parametrize("name", FORMS)
-def test_it_agrees_with_the_portable_kernels(name, portably, launches, monkeypatch):
-    """From less than a tile to many for each program, in several pieces. Only where a sum is rounded differs."""
-    monkeypatch.setattr(config, "LEAST_WORKSPACE", 0)
-    for leading in [(1, 3), (3, 1237), (7, 10_003)]:
-        step = step_of(name, leading, layout=lambda x: x.transpose(0, 1).contiguous().transpose(0, 1))
+def test_it_agrees_with_the_portable_kernels(name, portably, launches):
+    """From less than a tile to many for each program."""
+    for leading in [(2, 3), (3, 1237), (7, 10_003)]:
+        step = step_of(name, leading, layout=transposed)
         expected = portably(step)
         launches.clear()
         first, *others = (step() for _ in range(3))
         assert {launch for launch in launches if launch.endswith("sm90")} == kernels_of(name)
-        bound = 6e-3 if FORMS[name][5] == BF16 else 8e-4
-        assert all(relative_error(ours, theirs) < bound for ours, theirs in zip(first, expected, strict=True))
+        assert_close(name, first, expected)
         assert all(torch.equal(*pair) for other in others for pair in zip(first, other, strict=True))
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("learns", ["x", "down_weight"])
+@pytest.mark.parametrize("name", ["alphafold 3", "gate"])
+def test_one_operand_alone_learns(name, learns, portably):
+    step = step_of(name, (3, 1237), learns=learns)
+    assert_close(name, step(), portably(step))

@@ -23,8 +23,8 @@ SCENARIOS = [
 ]
 if GLUON:
     SCENARIOS += [
-        mlp("on Hopper", BF16, (3, 203), (128, 150, 128), "silu", SWIGLU, to_x=True, rules=ON_HOPPER + IN_PIECES),
-        mlp("as a gate on Hopper", BF16, (3, 203), (64, 128, 64), "sigmoid", f"{GATE} keep", rules=ON_HOPPER),
+        mlp("on Hopper", BF16, (3, 203), (128, 150, 128), "silu", SWIGLU, to_x=True, rules=ON_HOPPER),
+        mlp("as a gate on Hopper", BF16, (3, 203), (128, 128, 128), "sigmoid", f"{GATE} keep", rules=ON_HOPPER),
         projections("on Hopper", BF16, (3, 203), 128, (128, 70, 4), rules=ON_HOPPER),
     ]
 

@@ -60,9 +60,21 @@ def advance(state, STAGES: gl.constexpr):
 
 
 @gluon.jit
+def wait_until_free(pipe, state):
+    mbarrier.wait(pipe.free.index(state.stage), state.phase ^ 1)
+
+
+@gluon.jit
+def fill(pipe, stage):
+    """Marks a stage as filled, where a warpgroup's own stores fill it."""
+    barrier()
+    mbarrier.arrive(pipe.filled.index(stage))
+
+
+@gluon.jit
 def acquire(pipe, state, BYTES: gl.constexpr):
     """The producer waits until the stage is free. Gives the barrier that the copies into it are to signal."""
-    mbarrier.wait(pipe.free.index(state.stage), state.phase ^ 1)
+    wait_until_free(pipe, state)
     mbarrier.expect(pipe.filled.index(state.stage), BYTES)
     return pipe.filled.index(state.stage)
 

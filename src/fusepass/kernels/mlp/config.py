@@ -58,6 +58,9 @@ class Config(Constant):
         self.down_bias_at = self.biases_at + self.rows
         self.scale_at = self.down_bias_at + self.padded_out
 
+        # A Gluon kernel's sums for the gradients lie like the weights, with Wd for Wdᵀ, and then like the table.
+        self.share_size = self.part_size + self.scale_at
+
 
 def operand_dtype(spec: Spec) -> torch.dtype:
     """The dtype of the parts that the tensor cores multiply."""
@@ -114,6 +117,10 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
+
+    def norm_sums(self, plan: Any, tokens: int) -> int:
+        """How many partial sums a backward gives for the norm's parameters."""
+        return -(-tokens // self.tokens)
 
     def launch(self, plan: Any, kernel: Any, tokens: int, *args: Any) -> None:
         """Adds a launch with a program for each tile of so many `tokens`. The kernel takes the tile's sizes last."""

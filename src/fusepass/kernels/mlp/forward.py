@@ -72,8 +72,8 @@ def fusepass_projections_fwd(
 
 
 @planned
-def forward(plan: LaunchPlan, buffers: list[Buffer], spec: Spec, eps: float, saves: bool) -> list[Buffer]:
-    """Gives the results. If it `saves`, the packed weights and the table follow them."""
+def forward(plan: LaunchPlan, buffers: list[Buffer], spec: Spec, eps: float, saves: bool, adds_x: bool) -> list[Buffer]:
+    """Gives the results. If it `saves`, the packed weights and the table follow them. `adds_x`: x is the residual."""
     given, constants = dict(zip(spec.names, buffers, strict=True)), config.Config(spec)
     x, leading = as_tokens(given["x"]), given["x"].shape[:-1]
     count, (weights, table) = math.prod(leading), pack(plan, given, spec, constants)
@@ -82,18 +82,29 @@ def forward(plan: LaunchPlan, buffers: list[Buffer], spec: Spec, eps: float, sav
         as_tokens(given[name], [*leading, width]) if name in given else None
         for name, width in (("value", constants.hidden), ("keep", spec.out), ("residual", spec.out))
     )
+    roles = hopper.forward_roles(plan, constants, x)
     if not spec.out:
         layers = tuple(config.first_rows(spec)), tuple(layer.height for layer in spec.layers)
-        args = (x, eps, weights, table, tuple(map(as_tokens, results)), count, *layers)
-        config.projections_tile(constants, plan.capability).launch(
-            plan, fusepass_projections_fwd, count, *args, constants
-        )
-    elif roles := hopper.forward_roles(plan, constants, x, value):
+        rest = (table, tuple(map(as_tokens, results)), count, *layers, constants)
+        if roles:
+            from fusepass.kernels.mlp.hopper.forward import fusepass_projections_fwd_sm90
+
+            packed = roles.descriptor(weights, constants)
+            roles.launch(plan, fusepass_projections_fwd_sm90, count, x, eps, packed, *rest)
+        else:
+            tile = config.projections_tile(constants, plan.capability)
+            tile.launch(plan, fusepass_projections_fwd, count, x, eps, weights, *rest)
+    elif roles:
         from fusepass.kernels.mlp.hopper.forward import fusepass_mlp_fwd_sm90
 
-        inputs = (x, eps, value, keep, residual, roles.descriptor(weights, constants), table)
+        inputs = (x, eps, keep, residual, roles.descriptor(weights, constants), table)
         roles.launch(plan, fusepass_mlp_fwd_sm90, count, *inputs, *results, count, constants)
     else:
-        args = (x, eps, value, keep, residual, weights, table, *results, count, constants)
-        config.forward_tile(constants, plan.capability).launch(plan, fusepass_mlp_fwd, count, *args)
+        args = (x, eps, value, keep, residual, weights, table, *results, count)
+        if hopper.takes_gate(plan, constants, x, value):
+            from fusepass.kernels.mlp.hopper.launch import gate_forward
+
+            gate_forward(plan, count, *args, adds_x, constants)
+        else:
+            config.forward_tile(constants, plan.capability).launch(plan, fusepass_mlp_fwd, count, *args, constants)
     return [*results, weights, table] if saves else results

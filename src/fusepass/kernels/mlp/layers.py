@@ -68,13 +68,26 @@ def hidden_backward(u, v, dh, hidden, CFG: tl.constexpr):
 
 
 @triton.jit
-def kept(update, keep, tokens, valid, table, channels, CFG: tl.constexpr):
-    """An update, or its gradient, times `scale` and `keep`."""
+def load_keep(keep, tokens, valid, channels, CFG: tl.constexpr):
+    """A tile of `keep`, or one column of it, or a plain 1 if there is none."""
+    factors = 1.0
+    if CFG.keeps_tokens:
+        factors = tl.load(token_pointers(keep, tokens), valid, 0.0)[:, None]
+    elif keep is not None:
+        factors = load_tile(keep, tokens, valid, channels, CFG.out, CFG.padded_out)
+    return factors
+
+
+@triton.jit
+def scaled(update, factors, table, channels, CFG: tl.constexpr):
+    """An update, or its gradient, times `scale` and the result of `load_keep`."""
     update = update.to(tl.float32)
     if CFG.has_scale:
         update *= tl.load(table + CFG.scale_at + channels)[None, :]
-    if CFG.keeps_tokens:
-        update *= tl.load(token_pointers(keep, tokens), valid, 0.0).to(tl.float32)[:, None]
-    elif keep is not None:
-        update *= load_tile(keep, tokens, valid, channels, CFG.out, CFG.padded_out).to(tl.float32)
-    return update
+    return update * tl.cast(factors, tl.float32)
+
+
+@triton.jit
+def kept(update, keep, tokens, valid, table, channels, CFG: tl.constexpr):
+    """An update, or its gradient, times `scale` and `keep`."""
+    return scaled(update, load_keep(keep, tokens, valid, channels, CFG), table, channels, CFG)

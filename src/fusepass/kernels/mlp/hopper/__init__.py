@@ -1,5 +1,8 @@
-"""The kernels in Gluon, for Hopper. They take the same packed parameters and workspace as the portable ones.
+"""The kernels in Gluon, for Hopper. They are persistent, and take the same packed parameters as the portable ones.
 
-Each is persistent and warp-specialised. A producer warp copies the weights, a chunk of rows at a time, into shared
-memory. Two consumer warpgroups have their own tokens, so that one's activation runs beside the other's products.
+an mlp         `forward`, `backward` (x's gradient) and `wgrad`
+projections    `forward` and `projections_backward`
+a gate         `gate_forward` and `gate_backward`
+their parts    `tiles`, `weights`, `norm` and `shares`
+host code      `config` and `launch`
 """

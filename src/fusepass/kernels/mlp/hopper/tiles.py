@@ -9,19 +9,17 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from fusepass.kernels.hopper.layouts import sums_layout, swizzled
 from fusepass.kernels.mlp.hopper import config
 from fusepass.kernels.mlp.tokens import load_tile, token_pointers
-from fusepass.kernels.runtime.triton_compat import async_load, barrier, reinterpret
+from fusepass.kernels.runtime.triton_compat import async_load, barrier
 
 TOKENS = gl.constexpr(config.TOKENS)
 SLICE = gl.constexpr(16)  # tokens of a tile that a warpgroup holds side by side in `LINES`
-SLICES = gl.constexpr(config.TOKENS // SLICE.value)
-_SWIZZLE = gl.constexpr(64)  # a tile lies in shared memory as blocks of this many columns
-_THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+ONE_READER = gl.constexpr(config.Roles(0, 0, consumers=1))  # for a pipeline whose stages one warpgroup reads
 
 
 @gluon.constexpr_function
-def lines(element_bits: int) -> Any:
+def lines(element_bits: int, warps: int = 4) -> Any:
     """A layout in which eight threads take 128 adjacent bytes of a token."""
-    return gl.BlockedLayout([1, 128 // element_bits], [4, 8], [4, 1], [1, 0])
+    return gl.BlockedLayout([1, 128 // element_bits], [4, 8], [warps, 1], [1, 0])
 
 
 LINES = gl.constexpr(lines(16))
@@ -33,9 +31,9 @@ def new_tile(dtype: gl.constexpr, WIDTH: gl.constexpr):
 
 
 @gluon.jit
-def indices(first, WIDTH: gl.constexpr, LAYOUT: gl.constexpr):
+def indices(first, WIDTH: gl.constexpr, LAYOUT: gl.constexpr, ROWS: gl.constexpr = TOKENS):
     """The tokens from `first` on, and the channels."""
-    return first + gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+    return first + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
 
 
 @gluon.jit
@@ -45,9 +43,9 @@ def in_lines(sums, like):
 
 
 @gluon.jit
-def prefetch(tensor, first, end, WIDTH: gl.constexpr):
+def prefetch(tensor, first, end, WIDTH: gl.constexpr, WARPS: gl.constexpr = 4):
     """Asks L2 for the tile from token `first` on. Two threads share a token."""
-    thread = gl.arange(0, 2 * TOKENS, _THREADS)
+    thread = gl.arange(0, 2 * TOKENS, gl.BlockedLayout([1], [32], [WARPS], [0]))
     pointers = token_pointers(tensor, gl.minimum(first + thread // 2, end - 1))
     LINE: gl.constexpr = 1024 // tensor.data.dtype.element_ty.primitive_bitwidth
     for at in gl.static_range(0, WIDTH, 2 * LINE):
@@ -56,60 +54,36 @@ def prefetch(tensor, first, end, WIDTH: gl.constexpr):
 
 
 @gluon.jit
-def fetch(staged, tensor, first, count, channel):
-    """Starts the copy of the tile from token `first` and this `channel` on. Tokens past the `count` become zeros."""
-    tokens, channels = indices(first, staged.shape[1], lines(staged.dtype.primitive_bitwidth))
-    pointers = token_pointers(tensor, tokens)[:, None] + (channel + channels)[None, :]
+def fetch(staged, tensor, first, count, WARPS: gl.constexpr = 4):
+    """Starts the copy of the tile from token `first` on. Tokens past the `count` become zeros."""
+    tokens, channels = indices(first, staged.shape[1], lines(staged.dtype.primitive_bitwidth, WARPS))
+    pointers = token_pointers(tensor, tokens)[:, None] + channels[None, :]
     async_load(staged, pointers, (tokens < count)[:, None])
     async_copy.commit_group()
 
 
 @gluon.jit
-def take(staged, tensor, following, count, channel, LATER: gl.constexpr):
+def take(staged, tensor, following, count, LATER: gl.constexpr):
     """A fetched tile, once only `LATER` copies are pending. The `following` tile's copy then begins."""
     async_copy.wait_group(LATER)
     barrier()
     values = staged.load(sums_layout(staged.shape[1]))
     barrier()
-    fetch(staged, tensor, following, count, channel)
+    fetch(staged, tensor, following, count)
     return values
 
 
 @gluon.jit
-def slice_tokens(first, n):
-    return first + n * SLICE + gl.arange(0, SLICE, gl.SliceLayout(1, LINES))
+def load_slice(tensor, first, count, WIDTH: gl.constexpr):
+    """The slice from token `first` on, with zeros past the `count`. No tensor gives a plain 0."""
+    tokens, channels = indices(first, WIDTH, LINES, SLICE)
+    return 0 if tensor is None else load_tile(tensor, tokens, tokens < count, channels, WIDTH, WIDTH)
 
 
 @gluon.jit
-def load_slice(tensor, first, n, end, channels):
-    """One slice of the tile from token `first` on, or zeros past its end. No tensor gives a plain 0."""
-    values, tokens = 0, slice_tokens(first, n)
-    if tensor is not None:
-        values = load_tile(
-            tensor, tokens, (tokens < end) & (n < SLICES), channels, channels.shape[0], channels.shape[0]
-        )
-    return values
-
-
-@gluon.jit
-def _blocks(tile):
-    """A tile in shared memory as [column blocks · SLICES, SLICE, 64]."""
-    return reinterpret(tile, tile.dtype, [tile.shape[1] // _SWIZZLE * SLICES, SLICE, _SWIZZLE], tile.layout)
-
-
-@gluon.jit
-def write_slice(tile, n, values):
-    blocks = (values.to(tile.dtype),)
-    if tile.shape[1] > _SWIZZLE:
-        blocks = blocks[0].reshape(SLICE, 2, _SWIZZLE).permute(0, 2, 1).split()
-    for at in gl.static_range(len(blocks)):
-        _blocks(tile).index(at * SLICES + n).store(blocks[at])
-
-
-@gluon.jit
-def read_slice(tile, n):
-    values = _blocks(tile).index(n).load(LINES)
-    if tile.shape[1] > _SWIZZLE:
-        both = gl.join(values, _blocks(tile).index(SLICES + n).load(LINES))
-        values = gl.convert_layout(both.permute(0, 2, 1).reshape(SLICE, 2 * _SWIZZLE), LINES, assert_trivial=True)
-    return values
+def load_slices(tensor, first, count, WIDTH: gl.constexpr):
+    """All of a tile's slices at once, so that their latencies overlap."""
+    slices = ()
+    for row in gl.static_range(0, TOKENS, SLICE):
+        slices += (load_slice(tensor, first + row, count, WIDTH),)
+    return slices

@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
 from triton.language.extra.cuda import gdc_wait
 
 from fusepass.kernels.hopper import pipeline
-from fusepass.kernels.hopper.layouts import left_layout, new_tiles, zeros
+from fusepass.kernels.hopper.layouts import left_layout, new_tiles, swizzled, zeros
 from fusepass.kernels.mlp.hopper import config
-from fusepass.kernels.mlp.hopper.tiles import TOKENS
-from fusepass.kernels.runtime.triton_compat import tma_load
+from fusepass.kernels.mlp.hopper.tiles import TOKENS, lines
+from fusepass.kernels.runtime.triton_compat import async_load, tma_load
 
 CHUNK = gl.constexpr(config.CHUNK)
 
@@ -53,6 +53,17 @@ def produce(packed, weights, count, CFG: gl.constexpr, R: gl.constexpr):
                 filled = pipeline.acquire(weights.down_pipe, down, BYTES)
                 tma_load(packed, (CFG.rows + row, 0), filled, weights.down.index(down.stage))
                 down = pipeline.advance(down, R.down_stages)
+
+
+@gluon.jit
+def fetch_resident(packed, ROWS: gl.constexpr, C: gl.constexpr, WARPS: gl.constexpr):
+    """Starts the copy of packed rows that a kernel without a producer keeps in shared memory."""
+    LAYOUT: gl.constexpr = lines(16, WARPS)
+    rows, channels = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, C, gl.SliceLayout(0, LAYOUT))
+    tile = gl.allocate_shared_memory(packed.dtype.element_ty, [ROWS, C], swizzled(packed.dtype.element_ty, C))
+    async_load(tile, packed + rows[:, None] * C + channels[None, :])
+    async_copy.commit_group()
+    return tile
 
 
 @gluon.jit
