@@ -96,7 +96,7 @@ def test_inference_over_the_range(as_if_large, flags, name):
 # Each with the flags of the forward and the backward. g is the result's gradient.
 GRADIENTS = {
     "ordinary": (lambda q, k, v, g: (q, k, v, g), [0, 0]),
-    "tiny gradients": (lambda q, k, v, g: (q, k, v, g * 1e-30), [0, 0]),
+    "tiny gradients": (lambda q, k, v, g: (q, k, v, g * 1e-34), [0, 0]),
     "huge gradients": (lambda q, k, v, g: (q, k, v, g * 1e35), [0, 0]),
     "rows of zeros": (lambda q, k, v, g: (q, k, v, first_row(g, 0)), [0, 0]),
     "values that share a large part": (lambda q, k, v, g: (q, k + 3, v + 30, g), [0, 0]),

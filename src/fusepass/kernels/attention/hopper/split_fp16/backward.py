@@ -178,10 +178,10 @@ def _consume_dkdv(tensors, shared, shape, scales, G: gl.constexpr, C: gl.constex
             weights = gl.exp2(gl.fma(s, scales.exponent, _vector(shared, state, _LOG_ROW_SUM, C) * -1.0))
             d_weights, unit = warpgroup_mma_wait(0, deps=[products]), _vector(shared, state, _UNIT, C)
             d_scores = weights * gl.fma(d_weights, unit * _UNSCALE, _vector(shared, state, _DELTA, C) * -1.0)
-            left, v_units = _in_row_units(weights * unit, C)
+            left, v_units = _in_row_units(weights * (unit * SPLIT_FP16_SCALE), C)  # tiny ones keep their bits
             adding = pipes.start_product(left, pipe, second, False)
             left, k_units = _in_row_units(d_scores, C)
-            v_sum = gl.fma(warpgroup_mma_wait(0, deps=[adding]), v_units, v_sum)
+            v_sum = gl.fma(warpgroup_mma_wait(0, deps=[adding]), v_units * _UNSCALE, v_sum)
             added = warpgroup_mma_wait(0, deps=[pipes.start_product(left, pipe, state, False)])
             k_sum, state = gl.fma(added, k_units * _UNSCALE, k_sum), _release(pipe, second, C)
         mma.store_tile(d_k, at, first, end, k_sum * scales.gradient)
