@@ -148,3 +148,16 @@ def test_it_agrees_with_the_portable_kernels(name, portably, launches):
 def test_one_operand_alone_learns(name, learns, portably):
     step = step_of(name, (3, 1237), learns=learns)
     assert_close(name, step(), portably(step))
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("tokens", [5, 1500, 5000])
+def test_an_infinite_gradient_reaches_one_row_of_the_weight_down_as_inf(tokens):
+    given = operands((tokens,), 128, 512, 128, BF16, SWIGLU)
+    weight, dy = given["down_weight"].requires_grad_(), torch.ones_like(given["x"])
+    dy[0, 7] = torch.inf
+    with torch.enable_grad():
+        result = _mlp.call(given, eps=1e-5, working=BF16, precision=None, norm="layer", dtype=BF16, activation="silu")
+    (gradient,) = torch.autograd.grad(result, weight, dy)
+    assert gradient[7].isinf().all() and gradient.isfinite().sum() == 127 * 512

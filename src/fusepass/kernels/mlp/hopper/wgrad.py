@@ -70,10 +70,13 @@ def _as_left(tile, like, CFG: gl.constexpr):
 
 @gluon.jit
 def _forward(smem, table, shares, count, CFG: gl.constexpr, R: gl.constexpr):
-    """A tile's activation runs beside its value layer's product, and beside the sum for the tile before it."""
+    """A tile's activation runs beside its value layer's product, and beside the sum for the tile before it.
+
+    The first tile has none before it. What is summed in its place may hold 0 · inf, so the next sum starts afresh.
+    """
     GATED: gl.constexpr = CFG.v_from == "layer"
     hidden = gl.program_id(0) * CHUNK + gl.arange(0, CHUNK, rows_layout(TOKENS))
-    state, handed, before = pipeline.start(), pipeline.start(), 0
+    state, handed, before, done = pipeline.start(), pipeline.start(), 0, 0
     total, h = zeros(CFG.dim), _as_left(zeros(TOKENS), smem.z, CFG)
     if CFG.has_down_bias:
         ones, of_bias = new_ones(smem.z.dtype, 4), gl.full((CFG.dim, 8), 0.0, gl.float32, sums_layout(8))
@@ -81,12 +84,12 @@ def _forward(smem, table, shares, count, CFG: gl.constexpr, R: gl.constexpr):
     if CFG.biases:
         up_bias = gl.load(table + CFG.biases_at + hidden)[:, None]
         value_bias = gl.load(table + CFG.biases_at + GATED * CFG.padded_hidden + hidden)[:, None]
-    for first in range(gl.program_id(1) * TOKENS, count, gl.num_programs(1) * TOKENS):
+    for _ in range(gl.program_id(1) * TOKENS, count, gl.num_programs(1) * TOKENS):
         pipeline.wait(smem.tiles, state)
         u, v = _start_transposed(smem.weights.index(0), smem.z.index(state.stage)), 1.0
         if GATED:
             v = _start_transposed(smem.weights.index(2), smem.z.index(state.stage))
-        adding = warpgroup_mma(h, smem.d_update.index(before), total, is_async=True)
+        adding = warpgroup_mma(h, smem.d_update.index(before), total, use_acc=done > 1, is_async=True)
         u = warpgroup_mma_wait(1 + GATED, (u,))
         opened, slope = activated(u + up_bias if CFG.biases else u, CFG)
         opened = pipeline.pinned(opened, smem.tiles, state)
@@ -96,16 +99,16 @@ def _forward(smem, table, shares, count, CFG: gl.constexpr, R: gl.constexpr):
         total = warpgroup_mma_wait(0, (adding, h))[0]
         if CFG.has_down_bias:
             of_bias = warpgroup_mma(smem.d_update.index(state.stage).permute((1, 0)), ones, of_bias)
-        if first != gl.program_id(1) * TOKENS:
+        if done > 0:
             pipeline.release(smem.tiles, before)
         pipeline.wait_until_free(smem.factors, handed)
         smem.to_du.index(handed.stage).store((v * slope).to(smem.to_du.dtype))
         if GATED:
             smem.to_dv.index(handed.stage).store(opened.to(smem.to_dv.dtype))
         pipeline.fill(smem.factors, handed.stage)
-        h, before = _as_left(opened * v, smem.z, CFG), state.stage
+        h, before, done = _as_left(opened * v, smem.z, CFG), state.stage, done + 1
         state, handed = pipeline.advance(state, R.tile_stages), pipeline.advance(handed, R.factor_stages)
-    total = warpgroup_mma(h, smem.d_update.index(before), total)
+    total = warpgroup_mma(h, smem.d_update.index(before), total, use_acc=done > 1)
     share = shares + gl.program_id(1) * CFG.share_size
     store_matrix(share + CFG.down_at + gl.program_id(0) * CHUNK, total, 1, CFG.padded_hidden)
     if CFG.has_down_bias:
