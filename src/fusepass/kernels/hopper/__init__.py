@@ -1,1 +1,1 @@
-"""What the fusions' Gluon kernels share: the `layouts` of tiles, and the `pipeline` that passes them between warps."""
+"""What the Gluon kernels share: the `layouts` of tiles, the `pipeline` between warps, and prefetching into `l2`."""

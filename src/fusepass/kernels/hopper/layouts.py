@@ -29,6 +29,12 @@ def left_layout(columns):
     return gl.DotOperandLayout(0, sums_layout(columns), 2)
 
 
+@gluon.constexpr_function
+def lines(run, warps=4):
+    """A layout for copies, in which eight threads take 128 adjacent bytes. `run` elements are 16 bytes."""
+    return gl.BlockedLayout([1, run], [4, 8], [warps, 1], [1, 0])
+
+
 @gluon.jit
 def zeros(COLUMNS: gl.constexpr):
     return gl.full((64, COLUMNS), 0.0, gl.float32, sums_layout(COLUMNS))

@@ -1,28 +1,19 @@
 """A consumer's tiles of tokens: their layout for loads and stores, and their way into L2 and shared memory."""
 
-from typing import Any
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from fusepass.kernels.hopper.layouts import sums_layout, swizzled
+from fusepass.kernels.hopper.l2 import prefetch_line
+from fusepass.kernels.hopper.layouts import lines, sums_layout, swizzled
 from fusepass.kernels.mlp.hopper import config
 from fusepass.kernels.mlp.tokens import load_tile, token_pointers
 from fusepass.kernels.runtime.triton_compat import async_load, barrier
 
 TOKENS = gl.constexpr(config.TOKENS)
+LINES = gl.constexpr(lines(8))
 SLICE = gl.constexpr(16)  # tokens of a tile that a warpgroup holds side by side in `LINES`
 ONE_READER = gl.constexpr(config.Roles(0, 0, consumers=1))  # for a pipeline whose stages one warpgroup reads
-
-
-@gluon.constexpr_function
-def lines(element_bits: int, warps: int = 4) -> Any:
-    """A layout in which eight threads take 128 adjacent bytes of a token."""
-    return gl.BlockedLayout([1, 128 // element_bits], [4, 8], [warps, 1], [1, 0])
-
-
-LINES = gl.constexpr(lines(16))
 
 
 @gluon.jit
@@ -50,13 +41,13 @@ def prefetch(tensor, first, end, WIDTH: gl.constexpr, WARPS: gl.constexpr = 4):
     LINE: gl.constexpr = 1024 // tensor.data.dtype.element_ty.primitive_bitwidth
     for at in gl.static_range(0, WIDTH, 2 * LINE):
         line = pointers + gl.minimum(at + thread % 2 * LINE, WIDTH - 1).to(gl.int64) * tensor.channel_stride
-        gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [line], gl.int32, False, 1)
+        prefetch_line(line)
 
 
 @gluon.jit
 def fetch(staged, tensor, first, count, WARPS: gl.constexpr = 4):
     """Starts the copy of the tile from token `first` on. Tokens past the `count` become zeros."""
-    tokens, channels = indices(first, staged.shape[1], lines(staged.dtype.primitive_bitwidth, WARPS))
+    tokens, channels = indices(first, staged.shape[1], lines(128 // staged.dtype.primitive_bitwidth, WARPS))
     pointers = token_pointers(tensor, tokens)[:, None] + channels[None, :]
     async_load(staged, pointers, (tokens < count)[:, None])
     async_copy.commit_group()

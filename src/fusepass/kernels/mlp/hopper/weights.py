@@ -8,9 +8,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from triton.language.extra.cuda import gdc_wait
 
 from fusepass.kernels.hopper import pipeline
-from fusepass.kernels.hopper.layouts import left_layout, new_tiles, swizzled, zeros
+from fusepass.kernels.hopper.layouts import left_layout, lines, new_tiles, swizzled, zeros
 from fusepass.kernels.mlp.hopper import config
-from fusepass.kernels.mlp.hopper.tiles import TOKENS, lines
+from fusepass.kernels.mlp.hopper.tiles import TOKENS
 from fusepass.kernels.runtime.triton_compat import async_load, tma_load
 
 CHUNK = gl.constexpr(config.CHUNK)
@@ -58,7 +58,7 @@ def produce(packed, weights, count, CFG: gl.constexpr, R: gl.constexpr):
 @gluon.jit
 def fetch_resident(packed, ROWS: gl.constexpr, C: gl.constexpr, WARPS: gl.constexpr):
     """Starts the copy of packed rows that a kernel without a producer keeps in shared memory."""
-    LAYOUT: gl.constexpr = lines(16, WARPS)
+    LAYOUT: gl.constexpr = lines(8, WARPS)
     rows, channels = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, C, gl.SliceLayout(0, LAYOUT))
     tile = gl.allocate_shared_memory(packed.dtype.element_ty, [ROWS, C], swizzled(packed.dtype.element_ty, C))
     async_load(tile, packed + rows[:, None] * C + channels[None, :])
