@@ -33,7 +33,7 @@ from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 _INFINITY = tl.constexpr(float("inf"))
 
 
-class Form(NamedTuple):
+class Arithmetic(NamedTuple):
     """What the kernels read and write in one kind of arithmetic."""
 
     tensors: BackwardTensors
@@ -63,42 +63,42 @@ def backward(
 
     The buffers are the forward's operands, the two that it saved, and the result's gradient.
     """
-    *operands, out_fp32, stats, d_out = buffers
+    *operands, saved_out, stats, d_out = buffers
     call = Call(plan, operands, spec, numbers, limits)
     if d_out.strides[-1] != 1:
         d_out = plan.contiguous(d_out)
-    tensors = call.new_gradients(View.of(d_out), View.of(out_fp32), View.of(stats), orders)
+    tensors = call.new_gradients(View.of(d_out), View.of(saved_out), View.of(stats), orders)
     align_aux(call)
     d_aux = {n: plan.empty(operands[3 + n].shape, operands[3 + n].meta.dtype) for n in wanted}
-    forms = _both_forms(call, tensors) if may_split_fp16(call, trains=True) else [Form(tensors)]
-    for form in forms:
-        done = _launch_dq(call, form, d_aux)
+    arithmetics = _both_arithmetics(call, tensors) if may_split_fp16(call, trains=True) else [Arithmetic(tensors)]
+    for arithmetic in arithmetics:
+        done = _launch_dq(call, arithmetic, d_aux)
     for index, step in enumerate(call.steps):
         if step.tensor and (n := call.aux.index(step.tensor)) in d_aux and n != done:
-            _launch_dbias(call, forms, index, d_aux[n])
-    _launch_dkdv(call, forms)
+            _launch_dbias(call, arithmetics, index, d_aux[n])
+    _launch_dkdv(call, arithmetics)
     return [view.buffer for view in (tensors.deltas, tensors.d_q, tensors.d_k, tensors.d_v)] + list(d_aux.values())
 
 
-def _both_forms(call: Call, tensors: BackwardTensors) -> list[Form]:
-    """Checks the data's range, and gives the split-fp16 form and the general one, of which one does the work.
+def _both_arithmetics(call: Call, tensors: BackwardTensors) -> list[Arithmetic]:
+    """Checks the data's range, and gives the split-fp16 arithmetic and the general one, of which one does the work.
 
     The weights must come from the very scores whose statistics they use. dO alone may be out of range, so the general
-    form runs the forward again. The result goes where dQ will, whose kernel reads each row before it writes it.
+    arithmetic runs the forward again. The result goes where dQ will, whose kernel reads each row before it writes it.
     """
     stats = View.of(call.plan.empty(tensors.stats.shape, torch.float32))  # split-fp16 has the units of dO there
     new_flag(call)
     launch_range_check(call, True, (tensors.d_out, stats))
-    shape = tensors.out_fp32.shape
+    shape = tensors.saved_out.shape
     out = tensors.d_q if tensors.d_q.shape == shape else View.of(call.plan.empty(shape, torch.float32))
     launch_portable(call, Results(out, out, stats), saves=True)
-    return [Form(tensors, stats), Form(tensors._replace(out_fp32=out, stats=stats))]
+    return [Arithmetic(tensors, stats), Arithmetic(tensors._replace(saved_out=out, stats=stats))]
 
 
-def _launch_dq(call: Call, form: Form, d_aux: dict[int, Buffer]) -> int | None:
+def _launch_dq(call: Call, arithmetic: Arithmetic, d_aux: dict[int, Buffer]) -> int | None:
     """Launches the kernel for dQ and δ. If an aux tensor's gradient comes with them, it says which."""
-    tensors = form.tensors
-    if form.split_fp16 and (on_hopper := hopper.for_dq(call, tensors, split_fp16=True)) and on_hopper.pays:
+    tensors = arithmetic.tensors
+    if arithmetic.split_fp16 and (on_hopper := hopper.for_dq(call, tensors, split_fp16=True)) and on_hopper.pays:
         from fusepass.kernels.attention.hopper.split_fp16 import backward as split_backward
 
         split_backward.launch_dq(on_hopper, tensors)
@@ -114,17 +114,17 @@ def _launch_dq(call: Call, form: Form, d_aux: dict[int, Buffer]) -> int | None:
 
         launch_dq(on_hopper, tensors)
         return None
-    matrices = call.q, call.k, call.v, tensors.d_out, tensors.out_fp32, tensors.d_q
-    launch = prepare_launch(call, "bwd_dq", matrices, form.vectors, split_fp16=form.split_fp16)
-    args = *launch.matrices(*matrices), *map(launch.axes.argument, form.vectors), launch.block_lists, launch.info
+    matrices = call.q, call.k, call.v, tensors.d_out, tensors.saved_out, tensors.d_q
+    launch = prepare_launch(call, "bwd_dq", matrices, arithmetic.vectors, split_fp16=arithmetic.split_fp16)
+    args = *launch.matrices(*matrices), *map(launch.axes.argument, arithmetic.vectors), launch.block_lists, launch.info
     grid = (launch.axes.count * triton.cdiv(call.queries, launch.config.block_q),)
     call.plan.launch(fusepass_attention_bwd_dq, grid, *args, launch.config, **launch.options)
     return None
 
 
-def _launch_dkdv(call: Call, forms: list[Form]) -> None:
+def _launch_dkdv(call: Call, arithmetics: list[Arithmetic]) -> None:
     """Launches the kernel for dK and dV. The portable one reads the aux tensors along the queries."""
-    tensors = forms[0].tensors
+    tensors = arithmetics[0].tensors
     if (on_hopper := hopper.for_dkdv(call, tensors)) and on_hopper.pays:
         from fusepass.kernels.attention.hopper.backward.dkdv import launch_dkdv
 
@@ -132,20 +132,25 @@ def _launch_dkdv(call: Call, forms: list[Form]) -> None:
         return
     align_aux(call, -2, but=Skipping(call).seldom_read)
     matrices = call.q, call.k, call.v, tensors.d_out, tensors.d_k, tensors.d_v
-    for form in forms:
-        if form.units and (on_hopper := hopper.for_dkdv(call, tensors, split_fp16=True)) and on_hopper.pays:
+    for arithmetic in arithmetics:
+        if arithmetic.units and (on_hopper := hopper.for_dkdv(call, tensors, split_fp16=True)) and on_hopper.pays:
             from fusepass.kernels.attention.hopper.split_fp16 import backward as split_backward
 
-            split_backward.launch_dkdv(on_hopper, tensors, form.units)
+            split_backward.launch_dkdv(on_hopper, tensors, arithmetic.units)
             continue
-        launch = prepare_launch(call, "bwd_dkdv", matrices, form.vectors, split_fp16=form.split_fp16)
-        args = *launch.matrices(*matrices), *map(launch.axes.argument, form.vectors), launch.block_lists, launch.info
+        launch = prepare_launch(call, "bwd_dkdv", matrices, arithmetic.vectors, split_fp16=arithmetic.split_fp16)
+        args = (
+            *launch.matrices(*matrices),
+            *map(launch.axes.argument, arithmetic.vectors),
+            launch.block_lists,
+            launch.info,
+        )
         shared = launch.axes.shared
         grid = (launch.axes.count // shared * triton.cdiv(call.keys, launch.config.block_k),)
         call.plan.launch(fusepass_attention_bwd_dkdv, grid, *args, shared, launch.config, **launch.options)
 
 
-def _launch_dbias(call: Call, forms: list[Form], step: int, result: Buffer) -> None:
+def _launch_dbias(call: Call, arithmetics: list[Arithmetic], step: int, result: Buffer) -> None:
     """Launches the kernel for the gradient of one step's tensor, and adds up its splits."""
     plan, block, shape = call.plan, call.tiles("bwd_dbias"), tuple(result.shape)
     *outer, height, width = shape
@@ -157,11 +162,11 @@ def _launch_dbias(call: Call, forms: list[Form], step: int, result: Buffer) -> N
     owners = programs(block.queries, block.keys)
     splits = dbias_splits(owners, count // owners, plan.processors)
     sums = plan.empty((splits, *shape), torch.float32) if splits > 1 else result
-    matrices = call.q, call.k, call.v, forms[0].tensors.d_out
+    matrices = call.q, call.k, call.v, arithmetics[0].tensors.d_out
     broadcast = [axis for axis, size in enumerate(outer) if size == 1]
-    for form in forms:
-        others = View.of(sums, shape, result.strides), *form.vectors
-        launch = prepare_launch(call, "bwd_dbias", matrices, others, broadcast, form.split_fp16)
+    for arithmetic in arithmetics:
+        others = View.of(sums, shape, result.strides), *arithmetic.vectors
+        launch = prepare_launch(call, "bwd_dbias", matrices, others, broadcast, arithmetic.split_fp16)
         args = *launch.matrices(*matrices), *map(launch.axes.argument, others), launch.info
         settings = launch.axes.shared, math.prod(shape), step, height > 1, width > 1, launch.config
         grid = programs(launch.config.block_q, launch.config.block_k), splits
@@ -281,7 +286,7 @@ def _corrected(sums, delta, row_max, log_row_sum, aux, info, i, C: tl.constexpr)
 
 
 @triton.jit
-def fusepass_attention_bwd_dq(q, k, v, d_out, out_fp32, d_q, stats, deltas, units, block_lists, info, C: tl.constexpr):
+def fusepass_attention_bwd_dq(q, k, v, d_out, saved_out, d_q, stats, deltas, units, block_lists, info, C: tl.constexpr):
     """dQ for one block of queries. It runs first, and leaves δ for the others."""
     info = scores.as_values(info)
     if C.checks_range:
@@ -296,7 +301,7 @@ def fusepass_attention_bwd_dq(q, k, v, d_out, out_fp32, d_q, stats, deltas, unit
     blocks = block_info(block, block_lists, at, info, True, C)
     q_split = load_split(matrix(q, at, C.unit), i, queries, C.dim, C.ragged_q, C)
     d_rows = load_rows(matrix(d_out, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
-    terms = d_rows.to(tl.float32) * load_rows(matrix(out_fp32, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
+    terms = d_rows.to(tl.float32) * load_rows(matrix(saved_out, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
     delta = tl.sum(terms, 1)
     row_max, log_row_sum = _load_stats(matrix(stats, at, 1), i, queries, C.ragged_q)
     d_split, factor = _split_gradient(d_rows, matrix(units, at, 1), i, queries, C)

@@ -103,7 +103,7 @@ class Results(NamedTuple):
     """What the forward writes. The first stands in for any other that it does not save."""
 
     out: View
-    out_fp32: View  # from the rounded result, each row's score gradients share one error: see `Spec.saves_copy`
+    saved_out: View  # the result for the backward: with `Spec.saves_copy` in fp32, which spares δ a rounding error
     stats: View  # [..., 2, Lq]: each row's maximum, and the binary logarithm of its sum
 
 
@@ -111,7 +111,7 @@ class BackwardTensors(NamedTuple):
     """What the backward reads beside the operands, and what it writes."""
 
     d_out: View
-    out_fp32: View
+    saved_out: View
     stats: View
     deltas: View  # [..., 1, Lq]: δ, which is each row's dO · O
     d_q: View
@@ -196,16 +196,16 @@ class Call:
         out = View.of(self.plan.empty(shape, self.dtype, dense_strides(shape, self.spec.order)))
         if not saves:
             return Results(out, out, out)
-        out_fp32 = View.of(self.plan.empty(shape, torch.float32)) if self.spec.saves_copy else out
-        return Results(out, out_fp32, View.of(self.plan.empty((*self.outer, 2, self.queries), torch.float32)))
+        saved_out = View.of(self.plan.empty(shape, torch.float32)) if self.spec.saves_copy else out
+        return Results(out, saved_out, View.of(self.plan.empty((*self.outer, 2, self.queries), torch.float32)))
 
-    def new_gradients(self, d_out: View, out_fp32: View, stats: View, orders: Sequence[int]) -> BackwardTensors:
+    def new_gradients(self, d_out: View, saved_out: View, stats: View, orders: Sequence[int]) -> BackwardTensors:
         """Allocates δ, dQ, dK and dV. `orders` has the memory orders of those three, one after another."""
         written, rank = [self.plan.empty((*self.outer, 1, self.queries), torch.float32)], len(self.q.shape)
         for n, view in enumerate((self.q, self.k, self.v)):
             strides = dense_strides(view.shape, orders[n * rank : (n + 1) * rank])
             written.append(self.plan.empty(view.shape, self.dtype, strides))
-        return BackwardTensors(d_out, out_fp32, stats, *map(View.of, written))
+        return BackwardTensors(d_out, saved_out, stats, *map(View.of, written))
 
     def follows_a_hold(self, n: int) -> bool:
         return n > 0 and self.steps[n - 1].kind == "hold"

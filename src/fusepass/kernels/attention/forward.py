@@ -85,8 +85,8 @@ def launch_portable(
     call: Call, results: Results, saves: bool = False, splits: int = 1, split_fp16: bool = False
 ) -> None:
     """Launches the portable kernel, and combines its splits."""
-    out, out_fp32, stats = results
-    matrices = call.q, call.k, call.v, out, out_fp32
+    out, saved_out, stats = results
+    matrices = call.q, call.k, call.v, out, saved_out
     launch = prepare_launch(call, "fwd", matrices, [stats], split_fp16=split_fp16)
     axes = launch.axes
     config = replace(launch.config, saves=saves, saves_copy=saves and call.spec.saves_copy, split_kv=splits > 1)
@@ -99,7 +99,7 @@ def launch_portable(
     grid = (groups * triton.cdiv(call.queries, config.block_q), splits)
     call.plan.launch(fusepass_attention_fwd, grid, *args, config, **launch.options)
     if splits > 1:
-        totals, result = launch.matrices(out_fp32, out)
+        totals, result = launch.matrices(saved_out, out)
         length = max(8, triton.next_power_of_2(splits))
         tensors = totals, axes.unspecialized_argument(stats), result
         settings = axes.sizes, launch.info.scales.exponent, call.queries, splits, length, config.without_loop()
@@ -253,13 +253,13 @@ def _store_stats(stats, at, rows, inside, first, second):
 
 
 @triton.jit
-def _finish(state, at, info, i, out, out_fp32, stats, C: tl.constexpr):
+def _finish(state, at, info, i, out, saved_out, stats, C: tl.constexpr):
     """Stores one head's result, or with split-KV its sums as they are."""
     total, row_max, row_sum = state
     queries, factor = info.queries, info.scales.dropout / (tiles.SPLIT_FP16_SCALE if C.split_fp16 else 1.0)
     if C.split_kv:
         first = tl.program_id(1) * queries
-        store_rows(matrix(out_fp32, at, C.unit), first + i, first + queries, total * factor, C.value_dim, C)
+        store_rows(matrix(saved_out, at, C.unit), first + i, first + queries, total * factor, C.value_dim, C)
         _store_stats(stats, at, first + i, i < queries, row_max, row_sum)
     else:
         if C.split_fp16:
@@ -268,16 +268,16 @@ def _finish(state, at, info, i, out, out_fp32, stats, C: tl.constexpr):
         total *= (factor / row_sum)[:, None]
         store_rows(matrix(out, at, C.unit), i, queries, total, C.value_dim, C)
         if C.saves_copy:
-            store_rows(matrix(out_fp32, at, C.unit), i, queries, total, C.value_dim, C)
+            store_rows(matrix(saved_out, at, C.unit), i, queries, total, C.value_dim, C)
         if C.saves:
             _store_stats(stats, at, i, i < queries, finite(row_max), tl.log2(row_sum))
 
 
 @triton.jit
-def fusepass_attention_fwd(q, k, v, out, out_fp32, stats, block_lists, info, C: tl.constexpr):
+def fusepass_attention_fwd(q, k, v, out, saved_out, stats, block_lists, info, C: tl.constexpr):
     """The attention forward for one block of queries.
 
-    With `C.split_kv`, the grid's second axis cuts up the keys, and `out_fp32` and `stats` take the sums for
+    With `C.split_kv`, the grid's second axis cuts up the keys, and `saved_out` and `stats` take the sums for
     `fusepass_attention_combine`.
     """
     info = scores.as_values(info)
@@ -307,7 +307,7 @@ def fusepass_attention_fwd(q, k, v, out, out_fp32, stats, block_lists, info, C: 
             sums += (Softmax(states[h].total, states[h].row_max, row_sum),)
         if sound:
             for h in tl.static_range(len(heads)):
-                _finish(sums[h], heads[h].at, info, i, out, out_fp32, stats, C)
+                _finish(sums[h], heads[h].at, info, i, out, saved_out, stats, C)
             return
         states = [_start(head, i, C.shifted()) for head in heads]
         tl.assume(blocks.end > 0)
@@ -320,7 +320,7 @@ def fusepass_attention_fwd(q, k, v, out, out_fp32, stats, block_lists, info, C: 
         masked = tl.min(tl.where(i < info.queries, lowest, 0.0)) <= scores.masked_level(info, C)
         states = _key_loop(states, heads, info, i, blocks, (begin, tl.where(masked, end, begin)), False, 1, C)
     for h in tl.static_range(len(heads)):
-        _finish(states[h], heads[h].at, info, i, out, out_fp32, stats, C)
+        _finish(states[h], heads[h].at, info, i, out, saved_out, stats, C)
 
 
 @triton.jit(do_not_specialize=["queries", "splits"])

@@ -244,31 +244,31 @@ def for_forward(call: Call, results: Results, saves: bool = False) -> Launch | N
     """The forward's launch in half precision, or None if it cannot run."""
     if call.aux and not _has_boolean_mask(call):
         return None
-    kind, dense = "listed" if call.aux else kind_of(call.dtype, saves), (call.k, call.v, results.out, results.out_fp32)
+    kind, dense = "listed" if call.aux else kind_of(call.dtype, saves), (call.k, call.v, results.out, results.saved_out)
     return _select(call, kind, dense, [results.stats], saves=saves)
 
 
 def for_split_fp16(call: Call, results: Results, saves: bool) -> Launch | None:
     """The forward's launch in float32, or None if it cannot run."""
-    return _select(call, "split_fp16", (call.k, call.v, results.out, results.out_fp32), [results.stats], saves=saves)
+    return _select(call, "split_fp16", (call.k, call.v, results.out, results.saved_out), [results.stats], saves=saves)
 
 
 def for_triangle(call: Call, results: Results, saves: bool) -> Launch | None:
     """The launch of the forward with a pair bias, or None if it cannot run."""
-    dense = call.k, call.v, results.out, results.out_fp32
+    dense = call.k, call.v, results.out, results.saved_out
     kind = "saving_triangle" if saves and call.spec.saves_copy else "triangle"
     return _select(call, kind, dense, [results.stats], saves=saves) if call.aux and not call.groups else None
 
 
 def for_dq(call: Call, tensors: BackwardTensors, split_fp16: bool = False) -> Launch | None:
     """The launch for dQ and δ, or None if it cannot run."""
-    dense = call.k, call.v, tensors.d_out, tensors.out_fp32, tensors.stats, tensors.d_q
+    dense = call.k, call.v, tensors.d_out, tensors.saved_out, tensors.stats, tensors.d_q
     return _select(call, _backward_kind(call, "dq", split_fp16), dense, [tensors.deltas])
 
 
 def for_dq_dbias(call: Call, tensors: BackwardTensors, bias: View, d_bias: View) -> Launch | None:
     """The launch for dQ, δ and the gradient of `bias`, or None if it cannot run. That must be the pair bias."""
-    dense = call.k, call.v, tensors.d_out, tensors.out_fp32, tensors.stats, tensors.d_q
+    dense = call.k, call.v, tensors.d_out, tensors.saved_out, tensors.stats, tensors.d_q
     launch = _select(call, "dq_dbias", dense, [tensors.deltas, d_bias])
     if launch is None or launch.pair_bias is not bias or d_bias.shape != bias.distinct:
         return None

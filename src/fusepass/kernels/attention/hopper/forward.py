@@ -38,7 +38,7 @@ def launch_forward(launch: Launch, results: Results) -> None:
     sources = descriptor(call.q, 64), descriptor(call.k, block), descriptor(call.v, block)
     targets: tuple[Any, ...] = launch.strided(results.out, 8), None
     if launch.config.saves_copy:
-        targets = descriptor(results.out, 64), descriptor(results.out_fp32, 64)
+        targets = descriptor(results.out, 64), descriptor(results.saved_out, 64)
     stats = launch.strided(results.stats) if launch.config.saves else None
     launch.add(fusepass_attention_fwd_sm90, *sources, *targets, stats, masks.prepare_mask(launch))
 
@@ -79,10 +79,9 @@ def _produce(sources, shared, pipes, failures, mask, shape, C: gl.constexpr):
 @gluon.jit
 def _own_queries(shared, pipe, state, G: gl.constexpr, C: gl.constexpr):
     """This consumer's queries, as an operand."""
-    tile = shared.q.index(state.stage * C.consumers + G)
-    q = (tile,)
+    q = shared.q.index(state.stage * C.consumers + G)
     if C.in_registers:
-        q = (tile.load(left_layout(C.block)),)
+        q = q.load(left_layout(C.block))
         pipeline.release_loaded(pipe, state.stage)
     return q
 
@@ -94,7 +93,7 @@ def _finish_shifted(sums, targets, at, first, end, G: gl.constexpr, C: gl.conste
     row_sum = divisor(gl.convert_layout(gl.sum(sums.row_sum, 1), ROWS, assert_trivial=True), C)
     total = sums.total * (1.0 / row_sum)[:, None]
     if C.saves_copy:
-        smem.start_stores((targets.out, targets.out_fp32), (total, total), (at, at), first, G)
+        smem.start_stores((targets.out, targets.saved_out), (total, total), (at, at), first, G)
     else:
         mma.store_tile(targets.out, at, first, end, total)
     if C.saves:
@@ -150,12 +149,12 @@ def _new_shared(dtype: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def fusepass_attention_fwd_sm90(q, k, v, out, out_fp32, stats, mask, shape, scales, C: gl.constexpr):
+def fusepass_attention_fwd_sm90(q, k, v, out, saved_out, stats, mask, shape, scales, C: gl.constexpr):
     """The attention forward on Hopper. The first three are descriptors, and with `C.saves_copy` so are the next two."""
     shared, failures = _new_shared(q.dtype, C), retry.new_failures()
     pipes = pipeline.new_pipelines(C)
     if C.saves_copy:
-        targets = Results(smem.new_output(out, C), smem.new_output(out_fp32, C), stats)
+        targets = Results(smem.new_output(out, C), smem.new_output(saved_out, C), stats)
     else:
         targets = Results(out, out, stats if C.saves else out)
     fence_async_shared()

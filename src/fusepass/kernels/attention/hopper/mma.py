@@ -82,14 +82,14 @@ def masked(tile, filling, first, block, shape, C: gl.constexpr):
 @gluon.jit
 def as_left(tile, C: gl.constexpr):
     """A tile as the left operand of a product with `C.dim` columns."""
-    return (gl.convert_layout(tile.to(C.mma_type), left_layout(C.dim), assert_trivial=True),)
+    return gl.convert_layout(tile.to(C.mma_type), left_layout(C.dim), assert_trivial=True)
 
 
 @gluon.jit
 def start(left, tiles, stage, total, TRANSPOSED: gl.constexpr, ADDS: gl.constexpr):
     """Starts an asynchronous matrix product with one of the `tiles`."""
     right = tiles.index(stage)
-    return warpgroup_mma(left[0], right.permute((1, 0)) if TRANSPOSED else right, total, use_acc=ADDS, is_async=True)
+    return warpgroup_mma(left, right.permute((1, 0)) if TRANSPOSED else right, total, use_acc=ADDS, is_async=True)
 
 
 @gluon.jit

@@ -45,7 +45,7 @@ def _start_values(p, sums, shared, stage, SHIFTS: gl.constexpr, C: gl.constexpr)
     """Starts the product of a block's weights and V."""
     started = (mma.start(p, shared.v, stage, sums.total, False, True),)
     if not SHIFTS:
-        started += (mma.start_row_sums(p[0], shared.ones, sums.row_sum),)
+        started += (mma.start_row_sums(p, shared.ones, sums.row_sum),)
     return started
 
 

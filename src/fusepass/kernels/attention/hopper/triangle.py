@@ -68,7 +68,7 @@ def launch_triangle(launch: Launch, results: Results) -> None:
     call, block, matrices = launch.call, launch.config.block, launch.config.matrices
     q, k, v = (launch.descriptor(x, n, matrices=matrices) for x, n in ((call.q, 64), (call.k, block), (call.v, block)))
     biases = launch.descriptor(launch.pair_bias, 64, block), *prepare_key_bias(launch)
-    copy = launch.descriptor(results.out_fp32, 64) if launch.config.saves_copy else None
+    copy = launch.descriptor(results.saved_out, 64) if launch.config.saves_copy else None
     saved = copy, launch.strided(results.stats) if launch.config.saves else None
     launch.add(fusepass_attention_fwd_triangle_sm90, q, k, v, *biases, launch.descriptor(results.out, 64), *saved)
 
@@ -167,7 +167,7 @@ def _weights(s, pair, key_bias, shift, scales, KIND: gl.constexpr, C: gl.constex
 
 @gluon.jit
 def _start_scores(shared, place, M: gl.constexpr, G: gl.constexpr, C: gl.constexpr):
-    return mma.start_scores((_own_rows(shared, place, M, G, C),), shared.k, _slot(place.loop.stage, M, G, C), C)
+    return mma.start_scores(_own_rows(shared, place, M, G, C), shared.k, _slot(place.loop.stage, M, G, C), C)
 
 
 @gluon.jit
@@ -198,7 +198,7 @@ def _add_overlapped(states, shared, ones, place, scales, KIND: gl.constexpr, G: 
         if m > 0:
             started = _start_values(p, states[m - 1], shared.v.index(_slot(stage, m - 1, G, C)), ones)
         key_bias = shared.key_bias.index(_slot(stage, m, G, C))
-        p = mma.as_left(_weights(s, pair, key_bias, states[m].row_max, scales, KIND, C), C)[0]
+        p = mma.as_left(_weights(s, pair, key_bias, states[m].row_max, scales, KIND, C), C)
     last = _start_values(p, states[C.each - 1], shared.v.index(_slot(stage, C.each - 1, G, C)), ones)
     return added + (_finish_values(started, states[C.each - 2]), _finish_values(last, states[C.each - 1]))
 
@@ -213,7 +213,7 @@ def _add_online(states, shared, ones, place, scales, G: gl.constexpr, C: gl.cons
         s = _biased(warpgroup_mma_wait(0, deps=[scores]), pair, shared.key_bias.index(slot), scales, C)
         total, old_row_max, row_sum = states[m]
         row_max = gl.maximum(old_row_max, gl.max(s, 1))
-        p = mma.as_left(shifted_exp(s, finite(row_max)[:, None], scales, C), C)[0]
+        p = mma.as_left(shifted_exp(s, finite(row_max)[:, None], scales, C), C)
         rescale = gl.exp2((old_row_max - finite(row_max)) * scales.exponent)
         sums = Softmax(total * mma.beside(rescale, total), row_max, row_sum * mma.beside(rescale, row_sum))
         added += (_finish_values(_start_values(p, sums, shared.v.index(slot), ones), sums),)
@@ -260,7 +260,7 @@ def _finish(states, targets, shared, place, at, first, shape, G: gl.constexpr, C
         result = mma.times_eight_columns(sums.total, _reciprocal(divisor(sums.row_sum, C)))
         _own_rows(shared, place, m, G, C).store(result.to(gl.bfloat16))
         if C.saves_copy:
-            targets.out_fp32.staged.index(G * C.each + m).store(result)
+            targets.saved_out.staged.index(G * C.each + m).store(result)
         if C.saves:
             _store_stats(sums, targets.stats, with_fast(at, at.fast + m), first, gl.where(exists, shape.rows, 0), C)
     fence_async_shared()
@@ -268,8 +268,8 @@ def _finish(states, targets, shared, place, at, first, shape, G: gl.constexpr, C
     for m in gl.static_range(gl.constexpr(C.each)):
         smem.store(targets.out, with_fast(at, at.fast + m), first, _own_rows(shared, place, m, G, C))
         if C.saves_copy:
-            staged = targets.out_fp32.staged.index(G * C.each + m)
-            smem.store(targets.out_fp32.descriptor, with_fast(at, at.fast + m), first, staged)
+            staged = targets.saved_out.staged.index(G * C.each + m)
+            smem.store(targets.saved_out.descriptor, with_fast(at, at.fast + m), first, staged)
     return fine
 
 
@@ -326,7 +326,7 @@ def _consume(targets, shared, ones, pipes, failures, shape, scales, G: gl.conste
 
 @gluon.jit
 def fusepass_attention_fwd_triangle_sm90(
-    q, k, v, pair_bias, key_bias, summary, out, out_fp32, stats, shape, scales, C: gl.constexpr
+    q, k, v, pair_bias, key_bias, summary, out, saved_out, stats, shape, scales, C: gl.constexpr
 ):
     """The triangle's forward on Hopper. The first eight arguments are descriptors."""
     gl.static_assert(C.own_stages == 2)
@@ -340,7 +340,7 @@ def fusepass_attention_fwd_triangle_sm90(
     )
     ones, pipes, failures = smem.new_ones(q.dtype, C.block), pipeline.new_pipelines(C), retry.new_failures()
     sources = Inputs(q, k, v, pair_bias, key_bias, summary)
-    targets = Results(out, smem.new_output(out_fp32, C) if C.saves_copy else out, stats if C.saves else out)
+    targets = Results(out, smem.new_output(saved_out, C) if C.saves_copy else out, stats if C.saves else out)
     fence_async_shared()
     if C.consumers == 2:
         gl.warp_specialize([

@@ -110,7 +110,7 @@ def _own_keys(shared, slot, C: gl.constexpr):
     k, v = shared.k.index(slot), shared.v.index(slot)
     if C.in_registers:
         k, v = k.load(left_layout(C.block)), v.load(left_layout(C.block))
-    return Keys((k,), (v,), shared.key_bias.index(slot).load(rows_layout(C.block)) if C.key_bias else 0.0)
+    return Keys(k, v, shared.key_bias.index(slot).load(rows_layout(C.block)) if C.key_bias else 0.0)
 
 
 @gluon.jit

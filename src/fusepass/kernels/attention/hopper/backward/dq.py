@@ -124,15 +124,15 @@ def _consume(d_q, deltas, shared, mailboxes, pipes, mask, shape, scales, G: gl.c
 
 @gluon.jit
 def fusepass_attention_bwd_dq_sm90(
-    q, d_out, out_fp32, stats, k, v, d_q, deltas, pair_bias, mask, shape, scales, C: gl.constexpr
+    q, d_out, saved_out, stats, k, v, d_q, deltas, pair_bias, mask, shape, scales, C: gl.constexpr
 ):
     """dQ and δ on Hopper. All tensors but `deltas` and those of the `mask` are descriptors."""
     k_tiles = new_tiles(q.dtype, C.stages, C.block, C.dim)
     v_tiles = new_tiles(q.dtype, C.stages, C.block, C.dim)
     bias_tiles = new_tiles(q.dtype, C.stages * C.consumers, 64, C.block) if C.pair_bias else k_tiles
-    shared = Inputs(recompute.new_queries(q.dtype, out_fp32.dtype, C.consumers, C), k_tiles, v_tiles, bias_tiles)
+    shared = Inputs(recompute.new_queries(q.dtype, saved_out.dtype, C.consumers, C), k_tiles, v_tiles, bias_tiles)
     pipes, output = pipeline.new_pipelines(C), smem.new_output(d_q, C)
-    sources = Inputs(recompute.QueryInputs(q, d_out, out_fp32, stats), k, v, pair_bias if C.pair_bias else k)
+    sources = Inputs(recompute.QueryInputs(q, d_out, saved_out, stats), k, v, pair_bias if C.pair_bias else k)
     mailboxes = mailbox.new_mailboxes(C)
     fence_async_shared()
     gl.warp_specialize([

@@ -211,11 +211,11 @@ def _consume(outputs, deltas, slabs, shared, near, pipes, shape, scales, G: gl.c
 
 @gluon.jit
 def fusepass_attention_bwd_dq_dbias_sm90(
-    q, d_out, out_fp32, stats, k, v, d_q, deltas, pair_bias, key_bias, slabs, shape, scales, C: gl.constexpr
+    q, d_out, saved_out, stats, k, v, d_q, deltas, pair_bias, key_bias, slabs, shape, scales, C: gl.constexpr
 ):
     """dQ, δ and the slabs of the pair bias's gradient. All tensors but `deltas` and `slabs` are descriptors."""
     shared = Inputs(
-        queries=recompute.new_queries(q.dtype, out_fp32.dtype, 2 * C.consumers, C),
+        queries=recompute.new_queries(q.dtype, saved_out.dtype, 2 * C.consumers, C),
         k=new_tiles(q.dtype, 2 * C.stages, C.block, C.dim),
         v=new_tiles(q.dtype, 2 * C.stages, C.block, C.dim),
         pair_bias=new_tiles(q.dtype, C.consumers * C.stages, 64, C.block),
@@ -223,7 +223,7 @@ def fusepass_attention_bwd_dq_dbias_sm90(
     )
     near = gl.allocate_shared_memory(gl.float32, [_NEAR * C.consumers, _SLAB_TILE], smem.UNSWIZZLED)
     pipes = pipeline.new_pipelines(C)
-    sources = Inputs(recompute.QueryInputs(q, d_out, out_fp32, stats), k, v, pair_bias, key_bias if C.key_bias else k)
+    sources = Inputs(recompute.QueryInputs(q, d_out, saved_out, stats), k, v, pair_bias, key_bias if C.key_bias else k)
     outputs = smem.new_output(d_q, C), smem.new_output(d_q, C)
     fence_async_shared()
     gl.warp_specialize([

@@ -19,7 +19,7 @@ class QueryInputs(NamedTuple):
 
     q: Any
     d_out: Any
-    out_fp32: Any
+    saved_out: Any
     stats: Any
 
 
@@ -35,7 +35,7 @@ class Queries(NamedTuple):
 def dq_arguments(launch: Launch, tensors: BackwardTensors) -> tuple[Any, ...]:
     """The first arguments of both kernels for dQ: the `QueryInputs`, K, V, dQ and δ."""
     call, descriptor, block = launch.call, launch.descriptor, launch.config.block
-    queries = [descriptor(view, 64) for view in (call.q, tensors.d_out, tensors.out_fp32)]
+    queries = [descriptor(view, 64) for view in (call.q, tensors.d_out, tensors.saved_out)]
     keys = descriptor(call.k, block), descriptor(call.v, block)
     return (
         *queries,
@@ -59,21 +59,21 @@ def recompute(s, d_weights, bias, rows, scales, C: gl.constexpr):
 def new_queries(dtype: gl.constexpr, out_type: gl.constexpr, COUNT: gl.constexpr, C: gl.constexpr):
     """Shared memory for so many sets of 64 queries."""
     q, d_out = new_tiles(dtype, COUNT, 64, C.dim), new_tiles(dtype, COUNT, 64, C.dim)
-    out_fp32 = new_tiles(out_type, COUNT, 64, C.dim)
-    return QueryInputs(q, d_out, out_fp32, smem.new_vectors(gl.float32, 2 * COUNT, 64))
+    saved_out = new_tiles(out_type, COUNT, 64, C.dim)
+    return QueryInputs(q, d_out, saved_out, smem.new_vectors(gl.float32, 2 * COUNT, 64))
 
 
 @gluon.jit
 def load_queries(sources, shared, pipe, state, at, first, EACH: gl.constexpr, C: gl.constexpr):
     """Copies each consumer's 64 queries in `EACH` neighbouring matrices, from one `QueryInputs` to the other."""
-    q, d_out, out_fp32, stats = sources
-    BYTES: gl.constexpr = 2 * q.block_type.nbytes + out_fp32.block_type.nbytes + 2 * stats.block_type.nbytes
+    q, d_out, saved_out, stats = sources
+    BYTES: gl.constexpr = 2 * q.block_type.nbytes + saved_out.block_type.nbytes + 2 * stats.block_type.nbytes
     filled = pipeline.acquire(pipe, state, EACH * C.consumers * BYTES)
     for slot in range(EACH * C.consumers):
         own, row = with_fast(at, at.fast + slot % EACH), first + slot // EACH * 64
         smem.load(q, own, row, 0, filled, shared.q.index(slot))
         smem.load(d_out, own, row, 0, filled, shared.d_out.index(slot))
-        smem.load(out_fp32, own, row, 0, filled, shared.out_fp32.index(slot))
+        smem.load(saved_out, own, row, 0, filled, shared.saved_out.index(slot))
         for n in gl.static_range(2):
             smem.load(stats, own, n, row, filled, shared.stats.index(2 * slot + n))
 
@@ -83,12 +83,12 @@ def own_queries(shared, slot, C: gl.constexpr):
     """Reads one set of `Queries` from shared memory, and computes their δ."""
     q = shared.q.index(slot).load(left_layout(C.block))
     d_out = shared.d_out.index(slot).load(left_layout(C.block))
-    out = widened(shared.out_fp32.index(slot).load(sums_layout(C.dim)))
+    out = widened(shared.saved_out.index(slot).load(sums_layout(C.dim)))
     delta = gl.sum(widened(gl.convert_layout(d_out, sums_layout(C.dim), assert_trivial=True)) * out, 1)
     delta = gl.convert_layout(delta, rows_layout(C.block), assert_trivial=True)
     row_max = shared.stats.index(2 * slot).load(rows_layout(C.block))
     log_row_sum = shared.stats.index(2 * slot + 1).load(rows_layout(C.block))
-    return Queries((q,), (d_out,), RowStats(row_max[:, None], log_row_sum[:, None], delta[:, None]), delta)
+    return Queries(q, d_out, RowStats(row_max[:, None], log_row_sum[:, None], delta[:, None]), delta)
 
 
 @gluon.jit

@@ -35,7 +35,7 @@ class Shared(NamedTuple):
 def launch_dq(launch: Launch, tensors: BackwardTensors) -> None:
     call = launch.call
     sources = [launch.descriptor(view, launch.config.block) for view in (call.k, call.v)]
-    own = [launch.strided(view, 8) for view in (call.q, tensors.d_out, tensors.out_fp32, tensors.d_q)]
+    own = [launch.strided(view, 8) for view in (call.q, tensors.d_out, tensors.saved_out, tensors.d_q)]
     args = *sources, *own, launch.strided(tensors.stats), launch.strided(tensors.deltas), call.out_of_range
     launch.add(fusepass_attention_bwd_dq_split_fp16_sm90, *args, registers=pipes.REGISTERS)
 

@@ -27,7 +27,7 @@ def launch_forward(launch: Launch, results: Results) -> None:
     """Adds the kernel to the plan."""
     call = launch.call
     sources = [launch.descriptor(view, launch.config.block) for view in (call.q, call.k, call.v)]
-    targets = launch.strided(results.out, 8), launch.strided(results.out_fp32, 8), launch.strided(results.stats)
+    targets = launch.strided(results.out, 8), launch.strided(results.saved_out, 8), launch.strided(results.stats)
     args = *sources, *targets, call.out_of_range
     launch.add(fusepass_attention_fwd_split_fp16_sm90, *args, registers=pipes.REGISTERS)
 
@@ -125,7 +125,7 @@ def _finish(sums, targets, out_of_range, at, first, end, C: gl.constexpr):
     total = sums.total * ((1.0 / SPLIT_FP16_SCALE) / row_sum)[:, None]
     mma.store_tile(targets.out, at, first, end, total)
     if C.saves:
-        mma.store_tile(targets.out_fp32, at, first, end, total)
+        mma.store_tile(targets.saved_out, at, first, end, total)
         base, stride = mma.matrix_at(targets.stats, at, 1)
         i = first + gl.arange(0, 64, ROWS)
         gl.store(base + i, gl.convert_layout(sums.row_max, ROWS, assert_trivial=True), i < end)
