@@ -12,7 +12,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
-from fusepass._torch.fake_tensor import is_real, storage_key
+from fusepass._torch.fake_tensor import storage_key
 
 _CACHE_KEY_SETTING = "unsafe_marked_cacheable_functions"  # a dict in inductor's config that its caches' keys include
 _LARGE_BYTES = 8 << 20
@@ -165,13 +165,6 @@ def freeing_large_buffers() -> Iterator[None]:
 
     with mock.patch.object(AllocateLine, "should_reuse_buffer", should_reuse):
         yield
-
-
-def fma(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
-    """a · b + c with one rounding, also in a traced graph, where `addcmul` would be taken apart."""
-    from torch._inductor import inductor_prims
-
-    return torch.addcmul(c, a, b) if is_real(a) else inductor_prims.fma(*torch.broadcast_tensors(a, b, c))
 
 
 def pin_strides(tensor: torch.Tensor) -> torch.Tensor:
