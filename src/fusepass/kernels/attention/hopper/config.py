@@ -109,7 +109,7 @@ _TABLE = {
     ),
     ("dq_dbias", 32, False): _WITH_PAIRS._replace(tiles=Config(64, 2, 1, stages=2), least_fill=0.8, longest=512),
     ("dkdv_with_pairs", 32, False): _WITH_PAIRS._replace(taller=Config(64, 3, 1, 4, pingpong=False, order="apart")),
-    ("split_fp16", 64, False): _Entry(Config(128, 2, 1, stages=7), 512, least_scores=1 << 24),
+    ("split_fp16", 64, False): _Entry(Config(128, 2, 1, stages=6), 512, least_scores=1 << 24),
     ("split_fp16_dq", 64, False): _Entry(_SPLIT_BACKWARD, 512),
     ("split_fp16_dkdv", 64, False): _Entry(_SPLIT_BACKWARD, 512),
     ("triangle", 64, False): _Entry(replace(_OF_TWO_MATRICES, stages=3, bias_major=True), 1024, least_sharing=4),

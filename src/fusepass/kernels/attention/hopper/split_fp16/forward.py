@@ -1,16 +1,18 @@
 """The float32 forward on Hopper: out = softmax(scale · Q Kᵀ) V, for q [..., Lq, D] and k, v [..., Lk, D].
 
-A tile's queries pass through the pipe as one block, and then its blocks of K and V in turn. Training has checked the
-data's range before this launch, and inference checks it here. The splitter looks for faint values in V. A number that
-is too large has halves of inf and −inf, and so shows as a NaN in the result.
+A consumer splits its own queries, and blocks of K and V take turns in the pipe. Training has checked the data's range
+before this launch, and inference checks it here. The splitter looks for faint values in V. A number that is too large
+has halves of inf and −inf, and so shows as a NaN in the result.
 """
+
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from fusepass.kernels.attention.call import Results
-from fusepass.kernels.attention.hopper import mma
+from fusepass.kernels.attention.hopper import mma, smem
 from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.split_fp16 import pipe as pipes
 from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles, tile_at
@@ -18,28 +20,37 @@ from fusepass.kernels.attention.scores import NO_SCORE, SPLIT_FP16_SHIFT, Softma
 from fusepass.kernels.attention.split_fp16 import is_faint
 from fusepass.kernels.attention.tiles import SPLIT_FP16_SCALE
 from fusepass.kernels.hopper import pipeline
-from fusepass.kernels.hopper.layouts import left_layout, rows_layout, zeros
+from fusepass.kernels.hopper.layouts import left_layout, new_tiles, rows_layout, sums_layout, zeros
 
 _BY_COLUMNS = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [1, 4], [0, 1]))  # a warp has whole columns
 
 
+class Queries(NamedTuple):
+    """Each consumer's queries in fp32, and their pipeline, which has one stage."""
+
+    tiles: Any
+    pipe: pipeline.Pipeline
+
+
 def launch_forward(launch: Launch, results: Results) -> None:
     """Adds the kernel to the plan."""
-    call = launch.call
-    sources = [launch.descriptor(view, launch.config.block) for view in (call.q, call.k, call.v)]
+    call, block, descriptor = launch.call, launch.config.block, launch.descriptor
+    sources = descriptor(call.q, 64), descriptor(call.k, block), descriptor(call.v, block)
     targets = launch.strided(results.out, 8), launch.strided(results.saved_out, 8), launch.strided(results.stats)
     args = *sources, *targets, call.out_of_range
     launch.add(fusepass_attention_fwd_split_fp16_sm90, *args, registers=pipes.REGISTERS)
 
 
 @gluon.jit
-def _produce(sources, pipe, shape, C: gl.constexpr):
+def _produce(sources, queries, pipe, shape, C: gl.constexpr):
     """Loads each tile's blocks. The last ends with the last key, since a few rows alone could be faint by chance."""
     q, k, v = sources
     state = pipeline.start()
     for tile in range(own_tiles(shape, C)):
         at, first = tile_at(tile, shape, False, C)
-        state = pipes.copy_block(q, at, first, pipe, state, C)
+        filled = pipeline.acquire(queries.pipe, pipeline.State(0, tile % 2), C.consumers * q.block_type.nbytes)
+        for g in gl.static_range(gl.constexpr(C.consumers)):
+            smem.load(q, at, first + 64 * g, 0, filled, queries.tiles.index(g))
         for block in range(gl.cdiv(shape.loop_length, C.block)):
             key = gl.minimum(block * C.block, shape.loop_length - C.block)
             state = pipes.copy_block(k, at, key, pipe, state, C)
@@ -68,7 +79,7 @@ def _split(pipe, out_of_range, shape, C: gl.constexpr):
     for tile in range(own_tiles(shape, C)):
         _, first = tile_at(tile, shape, False, C)
         checked = 2 * (first // C.rows) + 1
-        for number in range(-1, 2 * gl.cdiv(shape.loop_length, C.block)):  # Q, and then K and V in turn
+        for number in range(2 * gl.cdiv(shape.loop_length, C.block)):  # K and V in turn
             block = pipes.wait_for_copy(pipe, state, C)
             if not C.saves:
                 if number == checked:
@@ -78,13 +89,13 @@ def _split(pipe, out_of_range, shape, C: gl.constexpr):
 
 
 @gluon.jit
-def _own_queries(pipe, state, G: gl.constexpr, C: gl.constexpr):
-    """The halves of this consumer's queries."""
-    pipeline.wait(pipe, state)
-    high, low = pipes.block_halves(pipe, state)
-    q = high.slice(64 * G, 64).load(left_layout(C.block)), low.slice(64 * G, 64).load(left_layout(C.block))
-    pipeline.release_loaded(pipe, state.stage)
-    return q
+def _own_queries(queries, tile, G: gl.constexpr, C: gl.constexpr):
+    """The halves of this consumer's queries in the program's tile of that number."""
+    pipeline.wait(queries.pipe, pipeline.State(0, tile % 2))
+    rows = queries.tiles.index(G).load(sums_layout(C.dim))
+    pipeline.release_loaded(queries.pipe, 0)
+    halves = pipes.halves(rows * SPLIT_FP16_SCALE)
+    return [gl.convert_layout(half, left_layout(C.block), assert_trivial=True) for half in halves]
 
 
 @gluon.jit
@@ -135,13 +146,12 @@ def _finish(sums, targets, out_of_range, at, first, end, C: gl.constexpr):
 
 
 @gluon.jit
-def _consume(targets, pipe, out_of_range, shape, scales, G: gl.constexpr, C: gl.constexpr):
+def _consume(targets, queries, pipe, out_of_range, shape, scales, G: gl.constexpr, C: gl.constexpr):
     """Computes 64 rows of each of this program's tiles."""
     state = pipeline.start()
     pipeline.pingpong_start(G, C)
     for tile in range(own_tiles(shape, C)):
-        q = _own_queries(pipe, state, G, C)
-        state = pipeline.advance(state, C.stages)
+        q = _own_queries(queries, tile, G, C)
         sums = Softmax(zeros(C.dim), gl.full((64,), NO_SCORE, gl.float32, rows_layout(C.block)), zeros(8))
         pipeline.pingpong_wait(G, C)
         for block in range(gl.cdiv(shape.loop_length, C.block)):
@@ -161,10 +171,11 @@ def fusepass_attention_fwd_split_fp16_sm90(q, k, v, out, out_fp32, stats, out_of
         if gl.load(out_of_range) != 0:
             return
     pipe, sources, targets = pipes.new_pipe(C), (q, k, v), Results(out, out_fp32, stats)
+    queries = Queries(new_tiles(gl.float32, C.consumers, 64, C.dim), pipeline.new_pipeline(1, C))
     fence_async_shared()
     gl.warp_specialize([
-        (_consume, (targets, pipe, out_of_range, shape, scales, 0, C)),
-        (_consume, (targets, pipe, out_of_range, shape, scales, 1, C)),
+        (_consume, (targets, queries, pipe, out_of_range, shape, scales, 0, C)),
+        (_consume, (targets, queries, pipe, out_of_range, shape, scales, 1, C)),
         (_split, (pipe, out_of_range, shape, C)),
-        (_produce, (sources, pipe, shape, C)),
+        (_produce, (sources, queries, pipe, shape, C)),
     ], [4, 4, 1], [208, 72, 24])  # fmt: skip
