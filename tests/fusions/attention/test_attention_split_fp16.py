@@ -56,6 +56,13 @@ def peaked(q, k):
     return torch.cat([own, q[..., 30:, :] / 50], -2), k
 
 
+def with_a_sink(q, k, v):
+    """Lifts the first key's scores by 30, and gives it no value. The other keys' tiny weights are then all there is."""
+    q, k = q / 8, first_channel(k, 0)
+    q[..., 0], k[..., 0, 0] = q.shape[-1] ** 0.5, 30
+    return q, k, first_row(v, 0)
+
+
 @torch.enable_grad()
 def with_gradients(function, tensors, d_out, **settings):
     q, k, v, *bias = tensors = [x.detach().to(d_out.dtype).requires_grad_() for x in tensors]
@@ -91,6 +98,11 @@ def test_inference_over_the_range(as_if_large, flags, name):
     for axis in (-1, -2):  # each row and each channel by itself
         assert ((result - truth).norm(dim=axis) <= 3e-6 * truth.norm(dim=axis)).all()
     assert flags() == [name != "ordinary"]
+
+
+def test_a_faint_result_falls_back(as_if_large, flags):
+    compare(*with_a_sink(*qkv(70, 70, heads=1)), causal=True, train=False)
+    assert flags() == [1]
 
 
 # Each with the flags of the forward and the backward. g is the result's gradient.
@@ -134,7 +146,7 @@ def test_each_row_of_dq_keeps_its_bits_beside_far_larger_ones(as_if_large, flags
 def test_training_with_every_step(as_if_large, flags, size):
     q, k, v = randn(1, 4, 70, 24), randn(1, 2, 75, 24), randn(1, 2, 75, 40) * size
     mask = torch.arange(75, device=DEVICE) % 7 != 3
-    compare(q, k, v, randn(4, 70, 75), randn(4), mask=mask, causal=True, softcap=3.0, dropout=1e-12)
+    compare(q, k, v, randn(4, 70, 75), mask=mask, causal=True, softcap=3.0, dropout=1e-12)
     assert flags() == [size > 1] * 2
 
 
@@ -189,6 +201,10 @@ class TestOnHopper:
         tensors[where][1, 2, 332, 63] = value
         compare(*tensors, train=False)
         assert flags() == [1]
+
+    def test_a_faint_result_falls_back(self, flags, launches):
+        compare(*(x.contiguous() for x in with_a_sink(*map(heads_last, [333] * 3, (6, 3, 3)))), train=False)
+        assert flags() == [1] and FORWARD in launches
 
     def test_a_large_scale_lowers_the_bound(self, flags):
         compare(heads_last(333) * 1e-6, heads_last(333) * 10, heads_last(333), scale=1e5, train=False)

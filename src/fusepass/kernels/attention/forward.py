@@ -26,7 +26,7 @@ from fusepass.kernels.attention.key_loop import block_at, block_info, expect_cle
 from fusepass.kernels.attention.launch import align_aux, prepare_launch
 from fusepass.kernels.attention.scores import NO_SCORE, SPLIT_FP16_SHIFT, Softmax, finite
 from fusepass.kernels.attention.spec import Spec
-from fusepass.kernels.attention.split_fp16 import launch_range_check, may_split_fp16, new_flag
+from fusepass.kernels.attention.split_fp16 import FAINT_RESULT, launch_range_check, may_split_fp16, new_flag
 from fusepass.kernels.attention.tiles import load_rows, load_split, matrix, positions, product, split, store_rows
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 
@@ -264,8 +264,12 @@ def _finish(state, at, info, i, out, saved_out, stats, C: tl.constexpr):
     else:
         if C.split_fp16:
             row_sum, factor = row_sum * 2.0**-SPLIT_FP16_SHIFT, factor * 2.0**-SPLIT_FP16_SHIFT
+        has_keys = row_sum > 0
         row_sum = scores.divisor(row_sum, C)
         total *= (factor / row_sum)[:, None]
+        if C.split_fp16 and not C.saves:
+            is_faint = has_keys & (i < queries) & (tl.sum(tl.abs(total), 1) < C.value_dim * FAINT_RESULT)
+            tl.store(info.out_of_range + 0 * i, 1, is_faint)
         store_rows(matrix(out, at, C.unit), i, queries, total, C.value_dim, C)
         if C.saves_copy:
             store_rows(matrix(saved_out, at, C.unit), i, queries, total, C.value_dim, C)

@@ -18,14 +18,16 @@ from fusepass.kernels.attention.tiles import coordinates, load_rows, matrix, pos
 
 _LARGEST = tl.constexpr(500.0)  # times SPLIT_FP16_SCALE, it fits fp16
 _FAINT = tl.constexpr(2.0**-11)  # halves are exact to 2⁻³², which leaves a value of this size 21 bits
+FAINT_RESULT = tl.constexpr(2.0**-17)  # weights are exact to 2⁻⁴⁰ of a row's largest, which a smaller mean would show
 
 
 def may_split_fp16(call: Call, trains: bool) -> bool:
     """Whether this call is fp32, and large enough for split-fp16. A tensor scale could magnify faint values' error.
 
-    Training at "high" has three terms anyway, and with a single one δ would not match the rounded dO Vᵀ.
+    Training at "high" has three terms anyway, and with a single one δ would not match the rounded dO Vᵀ. Nor does
+    training check its result, which a sink can make as faint as it likes.
     """
-    if call.dtype != torch.float32 or (trains and call.spec.precision != "highest"):
+    if call.dtype != torch.float32 or (trains and (call.spec.precision != "highest" or call.spec.sinks)):
         return False
     readers = call.queries * math.prod(call.outer[axis] for axis in call.groups)
     has_fixed_gain = abs(call.scale) > 2**-40 and all(step.kind != "times" for step in call.steps)

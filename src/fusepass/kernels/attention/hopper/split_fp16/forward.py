@@ -17,7 +17,7 @@ from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.split_fp16 import pipe as pipes
 from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles, tile_at
 from fusepass.kernels.attention.scores import NO_SCORE, SPLIT_FP16_SHIFT, Softmax, shifted_exp
-from fusepass.kernels.attention.split_fp16 import is_faint
+from fusepass.kernels.attention.split_fp16 import FAINT_RESULT, is_faint
 from fusepass.kernels.attention.tiles import SPLIT_FP16_SCALE
 from fusepass.kernels.hopper import pipeline
 from fusepass.kernels.hopper.layouts import left_layout, new_tiles, rows_layout, sums_layout, zeros
@@ -142,7 +142,8 @@ def _finish(sums, targets, out_of_range, at, first, end, C: gl.constexpr):
         gl.store(base + i, gl.convert_layout(sums.row_max, ROWS, assert_trivial=True), i < end)
         gl.store(base + stride + i, gl.log2(row_sum * 2.0**-SPLIT_FP16_SHIFT), i < end)
     else:
-        _flag(out_of_range, gl.sum(total, 1) * 0.0 != 0.0)
+        size = gl.sum(gl.abs(total), 1)
+        _flag(out_of_range, (size * 0.0 != 0.0) | (size < C.dim * FAINT_RESULT))
 
 
 @gluon.jit
