@@ -124,7 +124,7 @@ def _release(pipe, second, C: gl.constexpr):
 @gluon.jit
 def _consume_dq(tensors, shared, shape, scales, G: gl.constexpr, C: gl.constexpr):
     """Computes dQ and δ for 64 rows of each of this program's tiles. The portable `_corrected` explains the residue."""
-    q, d_out, out_fp32, d_q, stats, deltas = tensors
+    q, d_out, saved_out, d_q, stats, deltas = tensors
     pipe, state, end = shared.pipe, pipeline.start(), shape.rows
     for tile in range(own_tiles(shape, C)):
         at, first = tile_at(tile, shape, False, C)
@@ -133,7 +133,7 @@ def _consume_dq(tensors, shared, shape, scales, G: gl.constexpr, C: gl.constexpr
         base, stride = mma.matrix_at(stats, at, 1)
         row_max, log_row_sum = gl.load(base + i, i < end, 0.0), gl.load(base + stride + i, i < end, 0.0)
         q_rows, d_rows = _load_own(q, at, first, end, C), _load_own(d_out, at, first, end, C)
-        delta, unit = gl.sum(d_rows * _load_own(out_fp32, at, first, end, C), 1), row_units(d_rows)
+        delta, unit = gl.sum(d_rows * _load_own(saved_out, at, first, end, C), 1), row_units(d_rows)
         own = _own_operands((q_rows * SPLIT_FP16_SCALE, in_units(d_rows, unit)), shared, G, C)
         total, mean_key, residues = zeros(C.dim), zeros(C.dim), zeros(8)
         for key in range(0, shape.loop_length, C.block):
@@ -198,12 +198,12 @@ def _new_shared(C: gl.constexpr):
 
 @gluon.jit
 def fusepass_attention_bwd_dq_split_fp16_sm90(
-    k, v, q, d_out, out_fp32, d_q, stats, deltas, out_of_range, shape, scales, C: gl.constexpr
+    k, v, q, d_out, saved_out, d_q, stats, deltas, out_of_range, shape, scales, C: gl.constexpr
 ):
     """dQ and δ in float32 on Hopper. The first two arguments are descriptors."""
     if gl.load(out_of_range) != 0:
         return
-    shared, sources, tensors = _new_shared(C), (k, v), (q, d_out, out_fp32, d_q, stats, deltas)
+    shared, sources, tensors = _new_shared(C), (k, v), (q, d_out, saved_out, d_q, stats, deltas)
     gl.warp_specialize([
         (_consume_dq, (tensors, shared, shape, scales, 0, C)),
         (_consume_dq, (tensors, shared, shape, scales, 1, C)),

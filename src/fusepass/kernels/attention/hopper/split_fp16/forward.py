@@ -166,12 +166,14 @@ def _consume(targets, queries, pipe, out_of_range, shape, scales, G: gl.constexp
 
 
 @gluon.jit
-def fusepass_attention_fwd_split_fp16_sm90(q, k, v, out, out_fp32, stats, out_of_range, shape, scales, C: gl.constexpr):
+def fusepass_attention_fwd_split_fp16_sm90(
+    q, k, v, out, saved_out, stats, out_of_range, shape, scales, C: gl.constexpr
+):
     """The float32 forward on Hopper. The first three arguments are descriptors."""
     if C.saves:
         if gl.load(out_of_range) != 0:
             return
-    pipe, sources, targets = pipes.new_pipe(C), (q, k, v), Results(out, out_fp32, stats)
+    pipe, sources, targets = pipes.new_pipe(C), (q, k, v), Results(out, saved_out, stats)
     queries = Queries(new_tiles(gl.float32, C.consumers, 64, C.dim), pipeline.new_pipeline(1, C))
     fence_async_shared()
     gl.warp_specialize([
