@@ -78,17 +78,20 @@ def _best_peer(row: dict[str, Any]) -> str | None:
 
 
 def _over_peers(rows: list[dict[str, Any]]) -> str:
-    """The speed-up over each case's fastest peer, as a geometric mean of the cases that have one, and who they are."""
+    """The speed-up over each case's fastest peer, as a geometric mean of the cases that have one, and who they are.
+
+    It is by the GPU's time, since the peers' Python wrappers would flatter us.
+    """
     peers = [(row, peer) for row in rows if (peer := _best_peer(row))]
     if not peers:
         return ""
-    ratio = geometric_mean(row[peer]["ms"] / row["fusepass"]["ms"] for row, peer in peers)
+    ratio = geometric_mean(row[peer]["gpu_ms"] / row["fusepass"]["gpu_ms"] for row, peer in peers)
     return f"{ratio:.2f}× {', '.join(dict.fromkeys(PEERS[peer] for _, peer in peers))}"
 
 
 def headline(results: dict[str, Any]) -> str:
     """The README's table, with a row for each group."""
-    head = "eager ms", "inductor ms", "fusepass ms", "over inductor", "over hand-called kernels"
+    head = "eager ms", "inductor ms", "fusepass ms", "over inductor", "GPU time, over hand-called kernels"
     lines = [line(f"{results['gpu']}, geometric means", *head), line("---", *["--:"] * (len(head) - 1), "---")]
     groups = {group: list(rows.values()) for group, rows in _groups(results).items()}
     shown = {group: rows for group, rows in groups.items() if group != DECLINED and "gradients enabled" not in group}
@@ -138,16 +141,14 @@ def render_models(results: dict[str, Any]) -> str:
 
 
 def models_headline(results: dict[str, Any]) -> str:
-    """The README's table of whole models, each against the fastest other way to run it."""
-    others = {"eager": "eager", "inductor": "inductor", "flex": "inductor with FlexAttention"}
-    head = "inference, over inductor", "over the best other", "training, over inductor", "over the best other"
-    lines = [line(results["gpu"], *head, "first call, s"), line("---", *["--:"] * (len(head) + 1))]
+    """The README's table of whole models. Each is held against the fastest other way to run it."""
+    others = {"eager": "eager", "inductor": "inductor", "flex": "FlexAttention"}
+    lines = [line(results["gpu"], *MODES, "first call, s"), line("---", "---", "---", "--:")]
     for model in results["models"].values():
         cells = []
-        for row in map(model.__getitem__, MODES):
-            ratios = {name: row[name]["ms"] / row["fusepass"]["ms"] for name in others if name in row}
-            best = min(ratios, key=ratios.__getitem__)
-            cells += [f"**{ratios['inductor']:.2f}×**", f"{ratios[best]:.2f}× {others[best]}" * (best != "inductor")]
+        for mode in MODES:
+            ms, other = min((model[mode][name]["ms"], title) for name, title in others.items() if name in model[mode])
+            cells.append(f"**{ms / model[mode]['fusepass']['ms']:.2f}×** {other}")
         first = (f"{model['inference'][name]['compile_s']:.0f}" for name in ("inductor", "fusepass"))
         lines.append(line(model["title"], *cells, " → ".join(first)))
     return "\n".join(lines) + "\n"

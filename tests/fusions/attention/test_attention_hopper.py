@@ -156,6 +156,10 @@ def test_which_biases_they_take_with_heads_of_64(batch, biases, expected):
     assert [launch.name for launch in launches] == expected
 
 
+def test_a_shared_bias_trains_on_the_portable_kernels_if_a_copy_of_the_result_is_saved():
+    assert not kernels_for(*[empty(8, 12, 2048, 64) for _ in "qkv"], empty(1, 12, 2048, 2048), train=True)
+
+
 @pytest.mark.parametrize("key_type", [None, BF16, FP32])
 def test_one_build_of_the_triangles_forward_takes_every_length(key_type):
     builds = set()
@@ -583,12 +587,6 @@ class TestOnHopper:
         assert check(sdpa, q, k, v, bias).fused
         assert check_training(sdpa, *(x.requires_grad_() for x in (q, k, v, bias))).fused
         assert [name for name in launches if name in GLUON_KERNELS] == [TRIANGLE, *expected]
-
-    @pytest.mark.parametrize(("kv_heads", "expected"), [(6, {QUERY, BACKWARD}), (2, {QUERY})])
-    def test_a_shared_bias_after_the_portable_forward(self, launches, kv_heads, expected):
-        q, k, v = heads_last(3, 6, 136, 64), *(heads_last(3, kv_heads, 333, 64) for _ in "kv")
-        compare(q, k, v, randn(1, 6, 136, 333, dtype=BF16), train=True)
-        assert GLUON_KERNELS & set(launches) == expected
 
     @pytest.mark.parametrize("causal", [False, True])
     def test_a_call_saves_no_copy_of_its_result(self, launches, causal):

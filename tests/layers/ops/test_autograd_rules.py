@@ -55,7 +55,7 @@ CASES = {
         [(6, 8), (3, 8)],
     ),
 }
-HELPERS = "sdpa", "snapshot", "copy"
+HELPERS = "sdpa", "snapshot", "copy", "lookup", "exact"
 COMPILERS = {"direct": None, "rewritten": rewritten, "inductor": through_inductor}
 
 
@@ -199,7 +199,11 @@ def test_every_op_belongs_to_a_case():
 @pytest.mark.parametrize("op", HELPERS)
 def test_opcheck_passes_for_the_helpers(op):
     x = randn(1, 2, 3, 4, requires_grad=True)
-    arguments = (x, x, x, 0.0, False, 0.5, False) if op == "sdpa" else ([x],)
+    arguments = {
+        "sdpa": (x, x, x, 0.0, False, 0.5, False),
+        "lookup": (torch.arange(6, device=x.device).view(2, 3) % 3, randn(3, 4, requires_grad=True)),
+        "exact": ([x.detach()] * 2, "mul", torch.bfloat16),
+    }.get(op, ([x],))
     with torch.enable_grad():
         outcome = torch.library.opcheck(getattr(torch.ops.fusepass, op).default, arguments)
     assert set(outcome.values()) == {"SUCCESS"}

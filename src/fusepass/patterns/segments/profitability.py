@@ -13,7 +13,7 @@ from fusepass.patterns.segments.match.arithmetic import Formula
 # In inference, the kernel's time hides the host's from these sizes on.
 _ELEMENTS_WITH_A_NORM = 2**26
 _ELEMENTS_IN_PLACE = 2**27
-_ELEMENTS_OF_TRAINED_GATHERS = 2**25
+_ELEMENTS_OF_TRAINED_GATHERS = 2**27
 _ELEMENTS_OF_TRAINED_SLICES = 2**20
 _WIDEST_IN_REGISTERS = 1024  # inductor reads a row of its norm only once
 _MOST_INLINE_SEGMENTS = 8  # each row selects among them all

@@ -335,6 +335,8 @@ def _select(
         return None
     if entry.tiles.bias_major and (key_bias or Skipping(call).block_masked):  # they would skip no block of a mask
         return None
+    if entry.tiles.bias_major and not is_triangle and (call.groups or call.spec.saves_copy):  # only SDPA's is tested
+        return None
     sharing = [axis for axis, stride in enumerate(pair_bias.strides[:-2]) if not stride] if pair_bias else []
     inner = sharing if pair_bias and (over_keys or entry.tiles.bias_major) else call.groups
     axes = Axes(call.outer, (call.q, *call.aux, *dense, *others), inner)
