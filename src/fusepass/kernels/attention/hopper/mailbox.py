@@ -62,7 +62,7 @@ def send(mailboxes, pipe, state, number, end, mask, shape, OWNS_KEYS: gl.constex
     words = gl.zeros_like(place)
     for n in gl.static_range(len(numbers)):
         words = gl.where(place == n, numbers[n], words)
-    mbarrier.wait(pipe.free.index(state.stage), state.phase ^ 1)
+    pipeline.wait_until_free(pipe, state)
     reinterpret(mailboxes, gl.int32, [C.own_stages, _WORDS], mailboxes.layout).index(state.stage).store(words)
     barrier()
     mbarrier.arrive(pipe.filled.index(state.stage), pred=tile.number < 0)
