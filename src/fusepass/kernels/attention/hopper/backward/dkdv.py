@@ -1,4 +1,4 @@
-"""dK = scale · dSᵀ Q and dV = pᵀ dO on Hopper. The shapes are those of the portable `backward.py`.
+"""dK = scale · dSᵀ Q and dV = pᵀ dO on Hopper. The shapes are those of `backward_kernels.py`.
 
 A consumer holds 64 keys and values, and loops over the queries: with `C.grouped`, over those of each head in turn.
 """

@@ -1,4 +1,4 @@
-"""dQ = scale · dS K and δ on Hopper, perhaps with a pair bias. The shapes are those of the portable `backward.py`.
+"""dQ = scale · dS K and δ on Hopper, perhaps with a pair bias. The shapes are those of `backward_kernels.py`.
 
 A consumer holds 64 queries, and loops over the keys from the last block to the first.
 """

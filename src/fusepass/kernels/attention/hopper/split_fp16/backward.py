@@ -1,4 +1,4 @@
-"""The float32 backward on Hopper. Its formulas, shapes and units are those of the portable `backward.py`.
+"""The float32 backward on Hopper. Its formulas, shapes and units are those of `backward_kernels.py`.
 
 For dQ a consumer owns 64 rows of Q and dO, and blocks of K and V take turns in the pipe. For dK and dV it is the other
 way round. The stages are even in number, so such a pair never wraps round.
