@@ -153,7 +153,7 @@ def freeing_large_buffers() -> Iterator[None]:
     """While inductor compiles inside, its code frees a large buffer that the next kernel does not take over.
 
     It would keep one for later wherever its estimate of the peak leaves room, and that estimate is too high: a layer's
-    K and V then live through its MLP. Allocating anew costs the host 2 µs, which is less than the GPU takes to fill it.
+    K and V then live through its MLP. Small buffers are still kept, which spares the host their allocations.
     """
     from torch._inductor.codegen.wrapper import AllocateLine
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusepass.ops._library import define_composite
 
-COPIES = 1024  # on an H100 the time falls almost as this grows: 24, 9 and 1.6 ms for 32, 128 and 512, in T5 at 2048²
+COPIES = 1024  # on an H100, T5's table at 2048² then gets its gradient in 1 ms, and without copies in 58
 
 
 def _call(indices: Tensor, table: Tensor) -> Tensor:
