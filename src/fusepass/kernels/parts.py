@@ -2,12 +2,13 @@
 
 An operand is a tuple of parts, the largest first. A half-precision value is its own one part. What nothing bounds, such
 as a gradient, cannot be scaled into fp16. bf16 has fp32's range: two bf16 parts exceed TF32's accuracy, and three give
-fp32's.
+fp32's. Of three, each is held at `LIFT` times the scale of the one before, or those of a tiny value would underflow.
 """
 
 import triton
 import triton.language as tl
 
+LIFT = tl.constexpr(128.0)  # a lifted part is still no larger than the value
 _LARGEST_PART = tl.constexpr(2.0**124)
 
 
@@ -21,6 +22,8 @@ def split(value, DTYPE: tl.constexpr, PARTS: tl.constexpr, CLAMP: tl.constexpr =
     for part in tl.static_range(tl.constexpr(PARTS - 1)):
         parts += ((tl.clamp(value.to(tl.float32), -_LARGEST_PART, _LARGEST_PART) if CLAMP else value).to(DTYPE),)
         value -= parts[part].to(tl.float32)
+        if PARTS == 3:
+            value *= LIFT
     return parts + (value.to(DTYPE),)
 
 
@@ -47,6 +50,8 @@ def add_product_of_parts(total, left, right):
         for theirs in tl.static_range(tl.constexpr(len(right))):
             if theirs <= order:
                 partial = tl.dot(left[order - theirs], right[theirs], partial)
+        if PARTS == 3 and order > 0:
+            partial *= 1 / LIFT
     if PARTS == 2:
         # Using the sum makes Triton wait for it. Before 3.8, a loop's next step would overwrite the parts still in use.
         partial = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [partial], tl.float32, True, 1)

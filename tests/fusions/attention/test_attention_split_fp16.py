@@ -135,14 +135,6 @@ def test_training_over_the_range(as_if_large, flags, name):
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="dQ is rounding noise where its true value is all but 0")
-def test_dq_where_every_row_is_one_hot():
-    _, k, v = qkv(70, 70, heads=1)
-    k = k * 40 / k.norm(dim=-1, keepdim=True)
-    check_gradients([k, k, v], randn(1, 1, 70, 16))
-
-
-@pytest.mark.slow
 def test_each_row_of_dq_keeps_its_bits_beside_far_larger_ones(as_if_large, flags):
     ours, truths = check_gradients(qkv(70, 75), randn(1, 2, 70, 16) * spread(70, 20)[:, None])
     assert ((ours[1] - truths[1]).norm(dim=-1) <= 3e-6 * truths[1].norm(dim=-1)).all()

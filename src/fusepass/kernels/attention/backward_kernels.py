@@ -5,6 +5,9 @@
 Every gradient has a kernel in which one program owns each element, and recomputes p for its tiles. So nothing is added
 atomically, and the bits are the same on every run.
 
+In a one-hot row, dO Vᵀ − δ is zero at the row's key, and any rounding in it would be all of dS. In half precision
+`_delta` makes the two alike to the bit. In fp32 a weight of 1 gets no dS.
+
 In split-fp16 each row of dO is divided by a power of two, its unit, with which it fills fp16's range.
 """
 
@@ -66,8 +69,8 @@ def _has_masked_row(row_max, log_row_sum, info, C: tl.constexpr):
 class Recomputed(NamedTuple):
     """One tile of the forward, done again."""
 
-    weights: Any  # p
-    kept: Any  # what dropout leaves of it
+    weights: Any  # p, as dS has it
+    kept: Any  # what dropout leaves of p
     d_scores: Any  # dS
     operands: Any  # these two are for `steps_backward`
     saved: Any
@@ -83,11 +86,27 @@ def _recompute(s, d_weights, rows, aux, info, i, j, key_block, C: tl.constexpr):
     if C.dropout:
         alive = scores.survives_dropout(aux, info, i, j, C)
         kept, d_weights = tl.where(alive, weights, 0.0), tl.where(alive, d_weights * info.scales.dropout, 0.0)
+    if C.components > 1:
+        weights = scores.without_ones(weights)
     return Recomputed(weights, kept, weights * (d_weights - rows.delta), operands, saved)
 
 
+@triton.jit
+def _delta(d_out, out, info, C: tl.constexpr):
+    """Each row's dO · O. In half precision the tensor cores add it up, and round as they will in dO Vᵀ."""
+    if C.components > 1:
+        delta = tl.sum(d_out * out, 1)
+    else:
+        scale = tl.maximum(info.scales.dropout, 1.0) if C.dropout else 1.0
+        rounded, rows = (out * (1 / scale) if C.dropout else out).to(C.mma_type), tl.arange(0, C.block_q)
+        delta = tl.sum(tl.where(rows[:, None] == rows[None, :], tl.dot(d_out, tl.trans(rounded)), 0.0), 1) * scale
+        if out.dtype == tl.float32 or C.dropout:
+            delta += tl.sum(d_out * tiles.beyond(out.to(tl.float32), rounded.to(tl.float32) * scale), 1)
+    return delta
+
+
 class DqSums(NamedTuple):
-    """The sums over the keys for a block of dQ. The last two are taken only at fp32 accuracy: see `_corrected`."""
+    """The sums over the keys for a block of dQ. The last two are taken only in fp32: see `_corrected`."""
 
     total: Any  # dS K
     residue: Any  # each row's sum of dS
@@ -109,7 +128,7 @@ def _add_to_dq(sums, queries, k, v, block, aux, info, C: tl.constexpr):
         weights, d_scores = tl.where(inside, weights, 0.0), tl.where(inside, d_scores, 0.0)
     total, residue, mean_key = sums
     total = tiles.add_product(total, steps_backward(d_scores, operands, saved, 0, C), k_split, C)
-    if C.has_fp32_accuracy:
+    if C.components > 1:
         mean_key = tl.dot(steps_backward(weights, operands, saved, 0, C).to(C.mma_type), k_split[0], mean_key)
         residue += tl.sum(d_scores, 1)
     return DqSums(total, residue, mean_key)
@@ -120,7 +139,7 @@ def _corrected(sums, delta, row_max, log_row_sum, aux, info, i, C: tl.constexpr)
     """The sum for dQ, and δ, both corrected for the error in δ.
 
     A row of dS, with its sink, sums to zero. What is left is δ's error, which all the row's keys would share.
-    At fp32 accuracy that shows in long rows. The correction is so small that one rough product does for it.
+    In fp32 that shows in long or peaked rows. The correction is so small that one rough product does for it.
     """
     total, residue, mean_key = sums
     if C.has_sinks:
@@ -147,8 +166,7 @@ def fusepass_attention_bwd_dq(q, k, v, d_out, saved_out, d_q, stats, deltas, uni
     blocks = block_info(block, block_lists, at, info, True, C)
     q_split = load_split(matrix(q, at, C.unit), i, queries, C.dim, C.ragged_q, C)
     d_rows = load_rows(matrix(d_out, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
-    terms = d_rows.to(tl.float32) * load_rows(matrix(saved_out, at, C.unit), i, queries, C.value_dim, C.ragged_q, C)
-    delta = tl.sum(terms, 1)
+    delta = _delta(d_rows, load_rows(matrix(saved_out, at, C.unit), i, queries, C.value_dim, C.ragged_q, C), info, C)
     row_max, log_row_sum = _load_stats(matrix(stats, at, 1), i, queries, C.ragged_q)
     d_split, factor = _split_gradient(d_rows, matrix(units, at, 1), i, queries, C)
     own = q_split, d_split, factor, RowStats(row_max[:, None], log_row_sum[:, None], delta[:, None]), i
@@ -165,7 +183,7 @@ def fusepass_attention_bwd_dq(q, k, v, d_out, saved_out, d_q, stats, deltas, uni
         for n in tl.range(blocks.clear_end, end, num_stages=C.edge_stages):
             sums = _add_to_dq(sums, own, k_rows, v_rows, block_at(blocks, n, False, C), aux, info, C)
     total = sums.total
-    if C.has_fp32_accuracy:
+    if C.components > 1:
         total, delta = _corrected(sums, delta, row_max, log_row_sum, aux, info, i, C)
     tl.store(matrix(deltas, at, 1).base + i, delta, i < queries)
     store_rows(matrix(d_q, at, C.unit), i, queries, total * info.scales.gradient, C.dim, C)

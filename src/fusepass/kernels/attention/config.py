@@ -113,10 +113,6 @@ class Config:
         return getattr(tl, self.mma_name)
 
     @property
-    def has_fp32_accuracy(self) -> bool:
-        return self.components + self.split_fp16 == 3
-
-    @property
     def aux_count(self) -> int:
         return len(self.along_keys)
 

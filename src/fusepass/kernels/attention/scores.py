@@ -301,12 +301,18 @@ def shifted_exp(s, shift, scales, C: tl.constexpr):
     """
     if C.split_fp16:
         power = tl.fma(s - shift, scales.exponent, SPLIT_FP16_SHIFT)
-    elif not C.rounds:
+    elif C.saves_copy or not C.rounds:  # δ would show the fma's error
         power = (s - shift) * scales.exponent
     else:
         factor = tl.where(tl.abs(shift * scales.exponent) < 4194304.0, scales.exponent, scales.coarse_exponent)
         power = tl.fma(s, tl.broadcast_to(factor, s.shape), tl.broadcast_to(-shift * factor, s.shape))
     return tl.exp2(power)
+
+
+@triton.jit
+def without_ones(weights):
+    """The weights by which dS is multiplied in fp32: a one-hot row's own key has none."""
+    return tl.where(weights == 1.0, 0.0, weights)
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 """Addresses, loads and products of tiles, for every attention kernel.
 
 An operand of a product is a tuple of components that sum to it: itself in half precision, and for fp32 two or three
-half-precision numbers. `at` is a matrix's coordinates on the outer axes.
+half-precision numbers. Each bf16 one is held at `LIFT` times the scale of the one before, so that it does not underflow.
+`at` is a matrix's coordinates on the outer axes.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import triton
 import triton.language as tl
 
 from fusepass.kernels.attention import config
+from fusepass.kernels.parts import LIFT
 
 SPLIT_FP16_SCALE = tl.constexpr(128.0)  # fp16 halves hold this multiple of a value, so that small ones keep their bits
 _padded = triton.constexpr_function(config.padded)
@@ -105,10 +107,10 @@ def split(x, C: tl.constexpr):
         components = (x.to(C.mma_type),)
     else:
         high = _leading(x, 11 if C.split_fp16 else 8)
-        components, rest = (high.to(C.mma_type),), x - high
+        components, rest = (high.to(C.mma_type),), (x - high) * (1.0 if C.split_fp16 else LIFT)
         if C.components == 3:
             middle = _leading(rest, 8)
-            components, rest = components + (middle.to(C.mma_type),), rest - middle
+            components, rest = components + (middle.to(C.mma_type),), (rest - middle) * LIFT
         components += (rest.to(C.mma_type),)
     return components
 
@@ -133,6 +135,12 @@ def load_split(source, rows, count, WIDTH: tl.constexpr, CHECK: tl.constexpr, C:
     """Loads these rows of q, k or v as the components that `product` takes."""
     tile = load_rows(source, rows, count, WIDTH, CHECK, C)
     return split_scaled(tile, C) if C.split_fp16 else split(tile, C)
+
+
+@triton.jit
+def beyond(x, part):
+    """x − part, where that is 0 for an infinity too."""
+    return tl.where(x == part, 0.0, x - part)
 
 
 @triton.jit
@@ -168,6 +176,8 @@ def product(a, b, C: tl.constexpr, MIRRORED: tl.constexpr = False):
     for order in tl.static_range(len(a) - 1, 0, -1):
         for n in tl.static_range(order + 1):
             total = tl.dot(a[n if MIRRORED else order - n], b[order - n if MIRRORED else n], total)
+        if not C.split_fp16:
+            total *= 1 / LIFT
     if len(a) > 1 and not C.split_fp16:
         total = tl.where(total == total, total, 0.0)  # the lesser components of an infinity are NaN
     return tl.dot(a[0], b[0], total)

@@ -11,6 +11,7 @@ Gradients of layers' results are contiguous [pairs, width] matrices in the model
 import torch
 
 from fusepass.kernels.constants import round_up
+from fusepass.kernels.parts import LIFT
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
 from fusepass.kernels.trimul import config
 from fusepass.kernels.trimul.bmm import bmm_bwd
@@ -184,7 +185,7 @@ class _Backward(Call):
             for index, part in enumerate(planes.unflatten(0, (parts, *dy.shape[:-2]))):
                 part.copy_(dy)
                 if index + 1 < parts:
-                    dy = dy.float() - part
+                    dy = (dy.float() - part) * (LIFT.value if parts == 3 else 1)
 
         dt = self._new_dt()
         self.plan.call(step, self.given["dy"], dt)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from fusepass.kernels.constants import Constant
-from fusepass.kernels.parts import add_product, load_parts, split
+from fusepass.kernels.parts import LIFT, add_product, load_parts, split
 from fusepass.kernels.trimul.logits import gates_of
 from fusepass.kernels.trimul.mma import output_weights
 from fusepass.kernels.trimul.out_proj import load_logits, load_t
@@ -91,7 +91,8 @@ def _reload(result, part_size, tile, area, channels, S: tl.constexpr):
     else:
         values = tl.zeros((tile.i.shape[0], channels.shape[0]), tl.float32)
         for part in tl.static_range(tl.constexpr(S.result_parts)):
-            values += load_planes(result + part * part_size, tile, area, channels, S.size, S.has_front).T.to(tl.float32)
+            loaded = load_planes(result + part * part_size, tile, area, channels, S.size, S.has_front).T.to(tl.float32)
+            values += loaded * (LIFT**-part if S.result_parts == 3 else 1.0)
     return values
 
 

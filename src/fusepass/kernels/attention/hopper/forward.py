@@ -106,7 +106,7 @@ def _finish_shifted(sums, targets, at, first, end, G: gl.constexpr, C: gl.conste
 @gluon.jit
 def _finish_unshifted(sums, out, at, first, end, C: gl.constexpr):
     """Normalises and stores a tile of the result, and says whether the sums were in the safe range."""
-    mma.store_tile(out, at, first, end, mma.times_eight_columns(sums.total, 1.0 / sums.row_sum))
+    mma.store_tile(out, at, first, end, sums.total * mma.spread(1.0 / sums.row_sum, sums.total))
     return retry.all_of(in_unshifted_range(sums.row_sum, mma.eight_sums(gl.abs(sums.total))))
 
 

@@ -23,6 +23,38 @@ _TRANSPOSE = gl.constexpr(  # four registers in each of four lanes
 
 
 @gluon.constexpr_function
+def _diagonal_asm(name, columns):
+    """`mma.sync` of a warp's 16 rows in one tile with those in another, whose registers serve as its right operand.
+
+    Each tile has four registers for 16 columns, after the results'. The lane with a diagonal element keeps it.
+    """
+    held, kind = columns // 2, "bf16" if name == "bfloat16" else "f16"
+    lines = ["{ .reg .pred own, odd; .reg .b32 row, pair; .reg .f32 c<8>;", *(f"mov.f32 c{n}, 0.0;" for n in range(8))]
+    for left in range(held, held + held // 2, 4):
+        operand = ", ".join(f"${left + n}" for n in range(4))
+        for half in range(2):
+            sums, right = ", ".join(f"c{4 * half + n}" for n in range(4)), left + held // 2 + half
+            registers = f"{{{sums}}}, {{{operand}}}, {{${right}, ${right + 2}}}, {{{sums}}}"
+            lines += [f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {registers};"]
+    lines += ["mov.u32 row, %laneid; and.b32 pair, row, 3; bfe.u32 row, row, 3, 2; setp.eq.u32 own, row, pair;"]
+    lines += ["mov.u32 row, %laneid; and.b32 row, row, 4; setp.ne.u32 odd, row, 0;"]
+    lines += [f"mov.f32 ${n}, 0f80000000;" for n in range(held)]
+    return " ".join([*lines, "@own selp.f32 $0, c1, c0, odd; @own selp.f32 $2, c7, c6, odd; }"])
+
+
+@gluon.constexpr_function
+def _diagonal_constraints(columns):
+    return ",".join(["=f"] * (columns // 2) + ["r"] * (columns // 2))
+
+
+@gluon.jit
+def row_products(a, b, C: gl.constexpr):
+    """The product of each row of two half-precision tiles, with the bits that a matrix product would give it."""
+    ASM: gl.constexpr = _diagonal_asm(C.mma_name, C.dim)
+    return gl.sum(gl.inline_asm_elementwise(ASM, _diagonal_constraints(C.dim), [a, b], gl.float32, False, C.dim // 2), 1)
+
+
+@gluon.constexpr_function
 def _row_by_row(columns):
     """As `sums_layout`, but a thread's registers hold all of its first row before the second."""
     steps = [[0, 1 << n] for n in range(columns.bit_length() - 1)]
@@ -49,12 +81,11 @@ def eight_sums(tile):
 
 
 @gluon.jit
-def times_eight_columns(tile, factors):
-    """The tile, with each row times a number that `factors` has in all its eight columns."""
-    groups = in_eights(tile)
-    factors = gl.convert_layout(factors, gl.SliceLayout(1, groups.type.layout), assert_trivial=True)
-    product = gl.reshape(groups * factors[:, None, :], tile.shape)
-    return gl.convert_layout(product, tile.type.layout, assert_trivial=True)
+def spread(eight, like):
+    """A tile like the other, in which each row has the number that is in all its `eight` columns."""
+    groups = in_eights(like)
+    column = gl.convert_layout(eight, gl.SliceLayout(1, groups.type.layout), assert_trivial=True)[:, None, :]
+    return gl.convert_layout(gl.reshape(column.broadcast_to(groups.shape), like.shape), like.type.layout, True)
 
 
 @gluon.jit

@@ -257,10 +257,12 @@ def _finish(states, targets, shared, place, at, first, shape, G: gl.constexpr, C
     for m in gl.static_range(gl.constexpr(C.each)):
         sums, exists = states[m], at.fast + m < shape.outer.fast
         fine = fine & (in_unshifted_range(sums.row_sum, mma.eight_sums(gl.abs(sums.total))) | ~exists)
-        result = mma.times_eight_columns(sums.total, _reciprocal(divisor(sums.row_sum, C)))
+        inverse = mma.spread(_reciprocal(divisor(sums.row_sum, C)), sums.total)
+        result = sums.total * inverse
         _own_rows(shared, place, m, G, C).store(result.to(gl.bfloat16))
-        if C.saves_copy:
-            targets.saved_out.staged.index(G * C.each + m).store(result)
+        if C.saves_copy:  # with a step of Newton's, a one-hot row's copy is exactly its value
+            rest = gl.fma(result, mma.spread(sums.row_sum * -1.0, result), sums.total)
+            targets.saved_out.staged.index(G * C.each + m).store(gl.fma(rest, inverse, result))
         if C.saves:
             _store_stats(sums, targets.stats, with_fast(at, at.fast + m), first, gl.where(exists, shape.rows, 0), C)
     fence_async_shared()

@@ -10,6 +10,7 @@ from fusepass.kernels.attention.hopper import mma, smem
 from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.tile_scheduler import with_fast
 from fusepass.kernels.attention.scores import RowStats, widened
+from fusepass.kernels.attention.tiles import beyond
 from fusepass.kernels.hopper import pipeline
 from fusepass.kernels.hopper.layouts import left_layout, new_tiles, rows_layout, sums_layout
 
@@ -79,12 +80,22 @@ def load_queries(sources, shared, pipe, state, at, first, EACH: gl.constexpr, C:
 
 
 @gluon.jit
+def _delta(d_out, out, C: gl.constexpr):
+    """As the portable `_delta`."""
+    rounded = out.to(d_out.dtype)
+    delta = mma.row_products(d_out, rounded, C)
+    if out.dtype == gl.float32:
+        delta += gl.sum(widened(d_out) * beyond(out, widened(rounded)), 1)
+    return delta
+
+
+@gluon.jit
 def own_queries(shared, slot, C: gl.constexpr):
     """Reads one set of `Queries` from shared memory, and computes their δ."""
     q = shared.q.index(slot).load(left_layout(C.block))
     d_out = shared.d_out.index(slot).load(left_layout(C.block))
-    out = widened(shared.saved_out.index(slot).load(sums_layout(C.dim)))
-    delta = gl.sum(widened(gl.convert_layout(d_out, sums_layout(C.dim), assert_trivial=True)) * out, 1)
+    out = shared.saved_out.index(slot).load(sums_layout(C.dim))
+    delta = _delta(gl.convert_layout(d_out, sums_layout(C.dim), assert_trivial=True), out, C)
     delta = gl.convert_layout(delta, rows_layout(C.block), assert_trivial=True)
     row_max = shared.stats.index(2 * slot).load(rows_layout(C.block))
     log_row_sum = shared.stats.index(2 * slot + 1).load(rows_layout(C.block))

@@ -15,6 +15,7 @@ from fusepass.kernels.attention.hopper import mma, smem
 from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.split_fp16 import pipe as pipes
 from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles, tile_at
+from fusepass.kernels.attention.scores import without_ones
 from fusepass.kernels.attention.tiles import SPLIT_FP16_SCALE, in_units, row_units
 from fusepass.kernels.hopper import pipeline
 from fusepass.kernels.hopper.layouts import columns_layout, new_tiles, rows_layout, zeros
@@ -139,7 +140,7 @@ def _consume_dq(tensors, shared, shape, scales, G: gl.constexpr, C: gl.constexpr
         for key in range(0, shape.loop_length, C.block):
             scores, products, second = _start_scores(own, pipe, state, False)
             s = warpgroup_mma_wait(3, deps=[scores])
-            weights = gl.exp2(gl.fma(s - row_max[:, None], scales.exponent, log_row_sum[:, None] * -1.0))
+            weights = without_ones(gl.exp2(gl.fma(s - row_max[:, None], scales.exponent, log_row_sum[:, None] * -1.0)))
             if C.ragged:
                 last = gl.full((64,), shape.loop_length - 1 - key, gl.int32, rows_layout(C.block))
                 weights = gl.where(mma.columns_up_to(last, C.block), weights, 0.0)
@@ -177,7 +178,7 @@ def _consume_dkdv(tensors, shared, shape, scales, G: gl.constexpr, C: gl.constex
             s = warpgroup_mma_wait(3, deps=[scores]) - _vector(shared, state, _ROW_MAX, C)
             weights = gl.exp2(gl.fma(s, scales.exponent, _vector(shared, state, _LOG_ROW_SUM, C) * -1.0))
             d_weights, unit = warpgroup_mma_wait(0, deps=[products]), _vector(shared, state, _UNIT, C)
-            d_scores = weights * gl.fma(d_weights, unit * _UNSCALE, _vector(shared, state, _DELTA, C) * -1.0)
+            d_scores = without_ones(weights) * gl.fma(d_weights, unit * _UNSCALE, _vector(shared, state, _DELTA, C) * -1.0)
             left, v_units = _in_row_units(weights * (unit * SPLIT_FP16_SCALE), C)  # tiny ones keep their bits
             adding = pipes.start_product(left, pipe, second, False)
             left, k_units = _in_row_units(d_scores, C)
