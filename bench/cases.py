@@ -111,6 +111,14 @@ _MLP = {
     },
 }
 
+_WIDE_MLP = {
+    "Wide MLPs in inference": {
+        "gelu-c768": partial(mlp, 32768, 768, 3072, gated=False),
+        "swiglu-c2048": partial(mlp, 8192, 2048, 8192),
+        "swiglu-c4096": partial(mlp, 8192, 4096, 14336),
+    },
+}
+
 _PAIR_BLOCK = {
     "AlphaFold 3's pair block": {f"block-n{n}": partial(pair_block, n) for n in (384, 512, 1001)},
     "AlphaFold 3's pair block in training": {"train-block-n384": partial(_trained, pair_block, 384)},
@@ -180,6 +188,7 @@ _VAR_MEAN = {
 _GROUPS = {
     "attention": _ATTENTION,
     "mlp": _MLP,
+    "wide_mlp": _WIDE_MLP,
     "pair": _PAIR_BLOCK,
     "conv1d": _CONV1D,
     "segments": _SEGMENTS,

@@ -22,12 +22,12 @@ import table
 import torch
 from model_cases import MODELS, with_flex
 from run import WrongResult, earlier_rows, gpu_ms, peak_mib, provenance
+from workers import worker_count
 from workloads import Workload
 
 import fusepass
 from fusepass.tools.measure import median_ms, relative_error
 
-_WORKER_BYTES = 6 << 30  # of the GPU, on average; the first calls seldom coincide
 _FLOOR = 2e-3  # of the numerics contract, for bf16
 
 
@@ -133,9 +133,8 @@ def main() -> int:
     rows |= {name: {"title": MODELS[name].title, "inference": {}, "training": {}} for name in names}
     backends = {name: ("inductor", "fusepass", *["flex"] * MODELS[name].takes_flex) for name in names}
     jobs = [Job(name, mode, backend) for mode in table.MODES for name in names for backend in backends[name]]
-    workers = max(1, min((os.cpu_count() or 1) * 3 // 4, torch.cuda.mem_get_info()[0] // _WORKER_BYTES))
     try:
-        for job, row in measure_all(jobs, workers, args.profile):
+        for job, row in measure_all(jobs, worker_count(), args.profile):
             rows[job.model][job.mode] |= row
             print(f"{' '.join(job)}: {row[job.backend]['ms']:.3f} ms", flush=True)
     except (WrongResult, torch.OutOfMemoryError) as error:

@@ -7,59 +7,59 @@ provided that they come from the same GPU and versions.
 import argparse
 import datetime
 import json
-import multiprocessing
-import os
 import statistics
 import sys
+import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import table
 import torch
 from cases import CASES, Case
+from workers import compiled_apart, side_by_side
 from workloads import Workload
 
 import fusepass
 from fusepass.tools.cli import versions
 from fusepass.tools.measure import allowed_error, matmul_precision, median_ms, relative_error
 
-_WORKER_BYTES = 16 << 30  # what compiling and running the largest case can take
+_BY_NAME = {case.name: case for case in CASES}
+_CYCLES_PER_SECOND = 2e9  # of the GPU, at most
 
 
 class WrongResult(Exception):
     """A case has a wrong result, or did not fuse as expected, so its time would mean nothing."""
 
 
-def contenders(case: Case) -> tuple[Workload, dict[str, Callable[..., torch.Tensor]]]:
-    """The case's workload, and the functions that are timed in its model's place."""
-    torch.compiler.reset()
+class Loaded(NamedTuple):
+    """A compiled case. Its workload has no arguments, since those of all cases together would fill the GPU."""
+
+    workload: Workload
+    functions: dict[str, Callable[..., Any]]  # that are timed in the model's place
+
+
+def _built(case: Case) -> Workload:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        workload = case.build()
-    backends = {"inductor": "inductor", "fusepass": "fusepass", "forced": fusepass.make_backend(force=True)}
-    compiled = {
-        name: torch.compile(workload.model, backend=backend, dynamic=False) for name, backend in backends.items()
-    }
-    return workload, {"eager": workload.model, **workload.peers, **compiled}
+        return case.build()
 
 
-def force_matters(report: fusepass.Report) -> bool:
-    """Whether `force` would run other kernels than those of this report."""
-    return not report.fused or any(site.detail.startswith("SDPA") for site in report.fused)
-
-
-def fill_caches(case: Case) -> str:
-    """A worker's job: compiles a case, and gives its name."""
-    workload, functions = contenders(case)
+def load(name: str) -> Loaded:
+    """Compiles a case. `forced` is among its functions only if it would run other kernels."""
+    case = _BY_NAME[name]
+    workload = _built(case)
+    functions = workload.peers | {backend: compiled_apart(workload.model, backend) for backend in table.CONTENDERS[1:]}
     with matmul_precision(case.precision), fusepass.record() as report:
-        for name, function in functions.items():
-            if name != "eager" and (name != "forced" or force_matters(report)):
-                workload.step(function)()
-    del workload, functions, function
-    torch.cuda.empty_cache()
-    return case.name
+        for function in functions.values():
+            workload.step(function)()
+        if bool(report.fused) == (case.group == table.DECLINED):
+            raise WrongResult(f"the decision is not the expected one\n{report}")
+        if not report.fused or any(site.detail.startswith("SDPA") for site in report.fused):
+            functions["forced"] = compiled_apart(workload.model, fusepass.make_backend(force=True))
+            workload.step(functions["forced"])()
+    return Loaded(replace(workload, args=()), {"eager": workload.model} | functions)
 
 
 def ceilings() -> dict[str, float]:
@@ -84,7 +84,10 @@ def gpu_ms(call: Callable[[], object]) -> float:
     """The time without the host's share: the calls are queued while the GPU sleeps."""
     flush = torch.empty(2**26, dtype=torch.int8, device="cuda")
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(9)]
-    torch.cuda._sleep(50_000_000)
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    call()
+    torch.cuda._sleep(int((2 * len(events) * (time.perf_counter() - began) + 0.01) * _CYCLES_PER_SECOND))
     for start, end in events:
         flush.zero_()
         start.record()
@@ -94,27 +97,30 @@ def gpu_ms(call: Callable[[], object]) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in events)
 
 
-def measure(case: Case, limits: dict[str, float]) -> dict[str, Any]:
-    """A case's row in the results file. `limits` are the card's `ceilings`."""
-    workload, functions = contenders(case)
-    floor = max(workload.least_bytes / limits["bytes_per_ms"], workload.flops / limits["flops_per_ms"])
-    row: dict[str, Any] = {"group": case.group, "floor_ms": float(f"{floor:.4g}")}
+def measure(name: str, loaded: Loaded) -> dict[str, Any]:
+    """A case's row in the results file, with its least bytes and flops in place of its floor."""
+    case = _BY_NAME[name]
+    workload = replace(loaded.workload, args=_built(case).args)
+    row: dict[str, Any] = {"work": (workload.least_bytes, workload.flops)}
     with matmul_precision("highest"):
         expected = [tensor.detach().clone() for tensor in workload.step(workload.model)()]
-    with matmul_precision(case.precision), fusepass.record() as report:
-        for name, function in functions.items():
-            if name == "forced" and not force_matters(report):
-                continue
+    allowed = allowed_error(workload.autocast or expected[0].dtype, case.precision)
+    with matmul_precision(case.precision):
+        for who, function in loaded.functions.items():
             call = workload.step(function)
             errors = [relative_error(ours.detach(), theirs) for ours, theirs in zip(call(), expected, strict=True)]
-            allowed = allowed_error(workload.autocast or expected[0].dtype, case.precision)
-            if name not in workload.peers and not all(error <= allowed for error in errors):
-                raise WrongResult(f"{case.name}: {name} is {errors} away from eager")
-            if name == "fusepass" and bool(report.fused) == (case.group == table.DECLINED):
-                raise WrongResult(f"{case.name}: the decision is not the expected one\n{report}")
-            row[name] = {"ms": round(median_ms(call), 4), "gpu_ms": round(gpu_ms(call), 4), "peak_mib": peak_mib(call)}
-            row[name]["error"] = float(f"{max(errors):.2g}")
+            if who not in workload.peers and not all(error <= allowed for error in errors):
+                raise WrongResult(f"{who} is {errors} away from eager")
+            row[who] = {"ms": round(median_ms(call), 4), "gpu_ms": round(gpu_ms(call), 4), "peak_mib": peak_mib(call)}
+            row[who]["error"] = float(f"{max(errors):.2g}")
+    print(f"{name}, ms:", ", ".join(f"{who} {row[who]['ms']:.3f}" for who in loaded.functions), flush=True)
     return row
+
+
+def _with_floor(name: str, row: dict[str, Any], limits: dict[str, float]) -> dict[str, Any]:
+    least_bytes, flops = row.pop("work")
+    floor = max(least_bytes / limits["bytes_per_ms"], flops / limits["flops_per_ms"])
+    return {"group": _BY_NAME[name].group, "floor_ms": float(f"{floor:.4g}")} | row
 
 
 def provenance(parser: argparse.ArgumentParser, out: Path) -> dict[str, Any]:
@@ -145,26 +151,17 @@ def main() -> int:
     setup = provenance(parser, args.out)
     rows = earlier_rows(parser, args.out, setup, "cases") if len(cases) < len(CASES) else {}
 
-    workers = max(1, min((os.cpu_count() or 2) // 2, torch.cuda.mem_get_info()[0] // _WORKER_BYTES, len(cases)))
-    with ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("spawn")) as pool:
-        for done, name in enumerate(pool.map(fill_caches, cases), 1):
-            print(f"[{done}/{len(cases)}] compiled {name}", flush=True)
-    limits = ceilings()
-    for done, case in enumerate(cases, 1):
-        try:
-            rows[case.name] = row = measure(case, limits)
-        except WrongResult as error:
-            print(f"{error}\nNothing was written.", file=sys.stderr)
-            return 1
-        times = ", ".join(f"{name} {row[name]['ms']:.3f}" for name in table.CONTENDERS)
-        print(f"[{done}/{len(cases)}] {case.name}: {times}, floor {row['floor_ms']:.3f} ms", flush=True)
-        torch.cuda.empty_cache()
-
+    names = sorted((case.name for case in cases), key=lambda name: ("train" not in name, not name.startswith("pair")))
+    timed, limits = side_by_side(names, load, measure), ceilings()  # the slowest to compile go first
+    rows |= {name: _with_floor(name, row, limits) for name, row in timed.items()}
     rows = {case.name: rows[case.name] for case in CASES if case.name in rows}
-    results = {**setup, **limits, "cases": rows}
-    table.publish(args.out, json.dumps(results, indent=1) + "\n")
-    print(table.render(results))
-    return 0
+    if timed:
+        results = {**setup, **limits, "cases": rows}
+        table.publish(args.out, json.dumps(results, indent=1) + "\n")
+        print(table.render(results))
+    for name in (missing := set(names) - set(timed)):
+        print(f"not timed: {name}", file=sys.stderr)
+    return int(bool(missing))
 
 
 if __name__ == "__main__":

@@ -5,13 +5,9 @@ a case could not be timed, or is slower than inductor.
 """
 
 import argparse
-import multiprocessing
-import os
+import functools
 import sys
-import types
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,11 +18,10 @@ from run import WrongResult, earlier_rows, provenance
 from sweep_cases import FITTED, HELD_OUT, Shape
 from timing import Call, captured, in_turns
 from torch._inductor.utils import fresh_cache
+from workers import compiled_apart, side_by_side
 
 import fusepass
 from fusepass.tools.measure import allowed_error, matmul_precision, relative_error
-
-_WORKER_BYTES = 4 << 30  # of the GPU, on average
 
 
 class Loaded(NamedTuple):
@@ -34,16 +29,6 @@ class Loaded(NamedTuple):
 
     calls: dict[str, Call]
     report: fusepass.Report
-
-
-def _compiled(model: Callable[..., Any], backend: Any) -> Callable[..., Any]:
-    """The model compiled with a code object of its own, so that Dynamo has no other case's guards to go through."""
-
-    def call(*args: Any) -> Any:
-        return model(*args)
-
-    own = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
-    return torch.compile(own, backend=backend, dynamic=False)
 
 
 def load(name: str, contenders: set[str], checks: bool = False) -> Loaded:
@@ -56,7 +41,7 @@ def load(name: str, contenders: set[str], checks: bool = False) -> Loaded:
     for contender in filter(contenders.__contains__, backends):
         if contender == "forced" and reports["fusepass"].fused:
             continue
-        calls[contender] = workload.step(_compiled(workload.model, backends[contender]))
+        calls[contender] = workload.step(compiled_apart(workload.model, backends[contender]))
         with matmul_precision(shape.precision), fusepass.record() as reports[contender]:
             results = calls[contender]()
         if checks and "dropout" not in shape.words:  # each contender draws its own mask
@@ -77,38 +62,19 @@ def _check(label: str, results: list[torch.Tensor], expected: list[torch.Tensor]
             raise WrongResult(f"{label} is {error} away from eager")
 
 
-@contextmanager
-def _attempt(name: str) -> Iterator[None]:
-    """Prints a case's error, so that the other cases go on."""
-    try:
-        yield
-        torch.cuda.empty_cache()
-    except Exception as error:
-        print(f"{name} failed: {error!r}", flush=True)
+def _load_and_check(jobs: dict[str, set[str]], name: str) -> Loaded:
+    with _side_stream():
+        return load(name, jobs[name], checks=True)
 
 
-def work(jobs: Any, compiled: Any, turn: Any) -> dict[str, Any]:
-    """A worker's rows. It compiles from the queue `jobs`, waits at the barrier `compiled`, and times in its `turn`."""
-    loaded, rows = {}, {}
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(_side_stream())
-            for name, contenders in iter(jobs.get, None):
-                with _attempt(name):
-                    loaded[name] = load(name, contenders, checks=True)
-                    print(f"compiled {name}", flush=True)
-        finally:
-            compiled.wait()
-        stack.enter_context(turn)
-        for name, case in loaded.items():
-            with _attempt(name):
-                rows[name] = measure(name, case)
-    return rows
+@functools.cache
+def _stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
 
 
 def _side_stream() -> Any:
     """A graph cannot be captured on the default stream, and a backward runs on its forward's."""
-    return torch.cuda.stream(torch.cuda.Stream())
+    return torch.cuda.stream(_stream())
 
 
 def _mixed(names: list[str]) -> Iterator[str]:
@@ -122,7 +88,7 @@ def _mixed(names: list[str]) -> Iterator[str]:
 def measure(name: str, case: Loaded) -> dict[str, Any]:
     """A case's row in the results file."""
     sites = case.report.fused or case.report.declined
-    with matmul_precision(Shape.named(name).precision):
+    with _side_stream(), matmul_precision(Shape.named(name).precision):
         times = {"calls": in_turns(case.calls)}
         times["graph"] = in_turns({contender: captured(call) for contender, call in case.calls.items()})
     return {
@@ -134,19 +100,11 @@ def measure(name: str, case: Loaded) -> dict[str, Any]:
 
 def run(jobs: dict[str, set[str]], kept: dict[str, Any]) -> dict[str, Any]:
     """The new rows of the cases that compile. They have inductor's `kept` times unless it is a contender."""
-    os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
-    workers = max(1, min((os.cpu_count() or 1) - 1, torch.cuda.mem_get_info()[0] // _WORKER_BYTES, len(jobs)))
-    context, rows = multiprocessing.get_context("spawn"), {}
-    with context.Manager() as manager, ProcessPoolExecutor(workers, mp_context=context) as pool:
-        shared = queue, _, _ = manager.Queue(), manager.Barrier(workers), manager.Lock()
-        for job in [(name, jobs[name]) for name in _mixed(list(jobs))] + [None] * workers:
-            queue.put(job)
-        for future in as_completed([pool.submit(work, *shared) for _ in range(workers)]):
-            for name, row in future.result().items():
-                for mode in sweep_table.MODES if "inductor" not in jobs[name] else ():
-                    row[mode]["inductor"] = kept[name][mode]["inductor"]
-                rows[name] = row
-                print(sweep_table.describe(name, row), flush=True)
+    rows = side_by_side(list(_mixed(list(jobs))), functools.partial(_load_and_check, jobs), measure)
+    for name, row in rows.items():
+        for mode in sweep_table.MODES if "inductor" not in jobs[name] else ():
+            row[mode]["inductor"] = kept[name][mode]["inductor"]
+        print(sweep_table.describe(name, row), flush=True)
     return rows
 
 

@@ -1,4 +1,4 @@
-"""Narrow MLPs with their norm and residual, built on the default device."""
+"""MLPs with their norm and residual, built on the default device."""
 
 import torch
 import torch.nn.functional as F

@@ -22,6 +22,12 @@ def obstacle(device: torch.device, interpret: bool) -> str | None:
     return None if major >= 8 else f"the kernels need compute capability 8.0, and this GPU has {major}.{minor}"
 
 
+def lacks_gluon(device: torch.device) -> bool:
+    """Whether this is a GPU on which the Gluon kernels cannot run."""
+    is_gpu = device.type == "cuda" and has_triton()
+    return is_gpu and (torch.cuda.get_device_capability(device) != (9, 0) or bool(hopper_obstacle(device)))
+
+
 def hopper_obstacle(device: torch.device) -> str | None:
     """Why a Hopper GPU gets only the portable kernels. None if it gets its own, and for any other device."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):

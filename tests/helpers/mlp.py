@@ -1,10 +1,10 @@
-"""Operands for the mlp and projections ops, and both as functions of a list of tensors."""
+"""Operands for the ops of mlp, and those as functions of a list of tensors."""
 
 import torch
 import torch.nn.functional as F
 
-from fusepass.kernels.mlp.reference import normalized, reference
-from fusepass.ops import _mlp, _projections
+from fusepass.kernels.mlp.reference import hidden_tensor, normalized, reference
+from fusepass.ops import _mlp, _mlp_hidden, _projections
 from helpers.cases import Scenario
 from helpers.support import DEVICE, TF32_ERROR
 
@@ -44,6 +44,22 @@ def mlp(name, dtype, leading, widths, activation, optional, norm="layer", precis
         return list(operands(leading, *widths, dtype, optional).values())
 
     return Scenario(f"mlp {name}", eager, direct, tensors, floor=TF32_ERROR * (precision == "high"), **settings)
+
+
+def hidden(name, dtype, sizes, activation, optional, **settings):
+    """A scenario for a wide MLP's op. `sizes` are the tokens, C and H."""
+    names = [key for key in operands((1,), 1, 1, 1, dtype, optional) if key != "down_weight"]
+
+    def direct(*tensors):
+        return _mlp_hidden.call(dict(zip(names, tensors, strict=True)), activation)
+
+    def eager(*tensors):
+        return hidden_tensor(dict(zip(names, tensors, strict=True)), activation, "none")
+
+    def tensors():
+        return list(map(operands(sizes[:1], *sizes[1:], 1, dtype, optional).get, names))
+
+    return Scenario(f"mlp hidden {name}", eager, direct, tensors, trains=False, **settings)
 
 
 def projections(name, dtype, leading, dim, heights, norm="layer", precision=None, **settings):

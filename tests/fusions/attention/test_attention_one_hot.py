@@ -27,7 +27,9 @@ def own_keys(k, score):
 @pytest.mark.parametrize(("dtype", "precision"), ARITHMETICS)
 @pytest.mark.parametrize("dropout", [0.0, pytest.param(0.3, marks=pytest.mark.slow)])
 def test_one_key_gives_the_scores_no_gradient(dtype, precision, dropout):
-    gradients = score_gradients(*qkv(20, 1, dtype=dtype), randn(20, 1, dtype=dtype), precision=precision, dropout=dropout)
+    gradients = score_gradients(
+        *qkv(20, 1, dtype=dtype), randn(20, 1, dtype=dtype), precision=precision, dropout=dropout
+    )
     assert not any(gradient.any() for gradient in gradients)
 
 

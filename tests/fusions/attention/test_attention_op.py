@@ -120,10 +120,10 @@ def test_blocks_that_a_data_mask_removes_are_not_read(as_if_large, boolean):
     q, k, v = qkv(70, 256, dtype=FP16)
     mask = with_holes(FP16, -65504)[:1]
     settings = {"mask": mask == 0} if boolean else {"bias": [mask]}
-    expected = attention(q, k, v, **settings)
-    v[..., 64:128, :] = math.nan  # zero times this would show
     with torch.enable_grad():
-        result = attention(q.requires_grad_(), k, v, **settings)
+        expected = attention(q.requires_grad_(), k, v, **settings)
+        v[..., 64:128, :] = math.nan  # zero times this would show
+        result = attention(q, k, v, **settings)
         assert torch.equal(result, expected) and torch.autograd.grad(result.sum(), q)[0].isfinite().all()
 
 

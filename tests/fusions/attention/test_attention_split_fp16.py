@@ -109,6 +109,7 @@ def test_a_faint_result_falls_back(as_if_large, flags):
 GRADIENTS = {
     "ordinary": (lambda q, k, v, g: (q, k, v, g), [0, 0]),
     "tiny gradients": (lambda q, k, v, g: (q, k, v, g * 1e-34), [0, 0]),
+    "tiny gradients and a faint channel": (lambda q, k, v, g: (q, k, first_channel(v, 1e-9), g * 1e-36), [1, 1]),
     "huge gradients": (lambda q, k, v, g: (q, k, v, g * 1e35), [0, 0]),
     "rows of zeros": (lambda q, k, v, g: (q, k, v, first_row(g, 0)), [0, 0]),
     "values that share a large part": (lambda q, k, v, g: (q, k + 3, v + 30, g), [0, 0]),

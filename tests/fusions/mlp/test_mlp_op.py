@@ -40,6 +40,13 @@ def test_every_activation_in_every_arithmetic(activation, arithmetic):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("size", [1e-36, 1e36])
+def test_float32_gradients_keep_their_bits_near_the_ends_of_its_range(size):
+    scenario = mlp("", FP32, (70,), (32, 80, 32), "silu", SWIGLU)
+    scenario.check(scenario.direct, scenario.tensors(), place=lambda gradient: gradient * size)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)
 @pytest.mark.parametrize("norm", ["layer", "rms", "none"])
 def test_projections_of_every_norm(norm, arithmetic):

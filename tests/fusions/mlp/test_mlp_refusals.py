@@ -7,7 +7,6 @@ from helpers.mlp_spellings import C, Layers, swiglu, tokens, transition, update,
 from helpers.support import check, check_training, forms, rewritten
 
 import fusepass
-from fusepass.backend import driver
 
 
 def hidden_returned(m, x, mask):
@@ -105,14 +104,8 @@ def test_a_norm_that_must_stay_is_left_out(body, reason):
     assert forms(report) == ["SwiGLU"] and reason in report.fused[0].detail
 
 
-def test_a_wide_mlp_is_not_even_traced(monkeypatch):
-    monkeypatch.setattr(driver, "shadow", lambda module: pytest.fail("traced"))
-    report = check(Layers(transition, dim=257, hidden=300), *tokens(dim=257))
-    assert not report.fused and not report.declined
-
-
 @pytest.mark.slow
-def test_a_wide_mlp_beside_a_narrow_layer_has_no_row():
+def test_a_wide_float32_mlp_beside_a_narrow_layer_has_no_row():
     report = check(Layers(lambda m, x, mask: m.up(update(m, x)), dim=257), *tokens(dim=257))
     assert not report.fused and not report.declined
 

@@ -88,7 +88,7 @@ def test_ranges(name):
     check_gradients(RANGES[name](operands(4, leading=())), "high")
 
 
-@pytest.mark.parametrize(("scale", "precision"), [(1e-20, "highest"), (1e20, "high")])
+@pytest.mark.parametrize(("scale", "precision"), [(1e-20, "highest"), (1e-35, "highest"), (1e20, "high")])
 def test_gradients_need_no_loss_scale(scale, precision):
     given = operands(4, leading=())
     check_gradients(given, precision, seed=torch.randn_like(given["x"]) * scale)

@@ -3,15 +3,16 @@
 import itertools
 from functools import partial
 
-from fusepass.kernels.mlp import config
+from fusepass.kernels.mlp import config, spec
 from fusepass.kernels.mlp.spec import WIDEST, WIDEST_FP32
 from fusepass.kernels.runtime import launch_plan
-from fusepass.ops import _mlp, _projections
+from fusepass.ops import _mlp, _mlp_hidden, _projections
 from helpers.cases import ARITHMETICS, by_constants, learned, picked, with_and_without_gradients
-from helpers.mlp import BIASES, GATE, SWIGLU, mlp, projections
+from helpers.mlp import BIASES, GATE, SWIGLU, hidden, mlp, projections
 from helpers.support import BF16, FP16, FP32, GLUON
 
 ON_HOPPER = [(launch_plan, "processors", lambda device: 2)]  # so that each program has several tiles
+WIDE_ON_HOPPER = [*ON_HOPPER, (spec, "least_wide_tokens", lambda dim, height: 1)]
 IN_PIECES = [(config, "LEAST_WORKSPACE", 0), (config, "WORKSPACE", 3)]
 
 SCENARIOS = [
@@ -20,12 +21,15 @@ SCENARIOS = [
     mlp("as a gate", FP16, (5, 7), (24, 70, 30), "sigmoid", f"{GATE} {BIASES} keep residual"),
     mlp("with a scale", BF16, (70,), (7, 3, 17), "gelu_tanh", "scale down_bias", "none", trains=False),
     projections("of three layers", BF16, (3, 47), 40, (70, 4, 32)),
+    hidden("by cuBLAS", BF16, (37, 264, 40), "silu", "value_weight up_bias"),
 ]
 if GLUON:
     SCENARIOS += [
         mlp("on Hopper", BF16, (3, 203), (128, 150, 128), "silu", SWIGLU, to_x=True, rules=ON_HOPPER),
         mlp("as a gate on Hopper", BF16, (3, 203), (128, 128, 128), "sigmoid", f"{GATE} keep", rules=ON_HOPPER),
         projections("on Hopper", BF16, (3, 203), 128, (128, 70, 4), rules=ON_HOPPER),
+        hidden("on Hopper", BF16, (300, 328, 200), "silu", "value_weight", rules=WIDE_ON_HOPPER),
+        hidden("without a value on Hopper", BF16, (300, 328, 392), "gelu", "up_bias", rules=WIDE_ON_HOPPER),
     ]
 
 
@@ -44,6 +48,8 @@ def mlp_calls():
         layers = [(weight, None), (new(4, dim), new(4))]
         call = partial(_projections.call, x, vector, None, layers, **form)
         with_and_without_gradients(lambda call=call: call()[0], x)
+    x, weight = (learned(*shape, dtype=BF16).detach() for shape in ((1000, 512), (2048, 512)))
+    _mlp_hidden.call({"x": x, "up_weight": weight, "value_weight": weight}, "silu")
 
 
 SWEEPS = {"mlp": mlp_calls}
@@ -57,5 +63,6 @@ def _described(launch):
 
 DESCRIPTIONS = {
     "fusepass_mlp_pack": by_constants,
+    "fusepass_mlp_activation": by_constants,
     **{f"fusepass_{op}_{way}": _described for op in ("mlp", "projections") for way in ("fwd", "bwd")},
 }

@@ -1,7 +1,7 @@
 """Addresses, loads and products of tiles, for every attention kernel.
 
 An operand of a product is a tuple of components that sum to it: itself in half precision, and for fp32 two or three
-half-precision numbers. Each bf16 one is held at `LIFT` times the scale of the one before, so that it does not underflow.
+half-precision numbers. Each bf16 one is held at `LIFT` times the scale of the one before, lest it underflow.
 `at` is a matrix's coordinates on the outer axes.
 """
 

@@ -23,13 +23,17 @@ def normalized(given: Mapping[str, Tensor], norm: str = "layer", eps: float = 1e
     return F.rms_norm(x, x.shape[-1:], weight, eps) if norm == "rms" else x
 
 
+def _layer(given: Mapping[str, Tensor], name: str, value: Tensor) -> Tensor:
+    return F.linear(value, given[f"{name}_weight"], given.get(f"{name}_bias"))
+
+
+def hidden_tensor(given: Mapping[str, Tensor], activation: str, norm: str = "layer", eps: float = 1e-5) -> Tensor:
+    z = normalized(given, norm, eps)
+    value = _layer(given, "value", z) if "value_weight" in given else given.get("value", 1)
+    return _ACTIVATIONS[activation](_layer(given, "up", z)) * value
+
+
 def reference(given: Mapping[str, Tensor], activation: str, norm: str = "layer", eps: float = 1e-5) -> Tensor:
     """The mlp, from tensors that are named as in the spec."""
-
-    def layer(name: str, value: Tensor) -> Tensor:
-        return F.linear(value, given[f"{name}_weight"], given.get(f"{name}_bias"))
-
-    z = normalized(given, norm, eps)
-    value = layer("value", z) if "value_weight" in given else given.get("value", 1)
-    update = layer("down", _ACTIVATIONS[activation](layer("up", z)) * value)
+    update = _layer(given, "down", hidden_tensor(given, activation, norm, eps))
     return (update * given.get("scale", 1) * given.get("keep", 1) + given.get("residual", 0)).contiguous()

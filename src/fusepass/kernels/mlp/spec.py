@@ -17,6 +17,14 @@ MOST_TOKENS = 2**31 - 2**20  # a token's number has 32 bits, also in the tiles t
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid")
 
 
+def least_wide_tokens(dim: int, height: int) -> int:
+    """From how many tokens a wide MLP's kernel pays, where its layers up have this height together.
+
+    Its last wave of tiles may be nearly empty, and what it saves shrinks beside the products as x grows wider.
+    """
+    return -(-132 * 128 * max(1024, dim) // height)
+
+
 class Layer(NamedTuple):
     """A linear layer that reads the norm."""
 

@@ -2,7 +2,7 @@
 
     z = norm(x)    h = act(z Wu) · (z Wv)    residual + keep · scale · (h Wd)
 
-The norm, the second projection up and all that follows Wd may be absent. A wide MLP is cuBLAS's, and is not reported.
+The norm, the second projection up and all that follows Wd may be absent. `wide.py` takes a part of a wider MLP.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,6 +18,7 @@ from fusepass.graph.match.tail import LONGEST_TAIL, TAIL_OPS
 from fusepass.graph.refusal import Refusal
 from fusepass.graph.trace.ir import Op, call_name
 from fusepass.kernels.mlp.spec import WIDEST
+from fusepass.patterns.mlp import wide
 from fusepass.patterns.mlp.activation import ACTIVATION_CALLS
 from fusepass.patterns.mlp.match import Mlp, read_mlp
 from fusepass.patterns.mlp.replacement import fusion
@@ -31,6 +32,8 @@ def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
     matches: list[Mlp] = []
     try:
         if not read_mlp(result, anchor):
+            if found := wide.read_wide(anchor):
+                yield partial(wide.fusion, *found, context)
             return
         for root in downstream(result, TAIL_OPS, 1 + LONGEST_TAIL):  # the bias may be a step of its own
             if mlp := read_mlp(root, anchor):
@@ -44,12 +47,14 @@ def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
             yield partial(fusion, mlp, norm, context)
 
 
-def _is_narrow_layer(node: Node) -> bool:
-    """Whether a call in Dynamo's graph could be the projection down: it has a matrix, and gives few channels."""
+def _may_project_down(node: Node) -> bool:
+    """Whether a call in Dynamo's graph has a matrix, and gives few channels or what a wide site could."""
     if call_name(node) not in _LAYER_CALLS:
         return False
-    result, *given = (getattr(dynamo_graph.example_value(n), "shape", []) for n in (node, *node.all_input_nodes))
-    return 2 in map(len, given) and len(result) > 1 and (symbolic.hint(result[-1]) or 0) <= WIDEST
+    result, *given = map(dynamo_graph.example_value, (node, *node.all_input_nodes))
+    if not (getattr(result, "ndim", 0) > 1 and any(getattr(tensor, "ndim", 0) == 2 for tensor in given)):
+        return False
+    return (symbolic.hint(result.shape[-1]) or 0) <= WIDEST or wide.may_be_wide(result)
 
 
 PATTERN = Pattern(
@@ -57,5 +62,5 @@ PATTERN = Pattern(
     needs=(_LAYER_CALLS, ACTIVATION_CALLS | {ENCODER_LAYER}),
     anchors=CONTRACTIONS,
     attempts=_attempts,
-    needs_call=_is_narrow_layer,
+    needs_call=_may_project_down,
 )

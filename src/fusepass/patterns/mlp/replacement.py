@@ -15,16 +15,13 @@ from fusepass.ops import _mlp as ops
 from fusepass.patterns.mlp.match import Mlp
 from fusepass.patterns.mlp.profitability import require_a_paying_width, threshold
 
-_ACTIVATIONS = {"relu": "ReLU", "gelu": "GELU", "gelu_tanh": "tanh GELU", "silu": "SiLU", "sigmoid": "sigmoid"}
-_GATED = {"relu": "ReGLU", "gelu": "GEGLU", "gelu_tanh": "tanh GEGLU", "silu": "SwiGLU", "sigmoid": "GLU"}
 _NORMS = {"layer": "LayerNorm, ", "rms": "RMSNorm, ", "none": ""}
 
 
 def fusion(mlp: Mlp, norm: Norm | None, context: Context) -> Fusion:
     """Fuses the MLP up to its tail's root, from the input of `norm` or else from that of the projection up."""
-    root, up, down, activation = mlp.tail.root, mlp.up, mlp.down, mlp.hidden.activation
-    require(not mlp.hidden.obstacle, mlp.hidden.obstacle)
-    require(len({layer.dtype for layer in mlp.layers}) == 1, "mixed dtypes: the linear layers differ in precision")
+    root, layer, up, down = mlp.tail.root, mlp.layer, mlp.layer.up, mlp.down
+    layer.require_fusible(down.dtype)
     tokens, channels, hidden, outputs = mlp.tail.token_axes((mlp.channel,)), up.summed, down.summed, (mlp.channel,)
     dim, _, out = (root.sizes.fixed(extent(axis)) for axis in (channels, hidden, outputs))
     too_wide = up.dtype == torch.float32 and max(dim, out) > WIDEST_FP32
@@ -33,19 +30,18 @@ def fusion(mlp: Mlp, norm: Norm | None, context: Context) -> Fusion:
         require_a_paying_width(max(dim, out), up.dtype, context.precision, root.value.requires_grad)
     operands: dict[str, Any] = {"x": Operand(norm.input if norm else up.input, (*tokens, channels))}
     operands |= norm.operands(channels) if norm else {}
-    operands |= up.operands("up", hidden, channels) | down.operands("down", outputs, hidden)
-    operands |= mlp.value.operands("value", hidden, channels) if mlp.value else {}
+    operands |= layer.operands(hidden) | down.operands("down", outputs, hidden)
     kind, eps = (norm.kind, norm.eps) if norm else ("none", 0.0)
     settings: dict[str, Any] = {"working": up.dtype, "precision": context.precision, "dtype": root.value.dtype}
     whole = Fusion(
         root=root,
         axes=(*tokens, outputs),
-        function=partial(_call, eps=eps, norm=kind, activation=activation, **settings),
+        function=partial(_call, eps=eps, norm=kind, activation=layer.hidden.activation, **settings),
         operands=operands,
         dtype=up.dtype,
-        replaces=[*(layer.op for layer in mlp.layers), down.input.core().op, *(norm.ops if norm else ())],
-        deduced=[*mlp.also_read, *(norm.also_read if norm else ())],
-        detail=_NORMS[kind] + (_GATED if mlp.value else _ACTIVATIONS)[activation],
+        replaces=[*(own.op for own in layer.projections), down.op, down.input.core().op, *(norm.ops if norm else ())],
+        deduced=[*layer.also_read, *(norm.also_read if norm else ())],
+        detail=_NORMS[kind] + layer.name,
         **threshold(tokens, max(dim, out)),
     )
     return with_tail(whole, mlp.tail)

@@ -51,7 +51,9 @@ def _diagonal_constraints(columns):
 def row_products(a, b, C: gl.constexpr):
     """The product of each row of two half-precision tiles, with the bits that a matrix product would give it."""
     ASM: gl.constexpr = _diagonal_asm(C.mma_name, C.dim)
-    return gl.sum(gl.inline_asm_elementwise(ASM, _diagonal_constraints(C.dim), [a, b], gl.float32, False, C.dim // 2), 1)
+    return gl.sum(
+        gl.inline_asm_elementwise(ASM, _diagonal_constraints(C.dim), [a, b], gl.float32, False, C.dim // 2), 1
+    )
 
 
 @gluon.constexpr_function

@@ -178,7 +178,9 @@ def _consume_dkdv(tensors, shared, shape, scales, G: gl.constexpr, C: gl.constex
             s = warpgroup_mma_wait(3, deps=[scores]) - _vector(shared, state, _ROW_MAX, C)
             weights = gl.exp2(gl.fma(s, scales.exponent, _vector(shared, state, _LOG_ROW_SUM, C) * -1.0))
             d_weights, unit = warpgroup_mma_wait(0, deps=[products]), _vector(shared, state, _UNIT, C)
-            d_scores = without_ones(weights) * gl.fma(d_weights, unit * _UNSCALE, _vector(shared, state, _DELTA, C) * -1.0)
+            d_scores = without_ones(weights) * gl.fma(
+                d_weights, unit * _UNSCALE, _vector(shared, state, _DELTA, C) * -1.0
+            )
             left, v_units = _in_row_units(weights * (unit * SPLIT_FP16_SCALE), C)  # tiny ones keep their bits
             adding = pipes.start_product(left, pipe, second, False)
             left, k_units = _in_row_units(d_scores, C)

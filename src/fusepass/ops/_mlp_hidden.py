@@ -1,0 +1,28 @@
+"""The op that gives a wide MLP its hidden tensor: the projections up, and the activation. It has no gradient."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fusepass.ops._library import define_op
+
+
+def call(operands: Mapping[str, Any], activation: str) -> Any:
+    """`operands` start with x and the weight up, and may be None. All are in one half-precision dtype."""
+    given = {name: operand for name, operand in operands.items() if operand is not None}
+    return _HIDDEN(list(given.values()), " ".join(given), activation)
+
+
+def _run(operands: list[Tensor], names: str, activation: str) -> Tensor:
+    from fusepass.kernels.mlp.wide import forward
+
+    return forward(operands, names, activation)
+
+
+def _fake(operands: list[Tensor], names: str, activation: str) -> Tensor:
+    x, up_weight, *_ = operands
+    return x.new_empty(x.shape[0], up_weight.shape[0])
+
+
+_HIDDEN = define_op("mlp_hidden(Tensor[] operands, str names, str activation) -> Tensor", _run, _fake)
