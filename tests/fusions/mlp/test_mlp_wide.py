@@ -123,7 +123,7 @@ def test_another_gpu_is_left_to_cublas(monkeypatch):
 @pytest.mark.parametrize("lengths", [(30, 5), (5, 30)])
 def test_the_first_sizes_decide_and_no_other_compiles_again(monkeypatch, lengths):
     monkeypatch.setattr(wide, "lacks_gluon", lambda device: False)
-    monkeypatch.setattr("fusepass.patterns.mlp.profitability.least_wide_tokens", lambda dim, height: 40)
+    monkeypatch.setattr(wide, "least_wide_tokens", lambda *form: 40)
     model = layers(transition)
     fast = rewritten(model, force=False, dynamic=True)
     with fusepass.record() as report:
@@ -176,7 +176,8 @@ def at_any_size(monkeypatch):
 
 
 def test_the_kernel_takes_only_enough_tokens_in_rows_that_tma_reads():
-    scenario, least = hidden("", BF16, (8, 2048, 8192), "silu", "value_weight"), least_wide_tokens(2048, 2 * 8192)
+    scenario = hidden("", BF16, (8, 2048, 8192), "silu", "value_weight")
+    least = least_wide_tokens(2048, 8192, "silu", gated=True)
     weight = torch.empty(8192, 2048, dtype=BF16)
 
     def takes(count=least, x=lambda x: x, value=weight):

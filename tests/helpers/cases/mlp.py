@@ -12,7 +12,7 @@ from helpers.mlp import BIASES, GATE, SWIGLU, hidden, mlp, projections
 from helpers.support import BF16, FP16, FP32, GLUON
 
 ON_HOPPER = [(launch_plan, "processors", lambda device: 2)]  # so that each program has several tiles
-WIDE_ON_HOPPER = [*ON_HOPPER, (spec, "least_wide_tokens", lambda dim, height: 1)]
+WIDE_ON_HOPPER = [*ON_HOPPER, (spec, "least_wide_tokens", lambda *form: 1)]
 IN_PIECES = [(config, "LEAST_WORKSPACE", 0), (config, "WORKSPACE", 3)]
 
 SCENARIOS = [

@@ -17,12 +17,14 @@ MOST_TOKENS = 2**31 - 2**20  # a token's number has 32 bits, also in the tiles t
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid")
 
 
-def least_wide_tokens(dim: int, height: int) -> int:
-    """From how many tokens a wide MLP's kernel pays, where its layers up have this height together.
+def least_wide_tokens(dim: int, hidden: int, activation: str, gated: bool) -> int:
+    """From how many tokens a wide MLP's kernel pays on an H100, where a wave has 132 tiles of 128 × 256 sums.
 
-    Its last wave of tiles may be nearly empty, and what it saves shrinks beside the products as x grows wider.
+    The last wave may be nearly empty. What the kernel saves makes up for that the sooner, the narrower x is and the
+    less its activation costs.
     """
-    return -(-132 * 128 * max(1024, dim) // height)
+    waves = max(4 if gated or activation == "relu" else 12, dim // 512)
+    return -(-waves * 132 * 128 * 256 // (hidden * (1 + gated)))
 
 
 class Layer(NamedTuple):

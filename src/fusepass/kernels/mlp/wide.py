@@ -86,7 +86,7 @@ def _hopper_takes(plan: LaunchPlan, x: Buffer, layers: list[Linear], config: Con
         row, column = matrix.strides[::order]
         return plan.is_aligned(matrix) and column == 1 and row > 0 and row % 8 == 0
 
-    least = spec.least_wide_tokens(x.shape[1], layers[0].weight.shape[0] * len(layers))
+    least = spec.least_wide_tokens(x.shape[1], layers[0].weight.shape[0], config.activation, config.gated)
     weights = all(has_rows(layer.weight, -1 if config.transposed else 1) for layer in layers)
     biases = all(layer.bias.strides == (1,) for layer in layers if layer.bias)
     return plan.hopper and least <= x.shape[0] <= spec.MOST_TOKENS and has_rows(x) and weights and biases

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from fusepass.graph.match.indices import Axis, extent
-from fusepass.graph.match.profitability import TooSmall, at_least, threshold_fields
+from fusepass.graph.match.profitability import at_least, threshold_fields
 from fusepass.graph.refusal import require
-from fusepass.kernels.mlp.spec import least_wide_tokens
 
 _LEAST_TOKENS = 8192  # for each 128 channels
 _WIDEST = {"half": (256, 128), "high": (128, 64), "highest": (128, 64)}  # that pays, in inference and in training
@@ -24,13 +23,6 @@ def require_a_paying_width(width: int, dtype: torch.dtype, precision: str, train
     widest, where = _WIDEST[arithmetic][trains], "in training " * trains + _WORDS[arithmetic]
     reason = f"{where} it gains nothing above {widest} channels: the option fusepass.force fuses it, to save memory"
     require(width <= widest, reason)
-
-
-def require_enough_wide_tokens(tokens: int, dim: int, height: int) -> None:
-    """The present sizes decide, and are not guarded: a tenth of a step is not worth compiling the graph again."""
-    rule = at_least(tokens, least_wide_tokens(dim, height), "tokens")
-    if not rule.met:
-        raise TooSmall(f"too small to pay: an MLP of {dim} channels needs {rule.text}")
 
 
 def threshold(tokens: list[Axis], width: int) -> dict[str, Any]:

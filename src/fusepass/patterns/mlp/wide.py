@@ -7,14 +7,14 @@ import torch
 
 from fusepass.graph.match.fusion import Context, Fusion, Operand, example
 from fusepass.graph.match.indices import extent, indices
+from fusepass.graph.match.profitability import TooSmall, at_least
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import require
 from fusepass.graph.trace.ir import Op
 from fusepass.hardware import lacks_gluon
-from fusepass.kernels.mlp.spec import WIDEST
+from fusepass.kernels.mlp.spec import WIDEST, least_wide_tokens
 from fusepass.ops import _mlp_hidden
 from fusepass.patterns.mlp.match import HiddenLayer, read_hidden_layer
-from fusepass.patterns.mlp.profitability import require_enough_wide_tokens
 
 
 def may_be_wide(result: Any) -> bool:
@@ -43,8 +43,7 @@ def fusion(root: Term, layer: HiddenLayer, context: Context) -> Fusion:
     require(aligned, "a wide MLP's widths must be fixed multiples of 8")
     if not context.force_always:
         require(not lacks_gluon(root.value.device), "a wide MLP gains only on Hopper, with a tested release of Triton")
-        count, dim, height = (root.sizes.hint(extent(axis)) for axis in (tokens, channels, hidden))
-        require_enough_wide_tokens(count, dim, height * len(layer.projections))
+        _require_enough_tokens(layer, *(root.sizes.hint(extent(axis)) for axis in (tokens, channels, hidden)))
     operands = {"x": Operand(layer.up.input, (tokens, channels)), **layer.operands(hidden)}
     return Fusion(
         root=root,
@@ -56,6 +55,13 @@ def fusion(root: Term, layer: HiddenLayer, context: Context) -> Fusion:
         deduced=layer.also_read,
         detail=f"wide {layer.name}, without the projection down",
     )
+
+
+def _require_enough_tokens(layer: HiddenLayer, tokens: int, dim: int, hidden: int) -> None:
+    """The present sizes decide, and are not guarded: a tenth of a step is not worth compiling the graph again."""
+    rule = at_least(tokens, least_wide_tokens(dim, hidden, layer.hidden.activation, bool(layer.value)), "tokens")
+    if not rule.met:
+        raise TooSmall(f"too small to pay: an MLP of {dim} channels needs {rule.text}")
 
 
 def _call(dtype: torch.dtype, activation: str, operands: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 an mlp         `forward`, `backward` (x's gradient) and `wgrad`
 projections    `forward` and `projections_backward`
 a gate         `gate_forward` and `gate_backward`
+a wide mlp     `wide`, which reads the parameters as they are
 their parts    `tiles`, `weights`, `norm` and `shares`
 host code      `config` and `launch`
 """
