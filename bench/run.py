@@ -153,15 +153,15 @@ def main() -> int:
 
     names = sorted((case.name for case in cases), key=lambda name: ("train" not in name, not name.startswith("pair")))
     timed, limits = side_by_side(names, load, measure), ceilings()  # the slowest to compile go first
+    if missing := [name for name in names if name not in timed]:
+        print(f"Not timed: {', '.join(missing)}\nNothing was written.", file=sys.stderr)
+        return 1
     rows |= {name: _with_floor(name, row, limits) for name, row in timed.items()}
     rows = {case.name: rows[case.name] for case in CASES if case.name in rows}
-    if timed:
-        results = {**setup, **limits, "cases": rows}
-        table.publish(args.out, json.dumps(results, indent=1) + "\n")
-        print(table.render(results))
-    for name in (missing := set(names) - set(timed)):
-        print(f"not timed: {name}", file=sys.stderr)
-    return int(bool(missing))
+    results = {**setup, **limits, "cases": rows}
+    table.publish(args.out, json.dumps(results, indent=1) + "\n")
+    print(table.render(results))
+    return 0
 
 
 if __name__ == "__main__":

@@ -139,8 +139,9 @@ def _find(
     patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obstacle, profitability: Profitability
 ) -> Iterator[_Finding]:
     """Tries each pattern at each of its anchors, largest match first, and keeps the legal ones and the reasons."""
-    force = options.force or bool(needed_sites())
-    context = Context(options.precision or torch_precision(), force, options.force, options.fallback_random)
+    counts_sites = bool(needed_sites())
+    force, precision = options.force or counts_sites, options.precision or torch_precision()
+    context = Context(precision, force, options.force, options.fallback_random, counts_sites)
     claimed: set[Op] = set()
     for anchor, pattern in itertools.product(trace.ops, patterns):
         if not (anchor.live and anchor.name in pattern.anchors):

@@ -9,18 +9,21 @@ import triton
 import triton.language as tl
 
 LIFT = tl.constexpr(128.0)  # a lifted part is still no larger than the value
-_LARGEST_PART = tl.constexpr(2.0**124)
+_LARGEST_BF16, _INFINITY = tl.constexpr(255 * 2.0**120), tl.constexpr(float("inf"))
 
 
 @triton.jit
 def split(value, DTYPE: tl.constexpr, PARTS: tl.constexpr, CLAMP: tl.constexpr = False):
     """A value as `PARTS` parts of this dtype, the largest first.
 
-    With `CLAMP` an inf goes to the last part, which multiplies only the other operand's first, and so gives no NaN.
+    With `CLAMP` no finite value rounds to inf. An inf goes to the last part, which multiplies only the other operand's
+    first, and so gives no NaN. Its other parts keep its sign.
     """
     parts = ()
+    if CLAMP and PARTS > 1:
+        limit = tl.where(tl.abs(value) < _INFINITY, _LARGEST_BF16, 1.0)
     for part in tl.static_range(tl.constexpr(PARTS - 1)):
-        parts += ((tl.clamp(value.to(tl.float32), -_LARGEST_PART, _LARGEST_PART) if CLAMP else value).to(DTYPE),)
+        parts += ((tl.clamp(value.to(tl.float32), -limit, limit) if CLAMP else value).to(DTYPE),)
         value -= parts[part].to(tl.float32)
         if PARTS == 3:
             value *= LIFT

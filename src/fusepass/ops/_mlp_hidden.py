@@ -1,7 +1,7 @@
 """The op that gives a wide MLP its hidden tensor: the projections up, and the activation. It has no gradient."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -25,4 +25,10 @@ def _fake(operands: list[Tensor], names: str, activation: str) -> Tensor:
     return x.new_empty(x.shape[0], up_weight.shape[0])
 
 
-_HIDDEN = define_op("mlp_hidden(Tensor[] operands, str names, str activation) -> Tensor", _run, _fake)
+def _no_gradient(*arguments: Any) -> NoReturn:
+    """Without it, torch would only warn, and leave the operands without their gradients."""
+    raise NotImplementedError("mlp_hidden has no gradient")
+
+
+_SCHEMA = "mlp_hidden(Tensor[] operands, str names, str activation) -> Tensor"
+_HIDDEN = define_op(_SCHEMA, _run, _fake, _no_gradient, _no_gradient)

@@ -40,6 +40,14 @@ def test_every_activation_in_every_arithmetic(activation, arithmetic):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("size", [3e37, 3.4e38])
+def test_a_float32_input_near_its_largest_number(size):
+    given = operands((5,), 32, 48, 32, FP32, "")
+    given["x"][2, 3], given["up_weight"] = size, given["up_weight"] / 64
+    check_forward(given, "relu", "none")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1e-36, 1e36])
 def test_float32_gradients_keep_their_bits_near_the_ends_of_its_range(size):
     scenario = mlp("", FP32, (70,), (32, 80, 32), "silu", SWIGLU)

@@ -23,6 +23,7 @@ from helpers.support import (
     rewritten,
     through_inductor,
 )
+from torch.utils.checkpoint import checkpoint
 
 import fusepass
 from fusepass.backend import driver
@@ -112,6 +113,72 @@ def test_float32_and_training_are_not_even_traced(monkeypatch, run, dtype):
     assert not report.fused and not report.declined
 
 
+def beside_attention(m, x, mask):
+    """So the graph is traced in training too."""
+    head = x[..., :16]
+    return (head @ head.mT).softmax(-1) @ head, m.down(swiglu(m, x))
+
+
+def with_a_reader_that_learns_nothing(m, x, mask):
+    h = swiglu(m, x)
+    with torch.no_grad():
+        frozen = m.down(h)
+    return m.down(h) + frozen
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        beside_attention,
+        pytest.param(lambda *args: checkpoint(beside_attention, *args, use_reentrant=False), marks=pytest.mark.slow),
+        pytest.param(with_a_reader_that_learns_nothing, marks=pytest.mark.slow),
+    ],
+)
+def test_a_hidden_tensor_that_needs_a_gradient_is_left_alone(body):
+    report = check_training(layers(body, hidden=304), *inputs(grad=True))
+    assert "mlp" not in {site.pattern for site in (*report.fused, *report.declined)}
+
+
+@pytest.mark.slow
+def test_frozen_projections_up_fuse_before_one_down_that_learns():
+    model = layers(beside_attention).requires_grad_(False)
+    model.down.requires_grad_()
+    x, mask = inputs()
+    assert forms(check_training(lambda *args: model(x, mask)[1] * args[0], x.clone().requires_grad_()), "mlp")
+
+
+@torch.enable_grad()
+def test_the_op_refuses_an_operand_that_needs_a_gradient():
+    scenario = hidden("", BF16, (5, C, H), "relu", "")
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        scenario.direct(*(x.requires_grad_() for x in scenario.tensors()))
+
+
+@pytest.mark.slow
+def test_two_readers_make_one_row():
+    report = check(layers(lambda m, x, mask: m.down(h := swiglu(m, x)) + h @ m.up.weight), *inputs())
+    assert len(report.fused) == 1 and not report.declined
+
+
+@pytest.mark.slow
+def test_a_symbolic_width_is_declined_and_not_guarded():
+    model = layers(lambda m, x, mask: m.down.weight @ F.gelu(m.up.weight @ x.T))  # its tokens come last
+    fast = rewritten(model)
+    with fusepass.record() as report:
+        for count in (16, 17):
+            x, _ = inputs((count,))
+            torch._dynamo.mark_dynamic(x, 0, min=2, max=64)
+            torch.testing.assert_close(fast(x, None), model(x, None))
+    assert not report.fused and len(report.declined) == 1 and "fixed multiples" in report.declined[0].reason
+
+
+@pytest.mark.slow
+def test_it_is_none_of_the_sites_that_a_block_needs(monkeypatch):
+    monkeypatch.setattr(driver, "needed_sites", lambda: {"mlp": 1})
+    report = check(layers(transition), *inputs())
+    assert not report.fused and not report.declined
+
+
 @pytest.mark.slow
 def test_another_gpu_is_left_to_cublas(monkeypatch):
     monkeypatch.setattr(wide, "lacks_gluon", lambda device: True)
@@ -123,7 +190,7 @@ def test_another_gpu_is_left_to_cublas(monkeypatch):
 @pytest.mark.parametrize("lengths", [(30, 5), (5, 30)])
 def test_the_first_sizes_decide_and_no_other_compiles_again(monkeypatch, lengths):
     monkeypatch.setattr(wide, "lacks_gluon", lambda device: False)
-    monkeypatch.setattr(wide, "least_wide_tokens", lambda *form: 40)
+    monkeypatch.setattr(wide, "least_wide_tokens", lambda *sizes, gated: 40)
     model = layers(transition)
     fast = rewritten(model, force=False, dynamic=True)
     with fusepass.record() as report:
@@ -140,6 +207,7 @@ def test_the_first_sizes_decide_and_no_other_compiles_again(monkeypatch, lengths
         ("llama", "SwiGLU"),
         ("phi3", "SwiGLU"),
         ("gemma", "tanh GEGLU"),
+        ("lfm2", "SwiGLU"),
         ("bert", "GELU"),
         ("modernbert", "GEGLU"),
         ("gpt2", "tanh GELU"),

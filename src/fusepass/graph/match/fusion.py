@@ -108,6 +108,7 @@ class Context:
     force: bool  # thresholds do not apply, as in a block that needs its sites at every size
     force_always: bool  # the option `force`: nor does a rule that declines a site at every size
     fallback_random: bool  # random numbers must be eager's
+    counts_sites: bool = False  # the graph is a block that runs unchunked only if enough of them fuse
     memo: dict[Any, Any] = field(default_factory=dict)  # for what a pattern works out once in a trace
 
 

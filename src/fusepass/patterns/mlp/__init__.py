@@ -1,8 +1,9 @@
-"""A narrow MLP, such as AlphaFold's transition, found from its projection down:
+"""An MLP, found from its projection down:
 
     z = norm(x)    h = act(z Wu) · (z Wv)    residual + keep · scale · (h Wd)
 
-The norm, the second projection up and all that follows Wd may be absent. `wide.py` takes a part of a wider MLP.
+The norm, the second projection up and all that follows Wd may be absent. A narrow one, such as AlphaFold's transition,
+fuses whole. Of a wider one only h does, in half-precision inference: see `wide.py`.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,8 +33,7 @@ def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
     matches: list[Mlp] = []
     try:
         if not read_mlp(result, anchor):
-            if found := wide.read_wide(anchor):
-                yield partial(wide.fusion, *found, context)
+            yield from wide.attempts(anchor, context)
             return
         for root in downstream(result, TAIL_OPS, 1 + LONGEST_TAIL):  # the bias may be a step of its own
             if mlp := read_mlp(root, anchor):
@@ -48,13 +48,13 @@ def _attempts(anchor: Op, context: Context) -> Iterator[Callable[[], Fusion]]:
 
 
 def _may_project_down(node: Node) -> bool:
-    """Whether a call in Dynamo's graph has a matrix, and gives few channels or what a wide site could."""
+    """Whether a call in Dynamo's graph has a matrix, and could end a narrow MLP or a wide one that fuses."""
     if call_name(node) not in _LAYER_CALLS:
         return False
     result, *given = map(dynamo_graph.example_value, (node, *node.all_input_nodes))
     if not (getattr(result, "ndim", 0) > 1 and any(getattr(tensor, "ndim", 0) == 2 for tensor in given)):
         return False
-    return (symbolic.hint(result.shape[-1]) or 0) <= WIDEST or wide.may_be_wide(result)
+    return (symbolic.hint(result.shape[-1]) or 0) <= WIDEST or wide.is_half_inference(result)
 
 
 PATTERN = Pattern(
