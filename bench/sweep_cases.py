@@ -179,7 +179,7 @@ _FITTED = {
         "sdpa-dense-train": "1x12x64x64 8x12x256x64 2x8x1024x128 2x8x2048x256",
         "sdpa-padded-train": "8x12x512x64 4x16x1024x128",
         "sdpa-bias-train": "4x8x128x64 2x8x1024x128",
-        "sdpa-plain-train-fp32": "2x8x128x64 4x8x1024x64 4x8x1024x128",
+        "sdpa-plain-train-fp32": "2x8x128x64 4x8x1024x64 4x8x1024x128 8x8x1024x128",
         "sdpa-causal-train": "8x12x2048x64",
         "sdpa-dense": "1x12x64x64 8x12x256x64 2x8x1024x128 2x8x2048x256",
         "sdpa-padded": "1x12x128x64 8x12x512x64 4x16x2048x80 4x16x2048x128",

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusepass._torch.strides import dense_strides
-from fusepass.kernels.attention.config import StaticStep, Tiles, Work, choose_tiles, padded
+from fusepass.kernels.attention.config import StaticStep, Tiles, Work, choose_tiles, padded, preparing_pays
 from fusepass.kernels.attention.scores import Aux, CallInfo, Scales, StepValues
 from fusepass.kernels.attention.spec import MASKED_OUT, MASKS, Band, Spec, block_mask_pays
 from fusepass.kernels.attention.tiles import SPLIT_FP16_SCALE
@@ -234,6 +234,7 @@ class Call:
     def work(self, kernel: str, split_fp16: bool = False) -> Work:
         """What the choice of this kernel's tiles depends on."""
         varies_along_keys = any(step.tensor and step.tensor.strides[-1] for step in self.steps)
+        is_large = preparing_pays(self.scores) if self.width > 128 else self.block_mask_pays
         return Work(
             kernel,
             arithmetic="split_fp16" if split_fp16 else "fp32" if self.dtype == torch.float32 else "half",
@@ -243,7 +244,7 @@ class Call:
             queries=self.queries,
             keys=self.keys,
             light=len(self.steps) <= 2 and not self.spec.dropout,
-            masks_keys=varies_along_keys and self.block_mask_pays,
+            masks_keys=varies_along_keys and is_large,
             tall=self.tall,
         )
 

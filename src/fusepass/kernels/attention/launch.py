@@ -10,7 +10,7 @@ import triton
 
 from fusepass.kernels.attention.block_mask import Skipping
 from fusepass.kernels.attention.call import Axes, Call, View
-from fusepass.kernels.attention.config import FITS_L2, Config, StaticStep, Tiles, preparing_pays
+from fusepass.kernels.attention.config import FITS_L2, Config, StaticStep, Tiles, Work, edge_stages, preparing_pays
 from fusepass.kernels.attention.lifting import check_lifts
 from fusepass.kernels.attention.scores import CallInfo
 from fusepass.kernels.attention.tiles import fusepass_attention_transpose_bias
@@ -47,7 +47,7 @@ def prepare_launch(
     """
     tiles = call.tiles(kernel, split_fp16)
     skipping = Skipping(call, enabled=kernel in ("fwd", "bwd_dq", "bwd_dkdv"), over_keys=kernel != "bwd_dkdv")
-    config = _config(call, tiles, skipping, split_fp16, matrices, others)
+    config = _config(call, tiles, call.work(kernel, split_fp16), skipping, matrices, others)
     block_lists = skipping.block_lists(config) if config.listed else call.q
     heads = tiles.heads if preparing_pays(call.scores) and not config.listed else 1
     near = _axes_that_share_aux(call, 0 if heads > 1 else FITS_L2)
@@ -65,10 +65,11 @@ def prepare_launch(
 
 
 def _config(
-    call: Call, tiles: Tiles, skipping: Skipping, split_fp16: bool, matrices: Sequence[View], others: Sequence[View]
+    call: Call, tiles: Tiles, work: Work, skipping: Skipping, matrices: Sequence[View], others: Sequence[View]
 ) -> Config:
     """The part of the config that does not depend on the order of the outer axes."""
     spec, steps = call.spec, list(map(call.static_step, range(len(call.steps))))
+    split_fp16 = work.arithmetic == "split_fp16"
     length, block = (call.keys, tiles.keys) if skipping.over_keys else (call.queries, tiles.queries)
     masked, short = bool(skipping.banded or skipping.block_masked), length <= 2 * block
     has_edges = masked or length % block != 0
@@ -83,7 +84,7 @@ def _config(
         ragged_q=call.queries % tiles.queries != 0,
         ragged_k=call.keys % tiles.keys != 0,
         stages=tiles.stages,
-        edge_stages=(tiles.edge_stages or tiles.stages) if masked or short else 1,
+        edge_stages=edge_stages(tiles, work, bool(skipping.block_masked)) if masked or short else 1,
         mma_name="float16" if split_fp16 or call.dtype == torch.float16 else "bfloat16",
         components=call.components(split_fp16),
         split_fp16=split_fp16,

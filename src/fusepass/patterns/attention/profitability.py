@@ -28,6 +28,7 @@ _LONG_BAND = 2048  # keys, from which a band halves the work
 _MOST_BYTES = 1 << 34  # of the scores. Inductor keeps three such tensors, which few GPUs can
 
 _FP32_CALL_SCORES = 1 << 22  # below which an unmasked call in float32 waits for the host, and our launch is dearer
+_WIDE_FP32_CALL_SCORES = 1 << 26  # in training, below which the kernels do not try split-fp16
 # Below these, our portable kernels and their cheaper launch are level with cuDNN's or ahead.
 _WIDTHS = range(40, 257, 8)
 _LEAST_LENGTH = 192
@@ -80,11 +81,14 @@ def _head_size(attention: Attention) -> int:
 
 
 def _threshold_of_a_call(attention: Attention) -> dict[str, Any]:
-    """The same for a call that would run a fused kernel of torch's. One with a mask pays at any size."""
+    """The same for a call that would run a fused kernel of torch's. In half precision it pays at any size."""
     (call,) = attention.replaces
-    if attention.computed != torch.float32 or attention.trains or call.args["attn_mask"]:
+    scores, is_float32 = math.prod(map(extent, attention.axes)), attention.computed == torch.float32
+    if is_float32 and attention.trains and _head_size(attention) > 64:
+        rule = at_least(scores, _WIDE_FP32_CALL_SCORES, "scores")
+        return threshold_fields("training a call of SDPA with float32 heads of over 64 channels", [rule])
+    if not is_float32 or attention.trains or call.args["attn_mask"]:
         return {}
-    scores = math.prod(map(extent, attention.axes))
     return threshold_fields("a call of SDPA in float32 without a mask", [at_least(scores, _FP32_CALL_SCORES, "scores")])
 
 
