@@ -14,6 +14,12 @@ def check_precision(label: str, value: Any) -> str:
     return value
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Autocast's dtype, if it is on for this device. torch raises for one that has no autocast, such as meta."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
 def torch_precision() -> str:
     """ "high" if torch may use TF32 for fp32 products, and otherwise "highest".
 

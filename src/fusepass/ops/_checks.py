@@ -8,7 +8,7 @@ import torch
 from torch import SymInt, Tensor
 
 from fusepass._torch import autograd
-from fusepass._torch.precision import FLOATS
+from fusepass._torch.precision import FLOATS, autocast_dtype
 from fusepass.hardware import obstacle
 
 
@@ -76,8 +76,7 @@ def check_residual(residual: Any, x: Tensor, shape: Sequence[int]) -> None:
 
 def working_and_result_dtypes(x: Tensor, residual: Tensor | None) -> tuple[torch.dtype, torch.dtype]:
     """The dtype of linear layers on x, which is autocast's if that is on, and that of their sum with the residual."""
-    kind = x.device.type
-    working = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
+    working = autocast_dtype(x.device) or x.dtype
     return working, working if residual is None else torch.promote_types(working, residual.dtype)
 
 

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from fusepass._torch import compiler, fake_tensor, modules, steering
+from fusepass._torch.precision import autocast_dtype
 from fusepass.backend import Backend
 from fusepass.backend.blocks.switches import PlainCall, Switchboard, Switches
 from fusepass.backend.retracing import expect_package_probes
@@ -251,7 +252,4 @@ def _outline(value: Any) -> object:
     """An argument without its contents. Of a tensor's sizes only a 0 or a 1 counts, as with Dynamo."""
     if not isinstance(value, Tensor) or value.is_nested:
         return value if isinstance(value, bool | str) else type(value)
-    device = value.device.type
-    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    autocast = torch.get_autocast_dtype(device) if is_autocast else None
-    return value.device, value.dtype, autocast, *(min(size, 2) for size in value.shape)
+    return value.device, value.dtype, autocast_dtype(value.device), *(min(size, 2) for size in value.shape)

@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from fusepass._torch import dispatcher, dynamo_graph, fake_tensor, pytree
+from fusepass._torch.precision import autocast_dtype
 from fusepass.graph.trace.effects import reshaped_in_place
 from fusepass.graph.trace.ir import PROVENANCE, call_name, calls
 
@@ -75,7 +76,7 @@ def expand(module: fx.GraphModule) -> list[Expansion]:
 def _may_autocast(module: fx.GraphModule, result: torch.Tensor) -> bool:
     """Whether autocast may reach into the fast path and change its dtypes. On a GPU the layer then avoids that path."""
     switches = not dynamo_graph.AUTOCAST_SWITCHES.isdisjoint(map(call_name, calls(module)))
-    return torch.is_autocast_enabled(result.device.type) or (switches and not result.is_cuda)
+    return bool(autocast_dtype(result.device)) or (switches and not result.is_cuda)
 
 
 def _expansion(node: fx.Node, write_out: Callable[[Any], Any], given: dict[str, Any]) -> Expansion:

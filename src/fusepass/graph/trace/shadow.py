@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from fusepass._torch import autograd, dispatcher, distributed, dynamo_graph, fake_tensor, pytree, symbolic
+from fusepass._torch.precision import autocast_dtype
 from fusepass.graph.trace.effects import reshaped_in_place, written_by, written_in_backward
 from fusepass.graph.trace.expansion import UNEVALUATED
 from fusepass.graph.trace.ir import NumberSource, Op, Storage, Trace, Value, call_name, calls
@@ -204,7 +205,7 @@ class _Shadow(dispatcher.TorchDispatchMode):
         given = dispatcher.named_arguments(torch.ops.aten.scaled_dot_product_attention.default, args, kwargs)
         op = self._new_op(_tensors(given))
         op.name, op.args = dynamo_graph.SDPA, pytree.tree_map_only(torch.Tensor, self._read, given)
-        op.args |= {"names_backend": self.names_sdpa_backend, "autocast": torch.is_autocast_enabled(result.device.type)}
+        op.args |= {"names_backend": self.names_sdpa_backend, "autocast": bool(autocast_dtype(result.device))}
         op.args["saves_result"] = bool(result.grad_fn and result.grad_fn.name().startswith("ScaledDotProduct"))
         self._new_value(result, op)
         return result

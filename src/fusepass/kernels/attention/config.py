@@ -137,6 +137,7 @@ class Tiles(NamedTuple):
     stages: int
     registers: int | None = None  # a limit that lets more programs share a processor
     heads: int = 1  # that share each tile of a bias
+    edge_stages: int | None = None  # in the masked blocks, if that differs
 
 
 class Work(NamedTuple):
@@ -170,7 +171,7 @@ _TABLE: dict[tuple[str, str], Sequence[tuple[int, ...]]] = {
 _TABLE |= {(kernel, "split_fp16"): _TABLE[kernel, "fp32"] for kernel in ("bwd_dq", "bwd_dkdv", "bwd_dbias")}
 _HALF_WITH_A_BIAS: Sequence[Any] = [(64, 64, 4, 3, 168, 2), (64, 64, 4, 3, 128), (128, 64, 8, 2, 128), (128, 32, 8, 2)]
 _HALF_WITH_A_MASK = {  # by kernel and width
-    ("fwd", 128): Tiles(128, 64, 8, 2, 128),
+    ("fwd", 128): Tiles(128, 64, 8, 2, 128, edge_stages=1),
     ("bwd_dq", 128): Tiles(64, 64, 4, 2),
     ("bwd_dq", 256): Tiles(128, 32, 8, 2),
     ("bwd_dkdv", 256): Tiles(64, 64, 8, 2),
@@ -228,13 +229,15 @@ def _smaller(tiles: Tiles) -> Tiles | None:
     return tiles._replace(stages=1) if tiles.stages > 1 else None
 
 
-def edge_stages(tiles: Tiles, work: Work, listed: bool) -> int:
+def edge_stages(tiles: Tiles, work: Work, listed: bool, capability: int) -> int:
     """The stages of the loop over masked blocks.
 
     If their numbers come from a list, Triton gives half of the stages to reading that. Making up for it gains wide
-    heads a sixth where every block is an edge. Narrow ones would lose a twentieth to the longer prologue where few are.
+    heads a sixth under a key mask that touches every block. Narrow ones would lose a twentieth where few are touched,
+    and a dense mask's tiles, or another chip, leave no room.
     """
-    return 2 * tiles.stages - 1 if listed and work.arithmetic == "half" and work.width == 128 else tiles.stages
+    gains = listed and work.arithmetic == "half" and work.width == 128 and not work.tile_bytes and capability == 90
+    return 2 * tiles.stages - 1 if gains else tiles.edge_stages or tiles.stages
 
 
 def preparing_pays(scores: int, bounds_product: bool = False) -> bool:

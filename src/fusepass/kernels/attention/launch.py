@@ -69,9 +69,9 @@ def _config(
 ) -> Config:
     """The part of the config that does not depend on the order of the outer axes."""
     spec, steps = call.spec, list(map(call.static_step, range(len(call.steps))))
-    split_fp16 = work.arithmetic == "split_fp16"
+    split_fp16, listed = work.arithmetic == "split_fp16", bool(skipping.block_masked)
     length, block = (call.keys, tiles.keys) if skipping.over_keys else (call.queries, tiles.queries)
-    masked, short = bool(skipping.banded or skipping.block_masked), length <= 2 * block
+    masked, short = bool(skipping.banded) or listed, length <= 2 * block
     has_edges = masked or length % block != 0
     aligned = all(view.strides[-1] == 1 for view in matrices)
     return Config(
@@ -84,7 +84,7 @@ def _config(
         ragged_q=call.queries % tiles.queries != 0,
         ragged_k=call.keys % tiles.keys != 0,
         stages=tiles.stages,
-        edge_stages=edge_stages(tiles, work, bool(skipping.block_masked)) if masked or short else 1,
+        edge_stages=edge_stages(tiles, work, listed, call.plan.capability) if masked or short else 1,
         mma_name="float16" if split_fp16 or call.dtype == torch.float16 else "bfloat16",
         components=call.components(split_fp16),
         split_fp16=split_fp16,
@@ -98,7 +98,7 @@ def _config(
         safe_softmax=spec.safe_softmax,
         dropout=spec.dropout,
         banded=bool(skipping.banded),
-        listed=bool(skipping.block_masked),
+        listed=listed,
         has_clear=not (short and has_edges),
         has_edges=has_edges,
         has_masked_rows=skipping.has_masked_rows,

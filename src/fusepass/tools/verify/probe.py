@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from fusepass._torch import compiler, fake_tensor, pytree
-from fusepass._torch.precision import torch_precision
+from fusepass._torch.precision import autocast_dtype, torch_precision
 from fusepass.backend.handover import compile_fused
 from fusepass.graph.trace.sharding import is_distributed
 from fusepass.options import Options
@@ -64,8 +64,7 @@ class Probe:
     def _before(self, node: fx.Node, sources: list[fx.Node], values: list[Any]) -> None:
         if node is self._subgraph.nodes[0]:
             self._forget()
-        kind = self._device.type
-        self._modes[node] = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self._modes[node] = autocast_dtype(self._device)
         self._record(sources, values)
 
     def _record(self, sources: list[fx.Node], values: list[Any]) -> None:
