@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 import chart
@@ -78,20 +78,21 @@ def _best_peer(row: dict[str, Any]) -> str | None:
 
 
 def _over_peers(rows: list[dict[str, Any]]) -> str:
-    """The speed-up over each case's fastest peer, over the cases that have one, and who they are.
+    """The speed-up over each case's fastest peer, as the median of the cases that have one, and who they are.
 
-    It is by the GPU's time, since the peers' Python wrappers would flatter us.
+    It is by the GPU's time, since the peers' Python wrappers would flatter us. The median keeps out a case in which
+    they are so slow that they show even in that.
     """
     peers = [(row, peer) for row in rows if (peer := _best_peer(row))]
     if not peers:
         return ""
-    ratio = geometric_mean(row[peer]["gpu_ms"] / row["fusepass"]["gpu_ms"] for row, peer in peers)
+    ratio = median(row[peer]["gpu_ms"] / row["fusepass"]["gpu_ms"] for row, peer in peers)
     return f"{ratio:.2f}× {', '.join(dict.fromkeys(PEERS[peer] for _, peer in peers))}"
 
 
 def headline(results: dict[str, Any]) -> str:
     """The README's table, with a row for each group."""
-    head = "eager ms", "inductor ms", "fusepass ms", "over inductor", "over hand-called kernels, by GPU time"
+    head = "eager ms", "inductor ms", "fusepass ms", "over inductor", "over hand-called kernels, median of GPU times"
     lines = [line(f"{results['gpu']}, geometric means", *head), line("---", *["--:"] * (len(head) - 1), "---")]
     groups = {group: list(rows.values()) for group, rows in _groups(results).items()}
     shown = {group: rows for group, rows in groups.items() if group != DECLINED and "gradients enabled" not in group}

@@ -26,7 +26,8 @@ _TRANSPOSE = gl.constexpr(  # four registers in each of four lanes
 def _diagonal_asm(name, columns):
     """`mma.sync` of a warp's 16 rows in one tile with those in another, whose registers serve as its right operand.
 
-    Each tile has four registers for 16 columns, after the results'. The lane with a diagonal element keeps it.
+    Each tile has four registers for 16 columns, after the results'. The lane with a diagonal element gives
+    it as its row's first result, and all other results are −0.
     """
     held, kind = columns // 2, "bf16" if name == "bfloat16" else "f16"
     lines = ["{ .reg .pred own, odd; .reg .b32 row, pair; .reg .f32 c<8>;", *(f"mov.f32 c{n}, 0.0;" for n in range(8))]
@@ -51,9 +52,8 @@ def _diagonal_constraints(columns):
 def row_products(a, b, C: gl.constexpr):
     """The product of each row of two half-precision tiles, with the bits that a matrix product would give it."""
     ASM: gl.constexpr = _diagonal_asm(C.mma_name, C.dim)
-    return gl.sum(
-        gl.inline_asm_elementwise(ASM, _diagonal_constraints(C.dim), [a, b], gl.float32, False, C.dim // 2), 1
-    )
+    terms = gl.inline_asm_elementwise(ASM, _diagonal_constraints(C.dim), [a, b], gl.float32, False, C.dim // 2)
+    return gl.sum(terms, 1)
 
 
 @gluon.constexpr_function

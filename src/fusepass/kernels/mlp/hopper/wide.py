@@ -82,7 +82,8 @@ def _steps(sizes):
 
 @gluon.jit
 def _produce(x, weights, shared, sizes, C: gl.constexpr):
-    state, (down, across) = pipeline.start(), _grid(sizes, C)
+    state = pipeline.start()
+    down, across = _grid(sizes, C)
     xs = reinterpret(shared.x, x.dtype, [_STAGES, _TOKENS, _DEPTH], shared.x.layout)
     SHAPE: gl.constexpr = [2 * _STAGES, _DEPTH, _HALF] if C.transposed else [2 * _STAGES, _HALF, _DEPTH]
     halves = reinterpret(shared.weights, x.dtype, SHAPE, shared.weights.layout)
@@ -155,7 +156,8 @@ def _finish(held, N: gl.constexpr, h, shared, token, channels, G: gl.constexpr, 
 @gluon.jit
 def _consume(h, first_bias, second_bias, shared, sizes, G: gl.constexpr, C: gl.constexpr):
     """Computes 64 tokens of this program's tiles. What it holds at first lies past the end, where TMA drops it."""
-    state, (down, across) = pipeline.start(), _grid(sizes, C)
+    state = pipeline.start()
+    down, across = _grid(sizes, C)
     held, token, channels = zeros(_HALF).to(gl.int32), sizes.tokens, (gl.to_tensor(0), gl.to_tensor(0))
     for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
         total, before = zeros(2 * _HALF), state.stage
