@@ -15,8 +15,8 @@ def check_precision(label: str, value: Any) -> str:
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """Autocast's dtype, if it is on for this device. torch raises for one that has no autocast, such as meta."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    """Autocast's dtype, if it is on for this device. torch raises for meta, which has none."""
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
 
 

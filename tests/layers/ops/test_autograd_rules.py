@@ -223,6 +223,8 @@ def test_opcheck_passes_for_every_op(name, zeroed_buffers):
         made["conv1d_into"] = operands, randn(1, 2, outputs), form, left
     if name == "attention":  # only the pattern asks for a summary
         made["attention_mask_summary"] = made["attention_saved_summary"] = [randn(2, 40, 70) > 0], False, False
+    if name == "mlp":  # only the pattern asks for a hidden tensor alone
+        made["mlp_hidden"] = [randn(3, 8).half(), randn(16, 8).half()], "x up_weight", "relu"
     if name == "segments":  # only the pattern writes a site inline
         made["segments_inline"] = made[name]
     assert set(made) == ops_of(name)
