@@ -139,9 +139,8 @@ def _find(
     patterns: list[Pattern], trace: Trace, options: Options, obstacle: Obstacle, profitability: Profitability
 ) -> Iterator[_Finding]:
     """Tries each pattern at each of its anchors, largest match first, and keeps the legal ones and the reasons."""
-    counts_sites = bool(needed_sites())
-    force, precision = options.force or counts_sites, options.precision or torch_precision()
-    context = Context(precision, force, options.force, options.fallback_random, counts_sites)
+    precision = options.precision or torch_precision()
+    context = Context(precision, options.force, options.fallback_random, counts_sites=bool(needed_sites()))
     claimed: set[Op] = set()
     for anchor, pattern in itertools.product(trace.ops, patterns):
         if not (anchor.live and anchor.name in pattern.anchors):
@@ -150,7 +149,7 @@ def _find(
         for attempt in pattern.attempts(anchor, context):
             try:
                 legal = _accept(attempt(), pattern, trace, options, obstacle)
-                if not force:
+                if not context.force:
                     profitability.require_gain(legal.fusion)
             except Superseded:
                 continue

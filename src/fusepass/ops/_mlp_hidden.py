@@ -9,9 +9,8 @@ from fusepass.ops._library import define_op
 
 
 def call(operands: Mapping[str, Any], activation: str) -> Any:
-    """`operands` start with x and the weight up, and may be None. All are in one half-precision dtype."""
-    given = {name: operand for name, operand in operands.items() if operand is not None}
-    return _HIDDEN(list(given.values()), " ".join(given), activation)
+    """`operands` start with x and the weight up. All are in one half-precision dtype."""
+    return _HIDDEN(list(operands.values()), " ".join(operands), activation)
 
 
 def _run(operands: list[Tensor], names: str, activation: str) -> Tensor:

@@ -105,11 +105,15 @@ class Context:
     """What a pattern is told of the compilation. There is one for each trace."""
 
     precision: str  # of fp32 products
-    force: bool  # thresholds do not apply, as in a block that needs its sites at every size
-    force_always: bool  # the option `force`: nor does a rule that declines a site at every size
+    force_always: bool  # the option `force`: no threshold applies, nor a rule that declines a site at every size
     fallback_random: bool  # random numbers must be eager's
-    counts_sites: bool = False  # the graph is a block that runs unchunked only if enough of them fuse
+    counts_sites: bool  # the graph is a block that runs unchunked only if enough of them fuse
     memo: dict[Any, Any] = field(default_factory=dict)  # for what a pattern works out once in a trace
+
+    @property
+    def force(self) -> bool:
+        """Whether thresholds do not apply. A block that counts its sites needs them at every size."""
+        return self.force_always or self.counts_sites
 
 
 @dataclass(frozen=True)

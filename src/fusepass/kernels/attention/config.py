@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from fusepass.kernels.attention.spec import MASKS
+from fusepass.kernels.attention.spec import MASKS, SPLIT_FP16_TRAINS_FROM_SCORES
 
 # Below these an extra launch costs more than it can save.
 PREPARE_FROM_SCORES = 1 << 24
 BOUND_PRODUCT_FROM_SCORES = 1 << 26  # an estimate: half of the key loop then outlasts the launches in `lifting.py`
 SPLIT_FP16_FROM_QUERIES = 256  # that read each block of K and V
-SPLIT_FP16_TRAINS_FROM_SCORES = 1 << 26  # it takes eight more launches
 KEYS_PER_SPLIT = 128
 TILES_PER_SPLIT = 8
 COMBINE_IN_KEYS = 384  # a program loops over so many in the time of `fusepass_attention_combine`'s launch

@@ -15,6 +15,7 @@ import torch
 WIDEST = 256  # channels in a head
 UNLIMITED = 2**30  # as a limit of a band
 LONGEST = UNLIMITED - 1  # queries or keys: a position plus a band's limit is a 32-bit number
+SPLIT_FP16_TRAINS_FROM_SCORES = 1 << 26  # it takes eight more launches
 # Below these, the launches that find a mask's blocks cost more than skipping can save. Measured on an H100.
 BLOCK_MASK_FROM_SCORES = 1 << 25
 BLOCK_MASK_FROM_KEYS = 1024

@@ -18,10 +18,10 @@ ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid")
 
 
 def least_wide_tokens(dim: int, hidden: int, activation: str, gated: bool) -> int:
-    """From how many tokens a wide MLP's kernel pays on an H100, where a wave has 132 tiles of 128 × 256 sums.
+    """From how many tokens a wide MLP's kernel pays. Fitted on an H200, and checked on an H100.
 
-    The last wave may be nearly empty. What the kernel saves makes up for that the sooner, the narrower x is and the
-    less its activation costs.
+    A wave has 132 tiles of 128 × 256 sums, and the last may be nearly empty. What the kernel saves makes up for that
+    the sooner, the narrower x is and the less its activation costs.
     """
     waves = max(4 if gated or activation == "relu" else 12, dim // 512)
     return -(-waves * 132 * 128 * 256 // (hidden * (1 + gated)))

@@ -76,7 +76,10 @@ def forward(plan: LaunchPlan, buffers: list[Buffer], names: str, activation: str
 
 
 def _linear(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-    torch.mm(x, weight.T, out=result) if bias is None else torch.addmm(bias, x, weight.T, out=result)
+    if bias is None:
+        torch.mm(x, weight.T, out=result)
+    else:
+        torch.addmm(bias, x, weight.T, out=result)
 
 
 def _hopper_takes(plan: LaunchPlan, x: Buffer, layers: list[Linear], config: Config) -> bool:

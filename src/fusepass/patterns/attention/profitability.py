@@ -15,7 +15,7 @@ from fusepass.graph.match.profitability import Rule, at_least, threshold_fields
 from fusepass.graph.match.queries import Linear
 from fusepass.graph.match.terms import Term
 from fusepass.graph.refusal import Refusal, require
-from fusepass.kernels.attention.spec import MASKS, block_mask_pays
+from fusepass.kernels.attention.spec import MASKS, SPLIT_FP16_TRAINS_FROM_SCORES, block_mask_pays
 from fusepass.patterns.attention.match import Attention
 from fusepass.patterns.attention.sdpa_backends import Call, as_call, chosen_backend, is_right
 
@@ -28,7 +28,6 @@ _LONG_BAND = 2048  # keys, from which a band halves the work
 _MOST_BYTES = 1 << 34  # of the scores. Inductor keeps three such tensors, which few GPUs can
 
 _FP32_CALL_SCORES = 1 << 22  # below which an unmasked call in float32 waits for the host, and our launch is dearer
-_WIDE_FP32_CALL_SCORES = 1 << 26  # in training, below which the kernels do not try split-fp16
 # Below these, our portable kernels and their cheaper launch are level with cuDNN's or ahead.
 _WIDTHS = range(40, 257, 8)
 _LEAST_LENGTH = 192
@@ -81,11 +80,11 @@ def _head_size(attention: Attention) -> int:
 
 
 def _threshold_of_a_call(attention: Attention) -> dict[str, Any]:
-    """The same for a call that would run a fused kernel of torch's. In half precision it pays at any size."""
+    """The same for a call that would run a fused kernel of torch's. Half precision has no threshold."""
     (call,) = attention.replaces
     scores, is_float32 = math.prod(map(extent, attention.axes)), attention.computed == torch.float32
     if is_float32 and attention.trains and _head_size(attention) > 64:
-        rule = at_least(scores, _WIDE_FP32_CALL_SCORES, "scores")
+        rule = at_least(scores, SPLIT_FP16_TRAINS_FROM_SCORES, "scores")
         return threshold_fields("training a call of SDPA with float32 heads of over 64 channels", [rule])
     if not is_float32 or attention.trains or call.args["attn_mask"]:
         return {}
