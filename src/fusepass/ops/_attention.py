@@ -19,7 +19,6 @@ from fusepass.hardware import obstacle
 from fusepass.kernels.attention.spec import CELL, LONGEST, MASKS, Spec, Step
 from fusepass.kernels.codec import changed, decode, encode
 from fusepass.ops._library import define_composite, define_op, viewed_inputs
-from fusepass.ops._snapshot import snapshot
 
 
 def call(
@@ -34,7 +33,6 @@ def call(
     rounds: bool,
     precision: str | None,
     order: Sequence[int],
-    trains: bool,
     safe_softmax: bool = False,
     summarized: int | None = None,
     saves_copy: bool = True,
@@ -49,10 +47,8 @@ def call(
         made = _SAVED_SUMMARY([step.tensor], step.kind not in MASKS, step.inverted)
         tensors[summarized], summaries = made[1] if step.kind in MASKS else step.tensor, [made[0]]
     operands = [q, k, v, *[tensor for tensor in (*tensors, sinks) if tensor is not None]]
-    if dropout:  # torch's own generator makes them, so seeds, checkpointing and CUDA graphs work as for any dropout
-        shape = [q.size(axis) for axis in range(len(order) - 2)] + [1, k.size(-2) + q.size(-2)]
-        drawn = torch.randint_like(q.new_empty(shape, dtype=torch.int32), -(2**31), 2**31 - 1)
-        drawn = snapshot(drawn) if trains else drawn  # to save memory, inductor might draw them again
+    if dropout:
+        drawn = _DRAW(q, k)
         operands += drawn.narrow(-1, k.size(-2), q.size(-2)).transpose(-1, -2), drawn.narrow(-1, 0, k.size(-2))
     outlines = tuple([step.outline() for step in steps])
     settings = rounds, precision, tuple(order), safe_softmax, summarized, saves_copy
@@ -151,6 +147,16 @@ def _fake_summary(operands: list[Tensor], is_added: bool, inverted: bool) -> lis
     return [summary] if is_added else [summary, mask.new_empty([*outer, columns, mask.shape[-2]], dtype=torch.int32)]
 
 
+def _draw(q: Tensor, k: Tensor) -> Tensor:
+    """Dropout's random numbers for each head's keys and queries, which a backward must not draw again.
+
+    torch's own generator makes them, so seeds, checkpointing and CUDA graphs work as for any dropout.
+    """
+    shape = *q.shape[:-2], 1, k.size(-2) + q.size(-2)
+    with compiler.never_recomputed():
+        return torch.randint_like(q.new_empty(shape, dtype=torch.int32), -(2**31), 2**31 - 1)
+
+
 def _saved_summary(*arguments: Any) -> list[Tensor]:
     """The summary, which a backward must not make again: by then the caller may have overwritten the mask."""
     with compiler.never_recomputed():
@@ -197,6 +203,7 @@ _BACKWARD = define_op(
     _run_backward,
     _fake_backward,
 )
+_DRAW = define_composite("attention_dropout_numbers(Tensor q, Tensor k) -> Tensor", _draw)
 _OF_A_SUMMARY = "(Tensor[] operands, bool is_added, bool inverted) -> Tensor[]"
 _SUMMARY = define_op(f"attention_mask_summary{_OF_A_SUMMARY}", _run_summary, _fake_summary)
 _SAVED_SUMMARY = define_composite(f"attention_saved_summary{_OF_A_SUMMARY}", _saved_summary)

@@ -67,8 +67,7 @@ def attention(
         zero = torch.stack([x.flatten()[:0].sum().to(query.dtype) for x in learned]).sum()
         return zero + query.new_zeros((*scores[:-1], value.shape[-1]))
 
-    differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in learned)
-    if differentiable:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in learned):
         biases = [snapshot(tensor) for tensor in biases]
         mask, sinks = (None if tensor is None else snapshot(tensor) for tensor in (mask, sinks))
     shared = list(map(max, _outer_sizes(key, len(scores)), _outer_sizes(value, len(scores))))
@@ -103,7 +102,6 @@ def attention(
         rounds=True,
         precision=precision,
         order=range(q.ndim),
-        trains=differentiable,
     )
     return result if result.ndim == len(scores) else result.view(*outer, queries, value.shape[-1])
 

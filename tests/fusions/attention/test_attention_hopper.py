@@ -119,7 +119,7 @@ def as_a_call(*tensors, steps=(), trains=True):
     """The Gluon launches of a step that saves no copy of its result. A fourth tensor is a bias."""
     tensors = [x.requires_grad_(trains) for x in tensors]
     steps = [*steps, *(Step("add", 1.0, bias) for bias in tensors[3:])]
-    settings = {"scale": 0.1, "rounds": True, "precision": None, "order": range(4), "trains": trains}
+    settings = {"scale": 0.1, "rounds": True, "precision": None, "order": range(4)}
     with recording(90, gluon=True) as launches, torch.set_grad_enabled(trains):
         out = _attention.call(*tensors[:3], steps, safe_softmax=True, saves_copy=False, **settings)
         if trains:
@@ -322,10 +322,12 @@ def long(length=2048, heads=12, dim=64, dtype=BF16):
 )
 def test_where_they_are_said_to_be_ahead_of_cudnn_they_run(monkeypatch, tensors, steps, trains, expected):
     monkeypatch.setattr(_attention, "obstacle", lambda device, interpret: None)
-    settings = {"scale": 0.125, "rounds": True, "order": range(4), "trains": trains}
+    settings = {"scale": 0.125, "rounds": True, "order": range(4)}
     for gluon in (False, True):
         with recording(90, gluon) as launches, FakeTensorMode():
-            assert _attention.is_ahead_of_cudnn(*tensors(), steps, **settings) == bool(gluon and expected)
+            assert _attention.is_ahead_of_cudnn(*tensors(), steps, trains=trains, **settings) == bool(
+                gluon and expected
+            )
         assert not launches
     if expected:
         with recording(90, gluon=True) as launches, torch.enable_grad():

@@ -33,7 +33,7 @@ def launches_of(keep, band=None, dim=128, dtype=BF16, train=False, length=2048, 
     steps = [Step("fill", -math.inf, empty(*keep, dtype=torch.bool), band=band)._replace(**step or {})]
     settings = {"safe_softmax": True, "saves_copy": False, "rounds": dtype == BF16} | settings
     with recording(90, gluon=True) as launches, torch.set_grad_enabled(train):
-        out = _attention.call(*tensors, steps, scale=0.1, precision=None, order=range(5), trains=train, **settings)
+        out = _attention.call(*tensors, steps, scale=0.1, precision=None, order=range(5), **settings)
         if train:
             torch.autograd.grad(out, tensors, torch.empty_like(out))
     return [launch for launch in launches if launch.name in STEP]

@@ -151,7 +151,7 @@ def attend(dtype, precision, dim, queries, keys, bias_bytes, key_mask=False, sco
 def summarized(dtype, precision, dim):
     """A call as the pattern makes it for SDPA with a dense mask."""
     q, steps = learned(16, 2, 1104, dim, dtype=dtype), [Step("fill", -math.inf, torch.empty(1, 1, 1104, 1104).bool())]
-    settings = {"scale": 1.0, "rounds": dtype == BF16, "precision": precision, "order": range(4), "trains": True}
+    settings = {"scale": 1.0, "rounds": dtype == BF16, "precision": precision, "order": range(4)}
     with_and_without_gradients(partial(_attention.call, q, q, q, steps, safe_softmax=True, summarized=0, **settings), q)
 
 

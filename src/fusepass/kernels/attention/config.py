@@ -189,7 +189,8 @@ def choose_tiles(work: Work, capability: int) -> Tiles:
     chosen = Tiles(*row[max(work.width.bit_length() - 6, 0)])
     if work.tall:
         chosen = Tiles(128, 64, 8, 3, 128)
-    if work.masks_keys and work.arithmetic == "half" and work.tile_bytes <= 1:
+    is_heavy_dq = work.kernel == "bwd_dq" and work.width == 128 and not work.light  # it gains from the same tiles
+    if (work.masks_keys or is_heavy_dq) and work.arithmetic == "half" and work.tile_bytes <= 1:
         chosen = _HALF_WITH_A_MASK.get((work.kernel, work.width), chosen)
     if work.kernel == "fwd" and work.queries <= 16 and work.keys > 32:  # decoding
         chosen = Tiles(16, 32, 2, 3)

@@ -56,7 +56,7 @@ class CallInfo(NamedTuple):
     scales: Scales
     lower: Any  # the band outside which blocks are skipped
     upper: Any
-    drop_below: Any  # dropout drops a weight whose hash is less
+    drop_below: Any  # dropout drops a weight whose product is less
     masked_stay_low: Any  # points to what `check_lifts` found
     out_of_range: Any  # points to split-fp16's flag
 
@@ -160,10 +160,12 @@ def load_sinks(aux, i, C: tl.constexpr):
 
 @triton.jit
 def survives_dropout(aux, info, i, j, C: tl.constexpr):
-    """Dropout's mask: a hash of the query's and the key's random numbers, so any kernel can make any tile of it."""
-    bits = _load_aux(aux, C.aux_count - 2, i, j, C) ^ _load_aux(aux, C.aux_count - 1, i, j, C)
-    bits = bits.to(tl.uint32, bitcast=True) * 0x7FEB352D
-    bits = (bits ^ (bits >> 15)) * 0x2C1B3C6D
+    """Dropout's mask, from the product of the query's and the key's random numbers, so any kernel can make any tile.
+
+    Both are made odd. The product is then uniform, and any three weights are dropped independently.
+    """
+    of_query, of_key = _load_aux(aux, C.aux_count - 2, i, j, C) | 1, _load_aux(aux, C.aux_count - 1, i, j, C) | 1
+    bits = of_query.to(tl.uint32, bitcast=True) * of_key.to(tl.uint32, bitcast=True)
     return bits.to(tl.int32, bitcast=True) >= info.drop_below
 
 

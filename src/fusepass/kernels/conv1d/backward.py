@@ -48,10 +48,13 @@ class Schedule(NamedTuple):
 
 @triton.jit(do_not_specialize=["length", "outputs", "shift"])
 def fusepass_conv1d_bwd(
-    x, weight, bias, dy, dx, parts, length, outputs, shift, schedule,
+    x, weight, bias, dy, dx, parts, flags, length, outputs, shift, schedule,
     X: tl.constexpr, DY: tl.constexpr, DX: tl.constexpr, wanted: tl.constexpr, config: tl.constexpr,
 ):  # fmt: skip
-    """dx, and each program's partial sums of dweight and dbias. The padding on the left is `-shift - DY.phase`."""
+    """dx, each program's partial sums of dweight and dbias, and its flag: whether a tap or a sum is not finite.
+
+    The padding on the left is `-shift - DY.phase`.
+    """
     BACK: tl.constexpr = config.taps - 1
     part, block = tl.program_id(0) // config.blocks, tl.program_id(0) % config.blocks
     lane, place = runs.lanes(block, config)
@@ -92,6 +95,10 @@ def fusepass_conv1d_bwd(
         rows = parts + part.to(tl.int64) * (config.taps + 1) * config.channels
         _store_sums(rows, tap_sums, block, config)
         _store_sums(rows + config.taps * config.channels, (bias_sum,), block, config)
+    probe = bias_sum
+    for k in tl.static_range(len(taps)):
+        probe += taps[k] + tap_sums[k]
+    tl.store(flags + tl.program_id(0), runs.any_not_finite(probe).to(tl.int8))
 
 
 @triton.jit
@@ -155,23 +162,18 @@ def _with_products(sums, own, dz, exists):
 
 @triton.jit(do_not_specialize=["length", "outputs", "left"])
 def fusepass_conv1d_bwd_nonfinite(
-    x, weight, bias, dy, dx, parts, length, outputs, left, schedule, wanted: tl.constexpr, config: tl.constexpr
+    x, weight, bias, dy, dx, parts, flags, length, outputs, left, schedule, wanted: tl.constexpr, config: tl.constexpr
 ):
-    """Redoes a program of `fusepass_conv1d_bwd` if a tap or a sum is not finite, with no product of an absent step."""
+    """Redoes a program of `fusepass_conv1d_bwd` that has set its flag, with no product of an absent step."""
+    if tl.load(flags + tl.program_id(0)) == 0:
+        return
     call = x, weight, bias, dy, length, outputs, left
     origin, stretches, items, share = schedule
     part, block = tl.program_id(0) // config.blocks, tl.program_id(0) % config.blocks
     lane, place = runs.lanes(block, config)
     source, target, i, o, live = _pair(lane, config)
     zero = per_lane(tl.zeros([], tl.float32), config)
-    rows, probe = parts + part.to(tl.int64) * (config.taps + 1) * config.channels, zero
-    for k in range(config.taps):
-        probe += runs.load_tap(weight, target, i, live, k, config)
-    if wanted.parameters:
-        for k in range(config.taps + 1):
-            probe += tl.load(rows + k * config.channels + per_lane(lane, config), per_lane(live, config), 0.0)
-    if not runs.any_not_finite(probe):
-        return
+    rows = parts + part.to(tl.int64) * (config.taps + 1) * config.channels
     first, end = part * share, tl.minimum(part * share + share, items)
     if wanted.input:
         for item in range(first, end):
@@ -260,15 +262,16 @@ def backward(
     items = x.shape[0] * stretches
     share = max(1, min(triton.cdiv(items * config.blocks, tiles.programs), items))
     schedule, count = Schedule(*unspecialized((origin, stretches, items, share))), triton.cdiv(items, share)
-    parts = plan.empty((count, config.taps + 1, config.channels), torch.float32) if for_parameters else x
+    grid, part_size = [count * config.blocks], (config.taps + 1) * config.channels * for_parameters
+    parts, flags = plan.vectors((count * part_size, torch.float32), (grid[0], torch.int8))
 
-    grid = [count * config.blocks]
     X, DY, DX = access(x, tiles, config), access(dy, tiles, config, -left), access(dx, tiles, config)
-    arguments = strided(x), weight, bias, strided(dy), strided(dx), parts, length, outputs, -left - DY.phase, schedule
+    tensors = strided(x), weight, bias, strided(dy), strided(dx), parts, flags
+    arguments = *tensors, length, outputs, -left - DY.phase, schedule
     options = {"num_warps": tiles.warps, "maxnreg": tiles.registers}
     plan.launch(fusepass_conv1d_bwd, grid, *arguments, X, DY, DX, wanted, config, **options)
     any_x, any_dy, any_dx = (Strided(buffer, *unspecialized(buffer.strides)) for buffer in (x, dy, dx))
-    arguments = any_x, weight, bias, any_dy, any_dx, parts, length, outputs, left, schedule
+    arguments = any_x, weight, bias, any_dy, any_dx, parts, flags, length, outputs, left, schedule
     plan.launch(fusepass_conv1d_bwd_nonfinite, grid, *arguments, wanted, config, num_warps=tiles.warps)
     if for_parameters:
         sums = [plan.empty(buffer.shape, buffer.meta.dtype) for buffer in parameters]

@@ -43,6 +43,7 @@ def fusepass_conv1d_fwd(
         for step in tl.static_range(len(totals)):
             sums += (runs.filtered(totals[step], taps, run, step, 1),)
         totals = sums
+    probe = totals[0]  # it has met every tap
     if config.silu:
         gated = ()
         for step in tl.static_range(len(totals)):
@@ -56,7 +57,7 @@ def fusepass_conv1d_fwd(
         span = config.time_lanes * config.steps + (2 * config.steps + config.taps) * config.dilation
         earliest = runs.first_step(stretch, 0, config) - left
         if (earliest < 0) | (earliest + span > length):  # it may reach the padding
-            if _has_a_tap_that_is_not_finite(weight, row, config):
+            if runs.any_not_finite(probe):
                 tl.debug_barrier()  # another thread may have written the same elements
                 _redo(x, weight, bias, y, before, after, length, outputs, left, row, start, BEFORE, AFTER, config)
 
@@ -67,14 +68,6 @@ def _times(run, factors):
     for step in tl.static_range(len(run)):
         products += (run[step] * factors[step],)
     return products
-
-
-@triton.jit
-def _has_a_tap_that_is_not_finite(weight, row, config: tl.constexpr):
-    total = tl.zeros_like(row.channel).to(tl.float32)
-    for n in range(config.inputs * config.taps):
-        total += runs.load_tap(weight, row.channel, n // config.taps, row.live, n % config.taps, config)
-    return runs.any_not_finite(total)
 
 
 @triton.jit

@@ -112,7 +112,7 @@ def _call_op(
     steps = [_with_tensor(step, tensors[0], matrices, attention.trains) for step in operands["steps"]]
     settings |= {"sinks": operands["sinks"], "dropout": attention.dropout, "precision": precision}
     settings |= {"safe_softmax": attention.is_call, "summarized": step_to_summarize(attention)}
-    result = ops.call(q, k, v, steps, trains=attention.trains, saves_copy=_needs_a_copy(attention), **settings)
+    result = ops.call(q, k, v, steps, saves_copy=_needs_a_copy(attention), **settings)
     return result if attention.root.value.dtype == attention.computed else result.to(attention.root.value.dtype)
 
 
