@@ -21,6 +21,12 @@ def stream_getter(device: torch.device) -> Callable[[], int]:
     return functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else int
 
 
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """`torch.empty_strided` on the CPU or the current GPU, as a function of shape, strides and dtype."""
+    guards: Any = torch._C._dynamo.guards
+    return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu
+
+
 def layout_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     """A function that tells whether its arguments have the shapes, strides, dtypes and devices of these tensors.
 

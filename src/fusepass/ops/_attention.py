@@ -148,13 +148,13 @@ def _fake_summary(operands: list[Tensor], is_added: bool, inverted: bool) -> lis
 
 
 def _draw(q: Tensor, k: Tensor) -> Tensor:
-    """Dropout's random numbers for each head's keys and queries, which a backward must not draw again.
+    """Dropout's odd random numbers for each head's keys and queries, which a backward must not draw again.
 
     torch's own generator makes them, so seeds, checkpointing and CUDA graphs work as for any dropout.
     """
     shape = *q.shape[:-2], 1, k.size(-2) + q.size(-2)
     with compiler.never_recomputed():
-        return torch.randint_like(q.new_empty(shape, dtype=torch.int32), -(2**31), 2**31 - 1)
+        return torch.randint_like(q.new_empty(shape, dtype=torch.int32), -(2**31), 2**31 - 1) | 1
 
 
 def _saved_summary(*arguments: Any) -> list[Tensor]:

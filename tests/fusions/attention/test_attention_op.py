@@ -186,10 +186,12 @@ def test_one_query_with_split_kv(monkeypatch, launched, dtype):
     assert [name for name, *_ in launched] == ["fusepass_attention_fwd", "fusepass_attention_combine"]
 
 
-def test_sums_of_a_bias_gradient_in_splits(monkeypatch):
-    monkeypatch.setattr(launch_plan, "processors", lambda device: 2)
+@pytest.mark.parametrize(("batch", "processors", "shape"), [(7, 2, (9, 9)), (19, 5, (9, 70)), (67, 132, (9, 9))])
+def test_sums_of_a_bias_gradient_in_splits(monkeypatch, launched, batch, processors, shape):
+    monkeypatch.setattr(launch_plan, "processors", lambda device: processors)
     monkeypatch.setattr(config, "TILES_PER_SPLIT", 2)
-    compare(*(randn(7, 1, 9, 16) for _ in range(3)), randn(9, 9))
+    compare(*(randn(batch, 1, length, 16) for length in (*shape, shape[1])), randn(*shape))
+    assert "fusepass_attention_bwd_dbias_combine" in [name for name, *_ in launched]
 
 
 def test_fp32_gradients_when_the_values_share_a_large_part():

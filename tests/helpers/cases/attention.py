@@ -212,6 +212,7 @@ DESCRIPTIONS = {
         _described,
     ),
     "fusepass_attention_block_mask": lambda launch: (picked(launch.C, "block_q", "block_k"), (len(launch.C.steps),)),
+    "fusepass_attention_bwd_dbias_combine": by_constants,
     "fusepass_attention_block_list": by_constants,
     "fusepass_attention_mask_summary": by_constants,
     "fusepass_attention_transpose_bias": by_constants,

@@ -9,12 +9,13 @@ import triton
 
 from fusepass.kernels.attention.backward_kernels import (
     fusepass_attention_bwd_dbias,
+    fusepass_attention_bwd_dbias_combine,
     fusepass_attention_bwd_dkdv,
     fusepass_attention_bwd_dq,
 )
 from fusepass.kernels.attention.block_mask import Skipping
 from fusepass.kernels.attention.call import BackwardTensors, Call, Results, View
-from fusepass.kernels.attention.config import dbias_splits
+from fusepass.kernels.attention.config import dbias_combine_tile, dbias_splits
 from fusepass.kernels.attention.forward import launch_portable
 from fusepass.kernels.attention.hopper import config as hopper
 from fusepass.kernels.attention.launch import align_aux, prepare_launch
@@ -159,7 +160,9 @@ def _launch_dbias(call: Call, arithmetics: list[Arithmetic], step: int, result: 
         launch = prepare_launch(call, "bwd_dbias", matrices, others, broadcast, arithmetic.split_fp16)
         args = *launch.matrices(*matrices), *map(launch.axes.argument, others), launch.info
         settings = launch.axes.shared, math.prod(shape), step, height > 1, width > 1, launch.config
-        grid = programs(launch.config.block_q, launch.config.block_k), splits
+        grid: tuple[int, ...] = programs(launch.config.block_q, launch.config.block_k), splits
         plan.launch(fusepass_attention_bwd_dbias, grid, *args, *settings, **launch.options)
     if splits > 1:
-        plan.call(lambda result, sums: result.copy_(sums.sum(0)), result, sums)
+        size, (rows, columns) = math.prod(shape), dbias_combine_tile(splits)
+        grid = (triton.cdiv(size, columns),)
+        plan.launch(fusepass_attention_bwd_dbias_combine, grid, sums, result, splits, size, rows, columns, num_warps=8)

@@ -316,3 +316,14 @@ def fusepass_attention_bwd_dbias(
     pointers = base + tl.program_id(1).to(tl.int64) * split_stride + own_i * row_stride + own_j * column_stride
     total *= info.steps[STEP].number
     tl.store(pointers, total.to(pointers.dtype.element_ty), (own_i < queries) & (own_j < keys))
+
+
+@triton.jit(do_not_specialize=["splits", "size"])
+def fusepass_attention_bwd_dbias_combine(sums, result, splits, size, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Adds up the sums [splits, size] of `fusepass_attention_bwd_dbias`."""
+    element = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, splits, ROWS):
+        row = first + tl.arange(0, ROWS)[:, None]
+        total += tl.load(sums + row * size + element[None, :], (row < splits) & (element[None, :] < size), 0.0)
+    tl.store(result + element, tl.sum(total, 0).to(result.dtype.element_ty), element < size)

@@ -282,3 +282,8 @@ def dbias_splits(programs: int, tiles_each: int, processors: int) -> int:
     if splits > 1:  # they are added up anyway, so there may as well be enough to fill the GPU
         splits = max(splits, min(2 * processors // programs, tiles_each))
     return splits
+
+
+def dbias_combine_tile(splits: int) -> tuple[int, int]:
+    """The splits and the elements that are added up at a time. Only a small gradient has many splits."""
+    return (256, 32) if splits > 64 else (8, 512)

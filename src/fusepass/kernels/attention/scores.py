@@ -162,9 +162,9 @@ def load_sinks(aux, i, C: tl.constexpr):
 def survives_dropout(aux, info, i, j, C: tl.constexpr):
     """Dropout's mask, from the product of the query's and the key's random numbers, so any kernel can make any tile.
 
-    Both are made odd. The product is then uniform, and any three weights are dropped independently.
+    Both are odd. The product is thus uniform, and any three weights are dropped independently.
     """
-    of_query, of_key = _load_aux(aux, C.aux_count - 2, i, j, C) | 1, _load_aux(aux, C.aux_count - 1, i, j, C) | 1
+    of_query, of_key = _load_aux(aux, C.aux_count - 2, i, j, C), _load_aux(aux, C.aux_count - 1, i, j, C)
     bits = of_query.to(tl.uint32, bitcast=True) * of_key.to(tl.uint32, bitcast=True)
     return bits.to(tl.int32, bitcast=True) >= info.drop_below
 

@@ -102,7 +102,7 @@ class LaunchPlan:
         """Adds an allocation, like `torch.empty` or `torch.empty_strided`."""
         meta = torch.empty(shape, dtype=dtype, device=_META)
         buffer = self._new_buffer(meta if strides is None else meta.as_strided(shape, strides))
-        allocate = functools.partial(torch.empty_strided, shape, buffer.strides, dtype=dtype, device=self.device)
+        allocate = functools.partial(cuda.allocator(self.device), tuple(shape), buffer.strides, dtype)
         slot = buffer.slot
 
         def step(tensors: list[Any], addresses: list[int], stream: int) -> None:
