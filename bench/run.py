@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,11 +98,12 @@ def gpu_ms(call: Callable[[], object]) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in events)
 
 
-def measure(name: str, loaded: Loaded) -> dict[str, Any]:
-    """A case's row in the results file, with its least bytes and flops in place of its floor."""
+def measure(limits: dict[str, float], name: str, loaded: Loaded) -> dict[str, Any]:
+    """A case's row in the results file. Its floor comes from the card's `ceilings`."""
     case = _BY_NAME[name]
     workload = replace(loaded.workload, args=_built(case).args)
-    row: dict[str, Any] = {"work": (workload.least_bytes, workload.flops)}
+    floor = max(workload.least_bytes / limits["bytes_per_ms"], workload.flops / limits["flops_per_ms"])
+    row: dict[str, Any] = {"group": case.group, "floor_ms": float(f"{floor:.4g}")}
     with matmul_precision("highest"):
         expected = [tensor.detach().clone() for tensor in workload.step(workload.model)()]
     allowed = allowed_error(workload.autocast or expected[0].dtype, case.precision)
@@ -115,12 +117,6 @@ def measure(name: str, loaded: Loaded) -> dict[str, Any]:
             row[who]["error"] = float(f"{max(errors):.2g}")
     print(f"{name}, ms:", ", ".join(f"{who} {row[who]['ms']:.3f}" for who in loaded.functions), flush=True)
     return row
-
-
-def _with_floor(name: str, row: dict[str, Any], limits: dict[str, float]) -> dict[str, Any]:
-    least_bytes, flops = row.pop("work")
-    floor = max(least_bytes / limits["bytes_per_ms"], flops / limits["flops_per_ms"])
-    return {"group": _BY_NAME[name].group, "floor_ms": float(f"{floor:.4g}")} | row
 
 
 def provenance(parser: argparse.ArgumentParser, out: Path) -> dict[str, Any]:
@@ -152,11 +148,13 @@ def main() -> int:
     rows = earlier_rows(parser, args.out, setup, "cases") if len(cases) < len(CASES) else {}
 
     names = sorted((case.name for case in cases), key=lambda name: ("train" not in name, not name.startswith("pair")))
-    timed, limits = side_by_side(names, load, measure), ceilings()  # the slowest to compile go first
+    limits = ceilings()
+    torch.cuda.empty_cache()
+    timed = side_by_side(names, load, partial(measure, limits))  # the slowest to compile go first
     if missing := [name for name in names if name not in timed]:
         print(f"Not timed: {', '.join(missing)}\nNothing was written.", file=sys.stderr)
         return 1
-    rows |= {name: _with_floor(name, row, limits) for name, row in timed.items()}
+    rows |= timed
     rows = {case.name: rows[case.name] for case in CASES if case.name in rows}
     results = {**setup, **limits, "cases": rows}
     table.publish(args.out, json.dumps(results, indent=1) + "\n")

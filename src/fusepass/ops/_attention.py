@@ -16,7 +16,7 @@ from fusepass._torch import compiler, fake_tensor, symbolic
 from fusepass._torch.precision import torch_precision
 from fusepass._torch.strides import dense_strides, order_of
 from fusepass.hardware import obstacle
-from fusepass.kernels.attention.spec import CELL, LONGEST, MASKS, Spec, Step
+from fusepass.kernels.attention.spec import CELL, LONGEST, MASKS, Spec, Step, padded_length
 from fusepass.kernels.codec import changed, decode, encode
 from fusepass.ops._library import define_composite, define_op, viewed_inputs
 
@@ -48,8 +48,7 @@ def call(
         tensors[summarized], summaries = made[1] if step.kind in MASKS else step.tensor, [made[0]]
     operands = [q, k, v, *[tensor for tensor in (*tensors, sinks) if tensor is not None]]
     if dropout:
-        drawn = _DRAW(q, k)
-        operands += drawn.narrow(-1, k.size(-2), q.size(-2)).transpose(-1, -2), drawn.narrow(-1, 0, k.size(-2))
+        operands += _DRAW(q, k)
     outlines = tuple([step.outline() for step in steps])
     settings = rounds, precision, tuple(order), safe_softmax, summarized, saves_copy
     spec = Spec(outlines, sinks is not None, bool(dropout), *settings)
@@ -114,7 +113,7 @@ def _fake(operands: list[Tensor], encoded: str, numbers: list[float], limits: li
     q, _, v, *_ = operands
     spec = decode(Spec, encoded)
     out = _in_order(q, (*q.shape[:-1], v.shape[-1]), spec.order)
-    shapes = [out.shape] * spec.saves_copy + [(*out.shape[:-2], 2, out.shape[-2])]
+    shapes = [out.shape] * spec.saves_copy + [spec.vectors_shape(q.shape, 2)]
     return [out, *(out.new_empty(shape, dtype=torch.float32) for shape in shapes)] if saves else out
 
 
@@ -130,7 +129,7 @@ def _run_backward(operands: list[Tensor], encoded: str, *lists: list[Any]) -> li
 def _fake_backward(operands: list[Tensor], encoded: str, *lists: list[Any]) -> list[Tensor]:
     *_, wanted, orders, _unread = lists
     q, aux = operands[0], [operands[3 + n] for n in wanted]
-    deltas = q.new_empty((*q.shape[:-2], 1, q.shape[-2]), dtype=torch.float32)
+    deltas = q.new_empty(decode(Spec, encoded).vectors_shape(q.shape, 1), dtype=torch.float32)
     gradients = (_in_order(x, x.shape, orders[n * x.ndim : (n + 1) * x.ndim]) for n, x in enumerate(operands[:3]))
     return [deltas, *gradients, *(x.new_empty(x.shape) for x in aux)]
 
@@ -147,14 +146,17 @@ def _fake_summary(operands: list[Tensor], is_added: bool, inverted: bool) -> lis
     return [summary] if is_added else [summary, mask.new_empty([*outer, columns, mask.shape[-2]], dtype=torch.int32)]
 
 
-def _draw(q: Tensor, k: Tensor) -> Tensor:
-    """Dropout's odd random numbers for each head's keys and queries, which a backward must not draw again.
+def _draw(q: Tensor, k: Tensor) -> list[Tensor]:
+    """Dropout's odd random numbers for each head's queries and keys, which a backward must not draw again.
 
     torch's own generator makes them, so seeds, checkpointing and CUDA graphs work as for any dropout.
     """
-    shape = *q.shape[:-2], 1, k.size(-2) + q.size(-2)
+    queries, keys = q.size(-2), k.size(-2)
+    rooms = [padded_length(n) if isinstance(n, int) else n for n in (keys, queries)]  # a symbolic one would add a guard
+    blank = q.new_empty((*q.shape[:-2], 1, sum(rooms)), dtype=torch.int32)
     with compiler.never_recomputed():
-        return torch.randint_like(q.new_empty(shape, dtype=torch.int32), -(2**31), 2**31 - 1) | 1
+        drawn = torch.randint_like(blank, -(2**31), 2**31 - 1) | 1
+    return [drawn.narrow(-1, rooms[0], queries).mT, drawn.narrow(-1, 0, keys)]
 
 
 def _saved_summary(*arguments: Any) -> list[Tensor]:
@@ -203,7 +205,7 @@ _BACKWARD = define_op(
     _run_backward,
     _fake_backward,
 )
-_DRAW = define_composite("attention_dropout_numbers(Tensor q, Tensor k) -> Tensor", _draw)
+_DRAW = define_composite("attention_dropout_numbers(Tensor q, Tensor k) -> Tensor[]", _draw)
 _OF_A_SUMMARY = "(Tensor[] operands, bool is_added, bool inverted) -> Tensor[]"
 _SUMMARY = define_op(f"attention_mask_summary{_OF_A_SUMMARY}", _run_summary, _fake_summary)
 _SAVED_SUMMARY = define_composite(f"attention_saved_summary{_OF_A_SUMMARY}", _saved_summary)

@@ -30,6 +30,7 @@ GLUON_KERNELS = {FORWARD, TRIANGLE, QUERY, PAIR, BACKWARD}
 BUILT_WITH_OTHERS = {"dq", "dkdv", "triangle", "saving_triangle", "dq_dbias", "dq_with_pairs", "dkdv_with_pairs"}
 BUILT_WITH_OTHERS |= {"split_fp16", "split_fp16_dq", "split_fp16_dkdv"}  # in `test_attention_split_fp16.py`
 BUILT_WITH_OTHERS |= {"listed", "listed_dq", "listed_dkdv"}  # in `test_attention_hopper_masks.py`
+WITH_DROPOUT = {64: [BACKWARD], 128: [FORWARD, BACKWARD]}  # by head size
 BY_TMA = "global.shared::cta.bulk_group"
 HALF = [(dtype, dim, causal) for dtype in (BF16, FP16) for dim in (64, 128) for causal in (False, True)]
 
@@ -102,6 +103,17 @@ def test_every_entry_of_the_table_builds(kind, dim, causal, tmp_path):
 @pytest.mark.slow
 @needs_gluon
 @pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize(("dim", "causal"), [(64, True), (128, False)])
+def test_they_build_with_dropout(dim, causal, tmp_path):
+    launches = kernels_for(*[empty(4, 2, 203, dim)] * 3, train=True, causal=causal, dropout=0.1)
+    assert [launch.name for launch in launches] == WITH_DROPOUT[dim]
+    for launch in launches:
+        assert_well_built(launch, BY_TMA, tmp_path)
+
+
+@pytest.mark.slow
+@needs_gluon
+@pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize(
     ("key_type", "n", "train"), [(BF16, 200, True), (BF16, 184, True), (FP32, 184, True), (FP32, 200, False)]
 )
@@ -132,7 +144,12 @@ def as_a_call(*tensors, steps=(), trains=True):
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize(
     ("dim", "bias", "expected"),
-    [(64, 0, [FORWARD, QUERY, BACKWARD]), (64, 1, [TRIANGLE, QUERY, BACKWARD]), (32, 1, [TRIANGLE, PAIR, BACKWARD])],
+    [
+        (64, 0, [FORWARD, QUERY, BACKWARD]),
+        (128, 0, [FORWARD, QUERY, BACKWARD]),
+        (64, 1, [TRIANGLE, QUERY, BACKWARD]),
+        (32, 1, [TRIANGLE, PAIR, BACKWARD]),
+    ],
 )
 def test_they_build_without_a_copy_of_the_result(dim, bias, expected, tmp_path):
     launches = as_a_call(*[empty(4, 2, 200, dim) for _ in "qkv"], *[empty(1, 2, 200, 200)] * bias)
@@ -179,7 +196,7 @@ def test_one_build_of_the_triangles_forward_takes_every_length(key_type):
         (384, 384, (384, 4, 384, 384), []),  # no matrices share it
         (384, 384, (1, 384, 384), [TRIANGLE, PAIR, BACKWARD]),
         (384, 384, (384, 1, 384, 384), []),  # too few do
-        (384, 380, (4, 380, 380), [TRIANGLE]),  # the statistics' rows are out of line for TMA
+        (384, 380, (4, 380, 380), [TRIANGLE, PAIR, BACKWARD]),
         (640, 640, (4, 640, 640), [TRIANGLE, BACKWARD]),
     ],
 )
@@ -194,7 +211,7 @@ def test_which_triangle_steps_they_take(rows, length, pair, expected):
         (2048, 12, [FORWARD, QUERY, BACKWARD]),
         (1024, 12, [FORWARD, BACKWARD]),
         (2048, 4, [FORWARD, QUERY]),
-        (2044, 12, [FORWARD]),
+        (2051, 12, [FORWARD, QUERY, BACKWARD]),
     ],
 )
 def test_which_causal_steps_they_take(length, kv_heads, expected):
@@ -270,7 +287,7 @@ def test_they_take_only_calls_that_fill_the_gpu(heads, length, causal, pays):
         (lambda: empty(2, 72, 3, 4, 64).permute(2, 0, 3, 1, 4), True, True, "Triton"),
         (lambda: [empty(2, 4, 72, 64)] * 2 + [empty(2, 4, 1, 64).expand(2, 4, 72, 64)], False, True, "SDPA"),
         (lambda: [empty(2, heads, 72, 64) for heads in (4, 2, 2)], True, True, "SDPA"),
-        (lambda: [empty(2, 4, 70, 64)] * 3, True, True, "SDPA"),
+        (lambda: [empty(2, 4, 70, 64)] * 3, True, True, "Triton"),
         (lambda: [empty(2, 4, 72, 96)] * 3, False, True, "SDPA"),
         (lambda: [empty(2, 4, 64, 72).mT] * 3, False, True, "SDPA"),
         (lambda: [empty(2, 4, 72, 68)[..., :64]] * 3, False, True, "SDPA"),
@@ -312,7 +329,13 @@ def long(length=2048, heads=12, dim=64, dtype=BF16):
         (lambda: [long(1024)] * 3, [CAUSAL], False, None),  # they run, but cuDNN is ahead
         (lambda: [long()] * 3, [], True, None),  # likewise
         (lambda: [long(), long(heads=1), long(heads=1)], [CAUSAL], True, None),
-        (lambda: [long(2044)] * 3, [CAUSAL], True, None),
+        (lambda: [long(2051)] * 3, [CAUSAL], True, [FORWARD, QUERY, BACKWARD]),
+        (lambda: [long(197, 192)] * 3, [], True, [FORWARD, QUERY, BACKWARD]),  # short, and so bound by memory
+        (lambda: [long(197, 96, 128)] * 3, [CAUSAL], True, [FORWARD, QUERY, BACKWARD]),
+        (lambda: [long(197, 96)] * 3, [], True, None),  # too small for that
+        (lambda: [long(197, 192)] * 3, [], False, None),
+        (lambda: [long(100, 384)] * 3, [], True, None),
+        (lambda: [long(768, 32, 128)] * 3, [], True, None),
         (lambda: [long(dim=96)] * 3, [], False, None),
         (lambda: [long(dtype=FP32)] * 3, [], False, None),
         (lambda: [long(dim=68)[..., :64]] * 3, [], False, None),
@@ -325,10 +348,8 @@ def test_where_they_are_said_to_be_ahead_of_cudnn_they_run(monkeypatch, tensors,
     settings = {"scale": 0.125, "rounds": True, "order": range(4)}
     for gluon in (False, True):
         with recording(90, gluon) as launches, FakeTensorMode():
-            assert _attention.is_ahead_of_cudnn(*tensors(), steps, trains=trains, **settings) == bool(
-                gluon and expected
-            )
-        assert not launches
+            is_ahead = _attention.is_ahead_of_cudnn(*tensors(), steps, trains=trains, **settings)
+        assert is_ahead == bool(gluon and expected) and not launches
     if expected:
         with recording(90, gluon=True) as launches, torch.enable_grad():
             args = [x.detach().requires_grad_(trains) for x in tensors()]
@@ -425,16 +446,27 @@ class TestOnHopper:
     def test_whole_blocks(self, agree, dim):
         agree(*grouped(384, 640, dim))
 
-    @pytest.mark.parametrize("causal", [False, True])
-    @pytest.mark.parametrize("dtype", [BF16, FP16])
-    def test_training(self, agree, dtype, causal):
-        for queries, keys in ((328, 331), (136, 901)):
-            agree(*(heads_last(2, 3, n, 64, dtype) for n in (queries, keys, keys)), train=True, causal=causal)
+    @pytest.mark.parametrize(("dtype", "dim", "causal"), HALF)
+    def test_training(self, agree, dtype, dim, causal):
+        for queries, keys in ((327, 331), (137, 901)):
+            agree(*(heads_last(2, 3, n, dim, dtype) for n in (queries, keys, keys)), train=True, causal=causal)
 
-    @pytest.mark.parametrize("causal", [False, True])
-    def test_grouped_heads_take_it_for_dq_alone(self, launches, causal):
+    @pytest.mark.parametrize(("dtype", "dim", "causal"), [(BF16, 64, True), (FP16, 128, True), (BF16, 128, False)])
+    def test_dropout_has_the_portable_kernels_mask(self, launches, portably, dtype, dim, causal):
+        def seeded(tensors):
+            torch.manual_seed(3)
+            return results(tensors, True, causal=causal, dropout=0.3)
+
+        for queries, keys in ((327, 331), (137, 901)):
+            call = partial(seeded, [heads_last(2, 3, n, dim, dtype) for n in (queries, keys, keys)])
+            for mine, other in zip(call(), portably(call), strict=True):
+                assert (mine - other).float().norm() <= 3 * FLOOR[dtype] * other.float().norm()
+        assert [name for name in launches if name in GLUON_KERNELS] == 2 * WITH_DROPOUT[dim]
+
+    @pytest.mark.parametrize(("dim", "causal"), [(64, False), (64, True), (128, True)])
+    def test_grouped_heads_take_it_for_dq_alone(self, launches, dim, causal):
         for queries, keys in ((328, 331), (256, 384)):
-            compare(*grouped(queries, keys, 64), train=True, causal=causal)
+            compare(*grouped(queries, keys, dim), train=True, causal=causal)
         assert set(launches) == {FORWARD, QUERY, "fusepass_attention_bwd_dkdv"}
 
     @pytest.mark.parametrize("causal", [False, True])
@@ -450,7 +482,9 @@ class TestOnHopper:
         for heads, length in ((3, 648), (5, 512), (23, 120), (1, 1672), (40, 904)):
             agree(*(heads_last(2, heads, length, 64) for _ in "qkv"), train=True, causal=True)
 
-    @pytest.mark.parametrize(("dtype", "dim", "train"), [(FP16, 128, False), (BF16, 128, False), (BF16, 64, True)])
+    @pytest.mark.parametrize(
+        ("dtype", "dim", "train"), [(FP16, 128, False), (BF16, 128, False), (BF16, 64, True), (BF16, 128, True)]
+    )
     def test_no_copy_overtakes_the_reads_of_its_slot(self, launches, dtype, dim, train):
         """Tiles of one step are where the copying warp gets furthest ahead."""
         call = partial(results, [heads_last(8, 32, 136, dim, dtype) for _ in "qkv"], train, causal=True)
@@ -506,7 +540,7 @@ class TestOnHopper:
     def test_triangle(self, agree, length, rows):
         agree(*triangle(rows, length))
 
-    @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (40, 9), (760, 5)])
+    @pytest.mark.parametrize(("length", "rows"), [(200, 7), (512, 5), (41, 9), (757, 5)])
     def test_triangle_in_training(self, agree, length, rows):
         agree(*triangle(rows, length), train=True)
 
@@ -526,11 +560,10 @@ class TestOnHopper:
         torch.testing.assert_close(out, v.mean(-2, keepdim=True).expand_as(out), atol=1e-3, rtol=1e-2)
         assert TRIANGLE in launches
 
-    @pytest.mark.parametrize(("key_type", "length"), [(FP32, 200), (BF16, 203)])
-    def test_the_portable_backward_after_the_triangles_forward(self, launches, key_type, length):
-        q, k, v, mask, pair = triangle(7, length)
+    def test_the_portable_backward_after_the_triangles_forward(self, launches):
+        q, k, v, mask, pair = triangle(7, 203)
         mask[0, 2], mask[1, :4] = -1e9, 0
-        compare(q, k, v, mask.to(key_type), pair, train=True)
+        compare(q, k, v, mask.float(), pair, train=True)
         assert GLUON_KERNELS & set(launches) == {TRIANGLE}
 
     @pytest.mark.parametrize("train", [False, True])
@@ -578,7 +611,7 @@ class TestOnHopper:
 
     @pytest.mark.parametrize(
         ("dim", "queries", "keys", "expected"),
-        [(64, 328, 200, [TRIANGLE, QUERY, BACKWARD]), (32, 200, 200, [TRIANGLE, PAIR, BACKWARD])],
+        [(64, 327, 203, [TRIANGLE, QUERY, BACKWARD]), (32, 200, 200, [TRIANGLE, PAIR, BACKWARD])],
     )
     def test_a_call_with_a_shared_bias(self, launches, dim, queries, keys, expected):
         """Some rows' scores leave the unshifted range, and one row has no key."""
@@ -590,9 +623,9 @@ class TestOnHopper:
         assert check_training(sdpa, *(x.requires_grad_() for x in (q, k, v, bias))).fused
         assert [name for name in launches if name in GLUON_KERNELS] == [TRIANGLE, *expected]
 
-    @pytest.mark.parametrize("causal", [False, True])
-    def test_a_call_saves_no_copy_of_its_result(self, launches, causal):
-        args = [heads_last(2, 3, 328, 64).requires_grad_() for _ in "qkv"]
+    @pytest.mark.parametrize(("dim", "causal"), [(64, False), (64, True), (128, False), (128, True)])
+    def test_a_call_saves_no_copy_of_its_result(self, launches, dim, causal):
+        args = [heads_last(2, 3, 327, dim).requires_grad_() for _ in "qkv"]
         assert check_training(lambda *tensors: sdpa(*tensors, is_causal=causal), *args).fused
         assert [name for name in launches if name in GLUON_KERNELS] == [FORWARD, QUERY, BACKWARD]
 

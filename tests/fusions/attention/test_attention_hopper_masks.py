@@ -108,17 +108,17 @@ class TestOnHopper:
         for patch in (*ON_HOPPER, *AS_IF_LARGE):
             monkeypatch.setattr(*patch)
 
-        def run(model, *args, form, expected=None):
+        def run(model, *args, form):
             launches.clear()
             train = args[0].requires_grad
             assert forms((check_training if train else check)(model, *args)) == [f"Triton: {form}"]
-            assert [name for name in launches if name in STEP] == (expected or expected_for(args[0].shape[-1], train))
+            assert [name for name in launches if name in STEP] == expected_for(args[0].shape[-1], train)
 
         return run
 
     @pytest.mark.parametrize(("dtype", "dim", "train"), KINDS)
     def test_a_causal_mask_and_padding(self, agree, dtype, dim, train):
-        for queries, keys, upper in ((648, 648, 0), (136, 901, 765), (328, 328, -70)):
+        for queries, keys, upper in ((648, 648, 0), (136, 901, 765), (333, 333, -70)):
             model = partial(with_padding, None, upper)
             agree(model, *heads(queries, keys, dim, dtype, train), padding(keys), form="causal, mask")
 
@@ -133,10 +133,6 @@ class TestOnHopper:
         by_head = dense(648, 709).view(2, 2, 648, 709).repeat(2, 1, 1, 1)
         for keep in (dense(648, 709), by_head, padding(709)[:, None, None]):
             agree(sdpa, *heads(648, 709, dim, train=train, group=1), keep, form="mask")
-
-    def test_the_portable_backward_after_their_forward(self, agree):
-        tensors = *heads(333, 333, 128, train=True), padding(333)
-        agree(partial(with_padding, None, 0), *tensors, form="causal, mask", expected=[FORWARD])
 
     @pytest.mark.parametrize("dim", [64, 128])
     def test_a_masked_score_that_would_overflow_adds_nothing(self, agree, dim):

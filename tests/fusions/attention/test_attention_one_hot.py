@@ -61,8 +61,9 @@ def test_split_fp16_too(as_if_large):
         (FP16, 64, (328, 328), {"dq", "dkdv"}),
         (FP32, 64, (328, 328), {"dq_split_fp16", "dkdv_split_fp16"}),
         (BF16, 32, (200, 200), {"dq_dbias", "dkdv"}),
-        (BF16, 32, (203, 200), set()),
-        (FP16, 128, (70, 200), set()),
+        (BF16, 32, (203, 200), {"dq_dbias", "dkdv"}),
+        (FP16, 128, (70, 200), {"dq", "dkdv"}),
+        (FP16, 96, (70, 200), set()),
     ],
 )
 def test_on_hopper(monkeypatch, launches, dtype, dim, lengths, kernels):

@@ -181,7 +181,7 @@ class TestOnHopper:
     @pytest.mark.parametrize("name", GRADIENTS)
     def test_training_over_the_range(self, flags, launches, name):
         change, expected = GRADIENTS[name]
-        *tensors, d_out = (x.contiguous() for x in change(*map(heads_last, (328, 331, 331, 328))))
+        *tensors, d_out = (x.contiguous() for x in change(*map(heads_last, (327, 331, 331, 327))))
         check_gradients(tensors, d_out)
         assert flags() == expected and set(KERNELS) <= set(launches)
 

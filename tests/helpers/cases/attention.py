@@ -55,6 +55,7 @@ ON_HOPPER = [
     (config, "SPLIT_FP16_FROM_QUERIES", 0),
     (config, "SPLIT_FP16_TRAINS_FROM_SCORES", 0),
 ]
+_SPLIT_SUMS = [*SPLITS, (config, "TILES_PER_SPLIT", 1)]
 _EVERYTHING = {"sides": True, "causal": True, "softcap": 3.0, "dropout": 1e-12}  # a rate that drops nothing
 
 
@@ -117,7 +118,7 @@ def _with_a_shared_bias():
 
 SCENARIOS = [
     Scenario("attention by SDPA with a dense mask", _sdpa, None, _with_a_dense_mask, rules=_LARGE),
-    attention("with every step", FP16, 43, 131, 24, rules=(*_LARGE, *SPLITS), **_EVERYTHING),
+    attention("with every step", FP16, 43, 131, 24, rules=(*_LARGE, *_SPLIT_SUMS), **_EVERYTHING),
     attention("in a window", FP32, 35, 77, 19, value_dim=16, window=(20, 3)),
     attention("in split-fp16", FP32, 33, 70, 40, rules=_LARGE),
     attention("unshifted", BF16, 65, 259, 32, trains=False),
@@ -126,7 +127,9 @@ SCENARIOS = [
 if GLUON:
     SCENARIOS += [
         attention("causal, on Hopper", BF16, 72, 75, 64, rules=ON_HOPPER, kv=2, causal=True),
-        attention("of float32, on Hopper", FP32, 136, 203, 64, rules=ON_HOPPER, kv=2),
+        attention("wide, on Hopper", BF16, 71, 75, 128, rules=ON_HOPPER, kv=2),
+        attention("wide with dropout, on Hopper", BF16, 71, 75, 128, rules=ON_HOPPER, kv=2, dropout=1e-12),
+        attention("of float32, on Hopper", FP32, 133, 203, 64, rules=ON_HOPPER, kv=2),
         attention("of float32, on Hopper in inference", FP32, 133, 203, 64, trains=False, rules=ON_HOPPER),
         Scenario("attention with padding, on Hopper", _causal_sdpa, None, partial(_padded_batch, 128), rules=ON_HOPPER),
         Scenario("attention with padding, narrow", _causal_sdpa, None, partial(_padded_batch, 64), rules=ON_HOPPER),

@@ -58,7 +58,7 @@ def backward(
     call = Call(plan, operands, spec, numbers, limits)
     if d_out.strides[-1] != 1:
         d_out = plan.contiguous(d_out)
-    tensors = call.new_gradients(View.of(d_out), View.of(saved_out), View.of(stats), orders)
+    tensors = call.new_gradients(View.of(d_out), View.of(saved_out), call.vectors(stats), orders)
     align_aux(call)
     d_aux = {n: plan.empty(operands[3 + n].shape, operands[3 + n].meta.dtype) for n in wanted}
     arithmetics = _both_arithmetics(call, tensors) if may_split_fp16(call, trains=True) else [Arithmetic(tensors)]
@@ -77,7 +77,7 @@ def _both_arithmetics(call: Call, tensors: BackwardTensors) -> list[Arithmetic]:
     The weights must come from the very scores whose statistics they use. dO alone may be out of range, so the general
     arithmetic runs the forward again. The result goes where dQ will, whose kernel reads each row before it writes it.
     """
-    stats = View.of(call.plan.empty(tensors.stats.shape, torch.float32))  # split-fp16 has the units of dO there
+    stats = call.new_vectors(2)  # split-fp16 has the units of dO there
     new_flag(call)
     launch_range_check(call, True, (tensors.d_out, stats))
     shape = tensors.saved_out.shape

@@ -157,8 +157,17 @@ class Call:
         self.out_of_range: Buffer | None = None  # split-fp16's flag, if the call tries that
 
     @property
+    def step_tensors(self) -> list[View]:
+        return [step.tensor for step in self.steps if step.tensor]
+
+    @property
     def aux(self) -> list[View]:
-        return [step.tensor for step in self.steps if step.tensor] + self._other_aux
+        return self.step_tensors + self._other_aux
+
+    @property
+    def random_numbers(self) -> list[View]:
+        """Dropout's, if there is any: those of the queries and those of the keys, each as a row."""
+        return [self._other_aux[-2].transposed(-2, -1), self._other_aux[-1]] if self.spec.dropout else []
 
     @property
     def outer(self) -> tuple[int, ...]:
@@ -190,6 +199,14 @@ class Call:
         self.steps = [step._replace(tensor=step.tensor and change(step.tensor)) for step in self.steps]
         self._other_aux = list(map(change, self._other_aux))
 
+    def vectors(self, buffer: Buffer) -> View:
+        """The statistics or δ, without the padding of their rows."""
+        return View.of(buffer, (*buffer.shape[:-1], self.queries))
+
+    def new_vectors(self, count: int) -> View:
+        """Allocates so many numbers for each query."""
+        return self.vectors(self.plan.empty(self.spec.vectors_shape(self.q.shape, count), torch.float32))
+
     def new_results(self, saves: bool) -> Results:
         """Allocates what the forward writes."""
         shape = (*self.outer, self.queries, self.v.shape[-1])
@@ -197,15 +214,15 @@ class Call:
         if not saves:
             return Results(out, out, out)
         saved_out = View.of(self.plan.empty(shape, torch.float32)) if self.spec.saves_copy else out
-        return Results(out, saved_out, View.of(self.plan.empty((*self.outer, 2, self.queries), torch.float32)))
+        return Results(out, saved_out, self.new_vectors(2))
 
     def new_gradients(self, d_out: View, saved_out: View, stats: View, orders: Sequence[int]) -> BackwardTensors:
         """Allocates δ, dQ, dK and dV. `orders` has the memory orders of those three, one after another."""
-        written, rank = [self.plan.empty((*self.outer, 1, self.queries), torch.float32)], len(self.q.shape)
+        written, rank = [self.new_vectors(1)], len(self.q.shape)
         for n, view in enumerate((self.q, self.k, self.v)):
             strides = dense_strides(view.shape, orders[n * rank : (n + 1) * rank])
-            written.append(self.plan.empty(view.shape, self.dtype, strides))
-        return BackwardTensors(d_out, saved_out, stats, *map(View.of, written))
+            written.append(View.of(self.plan.empty(view.shape, self.dtype, strides)))
+        return BackwardTensors(d_out, saved_out, stats, *written)
 
     def follows_a_hold(self, n: int) -> bool:
         return n > 0 and self.steps[n - 1].kind == "hold"
@@ -278,6 +295,7 @@ class Call:
             masked_level=MASKED_OUT / 2 / unit,
             dropout=1 / (1 - self.dropout_rate) if self.dropout_rate < 1 else 0.0,
             gradient=self.scale,
+            drop_below=min(round(self.dropout_rate * 2**32), 2**32 - 1) - 2**31,
         )
 
     def info(self, axes: Axes, band: Band, late: bool = False, split_fp16: bool = False) -> CallInfo:
@@ -297,7 +315,6 @@ class Call:
             scales=self.scales(late, split_fp16),
             lower=band.lower,
             upper=band.upper,
-            drop_below=min(round(self.dropout_rate * 2**32), 2**32 - 1) - 2**31,
             masked_stay_low=self.masked_stay_low or 0,
             out_of_range=self.out_of_range or 0,
         )

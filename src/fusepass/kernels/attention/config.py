@@ -240,6 +240,11 @@ def edge_stages(tiles: Tiles, work: Work, listed: bool, capability: int) -> int:
     return 2 * tiles.stages - 1 if gains else tiles.edge_stages or tiles.stages
 
 
+def is_short_loop(length: int, block: int, over_unmasked_keys: bool) -> bool:
+    """Whether a loop with an edge is faster if all its blocks are taken as edges, since it is then pipelined as one."""
+    return length <= max(2 * block, 192 * over_unmasked_keys)
+
+
 def preparing_pays(scores: int, bounds_product: bool = False) -> bool:
     """Whether a call is large enough for a launch that only speeds up the next one."""
     return scores >= (BOUND_PRODUCT_FROM_SCORES if bounds_product else PREPARE_FROM_SCORES)

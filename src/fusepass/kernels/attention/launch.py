@@ -10,7 +10,16 @@ import triton
 
 from fusepass.kernels.attention.block_mask import Skipping
 from fusepass.kernels.attention.call import Axes, Call, View
-from fusepass.kernels.attention.config import FITS_L2, Config, StaticStep, Tiles, Work, edge_stages, preparing_pays
+from fusepass.kernels.attention.config import (
+    FITS_L2,
+    Config,
+    StaticStep,
+    Tiles,
+    Work,
+    edge_stages,
+    is_short_loop,
+    preparing_pays,
+)
 from fusepass.kernels.attention.lifting import check_lifts
 from fusepass.kernels.attention.scores import CallInfo
 from fusepass.kernels.attention.tiles import fusepass_attention_transpose_bias
@@ -71,7 +80,8 @@ def _config(
     spec, steps = call.spec, list(map(call.static_step, range(len(call.steps))))
     split_fp16, listed = work.arithmetic == "split_fp16", bool(skipping.block_masked)
     length, block = (call.keys, tiles.keys) if skipping.over_keys else (call.queries, tiles.queries)
-    masked, short = bool(skipping.banded) or listed, length <= 2 * block
+    masked = bool(skipping.banded) or listed
+    short = is_short_loop(length, block, skipping.over_keys and not masked)
     has_edges = masked or length % block != 0
     aligned = all(view.strides[-1] == 1 for view in matrices)
     return Config(

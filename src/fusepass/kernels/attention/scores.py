@@ -27,6 +27,7 @@ class Scales(NamedTuple):
     masked_level: Any  # a row whose highest score is no higher is fully masked
     dropout: Any  # of the weights that it keeps
     gradient: Any  # of dQ and dK
+    drop_below: Any  # dropout drops a weight whose product of random numbers is less
 
 
 class StepValues(NamedTuple):
@@ -56,7 +57,6 @@ class CallInfo(NamedTuple):
     scales: Scales
     lower: Any  # the band outside which blocks are skipped
     upper: Any
-    drop_below: Any  # dropout drops a weight whose product is less
     masked_stay_low: Any  # points to what `check_lifts` found
     out_of_range: Any  # points to split-fp16's flag
 
@@ -159,14 +159,19 @@ def load_sinks(aux, i, C: tl.constexpr):
 
 
 @triton.jit
-def survives_dropout(aux, info, i, j, C: tl.constexpr):
+def survives(of_query, of_key, scales):
     """Dropout's mask, from the product of the query's and the key's random numbers, so any kernel can make any tile.
 
     Both are odd. The product is thus uniform, and any three weights are dropped independently.
     """
-    of_query, of_key = _load_aux(aux, C.aux_count - 2, i, j, C), _load_aux(aux, C.aux_count - 1, i, j, C)
     bits = of_query.to(tl.uint32, bitcast=True) * of_key.to(tl.uint32, bitcast=True)
-    return bits.to(tl.int32, bitcast=True) >= info.drop_below
+    return bits.to(tl.int32, bitcast=True) >= scales.drop_below
+
+
+@triton.jit
+def survives_dropout(aux, info, i, j, C: tl.constexpr):
+    """A tile of that mask, from the last two aux tensors."""
+    return survives(_load_aux(aux, C.aux_count - 2, i, j, C), _load_aux(aux, C.aux_count - 1, i, j, C), info.scales)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ the dropout rate and one for each step. The limits are a lower and an upper one 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +25,11 @@ CELL = 32  # queries and keys for one entry of a summary, and keys in a word of 
 MASKS = ("fill", "penalty")
 MASKED_OUT = -6e4  # a score that gets this or less is masked out; fp16's lowest number is just beyond it
 BELOW_ANY_PRODUCT = -3e38  # as are the lowest numbers of bf16 and fp32: only an overflowing Q Kᵀ makes up for it
+
+
+def padded_length(length: Any) -> Any:
+    """The room for a vector with a number for each query or key. TMA and wide loads need each such to be aligned."""
+    return (length + 15) // 16 * 16
 
 
 def block_mask_pays(keys: int, scores: int, has_bias: bool) -> bool:
@@ -87,3 +93,8 @@ class Spec:
     safe_softmax: bool = False  # as in SDPA, a row whose scores are all −inf gives zeros, and not NaN
     summarized: int | None = None  # the step whose tensor has a summary, and is packed if a mask's: see `summary.py`
     saves_copy: bool = True  # of the result in fp32. Otherwise the backward reads the result, as SDPA's kernels do
+
+    def vectors_shape(self, q_shape: Sequence[Any], count: int) -> tuple[Any, ...]:
+        """The shape of the statistics or of δ. With sinks torch's ops read them too, so they have no padding."""
+        *outer, queries, _ = q_shape
+        return *outer, count, queries if self.sinks else padded_length(queries)

@@ -18,6 +18,8 @@ _LONGEST_STRIDE = 1 << 38  # a descriptor has 40 bits for one, in bytes
 _MOST_ROWS = 1 << 30  # in all matrices together, so that tiles can be counted in 32 bits
 _NARROWEST_BAND = 512  # the portable kernels' smaller tiles reach less far beyond a narrower one
 _KEY_BIAS_TYPES = torch.bfloat16, torch.float32
+_SHORTEST = 128  # rows of a short call: see `_Entry.short_up_to`
+_SHORT_FROM_ELEMENTS = 1 << 24  # of its q and of its k
 _REGISTERS = {2: 168, 3: 128, 4: 96}  # for each thread at the start, by the number of consumers
 
 
@@ -48,6 +50,7 @@ class Config:
     split_fp16: bool = False
     pair_bias: bool = False
     key_bias: bool = False
+    dropout: bool = False
     saves: bool = False  # the statistics
     saves_copy: bool = False  # and the result in fp32
     unshifted: bool = False
@@ -79,19 +82,27 @@ class Work(NamedTuple):
 
 class _Entry(NamedTuple):
     tiles: Config
-    pays_from: int  # the shorter length, from which it is ahead of the portable kernel
+    pays_from: float  # the shorter length, from which it is ahead of the portable kernel
     beats_cudnn_from: float = math.inf
     least_scores: int = 1 << 26  # below which encoding the descriptors costs more than it gains
     least_fill: float = 0.8  # the portable kernels have smaller tiles, and lose less to ragged ones
     least_sharing: int = 1
     longest: float = math.inf  # of the loops that pay
     taller: Config | None = None  # tiles that are faster, unless they add more rows past the end
+    with_dropout: Config | None = None  # its tiles for that, if it then pays
+    short_up_to: int = 0  # the length up to which training waits for memory, and is ahead of cuDNN at any fill
 
     def tiles_for(self, rows: int) -> Config:
         return self.taller if self.taller and -rows % self.taller.rows <= -rows % self.tiles.rows else self.tiles
 
+    def takes_as_short(self, dim: int, work: Work) -> bool:
+        shorter, longer = sorted((work.rows, work.loop_length))
+        is_large = work.matrices * shorter * dim >= _SHORT_FROM_ELEMENTS
+        return is_large and shorter >= _SHORTEST and longer <= self.short_up_to
+
 
 _NARROW, _WIDE, _FOR_KEYS = Config(128, 2, 1, stages=4), Config(128, 2, 1, stages=3), Config(64, 2, 1, stages=6)
+_FOR_WIDE_KEYS = Config(64, 2, 1, stages=3, own_stages=2, in_registers=False, order="apart")
 _OF_THREE = Config(128, 3, 1, stages=4, own_stages=2, in_registers=False)
 _OF_FOUR = Config(64, 4, 1, stages=8, own_stages=2, in_registers=False, pingpong=False)
 _OF_FOUR_MATRICES = Config(64, 2, 4, stages=3, own_stages=2, each=4)
@@ -99,6 +110,10 @@ _OF_TWO_MATRICES = Config(64, 2, 2, stages=4, own_stages=2, each=2)  # which lea
 _SPLIT_BACKWARD = Config(64, 2, 1, stages=10)
 _WITH_PAIRS = _Entry(replace(_FOR_KEYS, pingpong=False), 256, least_fill=0.9, least_sharing=64)
 _WITH_A_BIAS = _Entry(Config(64, 2, 1, stages=4, bias_major=True), 1024, least_sharing=2)
+_SAVING_WIDE = _Entry(Config(64, 2, 1, stages=3), 1024, with_dropout=Config(64, 2, 1, stages=3))
+_DQ_WIDE = _Entry(Config(64, 2, 1, stages=2), math.inf)
+_DKDV = _Entry(_FOR_KEYS, 1024, with_dropout=_FOR_KEYS, short_up_to=768)
+_DKDV_WIDE = _Entry(_FOR_WIDE_KEYS, 1024, with_dropout=replace(_FOR_WIDE_KEYS, stages=2))
 _LISTED = _Entry(_FOR_KEYS, 1024, least_scores=1 << 27)
 # By kind, head size and whether there is a causal mask. A boolean mask makes a kind "listed", and counts as causal.
 # With heads of 64 only its dK and dV are ahead of the portable kernels.
@@ -118,7 +133,7 @@ _TABLE = {
     ("listed", 128, True): _LISTED._replace(tiles=_WIDE, pays_from=1536),
     ("listed_dq", 128, True): _LISTED._replace(tiles=Config(64, 2, 1, stages=3)),
     ("listed_dkdv", 64, True): _LISTED,
-    ("listed_dkdv", 128, True): _LISTED._replace(tiles=Config(64, 2, 1, 3, 2, in_registers=False, order="apart")),
+    ("listed_dkdv", 128, True): _LISTED._replace(tiles=_FOR_WIDE_KEYS),
     ("unshifted", 64, False): _Entry(_OF_FOUR, 1024, 1024, 1 << 27, least_fill=0.9),
     ("unshifted", 64, True): _Entry(replace(_NARROW, order="overlapped"), 1024, 1536),
     ("unshifted", 128, False): _Entry(_WIDE, 1024, 4096),
@@ -127,12 +142,18 @@ _TABLE = {
     ("shifted", 64, True): _Entry(_NARROW, 2048, 4096),
     ("shifted", 128, False): _Entry(_WIDE, 1024),
     ("shifted", 128, True): _Entry(_WIDE, 1024),
-    ("saving", 64, False): _Entry(replace(_OF_THREE, stages=3), 1024, least_fill=0.9),
-    ("saving", 64, True): _Entry(_NARROW, 1024, 1024),
-    ("dq", 64, False): _Entry(_NARROW, 1024, least_fill=0.9),
-    ("dq", 64, True): _Entry(_NARROW, 2048),
-    ("dkdv", 64, False): _Entry(_FOR_KEYS, 1024, least_fill=0.9),
-    ("dkdv", 64, True): _Entry(_FOR_KEYS, 1024),
+    ("saving", 64, False): _Entry(replace(_OF_THREE, stages=3), 1024, least_fill=0.9, short_up_to=768),
+    ("saving", 64, True): _Entry(_NARROW, 1024, 1024, short_up_to=768),
+    ("dq", 64, False): _Entry(_NARROW, 1024, least_fill=0.9, short_up_to=768),
+    ("dq", 64, True): _Entry(_NARROW, 2048, short_up_to=768),
+    ("dkdv", 64, False): _DKDV._replace(least_fill=0.9),
+    ("dkdv", 64, True): _DKDV,
+    ("saving", 128, False): _SAVING_WIDE._replace(short_up_to=640),
+    ("saving", 128, True): _SAVING_WIDE._replace(short_up_to=768),
+    ("dq", 128, False): _DQ_WIDE._replace(short_up_to=640),
+    ("dq", 128, True): _DQ_WIDE._replace(short_up_to=768),
+    ("dkdv", 128, False): _DKDV_WIDE._replace(short_up_to=640),
+    ("dkdv", 128, True): _DKDV_WIDE._replace(short_up_to=768),
 }
 
 
@@ -144,6 +165,8 @@ def kind_of(dtype: torch.dtype, saves: bool) -> str:
 def pays(kind: str, dim: int, causal: bool, work: Work) -> bool:
     """Whether this entry of the table is ahead of the portable kernel."""
     entry, scores = _TABLE[kind, dim, causal], work.matrices * work.rows * work.loop_length
+    if entry.takes_as_short(dim, work):
+        return True
     large = min(work.rows, work.loop_length) >= entry.pays_from and scores >= entry.least_scores
     suits = work.sharing >= entry.least_sharing and work.loop_length <= entry.longest and work.band >= _NARROWEST_BAND
     return large and suits and _fill(entry.tiles_for(work.rows), causal, work) >= entry.least_fill
@@ -152,7 +175,9 @@ def pays(kind: str, dim: int, causal: bool, work: Work) -> bool:
 def beats_cudnn(kind: str, dim: int, causal: bool, work: Work) -> bool:
     """Whether this entry of the table, if there is one, is ahead of cuDNN's kernel too."""
     entry = _TABLE.get((kind, dim, causal))
-    return bool(entry and min(work.rows, work.loop_length) >= entry.beats_cudnn_from and pays(kind, dim, causal, work))
+    if entry is None or not pays(kind, dim, causal, work):
+        return False
+    return min(work.rows, work.loop_length) >= entry.beats_cudnn_from or entry.takes_as_short(dim, work)
 
 
 def _fill(tiles: Config, causal: bool, work: Work) -> float:
@@ -242,10 +267,10 @@ class Launch:
 
 def for_forward(call: Call, results: Results, saves: bool = False) -> Launch | None:
     """The forward's launch in half precision, or None if it cannot run."""
-    if call.aux and not _has_boolean_mask(call):
+    if call.step_tensors and not _has_boolean_mask(call):
         return None
-    kind, dense = "listed" if call.aux else kind_of(call.dtype, saves), (call.k, call.v, results.out, results.saved_out)
-    return _select(call, kind, dense, [results.stats], saves=saves)
+    kind = "listed" if call.step_tensors else kind_of(call.dtype, saves)
+    return _select(call, kind, (call.k, call.v, results.out, results.saved_out), [results.stats], saves=saves)
 
 
 def for_split_fp16(call: Call, results: Results, saves: bool) -> Launch | None:
@@ -257,7 +282,7 @@ def for_triangle(call: Call, results: Results, saves: bool) -> Launch | None:
     """The launch of the forward with a pair bias, or None if it cannot run."""
     dense = call.k, call.v, results.out, results.saved_out
     kind = "saving_triangle" if saves and call.spec.saves_copy else "triangle"
-    return _select(call, kind, dense, [results.stats], saves=saves) if call.aux and not call.groups else None
+    return _select(call, kind, dense, [results.stats], saves=saves) if call.step_tensors and not call.groups else None
 
 
 def for_dq(call: Call, tensors: BackwardTensors, split_fp16: bool = False) -> Launch | None:
@@ -286,7 +311,9 @@ def _backward_kind(call: Call, gradient: str, split_fp16: bool) -> str:
     """The table's key for "dq" or "dkdv"."""
     if split_fp16:
         return f"split_fp16_{gradient}"
-    return f"listed_{gradient}" if _has_boolean_mask(call) else f"{gradient}_with_pairs" if call.aux else gradient
+    if _has_boolean_mask(call):
+        return f"listed_{gradient}"
+    return f"{gradient}_with_pairs" if call.step_tensors else gradient
 
 
 def is_ahead_of_cudnn(call: Call, trains: bool, orders: Sequence[int]) -> bool:
@@ -318,17 +345,17 @@ def _select(
     Like q and the pair bias, the `dense` views are read or written 16 bytes at a time. The `others` are not.
     """
     split_fp16, is_triangle, dim = kind.startswith("split_fp16"), kind.endswith("triangle"), call.q.shape[-1]
-    if not call.plan.hopper or call.spec.sinks or call.spec.dropout or (call.dtype == torch.float32) != split_fp16:
+    if not call.plan.hopper or call.spec.sinks or (call.dtype == torch.float32) != split_fp16:
         return None
     if split_fp16 and (call.steps or call.components(split_fp16) != 2):
         return None
     listed = kind.startswith("listed")
-    biases = [] if listed else call.aux
+    biases = [] if listed else call.step_tensors
     if not (listed or (_has_triangle_biases(call, is_triangle) if biases else _is_plain_or_causal(call, split_fp16))):
         return None
     pair_bias = next((view for view in biases if view.strides[-2]), None)
     key_bias = next((view for view in biases if not view.strides[-2]), None)
-    copied = call.q, *dense, *(view for view in biases if view is pair_bias or not is_triangle)
+    copied = call.q, *dense, *call.random_numbers, *(view for view in biases if view is pair_bias or not is_triangle)
     causal = bool(call.steps) and call.static_step(0).has_upper
     entry = _TABLE.get((kind, dim, causal or listed))
     if entry is None or dim != call.v.shape[-1] or not all(_has_aligned_rows(call, view) for view in copied):
@@ -350,7 +377,9 @@ def _select(
     if group not in (1, axes.sizes[-1]):
         return None
     rows, loop_length = (call.queries, call.keys) if over_keys else (call.keys, call.queries)
-    tiles = entry.tiles_for(rows)
+    tiles = entry.with_dropout if call.spec.dropout else entry.tiles_for(rows)
+    if tiles is None:
+        return None
     ends_by_itself = is_triangle or (causal and over_keys) or kind == "split_fp16_dkdv"  # the rest adds nothing
     config = replace(
         tiles,
@@ -366,6 +395,7 @@ def _select(
         split_fp16=split_fp16,
         pair_bias=pair_bias is not None,
         key_bias=key_bias is not None,
+        dropout=call.spec.dropout,
         saves=saves,
         saves_copy=saves and call.spec.saves_copy,
         unshifted=kind == "unshifted",

@@ -1,4 +1,4 @@
-"""The forward on Hopper: out = softmax(scale · Q Kᵀ) V, perhaps with a causal or a boolean mask.
+"""The forward on Hopper: out = softmax(scale · Q Kᵀ) V, perhaps with a causal or a boolean mask, or with dropout.
 
     q [..., Lq, D]    k, v [..., Lk, D]
 
@@ -12,10 +12,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from fusepass.kernels.attention.call import Results
-from fusepass.kernels.attention.hopper import mailbox, masks, mma, retry, smem
+from fusepass.kernels.attention.hopper import dropout, mailbox, masks, mma, retry, smem
 from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.retry import NO_TILE
-from fusepass.kernels.attention.hopper.softmax import key_loop
+from fusepass.kernels.attention.hopper.softmax import Queries, key_loop
 from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles
 from fusepass.kernels.attention.scores import divisor, finite, in_unshifted_range
 from fusepass.kernels.hopper import pipeline
@@ -28,6 +28,7 @@ class Shared(NamedTuple):
     q: Any
     k: Any
     v: Any
+    numbers: dropout.Numbers
     ones: Any
     mailboxes: Any
 
@@ -40,33 +41,46 @@ def launch_forward(launch: Launch, results: Results) -> None:
     if launch.config.saves_copy:
         targets = descriptor(results.out, 64), descriptor(results.saved_out, 64)
     stats = launch.strided(results.stats) if launch.config.saves else None
-    launch.add(fusepass_attention_fwd_sm90, *sources, *targets, stats, masks.prepare_mask(launch))
+    launch.add(
+        fusepass_attention_fwd_sm90, *sources, *dropout.descriptors(launch), *targets, stats, masks.prepare_mask(launch)
+    )
 
 
 @gluon.jit
-def _load_keys(k, v, shared, pipe, state, at, first_key, C: gl.constexpr):
+def _load_queries(q, numbers, shared, pipe, state, tile, C: gl.constexpr):
+    """Copies each consumer's queries."""
+    filled = pipeline.acquire(pipe, state, C.consumers * (q.block_type.nbytes + C.dropout * numbers.block_type.nbytes))
+    for g in gl.static_range(gl.constexpr(C.consumers)):
+        slot = state.stage * C.consumers + g
+        smem.load(q, tile.at, tile.first + 64 * g, 0, filled, shared.q.index(slot))
+        if C.dropout:
+            smem.load(numbers, tile.at, 0, tile.first + 64 * g, filled, shared.numbers.own.index(slot))
+
+
+@gluon.jit
+def _load_keys(k, v, numbers, shared, pipe, state, at, first_key, C: gl.constexpr):
     """Fills one stage with a block of K and V."""
-    filled = pipeline.acquire(pipe, state, 2 * k.block_type.nbytes)
+    filled = pipeline.acquire(pipe, state, 2 * k.block_type.nbytes + C.dropout * numbers.block_type.nbytes)
     smem.load(k, at, first_key, 0, filled, shared.k.index(state.stage))
     smem.load(v, at, first_key, 0, filled, shared.v.index(state.stage))
+    if C.dropout:
+        smem.load(numbers, at, 0, first_key, filled, shared.numbers.loop.index(state.stage))
 
 
 @gluon.jit
 def _produce(sources, shared, pipes, failures, mask, shape, C: gl.constexpr):
     """Loads all that this program's tiles read, and then the same for those that failed."""
-    q, k, v = sources
+    q, k, v, numbers = sources
     q_state, key_state = pipeline.start(), pipeline.start()
     begin, end, again = gl.to_tensor(0), own_tiles(shape, C), -1
     while begin != NO_TILE:
         tile = mailbox.send(shared.mailboxes, pipes.own, q_state, begin, end, mask, shape, False, C)
         while tile.number >= 0:
-            filled = pipeline.acquire(pipes.own, q_state, C.consumers * q.block_type.nbytes)
-            for g in gl.static_range(gl.constexpr(C.consumers)):
-                smem.load(q, tile.at, tile.first + 64 * g, 0, filled, shared.q.index(q_state.stage * C.consumers + g))
+            _load_queries(q, numbers.own, shared, pipes.own, q_state, tile, C)
             blocks, q_state = masks.blocks_of(tile, mask, C), pipeline.advance(q_state, C.own_stages)
             for position in range(tile.count - 1, -1, -1):
                 key = masks.key_block(blocks, position, C) * C.block
-                _load_keys(k, v, shared, pipes.loop, key_state, tile.at, key, C)
+                _load_keys(k, v, numbers.loop, shared, pipes.loop, key_state, tile.at, key, C)
                 if C.listed:
                     masks.prefetch(blocks, position, tile.first, key, shape, False, C)
                 key_state = pipeline.advance(key_state, C.stages)
@@ -78,20 +92,21 @@ def _produce(sources, shared, pipes, failures, mask, shape, C: gl.constexpr):
 
 @gluon.jit
 def _own_queries(shared, pipe, state, G: gl.constexpr, C: gl.constexpr):
-    """This consumer's queries, as an operand."""
-    q = shared.q.index(state.stage * C.consumers + G)
+    """This consumer's `Queries`."""
+    slot = state.stage * C.consumers + G
+    q, numbers = shared.q.index(slot), dropout.own_numbers(shared.numbers, slot, C)
     if C.in_registers:
         q = q.load(left_layout(C.block))
         pipeline.release_loaded(pipe, state.stage)
-    return q
+    return Queries(q, numbers)
 
 
 @gluon.jit
-def _finish_shifted(sums, targets, at, first, end, G: gl.constexpr, C: gl.constexpr):
+def _finish_shifted(sums, targets, at, first, end, scales, G: gl.constexpr, C: gl.constexpr):
     """Normalises and stores a tile of the result, and with `C.saves` its statistics."""
     ROWS: gl.constexpr = rows_layout(C.dim)
     row_sum = divisor(gl.convert_layout(gl.sum(sums.row_sum, 1), ROWS, assert_trivial=True), C)
-    total = sums.total * (1.0 / row_sum)[:, None]
+    total = sums.total * ((scales.dropout if C.dropout else 1.0) / row_sum)[:, None]
     if C.saves_copy:
         smem.start_stores((targets.out, targets.saved_out), (total, total), (at, at), first, G)
     else:
@@ -127,7 +142,7 @@ def _consume(targets, shared, pipes, failures, mask, shape, scales, G: gl.conste
                 failed = gl.where(fine, failed, tile.number)
             else:
                 sums, key_state = key_loop(q, shared, pipes.loop, key_state, row, blocks, shape, scales, True, G, C)
-                _finish_shifted(sums, targets, tile.at, row, shape.rows, G, C)
+                _finish_shifted(sums, targets, tile.at, row, shape.rows, scales, G, C)
             if not C.in_registers:
                 pipeline.release(pipes.own, q_state.stage)
             q_state = pipeline.advance(q_state, C.own_stages)
@@ -145,12 +160,15 @@ def _new_shared(dtype: gl.constexpr, C: gl.constexpr):
     q = new_tiles(dtype, C.own_stages * C.consumers, 64, C.dim)
     k = new_tiles(dtype, C.stages, C.block, C.dim)
     v = new_tiles(dtype, C.stages, C.block, C.dim)
-    return Shared(q, k, v, smem.new_ones(dtype, C.block) if C.unshifted else q, mailbox.new_mailboxes(C))
+    ones = smem.new_ones(dtype, C.block) if C.unshifted else q
+    return Shared(q, k, v, dropout.new_numbers(q, C), ones, mailbox.new_mailboxes(C))
 
 
 @gluon.jit
-def fusepass_attention_fwd_sm90(q, k, v, out, saved_out, stats, mask, shape, scales, C: gl.constexpr):
-    """The attention forward on Hopper. The first three are descriptors, and with `C.saves_copy` so are the next two."""
+def fusepass_attention_fwd_sm90(
+    q, k, v, q_numbers, k_numbers, out, saved_out, stats, mask, shape, scales, C: gl.constexpr
+):
+    """The attention forward on Hopper. The first five are descriptors, and with `C.saves_copy` so are the next two."""
     shared, failures = _new_shared(q.dtype, C), retry.new_failures()
     pipes = pipeline.new_pipelines(C)
     if C.saves_copy:
@@ -158,7 +176,7 @@ def fusepass_attention_fwd_sm90(q, k, v, out, saved_out, stats, mask, shape, sca
     else:
         targets = Results(out, out, stats if C.saves else out)
     fence_async_shared()
-    sources = q, k, v
+    sources = q, k, v, dropout.Numbers(q_numbers, k_numbers) if C.dropout else dropout.Numbers(q, q)
     if C.consumers == 2:
         gl.warp_specialize([
             (_consume, (targets, shared, pipes, failures, mask, shape, scales, 0, C)),

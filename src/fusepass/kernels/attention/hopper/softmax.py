@@ -4,14 +4,23 @@ Its `row_sum` has eight columns. With `SHIFTS` they add up to the row sum. Witho
 with ones gives the row sum of the rounded weights in each. `shared` is the forward's `Shared`.
 """
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from fusepass.kernels.attention.hopper import masks, mma
+from fusepass.kernels.attention.hopper import dropout, masks, mma
 from fusepass.kernels.attention.scores import NO_SCORE, Softmax, finite, shifted_exp
 from fusepass.kernels.hopper import pipeline
 from fusepass.kernels.hopper.layouts import rows_layout, zeros
+
+
+class Queries(NamedTuple):
+    """A consumer's 64 queries."""
+
+    q: Any  # an operand
+    numbers: Any  # dropout's
 
 
 @gluon.jit
@@ -30,13 +39,15 @@ def _weights(
 
 
 @gluon.jit
-def _rescaled(sums, weights, row_max, scales, SHIFTS: gl.constexpr, C: gl.constexpr):
+def _rescaled(sums, weights, row_max, numbers, shared, stage, scales, SHIFTS: gl.constexpr, C: gl.constexpr):
     """The weights as an operand, and the sums under the new maxima, to which their products are to be added."""
     total, old_row_max, row_sum = sums
     if SHIFTS:
         rescale = gl.exp2((old_row_max - finite(row_max)) * scales.exponent)
         total = total * mma.beside(rescale, total)
         row_sum = gl.fma(row_sum, mma.beside(rescale, row_sum), mma.eight_sums(weights))
+    if C.dropout:
+        weights = gl.where(dropout.mask(numbers, shared.numbers, stage, scales, C), weights, 0.0)
     return mma.as_left(weights, C), Softmax(total, row_max, row_sum)
 
 
@@ -62,13 +73,14 @@ def _finish_values(started, sums, C: gl.constexpr):
 
 @gluon.jit
 def key_loop(
-    q, shared, pipe, state, first, blocks, shape, scales, SHIFTS: gl.constexpr, G: gl.constexpr, C: gl.constexpr
+    own, shared, pipe, state, first, blocks, shape, scales, SHIFTS: gl.constexpr, G: gl.constexpr, C: gl.constexpr
 ):
-    """The `Softmax` of the 64 queries from `first` on over these `Blocks` of keys, and the pipeline's next state.
+    """The `Softmax` of the `Queries` from `first` on over these `Blocks` of keys, and the pipeline's next state.
 
     An iteration starts the product with a block's values, and the next block's scores. `C.order` says how: "together",
     or "overlapped", where the softmax runs while the values are multiplied.
     """
+    q, numbers = own
     sums = Softmax(zeros(C.dim), gl.full((64,), NO_SCORE, gl.float32, rows_layout(C.block)), zeros(8))
     pipeline.wait(pipe, state)
     pipeline.pingpong_wait(G, C)
@@ -76,7 +88,7 @@ def key_loop(
     pipeline.pingpong_arrive(G, C)
     s = warpgroup_mma_wait(0, deps=[first_scores])
     weights, row_max = _weights(s, sums.row_max, first, blocks.count - 1, blocks, shape, scales, True, SHIFTS, C)
-    p, sums = _rescaled(sums, weights, row_max, scales, SHIFTS, C)
+    p, sums = _rescaled(sums, weights, row_max, numbers, shared, state.stage, scales, SHIFTS, C)
     for done in range(1, blocks.count):
         before, state, position = state.stage, pipeline.advance(state, C.stages), blocks.count - 1 - done
         pipeline.wait(pipe, state)
@@ -98,7 +110,7 @@ def key_loop(
             s = warpgroup_mma_wait(0, deps=[next_scores])
             pipeline.release(pipe, before)
             weights, row_max = _weights(s, sums.row_max, first, position, blocks, shape, scales, False, SHIFTS, C)
-        p, sums = _rescaled(sums, weights, row_max, scales, SHIFTS, C)
+        p, sums = _rescaled(sums, weights, row_max, numbers, shared, state.stage, scales, SHIFTS, C)
     sums = _finish_values(_start_values(p, sums, shared, state.stage, SHIFTS, C), sums, C)
     pipeline.release(pipe, state.stage)
     return sums, pipeline.advance(state, C.stages)

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma_wait
 
 from fusepass.kernels.attention.call import BackwardTensors
-from fusepass.kernels.attention.hopper import mailbox, masks, mma, smem
+from fusepass.kernels.attention.hopper import dropout, mailbox, masks, mma, smem
 from fusepass.kernels.attention.hopper.backward.recompute import recompute
 from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles, with_fast
@@ -29,6 +29,7 @@ class Shared(NamedTuple):
     rows: Any  # the three vectors of each stage's `RowStats`
     pair_bias: Any
     key_bias: Any
+    numbers: dropout.Numbers
     mailboxes: Any
 
 
@@ -38,6 +39,7 @@ class Keys(NamedTuple):
     k: Any  # these two are operands
     v: Any
     bias: Any
+    numbers: Any  # dropout's
 
 
 def launch_dkdv(launch: Launch, tensors: BackwardTensors) -> None:
@@ -52,32 +54,38 @@ def launch_dkdv(launch: Launch, tensors: BackwardTensors) -> None:
     rows = descriptor(tensors.stats, 1, block), descriptor(tensors.deltas, 1, block)
     biases = descriptor(launch.pair_bias, block, 64), descriptor(launch.key_bias, 1, 64)
     targets = descriptor(tensors.d_k, 64), descriptor(tensors.d_v, 64)
-    mask = masks.prepare_mask(launch, over_keys=False)
-    launch.add(fusepass_attention_bwd_dkdv_sm90, *sources, *rows, *biases, *targets, mask)
+    numbers, mask = dropout.descriptors(launch, over_keys=False), masks.prepare_mask(launch, over_keys=False)
+    launch.add(fusepass_attention_bwd_dkdv_sm90, *sources, *rows, *biases, *numbers, *targets, mask)
 
 
 @gluon.jit
-def _load_keys(k, v, key_bias, shared, pipe, state, at, first, C: gl.constexpr):
+def _load_keys(sources, shared, pipe, state, at, first, C: gl.constexpr):
     """Copies each consumer's K, V and key bias."""
+    k, v, key_bias, numbers = sources
     BYTES: gl.constexpr = 2 * k.block_type.nbytes + C.key_bias * key_bias.block_type.nbytes
-    filled = pipeline.acquire(pipe, state, C.consumers * BYTES)
+    filled = pipeline.acquire(pipe, state, C.consumers * (BYTES + C.dropout * numbers.block_type.nbytes))
     for g in gl.static_range(gl.constexpr(C.consumers)):
         slot = state.stage * C.consumers + g
         smem.load(k, at, first + 64 * g, 0, filled, shared.k.index(slot))
         smem.load(v, at, first + 64 * g, 0, filled, shared.v.index(slot))
         if C.key_bias:
             smem.load(key_bias, at, 0, first + 64 * g, filled, shared.key_bias.index(slot))
+        if C.dropout:
+            smem.load(numbers, at, 0, first + 64 * g, filled, shared.numbers.own.index(slot))
 
 
 @gluon.jit
-def _load_queries(q, d_out, stats, deltas, pair_bias, shared, pipe, state, at, first, key, C: gl.constexpr):
+def _load_queries(sources, shared, pipe, state, at, first, key, C: gl.constexpr):
     """Fills one stage with a block of queries, and its pair bias for the tile that begins with this key."""
-    BYTES: gl.constexpr = 2 * q.block_type.nbytes + 3 * stats.block_type.nbytes
+    q, d_out, stats, deltas, pair_bias, numbers = sources
+    BYTES: gl.constexpr = 2 * q.block_type.nbytes + (3 + C.dropout) * stats.block_type.nbytes
     filled = pipeline.acquire(pipe, state, BYTES + C.pair_bias * C.consumers * pair_bias.block_type.nbytes)
     smem.load(q, at, first, 0, filled, shared.q.index(state.stage))
     smem.load(d_out, at, first, 0, filled, shared.d_out.index(state.stage))
     for n in gl.static_range(3):
         smem.load(stats if n < 2 else deltas, at, n % 2, first, filled, shared.rows.index(3 * state.stage + n))
+    if C.dropout:
+        smem.load(numbers, at, 0, first, filled, shared.numbers.loop.index(state.stage))
     for g in gl.static_range(gl.constexpr(C.pair_bias * C.consumers)):
         smem.load(pair_bias, at, first, key + 64 * g, filled, shared.pair_bias.index(state.stage * C.consumers + g))
 
@@ -85,12 +93,12 @@ def _load_queries(q, d_out, stats, deltas, pair_bias, shared, pipe, state, at, f
 @gluon.jit
 def _produce(sources, shared, pipes, mask, shape, C: gl.constexpr):
     """Loads each tile's keys, and then the blocks of queries of each head that reads them."""
-    q, k, v, d_out, stats, deltas, pair_bias, key_bias = sources
+    of_keys, of_queries = sources
     key_state, state, end = pipeline.start(), pipeline.start(), own_tiles(shape, C)
     tile = mailbox.send(shared.mailboxes, pipes.own, key_state, gl.to_tensor(0), end, mask, shape, True, C)
     while tile.number >= 0:
         if tile.count > 0:
-            _load_keys(k, v, key_bias, shared, pipes.own, key_state, tile.at, tile.first, C)
+            _load_keys(of_keys, shared, pipes.own, key_state, tile.at, tile.first, C)
         else:
             mbarrier.arrive(pipes.own.filled.index(key_state.stage))
         blocks, key_state = masks.blocks_of(tile, mask, C), pipeline.advance(key_state, C.own_stages)
@@ -98,7 +106,7 @@ def _produce(sources, shared, pipes, mask, shape, C: gl.constexpr):
             at = with_fast(tile.at, tile.at.fast + head)
             for position in range(tile.count - 1, -1, -1):
                 first = masks.query_block(blocks, position, shape, C) * C.block
-                _load_queries(q, d_out, stats, deltas, pair_bias, shared, pipes.loop, state, at, first, tile.first, C)
+                _load_queries(of_queries, shared, pipes.loop, state, at, first, tile.first, C)
                 if C.listed:
                     masks.prefetch(blocks, position, first, tile.first, shape, True, C)
                 state = pipeline.advance(state, C.stages)
@@ -110,7 +118,8 @@ def _own_keys(shared, slot, C: gl.constexpr):
     k, v = shared.k.index(slot), shared.v.index(slot)
     if C.in_registers:
         k, v = k.load(left_layout(C.block)), v.load(left_layout(C.block))
-    return Keys(k, v, shared.key_bias.index(slot).load(rows_layout(C.block)) if C.key_bias else 0.0)
+    bias = shared.key_bias.index(slot).load(rows_layout(C.block)) if C.key_bias else 0.0
+    return Keys(k, v, bias, dropout.own_numbers(shared.numbers, slot, C))
 
 
 @gluon.jit
@@ -151,12 +160,19 @@ def _outside_zeroed(weights, d_scores, key, first, shape, C: gl.constexpr):
 
 
 @gluon.jit
-def _recompute_transposed(s, d_weights, bias, shared, stage, key, position, blocks, shape, scales, C: gl.constexpr):
-    """pᵀ and dSᵀ, for the 64 keys from `key` on."""
+def _recompute_transposed(
+    s, d_weights, bias, own, shared, stage, key, position, blocks, shape, scales, C: gl.constexpr
+):
+    """What dropout leaves of pᵀ, and dSᵀ, for the 64 keys from `key` on."""
     if C.listed:
         s = masks.masked_transposed(s, NO_SCORE, key, position, blocks, shape, C)
     rows = RowStats(_row_stat(shared, stage, 0, C), _row_stat(shared, stage, 1, C), _row_stat(shared, stage, 2, C))
+    if C.dropout:
+        alive = dropout.mask(own.numbers, shared.numbers, stage, scales, C)
+        d_weights = gl.where(alive, d_weights * scales.dropout, 0.0)
     weights, d_scores = recompute(s, d_weights, bias, rows, scales, C)
+    if C.dropout:
+        weights = gl.where(alive, weights, 0.0)
     if not C.listed:
         first = masks.query_block(blocks, position, shape, C) * C.block
         weights, d_scores = _outside_zeroed(weights, d_scores, key, first, shape, C)
@@ -185,7 +201,7 @@ def _query_loop(own, shared, pipes, state, key, blocks, shape, scales, G: gl.con
     bias = _load_bias(own, shared, state.stage, G, C)
     s, d_weights = warpgroup_mma_wait(0, deps=started)
     weights, d_scores = _recompute_transposed(
-        s, d_weights, bias, shared, state.stage, key, position, blocks, shape, scales, C
+        s, d_weights, bias, own, shared, state.stage, key, position, blocks, shape, scales, C
     )
     p, d_s = mma.as_left(weights, C), mma.as_left(d_scores, C)
     d_k, d_v = zeros(C.dim), zeros(C.dim)
@@ -207,7 +223,7 @@ def _query_loop(own, shared, pipes, state, key, blocks, shape, scales, G: gl.con
         bias = _load_bias(own, shared, state.stage, G, C)
         s, d_weights = warpgroup_mma_wait(0 if C.order == "apart" else 2, deps=next_scores)
         weights, d_scores = _recompute_transposed(
-            s, d_weights, bias, shared, state.stage, key, position, blocks, shape, scales, C
+            s, d_weights, bias, own, shared, state.stage, key, position, blocks, shape, scales, C
         )
         if C.order != "apart":
             d_scores = pipeline.pinned(d_scores, pipes.loop, state)
@@ -234,7 +250,8 @@ def _consume(outputs, shared, pipes, mask, shape, scales, G: gl.constexpr, C: gl
             d_k, d_v = zeros(C.dim), zeros(C.dim)
             if C.in_registers:
                 pipeline.release(pipes.own, 0)
-        smem.start_stores(outputs, (d_k * scales.gradient, d_v), (tile.at, tile.at), key, slot)
+        gradients = d_k * scales.gradient, d_v * scales.dropout if C.dropout else d_v
+        smem.start_stores(outputs, gradients, (tile.at, tile.at), key, slot)
         if not C.in_registers:  # the results leave through the stage of their keys
             smem.wait_for_stores()
             pipeline.release(pipes.own, key_state.stage)
@@ -256,17 +273,19 @@ def _new_shared(dtype: gl.constexpr, C: gl.constexpr):
         pair_bias = new_tiles(dtype, C.stages * C.consumers, C.block, 64)
     if C.key_bias:
         key_bias = smem.new_vectors(dtype, OWN, 64)
-    return Shared(k, v, q, d_out, rows, pair_bias, key_bias, mailbox.new_mailboxes(C))
+    return Shared(k, v, q, d_out, rows, pair_bias, key_bias, dropout.new_numbers(k, C), mailbox.new_mailboxes(C))
 
 
 @gluon.jit
 def fusepass_attention_bwd_dkdv_sm90(
-    q, k, v, d_out, stats, deltas, pair_bias, key_bias, d_k, d_v, mask, shape, scales, C: gl.constexpr
-):
-    """dK and dV on Hopper. The first ten arguments are descriptors."""
+    q, k, v, d_out, stats, deltas, pair_bias, key_bias, k_numbers, q_numbers, d_k, d_v,
+    mask, shape, scales, C: gl.constexpr,
+):  # fmt: skip
+    """dK and dV on Hopper. The first twelve arguments are descriptors."""
     gl.static_assert(C.own_stages == (1 if C.in_registers else 2))
     shared, pipes = _new_shared(k.dtype, C), pipeline.new_pipelines(C)
-    sources = q, k, v, d_out, stats, deltas, pair_bias if C.pair_bias else k, key_bias if C.key_bias else k
+    of_keys = k, v, key_bias if C.key_bias else k, k_numbers if C.dropout else k
+    sources = of_keys, (q, d_out, stats, deltas, pair_bias if C.pair_bias else k, q_numbers if C.dropout else k)
     if C.in_registers:
         outputs = smem.new_output(d_k, C), smem.new_output(d_v, C)
     else:
