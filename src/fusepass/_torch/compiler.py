@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fusepass._torch.fake_tensor import storage_key
 
@@ -106,8 +107,6 @@ def fallback_random(options: dict[str, Any]) -> bool:
 @contextmanager
 def never_recomputed() -> Iterator[None]:
     """Has AOTAutograd save the results of the ops inside, at any memory budget. In a checkpoint, that decides."""
-    from torch.utils.checkpoint import CheckpointPolicy
-
     meta = torch.fx.traceback.get_current_meta()
     if not torch.fx.traceback.has_preserved_node_meta() or "recompute" in meta:
         yield
@@ -137,8 +136,13 @@ def keeping_what_our_ops_save() -> Iterator[None]:
         values = tree_leaves([node.meta.get("val") for node in nodes])
         return {storage_key(value) for value in values if isinstance(value, torch.Tensor)}
 
+    def is_ours(node: torch.fx.Node) -> bool:
+        """Whether it is our op, or was marked by `never_recomputed` and not by a checkpoint's policy."""
+        is_marked = node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE and "ac_graph_id" not in node.meta
+        return is_marked or getattr(node.target, "namespace", "") == "fusepass"
+
     def collect_others(forward: Any, backward: Any, metadata: Any) -> list[int]:
-        ours = storages(node for node in forward.graph.nodes if getattr(node.target, "namespace", "") == "fusepass")
+        ours = storages(filter(is_ours, forward.graph.nodes))
         saved = forward.graph.output_node().args[0][metadata.tensors_saved_for_backwards_slice]
         first = metadata.num_symints_saved_for_bw
         return [at for at in collect(forward, backward, metadata) if not storages([saved[at - first]]) & ours]

@@ -1,7 +1,7 @@
-"""The current GPU, its stream, and a check of layouts, as inductor's own code gets them.
+"""The current GPU, its stream, its allocator and a check of layouts, as inductor's own code gets them.
 
 On a host-bound step (ESMFold's block, Llama, T5), `torch.cuda`'s functions for the first two would add 4 to 7%, and a
-check of layouts in Python 2 to 3%.
+check of layouts in Python 2 to 3%. `torch.empty_strided` would add 6% to a small site's step.
 """
 
 import functools

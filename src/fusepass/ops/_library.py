@@ -165,6 +165,8 @@ def viewed_inputs(tensors: Sequence[Tensor]) -> list[Tensor]:
     A compiled graph checks the version of a saved input, but not of a saved view of one. If the caller overwrote
     that before the backward, the gradients would be silently wrong.
     """
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd, whose tensors were checked as it unpacked them
+        return []
     bases = map(autograd.base_of, tensors)
     return [base for base in bases if base is not None and autograd.may_be_an_input(base)]
 

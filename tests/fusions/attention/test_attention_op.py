@@ -256,6 +256,18 @@ def test_dropout_has_one_mask_forward_and_backward():
     check_training(lambda q, k, v, b: ((q @ k.mT / 4 + b).softmax(-1) * kept / 0.7) @ v, *args, compiler=lambda _: ours)
 
 
+@pytest.mark.slow
+def test_compiled_autograd_takes_saved_views():
+    """Dropout's random numbers are such views, and so is the bias."""
+    q, k, v = (x.requires_grad_() for x in qkv(5, 7))
+    with torch.enable_grad():
+        result = attention(q, k, v, bias=randn(7, 5).T, dropout=0.3)
+        (expected,) = torch.autograd.grad(result.sum(), q, retain_graph=True)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            result.sum().backward()
+    torch.testing.assert_close(q.grad, expected)
+
+
 @pytest.mark.parametrize(("queries", "keys", "heads"), [(0, 5, 2), (5, 0, 2), (5, 5, 0)])
 def test_empty_tensors(queries, keys, heads):
     compare(*qkv(queries, keys, heads=heads))

@@ -186,6 +186,17 @@ def test_a_snapshot_is_not_donated_so_a_later_graph_may_be_retained():
     assert torch.equal(*first, *second)
 
 
+@pytest.mark.slow
+def test_nor_are_dropouts_random_numbers():
+    fast = through_inductor(lambda q: F.dropout((q @ q.mT).softmax(-1), 0.5) @ q)
+    q, gradients = randn(1, 2, 9, 16, requires_grad=True), []
+    for keeps in (False, True):
+        torch.manual_seed(0)
+        with torch.enable_grad():
+            gradients += torch.autograd.grad(fast(q).sum(), q, retain_graph=keeps)
+    assert torch.equal(*gradients)
+
+
 def test_it_fuses_where_hooks_on_saved_tensors_are_disabled():
     with torch.autograd.graph.disable_saved_tensors_hooks("off"):
         assert snapshots(masked, randn(2, 6, 8, requires_grad=True), randn(6, 6)) == 1

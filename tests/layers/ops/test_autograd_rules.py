@@ -181,7 +181,7 @@ def detached(tensor, learns):
 
 @pytest.fixture
 def zeroed_buffers():
-    """opcheck also compares the padding in what trimul saves, which nothing writes."""
+    """opcheck also compares the padding in what trimul and attention save, which nothing writes."""
     empty = LaunchPlan.empty
 
     def zeros(program, *args):

@@ -58,7 +58,7 @@ def backward(
     call = Call(plan, operands, spec, numbers, limits)
     if d_out.strides[-1] != 1:
         d_out = plan.contiguous(d_out)
-    tensors = call.new_gradients(View.of(d_out), View.of(saved_out), call.vectors(stats), orders)
+    tensors = call.new_gradients(View.of(d_out), View.of(saved_out), call.unpadded(stats), orders)
     align_aux(call)
     d_aux = {n: plan.empty(operands[3 + n].shape, operands[3 + n].meta.dtype) for n in wanted}
     arithmetics = _both_arithmetics(call, tensors) if may_split_fp16(call, trains=True) else [Arithmetic(tensors)]

@@ -199,13 +199,13 @@ class Call:
         self.steps = [step._replace(tensor=step.tensor and change(step.tensor)) for step in self.steps]
         self._other_aux = list(map(change, self._other_aux))
 
-    def vectors(self, buffer: Buffer) -> View:
+    def unpadded(self, buffer: Buffer) -> View:
         """The statistics or δ, without the padding of their rows."""
         return View.of(buffer, (*buffer.shape[:-1], self.queries))
 
     def new_vectors(self, count: int) -> View:
         """Allocates so many numbers for each query."""
-        return self.vectors(self.plan.empty(self.spec.vectors_shape(self.q.shape, count), torch.float32))
+        return self.unpadded(self.plan.empty(self.spec.vectors_shape(self.q.shape, count), torch.float32))
 
     def new_results(self, saves: bool) -> Results:
         """Allocates what the forward writes."""

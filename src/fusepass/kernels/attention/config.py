@@ -169,7 +169,7 @@ _TABLE: dict[tuple[str, str], Sequence[tuple[int, ...]]] = {
 }
 _TABLE |= {(kernel, "split_fp16"): _TABLE[kernel, "fp32"] for kernel in ("bwd_dq", "bwd_dkdv", "bwd_dbias")}
 _HALF_WITH_A_BIAS: Sequence[Any] = [(64, 64, 4, 3, 168, 2), (64, 64, 4, 3, 128), (128, 64, 8, 2, 128), (128, 32, 8, 2)]
-_HALF_WITH_A_MASK = {  # by kernel and width
+_HALF_WITH_MORE_WORK = {  # for each score, as under a mask. By kernel and width
     ("fwd", 128): Tiles(128, 64, 8, 2, 128, edge_stages=1),
     ("bwd_dq", 128): Tiles(64, 64, 4, 2),
     ("bwd_dq", 256): Tiles(128, 32, 8, 2),
@@ -189,9 +189,9 @@ def choose_tiles(work: Work, capability: int) -> Tiles:
     chosen = Tiles(*row[max(work.width.bit_length() - 6, 0)])
     if work.tall:
         chosen = Tiles(128, 64, 8, 3, 128)
-    is_heavy_dq = work.kernel == "bwd_dq" and work.width == 128 and not work.light  # it gains from the same tiles
+    is_heavy_dq = work.kernel == "bwd_dq" and work.width == 128 and not work.light
     if (work.masks_keys or is_heavy_dq) and work.arithmetic == "half" and work.tile_bytes <= 1:
-        chosen = _HALF_WITH_A_MASK.get((work.kernel, work.width), chosen)
+        chosen = _HALF_WITH_MORE_WORK.get((work.kernel, work.width), chosen)
     if work.kernel == "fwd" and work.queries <= 16 and work.keys > 32:  # decoding
         chosen = Tiles(16, 32, 2, 3)
     if not work.light or capability != 90 or (work.arithmetic == "split_fp16" and work.tile_bytes):

@@ -111,7 +111,7 @@ _SPLIT_BACKWARD = Config(64, 2, 1, stages=10)
 _WITH_PAIRS = _Entry(replace(_FOR_KEYS, pingpong=False), 256, least_fill=0.9, least_sharing=64)
 _WITH_A_BIAS = _Entry(Config(64, 2, 1, stages=4, bias_major=True), 1024, least_sharing=2)
 _SAVING_WIDE = _Entry(Config(64, 2, 1, stages=3), 1024, with_dropout=Config(64, 2, 1, stages=3))
-_DQ_WIDE = _Entry(Config(64, 2, 1, stages=2), math.inf)
+_DQ_WIDE = _Entry(Config(64, 2, 1, stages=2), math.inf)  # it pays only in short steps
 _DKDV = _Entry(_FOR_KEYS, 1024, with_dropout=_FOR_KEYS, short_up_to=768)
 _DKDV_WIDE = _Entry(_FOR_WIDE_KEYS, 1024, with_dropout=replace(_FOR_WIDE_KEYS, stages=2))
 _LISTED = _Entry(_FOR_KEYS, 1024, least_scores=1 << 27)
