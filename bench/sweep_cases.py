@@ -135,7 +135,7 @@ _FITTED = {
     },
     "attention": {
         "plain-train": "1x8x16x64 8x12x128x64 32x12x160x64 4x8x1024x32 4x8x1024x48 64x16x180x128 2x16x2048x128"
-        " 2x4x1024x256 4x8x4096x64x64 32x16x256x128 16x16x640x128 128x12x197x64"
+        " 2x4x1024x256 4x8x4096x64x64 32x16x256x128 16x16x512x128 128x12x197x64"
         " 96x16x200x64x600",
         "causal-train": "1x4x32x64 4x8x256x128 2x4x1024x256 4x8x1024x256 12x16x768x128",
         "masked-train": "1x12x32x64 1x1x1024x64 4x12x512x64 1x2x512x128 2x8x1024x128 4x8x2048x256",
@@ -181,7 +181,7 @@ _FITTED = {
         "sdpa-padded-train": "8x12x512x64 4x16x1024x128",
         "sdpa-bias-train": "4x8x128x64 2x8x1024x128",
         "sdpa-plain-train-fp32": "2x8x128x64 4x8x1024x64 4x8x1024x128 8x8x1024x128",
-        "sdpa-plain-train": "128x12x197x64 48x12x512x64 16x16x640x128",
+        "sdpa-plain-train": "128x12x197x64 48x12x512x64 16x16x512x128",
         "sdpa-causal-train-grouped": "16x32x256x128",
         "sdpa-causal-train": "8x12x2048x64 32x12x768x64 32x16x256x128",
         "sdpa-dense": "1x12x64x64 8x12x256x64 2x8x1024x128 2x8x2048x256",

@@ -148,11 +148,11 @@ _TABLE = {
     ("dq", 64, True): _Entry(_NARROW, 2048, short_up_to=768),
     ("dkdv", 64, False): _DKDV._replace(least_fill=0.9),
     ("dkdv", 64, True): _DKDV,
-    ("saving", 128, False): _SAVING_WIDE._replace(short_up_to=640),
+    ("saving", 128, False): _SAVING_WIDE._replace(short_up_to=512),
     ("saving", 128, True): _SAVING_WIDE._replace(short_up_to=768),
-    ("dq", 128, False): _DQ_WIDE._replace(short_up_to=640),
+    ("dq", 128, False): _DQ_WIDE._replace(short_up_to=512),
     ("dq", 128, True): _DQ_WIDE._replace(short_up_to=768),
-    ("dkdv", 128, False): _DKDV_WIDE._replace(short_up_to=640),
+    ("dkdv", 128, False): _DKDV_WIDE._replace(short_up_to=512),
     ("dkdv", 128, True): _DKDV_WIDE._replace(short_up_to=768),
 }
 
