@@ -55,6 +55,7 @@ def load(name: str) -> Loaded:
     with matmul_precision(case.precision), fusepass.record() as report:
         for function in functions.values():
             workload.step(function)()
+            torch.cuda.empty_cache()  # the other workers need the room while this one compiles
         if bool(report.fused) == (case.group == table.DECLINED):
             raise WrongResult(f"the decision is not the expected one\n{report}")
         if not report.fused or any(site.detail.startswith("SDPA") for site in report.fused):

@@ -43,7 +43,6 @@ def fusepass_conv1d_fwd(
         for step in tl.static_range(len(totals)):
             sums += (runs.filtered(totals[step], taps, run, step, 1),)
         totals = sums
-    probe = totals[0]  # it has met every tap
     if config.silu:
         gated = ()
         for step in tl.static_range(len(totals)):
@@ -57,7 +56,7 @@ def fusepass_conv1d_fwd(
         span = config.time_lanes * config.steps + (2 * config.steps + config.taps) * config.dilation
         earliest = runs.first_step(stretch, 0, config) - left
         if (earliest < 0) | (earliest + span > length):  # it may reach the padding
-            if runs.any_not_finite(probe):
+            if runs.any_not_finite(totals[len(totals) - 1]):  # a tap that is not finite shows in every result
                 tl.debug_barrier()  # another thread may have written the same elements
                 _redo(x, weight, bias, y, before, after, length, outputs, left, row, start, BEFORE, AFTER, config)
 
