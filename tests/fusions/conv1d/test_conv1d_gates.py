@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers.conv1d import randn
-from helpers.support import BF16, DEVICE, FP16, FP32, check, check_training, through_inductor
+from helpers.support import BF16, DEVICE, FP16, FP32, check, check_training, rewritten, through_inductor
+
+import fusepass
 
 C, BOTH = 6, "before and after"
 
@@ -97,6 +99,18 @@ def test_nan_in_a_gate_falls_where_eagers_does():
     packed = randn(1, 9, 3 * C)
     packed[0, 0, 0] = packed[0, 8, C + 1] = torch.nan
     assert BOTH in str(check(lambda packed, w: lfm2(*parts(packed), w), packed, randn(C, 1, 3)))
+
+
+@pytest.mark.parametrize("activation", [F.silu, torch.positive])
+@pytest.mark.parametrize("tap", [torch.inf, -torch.inf])
+def test_an_infinite_tap_meets_no_padding_behind_an_activation_or_a_gate(activation, tap):
+    """The first step reads only the last tap. Eager's libraries differ on that, so the step is written out."""
+    packed, w = randn(1, 9, 3 * C).abs(), randn(C, 1, 3)
+    w[2, 0, 0], (b, c, x) = tap, parts(packed)
+    with fusepass.record() as report:
+        result = rewritten(lambda b, c, x, w: c * activation(conv(b * x, w)))(b, c, x, w)
+    torch.testing.assert_close(result[..., 0], (c * activation(b * x * w[:, :, 2]))[..., 0])
+    assert report.fused and not result[:, 2, 2:].isfinite().any()
 
 
 def test_training_long_filters_and_single_steps_leave_the_gates_to_inductor():
