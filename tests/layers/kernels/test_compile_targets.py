@@ -143,9 +143,9 @@ def test_conv1d_launches_every_kernel_and_loads_vectors(build, channels_last, ve
     convolve(x.mT if channels_last else x, activation="silu")
     built = build()
     assert set(built) == launched_kernels("conv1d")
-    assert (
-        re.search(vector, built["fusepass_conv1d_fwd"].asm["ptx"]) and not built["fusepass_conv1d_fwd"].metadata.shared
-    )
+    forward = built["fusepass_conv1d_fwd"]
+    assert re.search(vector, forward.asm["ptx"])
+    assert forward.metadata.shared <= 4 * forward.metadata.num_warps, "only a flag for each warp goes through it"
 
 
 def test_conv1d_with_ragged_groups_a_dilation_and_a_change_of_order(build):

@@ -209,6 +209,13 @@ def test_opcheck_passes_for_the_helpers(op):
     assert set(outcome.values()) == {"SUCCESS"}
 
 
+def test_opcheck_passes_for_dropouts_random_numbers():
+    """The check through AOTAutograd is left out: it would compare two draws."""
+    op, checks = torch.ops.fusepass.attention_dropout_numbers.default, ("test_schema", "test_faketensor")
+    outcome = torch.library.opcheck(op, (randn(2, 5, 16), randn(2, 7, 16)), test_utils=checks)
+    assert set(outcome.values()) == {"SUCCESS"}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_opcheck_passes_for_every_op(name, zeroed_buffers):
@@ -227,7 +234,7 @@ def test_opcheck_passes_for_every_op(name, zeroed_buffers):
         made["mlp_hidden"] = [randn(3, 8).half(), randn(16, 8).half()], "x up_weight", "relu"
     if name == "segments":  # only the pattern writes a site inline
         made["segments_inline"] = made[name]
-    assert set(made) == ops_of(name)
+    assert set(made) == ops_of(name) - {"attention_dropout_numbers"}
     check_each_op(made, name, "segments_inline")
 
 
