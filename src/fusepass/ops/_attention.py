@@ -81,7 +81,7 @@ def is_ahead_of_cudnn(
     if obstacle(q.device, interpret=False) or not all(isinstance(size, int) for size in sizes):
         return False
     from fusepass.kernels.attention.call import Call, DryPlan
-    from fusepass.kernels.attention.hopper import config as hopper
+    from fusepass.kernels.attention.hopper import selection as hopper
 
     spec = Spec(tuple(step.outline() for step in steps), False, False, rounds, None, tuple(order))
     with fake_tensor.unfaked():

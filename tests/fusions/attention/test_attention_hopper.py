@@ -91,7 +91,7 @@ def kernels_for(*tensors, train=False, **settings):
 @pytest.mark.slow
 @needs_gluon
 @pytest.mark.usefixtures("at_any_size")
-@pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in config._TABLE if key[0] not in BUILT_WITH_OTHERS])
+@pytest.mark.parametrize(("kind", "dim", "causal"), [key for key in config.TABLE if key[0] not in BUILT_WITH_OTHERS])
 def test_every_entry_of_the_table_builds(kind, dim, causal, tmp_path):
     dtype, train = FP16 if kind == "shifted" else BF16, kind == "saving"
     launches = kernels_for(*[empty(4, 2, 200, dim, dtype=dtype)] * 3, train=train, causal=causal)
@@ -297,7 +297,7 @@ def test_sdpa_gives_way_only_where_the_gluon_kernels_run(at_any_size, monkeypatc
     monkeypatch.setattr(profitability, "has_cudnn", lambda device: True)
     monkeypatch.setattr(profitability, "_is_large", lambda *sizes: True)
     monkeypatch.setattr(_attention, "obstacle", lambda device, interpret: None)
-    monkeypatch.setattr(config, "beats_cudnn", lambda kind, dim, causal, work: (kind, dim, causal) in config._TABLE)
+    monkeypatch.setattr(config, "beats_cudnn", lambda kind, dim, causal, work: (kind, dim, causal) in config.TABLE)
     args = [x.detach().requires_grad_(train) for x in tensors()]
     with recording(90, gluon) as launches, fusepass.record() as report, torch.set_grad_enabled(train):
         result = rewritten(partial(written, causal=True), force=False)(*args)
@@ -367,7 +367,7 @@ def test_they_are_not_ahead_where_no_kernel_runs():
 @pytest.mark.parametrize("summed_first", [False, True])
 def test_the_portable_forward_rounds_two_biases_as_this_backward_does(at_any_size, monkeypatch, summed_first):
     """Otherwise the recomputed scores would not meet the saved maxima."""
-    monkeypatch.delitem(config._TABLE, ("saving_triangle", 32, False))
+    monkeypatch.delitem(config.TABLE, ("saving_triangle", 32, False))
     monkeypatch.setattr(_attention, "obstacle", lambda device, interpret: None)
     args = [x.requires_grad_() for x in (*(empty(6, 2, 72, 32) for _ in "qkv"), empty(6, 1, 1, 72), empty(2, 72, 72))]
     with recording(90, gluon=True) as launches, torch.enable_grad():

@@ -17,7 +17,7 @@ from fusepass.kernels.attention.block_mask import Skipping
 from fusepass.kernels.attention.call import BackwardTensors, Call, Results, View
 from fusepass.kernels.attention.config import dbias_combine_tile, dbias_splits
 from fusepass.kernels.attention.forward import launch_portable
-from fusepass.kernels.attention.hopper import config as hopper
+from fusepass.kernels.attention.hopper import selection as hopper
 from fusepass.kernels.attention.launch import align_aux, prepare_launch
 from fusepass.kernels.attention.spec import Spec
 from fusepass.kernels.attention.split_fp16 import launch_range_check, may_split_fp16, new_flag

@@ -21,7 +21,7 @@ from fusepass._torch.strides import dense_strides
 from fusepass.kernels.attention import scores, tiles
 from fusepass.kernels.attention.call import Call, Results, View
 from fusepass.kernels.attention.config import kv_splits, tall_tiles_pay, unshifted_pays
-from fusepass.kernels.attention.hopper import config as hopper
+from fusepass.kernels.attention.hopper import selection as hopper
 from fusepass.kernels.attention.key_loop import block_at, block_info, expect_clear
 from fusepass.kernels.attention.launch import align_aux, prepare_launch
 from fusepass.kernels.attention.scores import NO_SCORE, SPLIT_FP16_SHIFT, Softmax, finite

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fusepass.kernels.attention.hopper import smem
-from fusepass.kernels.attention.hopper.config import Launch
+from fusepass.kernels.attention.hopper.launch import Launch
 from fusepass.kernels.attention.scores import survives
 from fusepass.kernels.hopper.layouts import columns_layout, rows_layout
 

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from fusepass.kernels.attention.call import Results
 from fusepass.kernels.attention.hopper import dropout, mailbox, masks, mma, retry, smem
-from fusepass.kernels.attention.hopper.config import Launch
+from fusepass.kernels.attention.hopper.launch import Launch
 from fusepass.kernels.attention.hopper.retry import NO_TILE
 from fusepass.kernels.attention.hopper.softmax import Queries, key_loop
 from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles
@@ -135,13 +135,13 @@ def _consume(targets, shared, pipes, failures, mask, shape, scales, G: gl.conste
         tile = mailbox.receive(shared.mailboxes, pipes.own, q_state, C)
         while tile.number >= 0:
             blocks, row = masks.blocks_of(tile, mask, C), tile.first + 64 * G
-            q = _own_queries(shared, pipes.own, q_state, G, C)
+            own = _own_queries(shared, pipes.own, q_state, G, C)
             if (failed == NO_TILE) & (again < 0) if C.unshifted else False:
-                bare, key_state = key_loop(q, shared, pipes.loop, key_state, row, blocks, shape, scales, False, G, C)
+                bare, key_state = key_loop(own, shared, pipes.loop, key_state, row, blocks, shape, scales, False, G, C)
                 fine = _finish_unshifted(bare, targets.out, tile.at, row, shape.rows, C)
                 failed = gl.where(fine, failed, tile.number)
             else:
-                sums, key_state = key_loop(q, shared, pipes.loop, key_state, row, blocks, shape, scales, True, G, C)
+                sums, key_state = key_loop(own, shared, pipes.loop, key_state, row, blocks, shape, scales, True, G, C)
                 _finish_shifted(sums, targets, tile.at, row, shape.rows, scales, G, C)
             if not C.in_registers:
                 pipeline.release(pipes.own, q_state.stage)

@@ -7,7 +7,7 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fusepass.kernels.attention.hopper.config import Launch
+from fusepass.kernels.attention.hopper.launch import Launch
 from fusepass.kernels.attention.scores import NO_SCORE
 from fusepass.kernels.runtime.launcher import Descriptor, unspecialized
 

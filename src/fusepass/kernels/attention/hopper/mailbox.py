@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from fusepass.kernels.attention.hopper import masks, retry, smem
-from fusepass.kernels.attention.hopper.config import Outer
+from fusepass.kernels.attention.hopper.launch import Outer
 from fusepass.kernels.attention.hopper.tile_scheduler import queued_tile, queued_tiles, tile_at
 from fusepass.kernels.hopper import pipeline
 from fusepass.kernels.runtime.triton_compat import barrier, reinterpret

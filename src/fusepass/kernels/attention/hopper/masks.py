@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 
 from fusepass.kernels.attention.block_mask import launch_block_lists
 from fusepass.kernels.attention.hopper import mma, retry
-from fusepass.kernels.attention.hopper.config import Launch
+from fusepass.kernels.attention.hopper.launch import Launch
 from fusepass.kernels.attention.spec import CELL, Band
 from fusepass.kernels.attention.summary import launch_summary
 from fusepass.kernels.hopper.layouts import rows_layout

@@ -7,7 +7,7 @@ Under a boolean mask the tiles' lengths are data, so programs take them from a q
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fusepass.kernels.attention.hopper.config import Outer
+from fusepass.kernels.attention.hopper.launch import Outer
 
 
 @gluon.jit

@@ -22,8 +22,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from fusepass.kernels.attention.call import Results
 from fusepass.kernels.attention.hopper import mma, retry, smem
-from fusepass.kernels.attention.hopper.config import Launch
 from fusepass.kernels.attention.hopper.key_bias import SUMMARIES, prepare_key_bias
+from fusepass.kernels.attention.hopper.launch import Launch
 from fusepass.kernels.attention.hopper.retry import NO_TILE
 from fusepass.kernels.attention.hopper.tile_scheduler import triangle_tile, triangle_tiles, with_fast
 from fusepass.kernels.attention.scores import (

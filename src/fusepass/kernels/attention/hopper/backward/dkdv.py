@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from fusepass.kernels.attention.call import BackwardTensors
 from fusepass.kernels.attention.hopper import dropout, mailbox, masks, mma, smem
 from fusepass.kernels.attention.hopper.backward.recompute import recompute
-from fusepass.kernels.attention.hopper.config import Launch
+from fusepass.kernels.attention.hopper.launch import Launch
 from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles, with_fast
 from fusepass.kernels.attention.scores import NO_SCORE, RowStats
 from fusepass.kernels.hopper import pipeline

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from fusepass.kernels.attention.call import BackwardTensors
 from fusepass.kernels.attention.hopper import mailbox, masks, mma, smem
 from fusepass.kernels.attention.hopper.backward import recompute
-from fusepass.kernels.attention.hopper.config import Launch
+from fusepass.kernels.attention.hopper.launch import Launch
 from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles
 from fusepass.kernels.hopper import pipeline
 from fusepass.kernels.hopper.layouts import new_tiles, sums_layout, zeros

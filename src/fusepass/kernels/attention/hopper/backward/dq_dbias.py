@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from fusepass.kernels.attention.call import BackwardTensors, View
 from fusepass.kernels.attention.hopper import mma, smem
 from fusepass.kernels.attention.hopper.backward import recompute
-from fusepass.kernels.attention.hopper.config import Launch, Outer
+from fusepass.kernels.attention.hopper.launch import Launch, Outer
 from fusepass.kernels.attention.hopper.tile_scheduler import even_share, with_fast
 from fusepass.kernels.hopper import pipeline
 from fusepass.kernels.hopper.layouts import columns_layout, new_tiles, rows_layout, sums_layout, zeros

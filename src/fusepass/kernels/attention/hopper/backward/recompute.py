@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from fusepass.kernels.attention.call import BackwardTensors
 from fusepass.kernels.attention.hopper import mma, smem
-from fusepass.kernels.attention.hopper.config import Launch
+from fusepass.kernels.attention.hopper.launch import Launch
 from fusepass.kernels.attention.hopper.tile_scheduler import with_fast
 from fusepass.kernels.attention.scores import RowStats, widened
 from fusepass.kernels.attention.tiles import beyond

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from fusepass.kernels.attention.call import BackwardTensors, View
 from fusepass.kernels.attention.hopper import mma, smem
-from fusepass.kernels.attention.hopper.config import Launch
+from fusepass.kernels.attention.hopper.launch import Launch
 from fusepass.kernels.attention.hopper.split_fp16 import pipe as pipes
 from fusepass.kernels.attention.hopper.tile_scheduler import own_tiles, tile_at
 from fusepass.kernels.attention.scores import without_ones
