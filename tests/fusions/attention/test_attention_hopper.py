@@ -560,10 +560,12 @@ class TestOnHopper:
         torch.testing.assert_close(out, v.mean(-2, keepdim=True).expand_as(out), atol=1e-3, rtol=1e-2)
         assert TRIANGLE in launches
 
-    def test_the_portable_backward_after_the_triangles_forward(self, launches):
+    @pytest.mark.parametrize("key_type", [FP32, BF16])
+    def test_the_portable_backward_after_the_triangles_forward(self, launches, monkeypatch, key_type):
+        monkeypatch.setattr(config, "pays", lambda kind, *work: kind == "saving_triangle")
         q, k, v, mask, pair = triangle(7, 203)
         mask[0, 2], mask[1, :4] = -1e9, 0
-        compare(q, k, v, mask.float(), pair, train=True)
+        compare(q, k, v, mask.to(key_type), pair, train=True)
         assert GLUON_KERNELS & set(launches) == {TRIANGLE}
 
     @pytest.mark.parametrize("train", [False, True])

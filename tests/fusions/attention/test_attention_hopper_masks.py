@@ -10,6 +10,7 @@ from helpers.cases.attention import AS_IF_LARGE, ON_HOPPER
 from helpers.offline import recording
 from helpers.support import BF16, DEVICE, FP16, check, check_training, forms, rewritten
 
+from fusepass.kernels.attention.hopper import config
 from fusepass.kernels.attention.spec import UNLIMITED, Step
 from fusepass.kernels.runtime import hopper, launch_plan
 from fusepass.ops import _attention
@@ -108,11 +109,11 @@ class TestOnHopper:
         for patch in (*ON_HOPPER, *AS_IF_LARGE):
             monkeypatch.setattr(*patch)
 
-        def run(model, *args, form):
+        def run(model, *args, form, expected=None):
             launches.clear()
             train = args[0].requires_grad
             assert forms((check_training if train else check)(model, *args)) == [f"Triton: {form}"]
-            assert [name for name in launches if name in STEP] == expected_for(args[0].shape[-1], train)
+            assert [name for name in launches if name in STEP] == (expected or expected_for(args[0].shape[-1], train))
 
         return run
 
@@ -133,6 +134,11 @@ class TestOnHopper:
         by_head = dense(648, 709).view(2, 2, 648, 709).repeat(2, 1, 1, 1)
         for keep in (dense(648, 709), by_head, padding(709)[:, None, None]):
             agree(sdpa, *heads(648, 709, dim, train=train, group=1), keep, form="mask")
+
+    def test_the_portable_backward_after_their_forward(self, agree, monkeypatch):
+        monkeypatch.setattr(config, "pays", lambda kind, *work: kind == "listed")
+        tensors = *heads(333, 333, 128, train=True), padding(333)
+        agree(partial(with_padding, None, 0), *tensors, form="causal, mask", expected=[FORWARD])
 
     @pytest.mark.parametrize("dim", [64, 128])
     def test_a_masked_score_that_would_overflow_adds_nothing(self, agree, dim):

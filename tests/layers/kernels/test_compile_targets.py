@@ -145,7 +145,7 @@ def test_conv1d_launches_every_kernel_and_loads_vectors(build, channels_last, ve
     assert set(built) == launched_kernels("conv1d")
     forward = built["fusepass_conv1d_fwd"]
     assert re.search(vector, forward.asm["ptx"])
-    assert forward.metadata.shared <= 4 * forward.metadata.num_warps, "only a flag for each warp goes through it"
+    assert forward.metadata.shared <= (0 if channels_last else 4 * forward.metadata.num_warps), "a flag for each warp"
 
 
 def test_conv1d_with_ragged_groups_a_dilation_and_a_change_of_order(build):
