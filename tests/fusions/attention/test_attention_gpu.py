@@ -61,6 +61,17 @@ def test_large_and_ragged_with_a_bias_and_a_data_mask(dtype, dim, train):
     compare(q, k, v, randn(4, 1001, 1300, dtype=dtype), bias=[mask], train=train)
 
 
+@pytest.mark.parametrize("shape", [(), (4, 1, 1), (4, 300, 1), (4, 1, 300)], ids=["number", "head", "query", "key"])
+@pytest.mark.parametrize("train", [False, True])
+def test_a_bf16_scale_and_bias_for_each(shape, train):
+    def model(q, k, v, scale, bias):
+        return (q @ k.mT * scale + bias).softmax(-1) @ v
+
+    scale, bias = torch.rand(2, *shape, device="cuda", dtype=BF16) / 4
+    learned = (x.requires_grad_(train) for x in (*qkv(300, 300, 64, 4, BF16), scale.clone()))
+    assert (check_training if train else check)(model, *learned, bias).fused
+
+
 @pytest.mark.parametrize("train", [False, True])
 def test_triangle_attention_builds_no_summed_bias(train):
     def model(q, k, v, pair, mask):

@@ -130,6 +130,13 @@ def test_triangle_attention(build):
     assert set(build()) == {"fusepass_attention_fwd"}
 
 
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize("shape", [(4, 1, 1), (4, 200, 1)], ids=["a number", "a column"])
+def test_attention_with_biases_that_broadcast_over_the_keys(build, shape, train):
+    attend(200, 200, 64, BF16, train, [shape, shape])
+    assert "fusepass_attention_fwd" in build()
+
+
 def convolve(x, group=1, taps=4, **settings):
     weight, bias = torch.empty(x.shape[1], group, taps, dtype=x.dtype), torch.empty(x.shape[1], dtype=x.dtype)
     with torch.enable_grad():

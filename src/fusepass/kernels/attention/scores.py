@@ -178,9 +178,9 @@ def survives_dropout(aux, info, i, j, C: tl.constexpr):
 def widened(x):
     """Converts to fp32.
 
-    For bf16 this takes one instruction a number, where the compiler's conversion takes one and a half.
+    For pairs of bf16 this takes one instruction a number, where the compiler's conversion takes one and a half.
     """
-    if x.dtype == tl.bfloat16:
+    if x.dtype == tl.bfloat16 and x.numel > 1:
         ASM: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
         x = tl.inline_asm_elementwise(ASM, "=&r,=r,r", [x], tl.float32, is_pure=True, pack=2)
     return x.to(tl.float32)
