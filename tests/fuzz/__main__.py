@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
+from helpers.offline import also_lowering
 from helpers.support import DEVICE
 
 from fusepass.kernels.trimul import config
@@ -70,4 +71,5 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with also_lowering(90):
+        sys.exit(main())

@@ -197,6 +197,23 @@ def lowered(launches):
     return needs
 
 
+@contextmanager
+def also_lowering(chip):
+    """Inside, each kernel that the interpreter runs is lowered too, since the compiler accepts less."""
+    done, run = set(), launch_plan.launch_through_triton
+
+    def lower_and_run(kernel, grid, device, args, options):
+        launch = Launch(kernel, args, options)
+        if device.type == "cpu" and (build := build_of(launch, chip)) not in done:
+            assert lowered({chip: launch})[chip].fit(chip), f"{launch.name} does not fit sm_{chip}"
+            done.add(build)
+        return run(kernel, grid, device, args, options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch_plan, "launch_through_triton", lower_and_run)
+        yield
+
+
 def alike(chip, ttir):
     """The first chip for which Triton lays a kernel out as it does for this one."""
     if "tt.dot" in ttir:
