@@ -95,10 +95,13 @@ class _Textbook(torch.nn.Module):
 
 
 def _conv1d(shape: Shape, dtype: torch.dtype, train: bool) -> Workload:
-    """Batch × steps × channels × taps × a group's width. Causal with SiLU, and channels last, unless it says so."""
-    *sizes, group = shape.sizes
-    form = {"channels_last": "timewise" not in shape.words, "silu": "plain" not in shape.words}
-    return conv1d(*sizes, group=group, train=train, dtype=dtype, **form)
+    """Batch × steps × channels × taps × a group's width, and perhaps × the dilation.
+
+    It is causal with SiLU, and channels last, unless it says so. A `reordered` result has the other order.
+    """
+    words, (*sizes, group, dilation) = shape.words, (*shape.sizes, 1)[:6]
+    form = {"channels_last": "timewise" not in words, "reordered": "reordered" in words, "silu": "plain" not in words}
+    return conv1d(*sizes, group=group, dilation=dilation, train=train, dtype=dtype, **form)
 
 
 def _segments(shape: Shape, dtype: torch.dtype, train: bool) -> Workload:
@@ -207,12 +210,19 @@ _FITTED = {
         "dynamic": "65536x128x512 8192x1024x4096",
     },
     "conv1d": {
-        "train": "1x16x64x4x1 2x512x1536x4x1 8x2048x2048x4x1 4x512x512x15x4",
-        "train-plain-timewise": "1x64x256x31x1 512x5x256x3x1 8x1024x512x31x8",
+        "train": "1x16x64x4x1 2x512x1536x4x1 8x2048x2048x4x1 4x512x512x15x4 4x2048x2048x4x1x3",
+        "train-plain-timewise": "1x64x256x31x1 512x5x256x3x1 8x1024x512x31x8 8x4096x512x3x1x2 8x4096x512x3x1x64"
+        " 8x4096x512x7x4x3",
+        "train-reordered": "4x2048x2048x4x1 4x2048x2048x4x1x2",
+        "train-plain-timewise-reordered": "8x4096x512x3x1 8x4096x512x3x1x16",
         "train-timewise-fp32": "2x256x256x4x1",
         "train-block": "1x128x256x4x1",
-        "": "1x16x64x4x1 1x128x1536x4x1 8x2048x2048x4x1 256x8x1024x4x1 4x16384x8x7x1 1x128x256x15x8",
-        "plain-timewise": "1x16x64x3x1 512x5x256x3x1 1x64x256x31x1 16x256x512x3x1 8x1024x512x31x8",
+        "": "1x16x64x4x1 1x128x1536x4x1 8x2048x2048x4x1 256x8x1024x4x1 4x16384x8x7x1 1x128x256x15x8 4x2048x2048x4x1x3",
+        "plain-timewise": "1x16x64x3x1 512x5x256x3x1 1x64x256x31x1 16x256x512x3x1 8x1024x512x31x8 8x4096x512x3x1x2"
+        " 8x4096x512x3x1x64 8x4096x512x7x4x3",
+        "plain-timewise-fp32": "8x4096x512x3x1x8",
+        "reordered": "4x2048x2048x4x1 4x2048x2048x4x1x2 1x128x256x4x1x2",
+        "plain-timewise-reordered": "8x4096x512x3x1 8x4096x512x3x1x16",
         "plain-fp32": "4x512x512x31x1",
         "block": "1x32x256x4x1 4x1024x1024x4x1",
         "dynamic": "2x512x1536x4x1",

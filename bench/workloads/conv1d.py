@@ -12,18 +12,20 @@ from workloads import Workload
 class Convolution(nn.Module):
     """With SiLU it is Mamba's: it pads K − 1 on both sides and keeps the first L steps. Without, a conformer's."""
 
-    def __init__(self, channels_last: bool, silu: bool) -> None:
+    def __init__(self, channels_last: bool, result_channels_last: bool, silu: bool, dilation: int) -> None:
         super().__init__()
-        self.channels_last, self.silu = channels_last, silu
+        self.channels_last, self.result_channels_last = channels_last, result_channels_last
+        self.silu, self.dilation = silu, dilation
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         x = x.transpose(1, 2) if self.channels_last else x
-        groups, taps = x.shape[1] // weight.shape[1], weight.shape[2]
+        settings = {"groups": x.shape[1] // weight.shape[1], "dilation": self.dilation}
+        reach = (weight.shape[2] - 1) * self.dilation
         if self.silu:
-            y = F.silu(F.conv1d(x, weight, bias, padding=taps - 1, groups=groups)[..., : x.shape[2]])
+            y = F.silu(F.conv1d(x, weight, bias, padding=reach, **settings)[..., : x.shape[2]])
         else:
-            y = F.conv1d(x, weight, bias, padding=taps // 2, groups=groups)
-        return y.transpose(1, 2).contiguous() if self.channels_last else y
+            y = F.conv1d(x, weight, bias, padding=(reach + 1) // 2, **settings)
+        return y.transpose(1, 2).contiguous() if self.result_channels_last else y
 
 
 class IntoOutput(nn.Module):
@@ -48,20 +50,24 @@ def conv1d(
     taps: int,
     *,
     channels_last: bool = True,
+    reordered: bool = False,
     silu: bool = True,
     group: int = 1,
+    dilation: int = 1,
     train: bool = False,
     dtype: torch.dtype = torch.bfloat16,
 ) -> Workload:
-    """A convolution with a bias, in groups of `group` channels."""
+    """A convolution with a bias, in groups of `group` channels. A `reordered` result has the other order than x."""
     shapes = (
         (batch, length, channels) if channels_last else (batch, channels, length),
         (channels, group, taps),
         channels,
     )
     args = tuple(torch.randn(shape, dtype=dtype, requires_grad=train) for shape in shapes)
-    peers = {"fla": _fla} if channels_last and silu and group == 1 and importlib.util.find_spec("fla") else {}
-    return Workload(Convolution(channels_last, silu), args, args[0].nbytes * (5 if train else 2), 0, peers)
+    is_mambas = channels_last and not reordered and silu and group == dilation == 1
+    peers = {"fla": _fla} if is_mambas and importlib.util.find_spec("fla") else {}
+    model = Convolution(channels_last, channels_last != reordered, silu, dilation)
+    return Workload(model, args, args[0].nbytes * (5 if train else 2), 0, peers)
 
 
 def into_output(batch: int, length: int, channels: int, taps: int) -> Workload:

@@ -23,6 +23,16 @@ def test_every_pair_of_layouts(x_last, y_last, dtype, length):
     compare(*args, padding=(3, 0), activation="silu", channels_last=y_last)
 
 
+@pytest.mark.parametrize("x_last", [False, True], ids=["from time", "from channels"])
+@pytest.mark.parametrize("y_last", [False, True], ids=["to time", "to channels"])
+def test_only_a_change_of_order_costs_a_dilated_filter_another_pass(x_last, y_last, launches):
+    x, weight, bias = operands(2, 66, 70, 2, dtype=BF16, channels_last=x_last)
+    settings = {"padding": (3, 0), "dilation": 3, "channels_last": y_last}
+    compare(x, weight, bias, train=False, **settings)
+    assert ("fusepass_conv1d_reorder" in launches) == (x_last != y_last)
+    compare(x[:, :3, :9], weight[:3], bias[:3], **settings)
+
+
 @pytest.mark.parametrize(
     ("taps", "padding", "dilation"),
     [

@@ -93,5 +93,6 @@ DESCRIPTIONS = {
         picked(launch.config, "along_time", "time_lanes"),
         (launch.config.inputs,),
     ),
+    "fusepass_conv1d_reorder": by_constants,
     "fusepass_conv1d_wgrad_reduce": by_constants,
 }

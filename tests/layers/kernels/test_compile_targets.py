@@ -145,11 +145,11 @@ def convolve(x, group=1, taps=4, **settings):
 
 
 @pytest.mark.parametrize(("channels_last", "vector"), [(True, r"ld\.global\.b32"), (False, r"ld\.global\.v4\.b32")])
-def test_conv1d_launches_every_kernel_and_loads_vectors(build, channels_last, vector):
+def test_conv1d_loads_vectors(build, channels_last, vector):
     x = torch.empty(2, 256, 512, dtype=BF16)
     convolve(x.mT if channels_last else x, activation="silu")
     built = build()
-    assert set(built) == launched_kernels("conv1d")
+    assert set(built) == launched_kernels("conv1d") - {"fusepass_conv1d_reorder"}
     forward = built["fusepass_conv1d_fwd"]
     assert re.search(vector, forward.asm["ptx"])
     assert forward.metadata.shared <= (0 if channels_last else 4 * forward.metadata.num_warps), "a flag for each warp"
@@ -158,6 +158,14 @@ def test_conv1d_launches_every_kernel_and_loads_vectors(build, channels_last, ve
 def test_conv1d_with_ragged_groups_a_dilation_and_a_change_of_order(build):
     convolve(torch.empty(2, 15, 37), group=3, taps=1, dilation=3, channels_last=True)
     assert set(build()) == launched_kernels("conv1d")
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_dilated_conv1d_changes_its_order_in_whole_vectors(build, channels_last):
+    x = torch.empty(2, 256, 512, dtype=BF16)
+    convolve(x if channels_last else x.mT, dilation=2, channels_last=channels_last)
+    accesses = re.findall(r"(?:ld|st)\.global(\S*)", build()["fusepass_conv1d_reorder"].asm["ptx"])
+    assert set(accesses) == {".v4.b32"}
 
 
 def test_conv1d_with_gates(build):

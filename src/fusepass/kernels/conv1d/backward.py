@@ -17,6 +17,7 @@ import triton.language as tl
 from fusepass._torch.strides import dense_strides
 from fusepass.kernels.conv1d import runs
 from fusepass.kernels.conv1d.config import Strided, access, configure, strided, time_last
+from fusepass.kernels.conv1d.reorder import launch_reorder, stand_in
 from fusepass.kernels.conv1d.runs import Row, per_lane, within
 from fusepass.kernels.conv1d.spec import Spec
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
@@ -250,7 +251,9 @@ def backward(
     """Gives dx in this `order`, unless that is empty, and then perhaps dweight and dbias. The last buffer is dy."""
     x, *parameters, dy = buffers
     gradients = [plan.empty(x.shape, x.meta.dtype, dense_strides(x.shape, order))] if order else []
-    x, dy, dx = (time_last(buffer, spec) for buffer in (x, dy, gradients[0] if order else x))
+    x, given, dx = (time_last(buffer, spec) for buffer in (x, dy, gradients[0] if order else x))
+    dy = stand_in(plan, given, x, spec)
+    launch_reorder(plan, given, dy)
     config, tiles = configure(x, parameters, dy, spec, left, backward=True)
     weight, bias, length, outputs = parameters[0], parameters[-1], x.shape[2], dy.shape[2]
 

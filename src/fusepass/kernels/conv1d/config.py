@@ -124,7 +124,7 @@ def configure(
 
 def _forward_tiles(x: Buffer, y: Buffer, spec: Spec, taps: int, inputs: int, pairs: int) -> Tiles:
     work, half, unit = taps * inputs, _is_half(x, y), min(_unit(x, spec.dilation), _unit(y, spec.dilation))
-    if _runs_along_time(x) and _runs_along_time(y):
+    if runs_along_time(x) and runs_along_time(y):
         if spec.dilation > 1:
             return _along_time(y, warps=4, steps=4 if spec.dilation < 8 and taps <= 8 else 16, tile=4)
         if unit == 1:
@@ -132,7 +132,7 @@ def _forward_tiles(x: Buffer, y: Buffer, spec: Spec, taps: int, inputs: int, pai
         if work <= 8:
             return _along_time(y, warps=4, steps=8, tile=unit if half else 8)
         return _along_time(y, warps=2, steps=32 if taps > 16 and unit == 8 else 16, tile=unit)
-    if _runs_along_time(x) or _runs_along_time(y):
+    if runs_along_time(x) or runs_along_time(y):
         return Tiles(64, 2, 64, 64) if half and work <= 8 else Tiles(128, 4, 32, 32)
     if spec.gates:  # on an H200, 16 steps of three tensors took a tenth longer with 7 taps
         return Tiles(64 if half else 32, 1, 8, 8)
@@ -144,12 +144,12 @@ def _backward_tiles(x: Buffer, dy: Buffer, spec: Spec, taps: int, pairs: int) ->
     half, unit = _is_half(x, dy), min(_unit(x, spec.dilation), _unit(dy, spec.dilation))
     if pairs > 1:  # one warp, so that a group's sums need no shared memory
         lanes = max(32, pairs)
-        return Tiles(lanes, 1, 16 if taps <= 8 else 8, 8, time_lanes=lanes // pairs if _runs_along_time(x) else 1)
-    if _runs_along_time(x) and _runs_along_time(dy):
+        return Tiles(lanes, 1, 16 if taps <= 8 else 8, 8, time_lanes=lanes // pairs if runs_along_time(x) else 1)
+    if runs_along_time(x) and runs_along_time(dy):
         if unit > 1 and taps <= 4:
             return _along_time(dy, warps=4, steps=8 if half else 4, tile=unit)._replace(programs=16384)
         return _along_time(dy, warps=1, steps=16, tile=unit if unit > 1 else 16)
-    if _runs_along_time(x) or _runs_along_time(dy) or taps > 16:
+    if runs_along_time(x) or runs_along_time(dy) or taps > 16:
         return Tiles(32, 1, 16, 16)
     if half and taps <= 4:
         return Tiles(128, 1, 8, 8, programs=2048, registers=128)
@@ -165,7 +165,7 @@ def _along_time(y: Buffer, warps: int, steps: int, tile: int) -> Tiles:
 def access(buffer: Buffer, tiles: Tiles, config: Config, padding: int = 0) -> Access:
     """The widest vectors that this tensor's strides allow."""
     batch, channel, time = _strides(buffer)
-    if _runs_along_time(buffer):
+    if runs_along_time(buffer):
         unit = min(_unit(buffer, config.dilation), tiles.tile)
         return Access(tiles.tile if time == config.dilation == 1 else _ANY_TILE, unit, padding % unit)
     across = 1
@@ -177,7 +177,7 @@ def access(buffer: Buffer, tiles: Tiles, config: Config, padding: int = 0) -> Ac
 
 def gate_access(buffer: Buffer, tiles: Tiles, config: Config) -> Access:
     """How the lanes load a gate: never in vectors along time, which would need a phase of their own."""
-    return Access(_ANY_TILE) if _runs_along_time(buffer) else access(buffer, tiles, config)
+    return Access(_ANY_TILE) if runs_along_time(buffer) else access(buffer, tiles, config)
 
 
 def time_last(buffer: Buffer, spec: Spec) -> Buffer:
@@ -197,7 +197,7 @@ def _is_half(x: Buffer, y: Buffer) -> bool:
     return x.meta.element_size() == y.meta.element_size() == 2
 
 
-def _runs_along_time(buffer: Buffer) -> bool:
+def runs_along_time(buffer: Buffer) -> bool:
     """Whether time is a nearer axis in memory than the channels."""
     _, channel, time = _strides(buffer)
     return time > 0 and not 0 < channel <= time

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from fusepass.kernels.conv1d import runs
 from fusepass.kernels.conv1d.config import access, configure, gate_access, strided, time_last
+from fusepass.kernels.conv1d.reorder import launch_reorder, stand_in
 from fusepass.kernels.conv1d.runs import Row
 from fusepass.kernels.conv1d.spec import Spec
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
@@ -109,11 +110,12 @@ def forward_into(plan: LaunchPlan, buffers: list[Buffer], spec: Spec, left: int)
     return buffers[-1]
 
 
-def _launch(plan: LaunchPlan, operands: list[Buffer], y: Buffer, spec: Spec, left: int) -> None:
-    if not y.meta.numel():
+def _launch(plan: LaunchPlan, operands: list[Buffer], result: Buffer, spec: Spec, left: int) -> None:
+    if not result.meta.numel():
         return
     first_gate = len(operands) - len(spec.gates)
-    x, parameters, y = time_last(operands[0], spec), operands[1:first_gate], time_last(y, spec)
+    x, parameters, result = time_last(operands[0], spec), operands[1:first_gate], time_last(result, spec)
+    y = stand_in(plan, result, x, spec)
     given = {side: time_last(gate, spec) for side, gate in zip(spec.gates, operands[first_gate:], strict=True)}
     gates = given.get("before"), given.get("after")
     config, tiles = configure(x, parameters, y, spec, left, backward=False)
@@ -124,3 +126,4 @@ def _launch(plan: LaunchPlan, operands: list[Buffer], y: Buffer, spec: Spec, lef
     numbers = x.shape[2], y.shape[2], left - X.phase, stretches
     grid = [x.shape[0] * stretches * config.blocks]
     plan.launch(fusepass_conv1d_fwd, grid, *tensors, *numbers, *accesses, config, num_warps=tiles.warps)
+    launch_reorder(plan, y, result)
