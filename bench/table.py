@@ -90,13 +90,20 @@ def _over_peers(rows: list[dict[str, Any]]) -> str:
     return f"{ratio:.2f}× {', '.join(dict.fromkeys(PEERS[peer] for _, peer in peers))}"
 
 
+def _on_the_gpu(rows: list[dict[str, Any]]) -> float:
+    """The speed-up over inductor without the host's share."""
+    return geometric_mean(row["inductor"]["gpu_ms"] / row["fusepass"]["gpu_ms"] for row in rows)
+
+
 def headline(results: dict[str, Any]) -> str:
     """The README's table, with a row for each group."""
-    head = "eager ms", "inductor ms", "fusepass ms", "over inductor", "over hand-called kernels, median of GPU times"
+    peers = "over hand-called kernels, median of GPU times"
+    head = "eager ms", "inductor ms", "fusepass ms", "over inductor", "in GPU time", peers
     lines = [line(f"{results['gpu']}, geometric means", *head), line("---", *["--:"] * (len(head) - 1), "---")]
     groups = {group: list(rows.values()) for group, rows in _groups(results).items()}
     shown = {group: rows for group, rows in groups.items() if group != DECLINED and "gradients enabled" not in group}
-    lines += [line(group, *_times(rows), _over_peers(rows)) for group, rows in shown.items()]
+    for group, rows in shown.items():
+        lines.append(line(group, *_times(rows), f"{_on_the_gpu(rows):.1f}×", _over_peers(rows)))
     return "\n".join(lines) + "\n"
 
 
@@ -156,13 +163,12 @@ def models_headline(results: dict[str, Any]) -> str:
 
 
 def speed_up(results: dict[str, Any], pattern: str) -> str:
-    """A pattern's speed-up over inductor: the geometric mean of its fused cases, in inference and in any training."""
+    """A pattern's speed-up over inductor in GPU time, in inference and in any training."""
     cases = {
         name: row for name, row in results["cases"].items() if name.startswith(pattern) and row["group"] != DECLINED
     }
     rows = ([row for name, row in cases.items() if ("train" in name) == trains] for trains in (False, True))
-    means = (geometric_mean(row["inductor"]["ms"] / row["fusepass"]["ms"] for row in own) for own in rows if own)
-    return ", ".join(f"{mean:.1f}×" for mean in means)
+    return ", ".join(f"{_on_the_gpu(own):.1f}×" for own in rows if own)
 
 
 def _sweep_and_host() -> dict[str, str]:
