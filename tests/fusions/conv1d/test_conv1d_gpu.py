@@ -26,6 +26,7 @@ pytestmark = pytest.mark.gpu
         (BF16, 2048, 3, 1, 2),
         (BF16, 1000, 31, 1, 1),
         (BF16, 520, 3, 4, 1),
+        (FP16, 333, 19, 8, 1),
     ],
 )
 @pytest.mark.parametrize(("x_last", "y_last"), [(False, False), (True, True), (True, False), (False, True)])

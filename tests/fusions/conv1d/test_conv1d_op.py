@@ -33,6 +33,13 @@ def test_only_a_change_of_order_costs_a_dilated_filter_another_pass(x_last, y_la
     compare(x[:, :3, :9], weight[:3], bias[:3], **settings)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("x_last", [False, True], ids=["from time", "from channels"])
+def test_long_grouped_filters_change_the_order_apart_only_from_time(x_last, launches):
+    compare(*operands(1, 8, 20, 17, 8, dtype=BF16, channels_last=x_last), padding=(8, 8), channels_last=not x_last)
+    assert ("fusepass_conv1d_reorder" in launches) == (not x_last)
+
+
 @pytest.mark.parametrize(
     ("taps", "padding", "dilation"),
     [

@@ -252,7 +252,7 @@ def backward(
     x, *parameters, dy = buffers
     gradients = [plan.empty(x.shape, x.meta.dtype, dense_strides(x.shape, order))] if order else []
     x, given, dx = (time_last(buffer, spec) for buffer in (x, dy, gradients[0] if order else x))
-    dy = stand_in(plan, given, x, spec)
+    dy = stand_in(plan, given, x, parameters[0], spec)
     launch_reorder(plan, given, dy)
     config, tiles = configure(x, parameters, dy, spec, left, backward=True)
     weight, bias, length, outputs = parameters[0], parameters[-1], x.shape[2], dy.shape[2]

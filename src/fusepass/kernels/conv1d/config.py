@@ -122,6 +122,17 @@ def configure(
     return config, tiles
 
 
+def reorders_apart(x: Buffer, y: Buffer, weight: Buffer, spec: Spec) -> bool:
+    """Whether a change of order between x and y, or y's gradient, is faster as a pass of its own.
+
+    A dilated run's steps are no neighbours in memory, so each would move a whole sector. And with many products for
+    each result, a time-contiguous x takes twice as long unless the lanes lie along time.
+    """
+    _, inputs, taps = weight.shape
+    gains = spec.dilation > 1 or (runs_along_time(x) and inputs * taps > 64)
+    return gains and runs_along_time(x) != runs_along_time(y)
+
+
 def _forward_tiles(x: Buffer, y: Buffer, spec: Spec, taps: int, inputs: int, pairs: int) -> Tiles:
     work, half, unit = taps * inputs, _is_half(x, y), min(_unit(x, spec.dilation), _unit(y, spec.dilation))
     if runs_along_time(x) and runs_along_time(y):
@@ -133,6 +144,8 @@ def _forward_tiles(x: Buffer, y: Buffer, spec: Spec, taps: int, inputs: int, pai
             return _along_time(y, warps=4, steps=8, tile=unit if half else 8)
         return _along_time(y, warps=2, steps=32 if taps > 16 and unit == 8 else 16, tile=unit)
     if runs_along_time(x) or runs_along_time(y):
+        if half and work > 128:
+            return Tiles(128, 4, 64, 64)
         return Tiles(64, 2, 64, 64) if half and work <= 8 else Tiles(128, 4, 32, 32)
     if spec.gates:  # on an H200, 16 steps of three tensors took a tenth longer with 7 taps
         return Tiles(64 if half else 32, 1, 8, 8)

@@ -115,7 +115,7 @@ def _launch(plan: LaunchPlan, operands: list[Buffer], result: Buffer, spec: Spec
         return
     first_gate = len(operands) - len(spec.gates)
     x, parameters, result = time_last(operands[0], spec), operands[1:first_gate], time_last(result, spec)
-    y = stand_in(plan, result, x, spec)
+    y = stand_in(plan, result, x, parameters[0], spec)
     given = {side: time_last(gate, spec) for side, gate in zip(spec.gates, operands[first_gate:], strict=True)}
     gates = given.get("before"), given.get("after")
     config, tiles = configure(x, parameters, y, spec, left, backward=False)

@@ -1,14 +1,10 @@
-"""The change of memory order for a dilated convolution, as a pass of its own.
-
-The other kernels change the order through shared memory, a run of steps at a time. A dilated run's steps are no
-neighbours in memory, so each would move a whole sector.
-"""
+"""The change of memory order as a pass of its own, for the calls that `config.reorders_apart` names."""
 
 import triton
 import triton.language as tl
 
 from fusepass._torch.strides import dense_strides
-from fusepass.kernels.conv1d.config import runs_along_time, strided
+from fusepass.kernels.conv1d.config import reorders_apart, runs_along_time, strided
 from fusepass.kernels.conv1d.spec import Spec
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan
 
@@ -31,9 +27,9 @@ def fusepass_conv1d_reorder(source, target, channels, length):
     tl.store(_pointers(target, batch, channel, time), tl.load(_pointers(source, batch, channel, time), inside), inside)
 
 
-def stand_in(plan: LaunchPlan, y: Buffer, x: Buffer, spec: Spec) -> Buffer:
+def stand_in(plan: LaunchPlan, y: Buffer, x: Buffer, weight: Buffer, spec: Spec) -> Buffer:
     """The buffer that a kernel takes for y or its gradient: a new one in x's order if the pass is needed, or else y."""
-    if spec.dilation == 1 or runs_along_time(x) == runs_along_time(y) or not y.meta.numel():
+    if not (y.meta.numel() and reorders_apart(x, y, weight, spec)):
         return y
     return plan.empty(y.shape, y.meta.dtype, dense_strides(y.shape, (0, 1, 2) if runs_along_time(x) else (0, 2, 1)))
 
