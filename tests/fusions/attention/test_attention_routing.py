@@ -166,6 +166,22 @@ def test_cudnn_gets_only_dropout_in_sixteenths(choosing, rate, runner):
     assert forms(report) == [f"{runner}: dropout"] and abs(kept.eq(0).float().mean() - rate) < 0.02
 
 
+@pytest.mark.parametrize(
+    ("sizes", "runner"),
+    [
+        ({"keys": 77, "dim": 40}, "SDPA"),
+        ({"keys": 24, "dim": 80}, "SDPA"),
+        ({"keys": 64}, "Triton"),
+        ({"keys": 129}, "Triton"),
+        ({"keys": 77, "batch": 1}, "Triton"),
+    ],
+)
+def test_on_hopper_cudnn_gets_many_queries_whose_keys_fit_one_tile(monkeypatch, sizes, runner):
+    monkeypatch.setattr(profitability, "has_cudnn", lambda device: True)
+    monkeypatch.setattr(profitability, "_LEAST_ROWS", 2 * 4 * 192)
+    assert forms(check(plain, *qkv(192, **sizes), compiler=by_default)) == [f"{runner}: plain"]
+
+
 @pytest.mark.gpu
 def test_very_low_scores_train_with_a_half_empty_last_tile():
     q, k, v = qkv(576, 576, batch=16)

@@ -35,6 +35,9 @@ _LEAST_SCORES = 1 << 23
 _LEAST_FOR_ONE_QUERY = 257  # keys, from which ours take two launches
 _LEAST_FOR_WIDE_HEADS = 65  # as a length, for heads of over 64 channels
 _OURS_FROM_LENGTH = 4096  # for plain bf16 inference with heads of 64, where ours needs no maximum
+# cuDNN is also ahead in inference with many queries whose keys fit one of its tiles, as in cross-attention to a prompt.
+_LEAST_ROWS = 1 << 17  # queries, over all heads
+_FEW_KEYS = (range(65, 129), range(17, 129))  # for heads of up to 64 channels, and for wider ones
 
 # For the layers around a site.
 _WIDEST_LAYER = 128  # channels, and twice as many for inference in half precision
@@ -158,6 +161,9 @@ def _is_large(sizes: list[Any], dim: int, trains: bool, grouped: bool, unshifted
     *_, queries, keys = sizes
     if not reaches(queries, 2):
         return isinstance(math.prod(sizes), int) and keys >= _LEAST_FOR_ONE_QUERY and not grouped
+    has_few_keys = isinstance(keys, int) and keys in _FEW_KEYS[dim > 64]
+    if has_few_keys and not trains and reaches(queries, _LEAST_LENGTH) and reaches(math.prod(sizes[:-1]), _LEAST_ROWS):
+        return True
     if dim > 128:
         return reaches(keys, _LEAST_FOR_WIDE_HEADS)
     if unshifted and reaches(queries, _OURS_FROM_LENGTH) and reaches(keys, _OURS_FROM_LENGTH):
