@@ -130,7 +130,7 @@ def reorders_apart(x: Buffer, y: Buffer, weight: Buffer, spec: Spec) -> bool:
     """
     _, inputs, taps = weight.shape
     gains = spec.dilation > 1 or (runs_along_time(x) and inputs * taps > 64)
-    return gains and runs_along_time(x) != runs_along_time(y)
+    return gains and min(x.shape[2], y.shape[2]) > 1 and runs_along_time(x) != runs_along_time(y)
 
 
 def _forward_tiles(x: Buffer, y: Buffer, spec: Spec, taps: int, inputs: int, pairs: int) -> Tiles:
