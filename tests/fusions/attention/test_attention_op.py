@@ -10,7 +10,7 @@ import torch
 from helpers.attention import compare, qkv, randn, written_out
 from helpers.support import BF16, DEVICE, FP16, FP32, TF32_ERROR, check_training
 
-from fusepass.kernels.attention import config
+from fusepass.kernels.attention import config, launch
 from fusepass.kernels.attention.block_mask import Skipping
 from fusepass.kernels.runtime import launch_plan
 from fusepass.ops import _attention, attention
@@ -19,11 +19,11 @@ from fusepass.ops import _attention, attention
 @pytest.fixture
 def launched(monkeypatch):
     """Each launch's kernel name, config and arguments."""
-    calls, launch = [], launch_plan.launch_through_triton
+    calls, run = [], launch_plan.launch_through_triton
 
     def spy(kernel, grid, device, args, options):
         calls.append((kernel.__name__, args[-1], args))
-        return launch(kernel, grid, device, args, options)
+        return run(kernel, grid, device, args, options)
 
     monkeypatch.setattr(launch_plan, "launch_through_triton", spy)
     return calls
@@ -125,6 +125,13 @@ def test_blocks_that_a_data_mask_removes_are_not_read(as_if_large, boolean):
         v[..., 64:128, :] = math.nan  # zero times this would show
         result = attention(q, k, v, **settings)
         assert torch.equal(result, expected) and torch.autograd.grad(result.sum(), q)[0].isfinite().all()
+
+
+@pytest.mark.parametrize(("keys", "copies"), [(77, 0), (141, 1)])
+def test_only_a_long_key_bias_is_copied_to_align_it(as_if_large, keys, copies):
+    with mock.patch.object(launch, "_copy", wraps=launch._copy) as copy:
+        compare(*qkv(20, keys, dtype=FP16), bias=[randn(1, keys, dtype=FP16)], train=False)
+    assert copy.call_count == copies
 
 
 def test_a_mask_that_hides_nothing_is_not_assumed_causal(as_if_large):

@@ -17,6 +17,7 @@ from fusepass.kernels.attention.spec import MASKS, SPLIT_FP16_TRAINS_FROM_SCORES
 PREPARE_FROM_SCORES = 1 << 24
 BOUND_PRODUCT_FROM_SCORES = 1 << 26  # an estimate: half of the key loop then outlasts the launches in `lifting.py`
 SPLIT_FP16_FROM_QUERIES = 256  # that read each block of K and V
+SHORT_VECTOR = 128  # elements. A lone bias of that size gains nothing from an aligned copy: its loop has two blocks
 KEYS_PER_SPLIT = 128
 TILES_PER_SPLIT = 8
 COMBINE_IN_KEYS = 384  # a program loops over so many in the time of `fusepass_attention_combine`'s launch

@@ -12,6 +12,7 @@ from fusepass.kernels.attention.block_mask import Skipping
 from fusepass.kernels.attention.call import Axes, Call, View
 from fusepass.kernels.attention.config import (
     FITS_L2,
+    SHORT_VECTOR,
     Config,
     StaticStep,
     Tiles,
@@ -158,7 +159,8 @@ def align_aux(call: Call, axis: int = -1, but: Collection[View] = ()) -> None:
         numbers = (*view.strides[:-1], columns + aux.padding[axis])
         is_aligned = view.strides[-1] == 1 and not any(number % 16 for number in numbers)
         shared = preparing_pays(call.scores) and call.scores >= 4 * math.prod(shape)
-        if is_aligned or columns == 1 or not shared or aux in but or aux.is_packed or math.prod(shape) > view.reach:
+        is_short = columns == 1 or (rows == len(call.aux) == 1 and columns <= SHORT_VECTOR)
+        if is_aligned or is_short or not shared or aux in but or aux.is_packed or math.prod(shape) > view.reach:
             return aux
         padding = -columns % 16
         copy = call.plan.empty((*outer, rows, columns + padding), view.dtype)
