@@ -42,16 +42,24 @@ class InTF32(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def check_gradients(given, precision=None, wanted=None, seed=None, **form):
+def _ours_eagers_and_true(given, precision, wanted, seed, form):
     seed = torch.randn(given["x"].shape, device=DEVICE).to(given["x"].dtype) if seed is None else seed
     ours = gradients(lambda given: ops.trimul(**given, **form, precision=precision), given, seed, wanted)
     wide = {id(tensor): tensor.double() for tensor in given.values()}
     versions = given, {name: wide[id(tensor)] for name, tensor in given.items()}
     with InTF32() if precision == "high" else nullcontext():
         eager, truth = (gradients(partial(reference, **form), version, seed, wanted) for version in versions)
-    for name, gradient in ours.items():
+    return ours, eager, truth
+
+
+def check_gradients(given, precision=None, wanted=None, seed=None, **form):
+    """`given` may be a list of inputs. The errors' root mean squares then compare, as the contract has it."""
+    inputs = given if isinstance(given, list) else [given]
+    runs = [_ours_eagers_and_true(one, precision, wanted, seed, form) for one in inputs]
+    for name, gradient in runs[0][0].items():
         floor = FLOOR[FP16 if precision == "high" else gradient.dtype]
-        assert_as_accurate(gradient.contiguous(), eager[name].contiguous(), truth[name], floor)
+        stacks = (torch.stack([found[name] for found in side]).contiguous() for side in zip(*runs, strict=True))
+        assert_as_accurate(*stacks, floor)
 
 
 def trained(n=4, leading=(1,), **settings):

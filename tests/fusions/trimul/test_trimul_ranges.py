@@ -172,11 +172,13 @@ def closed_by_all_channels(given):
 @pytest.mark.parametrize("bias", [0, 25], ids=["closed", "opened by the bias"])
 @pytest.mark.parametrize(("dtype", "gate"), [(FP32, "first"), (FP32, "last"), (FP16, "last"), (BF16, "last")])
 def test_large_logits_keep_their_bits(dtype, gate, bias):
-    given = closed_by_all_channels(unbiased(4, 160, dtype=dtype, gate=gate, leading=(1,)))
-    given["gate_bias"] = torch.full_like(given["gate_weight"][:, 0], max(bias, 20 * (dtype == FP16)))
+    """A few open gates make up each gradient, so the errors of one input scatter."""
+    inputs = [closed_by_all_channels(unbiased(4, 160, dtype=dtype, gate=gate, leading=(1,))) for _ in range(4)]
+    for given in inputs:
+        given["gate_bias"] = torch.full_like(given["gate_weight"][:, 0], max(bias, 20 * (dtype == FP16)))
     precision = "high" if dtype == FP32 else None
-    check_rows(given, precision, gate=gate)
-    check_gradients(given, precision, gate=gate)
+    check_rows(inputs[0], precision, gate=gate)
+    check_gradients(inputs, precision, gate=gate)
 
 
 @pytest.mark.slow
