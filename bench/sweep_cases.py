@@ -157,10 +157,11 @@ _FITTED = {
         "plain-train-dynamic": "4x8x1024x64",
         "causal-train-dynamic": "4x8x2048x256",
         "plain": "1x8x16x64 64x12x160x64 2x8x512x64 2x4x768x128 256x16x180x128 4x8x2048x32 4x8x1024x40 2x16x2048x128"
-        " 2x4x1024x256 4x8x77x64x4096 4x8x77x160x1024",
+        " 2x4x1024x256 4x8x77x64x4096 4x8x77x160x1024 8x8x77x40x4096 8x8x160x64x4096 8x8x64x40x4096 8x8x64x80x4096"
+        " 8x8x16x128x4096 8x8x64x160x4096 256x12x128x64",
         "causal": "1x4x32x64 1x16x1024x128",
         "masked": "1x12x32x64 4x12x512x64 1x2x512x128 1x4x256x256 2x4x1024x256 4x4x1024x256",
-        "textbook-masked": "8x12x512x64 8x12x1024x96 8x16x1024x128 16x16x512x128 4x4x1024x256",
+        "textbook-masked": "8x12x512x64 8x12x1024x96 8x16x1024x128 16x16x512x128 4x4x1024x256 8x8x77x64x4096",
         "triangle": "16x4x16x32 256x4x256x32",
         "decode": "1x8x64x64 1x8x480x128 16x32x384x128",
         "decode-masked": "1x8x256x128 1x8x480x64 1x8x250x256 32x16x1024x64",
@@ -214,7 +215,7 @@ _FITTED = {
         "train-plain-timewise": "1x64x256x31x1 512x5x256x3x1 8x1024x512x31x8 8x4096x512x3x1x2 8x4096x512x3x1x64"
         " 8x4096x512x7x4x3",
         "train-reordered": "4x2048x2048x4x1 4x2048x2048x4x1x2",
-        "train-plain-timewise-reordered": "8x4096x512x3x1 8x4096x512x3x1x16",
+        "train-plain-timewise-reordered": "8x4096x512x3x1 8x4096x512x3x1x16 8x2048x1024x31x8",
         "train-timewise-fp32": "2x256x256x4x1",
         "train-block": "1x128x256x4x1",
         "": "1x16x64x4x1 1x128x1536x4x1 8x2048x2048x4x1 256x8x1024x4x1 4x16384x8x7x1 1x128x256x15x8 4x2048x2048x4x1x3",
@@ -222,7 +223,8 @@ _FITTED = {
         " 8x4096x512x3x1x64 8x4096x512x7x4x3",
         "plain-timewise-fp32": "8x4096x512x3x1x8",
         "reordered": "4x2048x2048x4x1 4x2048x2048x4x1x2 1x128x256x4x1x2",
-        "plain-timewise-reordered": "8x4096x512x3x1 8x4096x512x3x1x16",
+        "plain-reordered": "8x2048x1024x31x8 8x2048x1024x17x8",
+        "plain-timewise-reordered": "8x4096x512x3x1 8x4096x512x3x1x16 8x2048x1024x31x8 8x2048x1024x9x8 8x2048x1024x7x8",
         "plain-fp32": "4x512x512x31x1",
         "block": "1x32x256x4x1 4x1024x1024x4x1",
         "dynamic": "2x512x1536x4x1",
