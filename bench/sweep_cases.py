@@ -99,9 +99,10 @@ def _conv1d(shape: Shape, dtype: torch.dtype, train: bool) -> Workload:
 
     It is causal with SiLU, and channels last, unless it says so. A `reordered` result has the other order.
     """
-    words, (*sizes, group, dilation) = shape.words, (*shape.sizes, 1)[:6]
+    words, (batch, length, channels, taps, group, *dilation) = shape.words, shape.sizes
     form = {"channels_last": "timewise" not in words, "reordered": "reordered" in words, "silu": "plain" not in words}
-    return conv1d(*sizes, group=group, dilation=dilation, train=train, dtype=dtype, **form)
+    form |= {"group": group, "dilation": next(iter(dilation), 1)}
+    return conv1d(batch, length, channels, taps, train=train, dtype=dtype, **form)
 
 
 def _segments(shape: Shape, dtype: torch.dtype, train: bool) -> Workload:

@@ -63,7 +63,7 @@ def test_large_and_ragged_with_a_bias_and_a_data_mask(dtype, dim, train):
 
 @pytest.mark.parametrize("shape", [(), (4, 1, 1), (4, 300, 1), (4, 1, 300)], ids=["number", "head", "query", "key"])
 @pytest.mark.parametrize("train", [False, True])
-def test_a_bf16_scale_and_bias_for_each(shape, train):
+def test_a_bf16_scale_and_bias_that_broadcast(shape, train):
     def model(q, k, v, scale, bias):
         return (q @ k.mT * scale + bias).softmax(-1) @ v
 

@@ -33,6 +33,11 @@ def test_only_a_change_of_order_costs_a_dilated_filter_another_pass(x_last, y_la
     compare(x[:, :3, :9], weight[:3], bias[:3], **settings)
 
 
+def test_a_single_step_has_no_order_to_change(launches):
+    compare(*operands(2, 4, 5, 3), padding=(0, 0), dilation=2)
+    assert "fusepass_conv1d_bwd" in launches and "fusepass_conv1d_reorder" not in launches
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("x_last", [False, True], ids=["from time", "from channels"])
 def test_long_grouped_filters_change_the_order_apart_only_from_time(x_last, launches):

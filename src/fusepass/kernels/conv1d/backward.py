@@ -17,7 +17,7 @@ import triton.language as tl
 from fusepass._torch.strides import dense_strides
 from fusepass.kernels.conv1d import runs
 from fusepass.kernels.conv1d.config import Strided, access, configure, strided, time_last
-from fusepass.kernels.conv1d.reorder import launch_reorder, stand_in
+from fusepass.kernels.conv1d.reorder import launch_reorder, staging_buffer
 from fusepass.kernels.conv1d.runs import Row, per_lane, within
 from fusepass.kernels.conv1d.spec import Spec
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
@@ -252,7 +252,7 @@ def backward(
     x, *parameters, dy = buffers
     gradients = [plan.empty(x.shape, x.meta.dtype, dense_strides(x.shape, order))] if order else []
     x, given, dx = (time_last(buffer, spec) for buffer in (x, dy, gradients[0] if order else x))
-    dy = stand_in(plan, given, x, parameters[0], spec)
+    dy = staging_buffer(plan, given, x, parameters[0], spec)
     launch_reorder(plan, given, dy)
     config, tiles = configure(x, parameters, dy, spec, left, backward=True)
     weight, bias, length, outputs = parameters[0], parameters[-1], x.shape[2], dy.shape[2]

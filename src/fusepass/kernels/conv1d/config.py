@@ -122,7 +122,7 @@ def configure(
     return config, tiles
 
 
-def reorders_apart(x: Buffer, y: Buffer, weight: Buffer, spec: Spec) -> bool:
+def needs_reorder_pass(x: Buffer, y: Buffer, weight: Buffer, spec: Spec) -> bool:
     """Whether a change of order between x and y, or y's gradient, is faster as a pass of its own.
 
     A dilated run's steps are no neighbours in memory, so each would move a whole sector. And with many products for

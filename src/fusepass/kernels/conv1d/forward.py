@@ -8,7 +8,7 @@ import triton.language as tl
 
 from fusepass.kernels.conv1d import runs
 from fusepass.kernels.conv1d.config import access, configure, gate_access, strided, time_last
-from fusepass.kernels.conv1d.reorder import launch_reorder, stand_in
+from fusepass.kernels.conv1d.reorder import launch_reorder, staging_buffer
 from fusepass.kernels.conv1d.runs import Row
 from fusepass.kernels.conv1d.spec import Spec
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan, planned
@@ -115,7 +115,7 @@ def _launch(plan: LaunchPlan, operands: list[Buffer], result: Buffer, spec: Spec
         return
     first_gate = len(operands) - len(spec.gates)
     x, parameters, result = time_last(operands[0], spec), operands[1:first_gate], time_last(result, spec)
-    y = stand_in(plan, result, x, parameters[0], spec)
+    y = staging_buffer(plan, result, x, parameters[0], spec)
     given = {side: time_last(gate, spec) for side, gate in zip(spec.gates, operands[first_gate:], strict=True)}
     gates = given.get("before"), given.get("after")
     config, tiles = configure(x, parameters, y, spec, left, backward=False)

@@ -1,10 +1,10 @@
-"""The change of memory order as a pass of its own, for the calls that `config.reorders_apart` names."""
+"""The change of memory order as a pass of its own, for the calls that `config.needs_reorder_pass` names."""
 
 import triton
 import triton.language as tl
 
 from fusepass._torch.strides import dense_strides
-from fusepass.kernels.conv1d.config import reorders_apart, runs_along_time, strided
+from fusepass.kernels.conv1d.config import needs_reorder_pass, runs_along_time, strided
 from fusepass.kernels.conv1d.spec import Spec
 from fusepass.kernels.runtime.launch_plan import Buffer, LaunchPlan
 
@@ -27,15 +27,15 @@ def fusepass_conv1d_reorder(source, target, channels, length):
     tl.store(_pointers(target, batch, channel, time), tl.load(_pointers(source, batch, channel, time), inside), inside)
 
 
-def stand_in(plan: LaunchPlan, y: Buffer, x: Buffer, weight: Buffer, spec: Spec) -> Buffer:
+def staging_buffer(plan: LaunchPlan, y: Buffer, x: Buffer, weight: Buffer, spec: Spec) -> Buffer:
     """The buffer that a kernel takes for y or its gradient: a new one in x's order if the pass is needed, or else y."""
-    if not (y.meta.numel() and reorders_apart(x, y, weight, spec)):
+    if not (y.meta.numel() and needs_reorder_pass(x, y, weight, spec)):
         return y
     return plan.empty(y.shape, y.meta.dtype, dense_strides(y.shape, (0, 1, 2) if runs_along_time(x) else (0, 2, 1)))
 
 
 def launch_reorder(plan: LaunchPlan, source: Buffer, target: Buffer) -> None:
-    """Copies between a buffer and its `stand_in`, unless they are the same."""
+    """Copies between a buffer and its `staging_buffer`, unless they are the same."""
     if source is not target:
         batch, channels, length = source.shape
         grid = [batch * triton.cdiv(channels, _TILE.value) * triton.cdiv(length, _TILE.value)]
